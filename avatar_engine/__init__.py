@@ -1,0 +1,64 @@
+"""Make tool-using agents better from their own experience.
+
+The names in `__all__` are the public API, and every module below is private. Each name is imported
+when it is first used, so that importing the package is quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from avatar_engine.api.actor import Actor, load_actor
+    from avatar_engine.api.bench import bench
+    from avatar_engine.api.runs import Run, open_store, optimize
+    from avatar_engine.api.tasks import load_task
+    from avatar_engine.core.errors import AvatarError, InputError
+    from avatar_engine.core.example import Example
+    from avatar_engine.core.trajectory import Trajectory
+    from avatar_engine.knowledge.base import KnowledgeBase
+    from avatar_engine.knowledge.nodes import Node
+    from avatar_engine.store.reader import Store
+    from avatar_engine.task.task import Task
+
+__all__ = [
+    "Actor",
+    "AvatarError",
+    "Example",
+    "InputError",
+    "KnowledgeBase",
+    "Node",
+    "Run",
+    "Store",
+    "Task",
+    "Trajectory",
+    "bench",
+    "load_actor",
+    "load_task",
+    "open_store",
+    "optimize",
+]
+
+_HOMES = {
+    "api.actor": ("Actor", "load_actor"),
+    "api.bench": ("bench",),
+    "api.runs": ("Run", "open_store", "optimize"),
+    "api.tasks": ("load_task",),
+    "core.errors": ("AvatarError", "InputError"),
+    "core.example": ("Example",),
+    "core.trajectory": ("Trajectory",),
+    "knowledge.base": ("KnowledgeBase",),
+    "knowledge.nodes": ("Node",),
+    "store.reader": ("Store",),
+    "task.task": ("Task",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

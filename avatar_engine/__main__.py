@@ -1,0 +1,3 @@
+from avatar_engine.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Actors turn a policy and a query into a trajectory."""

@@ -1,0 +1,1 @@
+"""The program actor: a node's score is a weighted sum of signals."""

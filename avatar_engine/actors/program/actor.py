@@ -1,0 +1,153 @@
+"""Running a program: scores for every node, and the steps that say why the winner won."""
+
+import time
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from avatar_engine.actors.program.node_signals import NodeSignals, Priors
+from avatar_engine.actors.program.reading import Reading, conditions, read
+from avatar_engine.actors.program.routes import BASE_SCORE, Routes, RouteSignals, mass, opens
+from avatar_engine.core import signals as s
+from avatar_engine.core import wording
+from avatar_engine.core.data import Array
+from avatar_engine.core.example import Example
+from avatar_engine.core.metrics import ranks_of, top
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.trajectory import Step, Trajectory
+from avatar_engine.knowledge.base import KnowledgeBase
+from avatar_engine.knowledge.graph import rows_of
+
+RANKED = 20
+_CELLS_PER_BATCH = 3_000_000
+_NEGLIGIBLE = 0.005
+
+
+class ProgramActor:
+    def __init__(self, kb: KnowledgeBase) -> None:
+        self.kb = kb
+        self.read = lru_cache(maxsize=20_000)(lambda query: read(kb, query))
+        self._priors = Priors(kb, ())
+
+    def __call__(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED
+    ) -> Iterator[Trajectory]:
+        """A trajectory per example. Its answer ids serve only to note their ranks afterwards."""
+        nodes = self.kb.nodes
+        for batch in self.batches(len(examples)):
+            started = time.perf_counter()
+            scored = self.score(policy, [examples[n].text for n in batch])
+            seconds = (time.perf_counter() - started) / len(batch)
+            for row, example in enumerate(examples[n] for n in batch):
+                scores = scored.scores[row]
+                best = top(scores, k).tolist()
+                yield Trajectory(
+                    query=example.text,
+                    ids=tuple(nodes.ids[position] for position in best),
+                    answer=nodes.label(best[0]),
+                    steps=scored.why(row, best[0]),
+                    seconds=seconds,
+                    ranks=ranks_of(scores, [nodes.position(i) for i in set(example.answer_ids)]),
+                )
+
+    def score(self, policy: Policy, queries: Sequence[str]) -> "Scored":
+        readings = [self.read(query) for query in queries]
+        return Scored(self.kb, policy.program, readings, self.node_signals(policy, readings))
+
+    def node_signals(self, policy: Policy, readings: list[Reading]) -> NodeSignals:
+        if policy.demos is not self._priors.demos:
+            self._priors = Priors(self.kb, policy.demos)
+        return NodeSignals(self.kb, self._priors, readings)
+
+    def batches(self, count: int) -> list[range]:
+        size = int(np.clip(_CELLS_PER_BATCH // len(self.kb.nodes), 1, 256))
+        return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+class Scored:
+    """A program's scores for a batch of queries: a row per query and a column per node."""
+
+    def __init__(
+        self, kb: KnowledgeBase, program: s.Program, readings: list[Reading], values: NodeSignals
+    ) -> None:
+        self._kb, self._program = kb, program
+        self._described = [_describe(signal) for signal in program]
+        self.scores = np.zeros((len(readings), len(kb.nodes)), np.float32)
+        self._applied = conditions(program, readings) * s.weights(program).astype(np.float32)
+        self._values: dict[int, Array] = {}
+        recipes: dict[s.NodeRecipe, list[int]] = {}
+        for column, signal in enumerate(program):
+            if isinstance(signal.recipe, s.NodeRecipe) and self._applied[:, column].any():
+                recipes.setdefault(signal.recipe, []).append(column)
+        for recipe, columns in recipes.items():
+            matrix = values(recipe)
+            self._values.update(dict.fromkeys(columns, matrix))
+            self.scores += self._applied[:, columns].sum(axis=1, keepdims=True) * matrix
+        self._routes: Routes | None = None
+        if any(map(opens, program)):
+            self._add_routes(RouteSignals(kb, readings))
+
+    def why(self, row: int, node: int) -> tuple[Step, ...]:
+        """The parts of a node's score, largest first."""
+        steps = self._route_steps(row, node)
+        for column, values in self._values.items():
+            if abs(part := float(self._applied[row, column] * values[row, node])) > _NEGLIGIBLE:
+                text, tool, arguments, rule = self._described[column]
+                seen = f"{values[row, node]:.3f} for {self._kb.nodes.ids[node]}"
+                steps.append(Step(text, tool, arguments, seen, part, (rule,)))
+        return tuple(sorted(steps, key=lambda step: -abs(step.contribution or 0)))
+
+    def _add_routes(self, signals: RouteSignals) -> None:
+        routes, ends = signals.walk(self._program, range(len(self.scores)))
+        features, is_open = signals.features(routes, self._program)
+        self._routes, self._ends = routes[is_open], ends[is_open]
+        self._features = features.tocsr()[is_open]
+        self._mass = mass(BASE_SCORE + self._features @ s.weights(self._program))
+        mentions, first, group = np.unique(
+            self._routes.mention, return_index=True, return_inverse=True
+        )
+        shape = (len(mentions), len(group))
+        reached = sparse.csr_array((self._mass, (group, np.arange(len(group)))), shape) @ self._ends
+        rows = self._routes.query[first][rows_of(reached)]
+        np.add.at(self.scores, (rows, reached.indices), np.log1p(reached.data).astype(np.float32))
+        self._arrivals = self._ends.tocsc()
+
+    def _route_steps(self, row: int, node: int) -> list[Step]:
+        """For each named entity, the best of its routes to the node."""
+        if (routes := self._routes) is None:
+            return []
+        nodes = self._kb.nodes
+        arriving = _entries(self._arrivals, node)
+        arriving = arriving[routes.query[arriving] == row]
+        steps = []
+        for mention in dict.fromkeys(routes.mention[arriving].tolist()):
+            own = arriving[routes.mention[arriving] == mention]
+            if (part := float(np.log1p(self._mass[own].sum()))) <= _NEGLIGIBLE:
+                continue
+            best = own[self._mass[own].argmax()]
+            hops = [self._kb.graph.hops[label] for label in routes.labels[best] if label >= 0]
+            start, others = int(routes.start[best]), routes.size[best] - 1
+            steps.append(
+                Step(
+                    thought=f"From {nodes.label(start)}, follow {wording.route(hops)}",
+                    tool="follow_path",
+                    arguments={"start": nodes.ids[start], "hops": [vars(hop) for hop in hops]},
+                    observation=f"{nodes.ids[node]} and {others} more",
+                    contribution=part,
+                    rules=tuple(self._described[c][3] for c in _entries(self._features, best)),
+                )
+            )
+        return steps
+
+
+def _entries(matrix: sparse.csr_array | sparse.csc_array, line: int) -> Array:
+    return matrix.indices[matrix.indptr[line] : matrix.indptr[line + 1]]
+
+
+@lru_cache(maxsize=4096)
+def _describe(signal: s.Signal) -> tuple[str, str, dict[str, Any], str]:
+    arguments = signal.recipe.model_dump(mode="json", exclude={"tool"})
+    return wording.rule(signal), signal.recipe.tool, arguments, signal.id

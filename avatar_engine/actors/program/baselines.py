@@ -1,0 +1,13 @@
+"""The untuned programs that an optimized one starts from and is measured against."""
+
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.signals import Match, Signal
+from avatar_engine.knowledge.base import KnowledgeBase
+
+
+def baselines(kb: KnowledgeBase) -> dict[str, Policy]:
+    bm25, vector, chunks = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
+    programs = {"bm25": [bm25]}
+    if kb.vectors is not None:
+        programs |= {"vector": [vector], "multi-vector": [chunks], "fusion": [bm25, vector, chunks]}
+    return {name: Policy.of(program) for name, program in programs.items()}

@@ -1,0 +1,1 @@
+"""The public verbs. They wire the layers together."""

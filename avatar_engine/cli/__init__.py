@@ -1,0 +1,1 @@
+"""The `avatar` command: parsing and printing only."""

@@ -1,0 +1,1 @@
+"""Plain data and pure functions. Nothing here does I/O."""

@@ -1,0 +1,33 @@
+"""Failures, named by who must act."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from pydantic import ValidationError
+
+
+class AvatarError(Exception):
+    """The work could not be done. The message says why and what to try."""
+
+
+class InputError(AvatarError, ValueError):
+    """A file, option or argument is wrong. The message says which, and how to mend it."""
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence naming the nearest choice, or nothing if none is near."""
+    near = get_close_matches(wrong, list(choices), n=1)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def invalid(source: object, error: ValidationError) -> InputError:
+    """Restate a validation failure in terms of the user's file or options."""
+    problems = []
+    for item in error.errors():
+        key = ".".join(map(str, item["loc"]))
+        if item["type"] == "extra_forbidden":
+            problems.append(f"unknown setting {key!r}; remove it or check its spelling")
+        else:
+            message = item["msg"].removeprefix("Value error, ")
+            problems.append(f"{key}: {message}" if key else message)
+    return InputError(f"{source}: {'; '.join(problems[:5])}")

@@ -1,0 +1,58 @@
+"""Retrieval metrics as STaRK defines them, computed from the ranks of the right answers."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from avatar_engine.core.data import Array
+from avatar_engine.core.errors import InputError
+
+REPORTED = ("hit@1", "hit@5", "recall@20", "mrr", "map", "r-precision")
+
+RankMetric = Callable[[Sequence[int]], float]
+"""Takes the rank of every right answer, ascending and from 1."""
+
+_WITHOUT_CUTOFF: dict[str, RankMetric] = {
+    "mrr": lambda ranks: 1 / ranks[0],
+    "map": lambda ranks: sum(j / rank for j, rank in enumerate(ranks, 1)) / len(ranks),
+    "r-precision": lambda ranks: sum(rank <= len(ranks) for rank in ranks) / len(ranks),
+}
+
+
+def rank_metric(name: str) -> RankMetric:
+    if name in _WITHOUT_CUTOFF:
+        return _WITHOUT_CUTOFF[name]
+    if match := re.fullmatch(r"(hit|recall)@([1-9][0-9]{0,8})", name):
+        k = int(match[2])
+        if match[1] == "hit":
+            return lambda ranks: float(ranks[0] <= k)
+        return lambda ranks: sum(rank <= k for rank in ranks) / len(ranks)
+    raise InputError(f"unknown metric {name!r}. Use hit@K, recall@K, mrr, map or r-precision.")
+
+
+def top(scores: Array, k: int) -> Array:
+    """Positions of the `k` best scores, best first. A tie goes to the lower position."""
+    if k >= len(scores):
+        return np.argsort(-scores, kind="stable")
+    # Partitioning is slow on the long runs of equal scores that sparse signals give; the k-th
+    # best of the maxima of blocks is a cheap lower bound that leaves few to sort.
+    blocks = np.maximum.reduceat(scores, np.arange(0, len(scores), max(1, len(scores) // (8 * k))))
+    floor = np.sort(blocks)[-k]
+    above = np.flatnonzero(scores > floor)
+    best = above[np.argsort(-scores[above], kind="stable")][:k]
+    if len(best) < k:
+        best = np.concatenate([best, np.flatnonzero(scores == floor)[: k - len(best)]])
+    return best
+
+
+def ranks_of(scores: Array, positions: Sequence[int]) -> tuple[int, ...]:
+    """The ranks, ascending and from 1, that `positions` have in the order of `top`."""
+    if len(positions) > 64:
+        rank = np.argsort(top(scores, len(scores))) + 1
+        return tuple(sorted(rank[list(positions)].tolist()))
+    ahead = (
+        np.count_nonzero(scores[:p] >= scores[p]) + np.count_nonzero(scores[p:] > scores[p])
+        for p in positions
+    )
+    return tuple(sorted(int(count) + 1 for count in ahead))

@@ -1,0 +1,1 @@
+"""The knowledge base: nodes, text indexes, vectors, entity linking and the graph."""

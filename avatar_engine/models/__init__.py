@@ -1,0 +1,1 @@
+"""Models that the engine calls, and the cache of their results."""

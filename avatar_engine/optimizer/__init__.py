@@ -1,0 +1,1 @@
+"""The loop and its parts: evidence, comparators, weight fitting, gate, memory, bench."""

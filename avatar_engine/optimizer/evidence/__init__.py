@@ -1,0 +1,1 @@
+"""Counting what separates right answers from wrong winners, over an epoch of training queries."""

@@ -1,0 +1,1 @@
+"""Showing runs, policies and trajectories to people."""

@@ -1,0 +1,123 @@
+"""A run's folder: `run.json`, `policy.json`, `seen.json` and `knowledge/`."""
+
+import json
+import re
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import InputError, invalid
+from avatar_engine.core.policy import POLICY_FORMAT, Policy
+from avatar_engine.core.record import RUN_FORMAT, RunRecord
+from avatar_engine.knowledge import saved
+from avatar_engine.knowledge.base import KnowledgeBase
+
+Saved = TypeVar("Saved", bound=BaseModel)
+RUNS = Path("runs")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    @classmethod
+    def claim(cls, out: str | Path | None, task: str) -> "RunFolder":
+        """A folder that no other run has or can take: `out`, or the next free `runs/TASK-N`."""
+        if out is not None:
+            check_unused(folder := Path(out).expanduser())
+            if not _lock(folder):
+                raise _taken(folder)
+            return cls(folder)
+        folders = (RUNS / f"{slug(task)}-{number}" for number in count(1))
+        return cls(next(folder for folder in folders if not folder.exists() and _lock(folder)))
+
+    def save(self, record: RunRecord, policy: Policy) -> None:
+        self._replace("policy.json", policy.model_dump_json(indent=1, exclude_none=True))
+        self._replace("run.json", record.model_dump_json(indent=1))
+
+    def save_task(self, kb: KnowledgeBase, queries: Iterable[str]) -> None:
+        """Keep the knowledge base, and hashes of the queries that the search will see."""
+        saved.save(kb, self.path / "knowledge")
+        self._replace("seen.json", json.dumps(sorted(map(_mark, queries))))
+
+    def record(self) -> RunRecord:
+        return self._read("run.json", RunRecord, RUN_FORMAT)
+
+    def policy(self) -> Policy:
+        return self._read("policy.json", Policy, POLICY_FORMAT)
+
+    def knowledge(self) -> KnowledgeBase:
+        try:
+            return saved.load(self.path / "knowledge")
+        except (OSError, ValueError, KeyError) as error:
+            raise self._damaged("knowledge", error) from None
+
+    def count_seen(self, queries: Iterable[str]) -> int:
+        try:
+            seen = set(json.loads((self.path / "seen.json").read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
+            raise self._damaged("seen.json", error) from None
+        return sum(_mark(query) in seen for query in queries)
+
+    def _replace(self, name: str, content: str) -> None:
+        draft = self.path / f".{name}"
+        draft.write_text(content + "\n", encoding="utf-8")
+        draft.replace(self.path / name)
+
+    def _read(self, name: str, form: type[Saved], version: int) -> Saved:
+        path = self.path / name
+        if not path.is_file():
+            raise InputError(
+                f"{self.path} is not a run folder: it has no {name}. "
+                "Name a folder that `avatar optimize` wrote."
+            )
+        try:
+            content = json.loads(path.read_bytes())
+            newer = content.get("format", 0) > version
+        except (OSError, ValueError, AttributeError, TypeError) as error:
+            raise self._damaged(name, error) from None
+        if newer:
+            raise InputError(f"{path} was written by a newer avatar-engine. Upgrade to open it.")
+        try:
+            return form.model_validate(content)
+        except ValidationError as error:
+            raise invalid(path, error) from None
+
+    def _damaged(self, name: str, error: Exception) -> InputError:
+        return InputError(
+            f"{self.path / name} is missing or damaged ({error}). Restore it, or optimize again."
+        )
+
+
+def check_unused(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise _taken(folder)
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^\w-]+", "-", name).strip("-")[:40] or "task"
+
+
+def _lock(folder: Path) -> bool:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "run.json").touch(exist_ok=False)
+    except OSError as error:
+        if (folder / "run.json").exists():
+            return False
+        raise InputError(
+            f"cannot create {folder}: {error.strerror}. Choose another --out."
+        ) from None
+    return True
+
+
+def _taken(folder: Path) -> InputError:
+    return InputError(f"{folder} already exists, and a run never overwrites. Choose a new --out.")
+
+
+def _mark(query: str) -> str:
+    return digest([query])[:16]

@@ -1,0 +1,1 @@
+"""The DuckDB store of runs, policies, comparisons, trajectories and steps."""

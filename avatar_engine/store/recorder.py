@@ -1,0 +1,157 @@
+"""Writing one run to the store, a batch at a time."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from avatar_engine.core.comparison import Comparison
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.record import RunRecord
+from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.store.connection import writing
+
+
+class Recorder:
+    """Rows wait in memory until `commit`, which stores all of them or none."""
+
+    def __init__(self, path: Path, run_id: str) -> None:
+        self._path, self._run_id = path, run_id
+        self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+    def policy(
+        self, policy: Policy, epoch: int, origin: str, accepted: bool, val_score: float | None
+    ) -> None:
+        self._add(
+            "_policies",
+            policy_id=policy.id,
+            parent_id=policy.parent,
+            epoch=epoch,
+            origin=origin,
+            accepted=accepted,
+            val_score=val_score,
+            playbook=[rule.text for rule in policy.playbook],
+            policy=policy.model_dump_json(exclude_none=True),
+        )
+
+    def comparison(self, comparison: Comparison) -> None:
+        verdict, evidence = comparison.verdict, comparison.evidence
+        self._add(
+            "_comparisons",
+            comparison_id=comparison.id,
+            epoch=comparison.epoch,
+            incumbent_id=comparison.incumbent,
+            policy_id=comparison.candidate,
+            positives=comparison.positives,
+            negatives=comparison.negatives,
+            diagnosis=comparison.diagnosis,
+            added=[str(rule) for rule in comparison.added],
+            removed=[rule.text for rule in comparison.removed],
+            fixes=evidence.fixes if evidence else None,
+            breaks=evidence.breaks if evidence else None,
+            accepted=verdict.accepted,
+            reason=verdict.reason,
+            val_before=verdict.before,
+            val_after=verdict.after,
+            val_examples=verdict.examples,
+        )
+
+    def trajectories(
+        self,
+        policy: Policy,
+        epoch: int,
+        split: str,
+        examples: Sequence[Example],
+        trajectories: Sequence[Trajectory],
+    ) -> None:
+        policy_id = policy.id
+        for example, trajectory in zip(examples, trajectories, strict=True):
+            number = len(self._rows["_trajectories"]) + 1  # `commit` moves it past the stored ones
+            self._add(
+                "_trajectories",
+                trajectory_id=number,
+                policy_id=policy_id,
+                epoch=epoch,
+                split=split,
+                example_id=example.id,
+                status=trajectory.status,
+                score=trajectory.score,
+                query=trajectory.query,
+                answer=trajectory.answer,
+                ids=trajectory.ids,
+                answer_ids=tuple(example.answer_ids),
+                rank=trajectory.ranks[0] if trajectory.ranks else None,
+                tool_calls=trajectory.tool_calls,
+                seconds=trajectory.seconds,
+                feedback=trajectory.feedback,
+            )
+            for position, step in enumerate(trajectory.steps, 1):
+                self._add(
+                    "_steps",
+                    trajectory_id=number,
+                    step=position,
+                    thought=step.thought,
+                    tool=step.tool,
+                    arguments=json.dumps(step.arguments),
+                    observation=step.observation,
+                    contribution=step.contribution,
+                    rules=step.rules,
+                    tokens=step.tokens,
+                    seconds=step.seconds,
+                )
+
+    def commit(self, record: RunRecord) -> None:
+        rows = {**self._rows, "_runs": [_run_row(record)]}
+        batches = {table: pa.Table.from_pylist(batch) for table, batch in rows.items() if batch}
+        with writing(self._path) as db:
+            db.execute("DELETE FROM _runs WHERE run_id = ?", [self._run_id])
+            for table, batch in batches.items():
+                _insert(db, table, batch)
+            added = len(rows.get("_trajectories", ()))
+            db.execute("UPDATE _meta SET last_trajectory = last_trajectory + ?", [added])
+            self._rows.clear()  # here, where Ctrl-C cannot come between this and the commit
+
+    def _add(self, table: str, **row: Any) -> None:
+        self._rows[table].append({"run_id": self._run_id, **row})
+
+
+def _insert(db: duckdb.DuckDBPyConnection, table: str, batch: pa.Table) -> None:
+    db.register("batch", batch)
+    columns = "*"
+    if "trajectory_id" in batch.column_names:
+        columns += " REPLACE (trajectory_id + (SELECT last_trajectory FROM _meta) AS trajectory_id)"
+    db.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM batch")
+    db.unregister("batch")
+
+
+def _run_row(record: RunRecord) -> dict[str, Any]:
+    def utc(moment: datetime | None) -> datetime | None:
+        return moment.replace(tzinfo=None) if moment else None
+
+    metric, test = record.task.metric, record.test
+    return {
+        "run_id": record.id,
+        "task": record.task.name,
+        "status": record.status,
+        "started_at": utc(record.started_at),
+        "finished_at": utc(record.finished_at),
+        "folder": record.folder,
+        "seed": record.settings["seed"],
+        "metric": metric,
+        "synthetic": record.task.synthetic,
+        "epochs": record.epochs,
+        "baseline": record.baseline,
+        "policy_id": record.policy_id,
+        "val_before": record.baselines.get(record.baseline or ""),
+        "val_after": record.val,
+        "test_before": test.before[metric] if test else None,
+        "test_after": test.after[metric] if test else None,
+        "settings": json.dumps(record.settings),
+        "record": record.model_dump_json(),
+    }

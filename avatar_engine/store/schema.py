@@ -1,0 +1,75 @@
+"""The store's tables and views, and how an older store is brought up to date.
+
+To change the format, append a script to `MIGRATIONS`; never edit one that has been released.
+Tables start with an underscore and are private. The views are public, so they only gain columns.
+"""
+
+from pathlib import Path
+
+import duckdb
+
+from avatar_engine.core.errors import InputError
+
+MIGRATIONS = [
+    """
+    CREATE TABLE _meta AS SELECT 0 AS format, 0::BIGINT AS last_trajectory;
+    CREATE TABLE _runs (
+        run_id VARCHAR, task VARCHAR, status VARCHAR, started_at TIMESTAMP, finished_at TIMESTAMP,
+        folder VARCHAR, seed BIGINT, metric VARCHAR, synthetic BOOLEAN, epochs INTEGER,
+        baseline VARCHAR, policy_id VARCHAR, val_before DOUBLE, val_after DOUBLE,
+        test_before DOUBLE, test_after DOUBLE, settings JSON, record JSON
+    );
+    CREATE TABLE _policies (
+        run_id VARCHAR, policy_id VARCHAR, parent_id VARCHAR, epoch INTEGER, origin VARCHAR,
+        accepted BOOLEAN, val_score DOUBLE, playbook VARCHAR[], policy JSON
+    );
+    CREATE TABLE _comparisons (
+        run_id VARCHAR, comparison_id VARCHAR, epoch INTEGER, incumbent_id VARCHAR,
+        policy_id VARCHAR, positives INTEGER, negatives INTEGER, diagnosis VARCHAR,
+        added VARCHAR[], removed VARCHAR[], fixes INTEGER, breaks INTEGER, accepted BOOLEAN,
+        reason VARCHAR, val_before DOUBLE, val_after DOUBLE, val_examples INTEGER
+    );
+    CREATE TABLE _trajectories (
+        trajectory_id BIGINT, run_id VARCHAR, policy_id VARCHAR, epoch INTEGER, split VARCHAR,
+        example_id VARCHAR, status VARCHAR, score DOUBLE, query VARCHAR, answer VARCHAR,
+        ids VARCHAR[], answer_ids VARCHAR[], rank BIGINT, tool_calls INTEGER, seconds DOUBLE,
+        feedback VARCHAR
+    );
+    CREATE TABLE _steps (
+        trajectory_id BIGINT, run_id VARCHAR, step INTEGER, thought VARCHAR, tool VARCHAR,
+        arguments JSON, observation VARCHAR, contribution DOUBLE, rules VARCHAR[],
+        tokens INTEGER, seconds DOUBLE
+    );
+    CREATE VIEW runs AS SELECT * EXCLUDE (record) FROM _runs;
+    CREATE VIEW policies AS SELECT * FROM _policies;
+    CREATE VIEW comparisons AS SELECT * FROM _comparisons;
+    CREATE VIEW trajectories AS SELECT * FROM _trajectories;
+    CREATE VIEW steps AS SELECT * FROM _steps;
+    """,
+]
+
+
+def is_current(db: duckdb.DuckDBPyConnection, path: Path) -> bool:
+    return _format(db, path) == len(MIGRATIONS)
+
+
+def migrate(db: duckdb.DuckDBPyConnection, path: Path) -> None:
+    """Call inside a transaction, so that a failed migration leaves the store as it was."""
+    for version in range(_format(db, path), len(MIGRATIONS)):
+        db.execute(MIGRATIONS[version])
+        db.execute("UPDATE _meta SET format = ?", [version + 1])
+
+
+def _format(db: duckdb.DuckDBPyConnection, path: Path) -> int:
+    tables = {name for (name,) in db.execute("SELECT table_name FROM duckdb_tables()").fetchall()}
+    if not tables:
+        return 0
+    if not {"_meta", "_trajectories"} <= tables:
+        raise InputError(f"{path} is a database, but not an avatar store. Choose another --store.")
+    [(version,)] = db.execute("SELECT format FROM _meta").fetchall()
+    if version > len(MIGRATIONS):
+        raise InputError(
+            f"{path} has store format {version}, and this avatar-engine reads up to "
+            f"{len(MIGRATIONS)}. Upgrade it, or choose another --store."
+        )
+    return int(version)

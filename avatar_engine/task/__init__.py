@@ -1,0 +1,1 @@
+"""Tasks: reading and checking them, the ready ones, and query synthesis."""

@@ -1,0 +1,98 @@
+"""`task.toml`."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, ValidationError, field_validator
+
+from avatar_engine.core.data import Data
+from avatar_engine.core.errors import InputError, invalid
+from avatar_engine.core.metrics import rank_metric
+from avatar_engine.task.table import Columns, read_text
+
+
+class ColumnNames(Data, frozen=True):
+    """The user's name for any column that does not go by its usual one."""
+
+    id: str | None = None
+    query: str | None = None
+    answer_ids: str | None = None
+    answer: str | None = None
+    supporting_ids: str | None = None
+    node_id: str | None = None
+    type: str | None = None
+    name: str | None = None
+    text: str | None = None
+    aliases: str | None = None
+    vector: str | None = None
+    source: str | None = None
+    relation: str | None = None
+    target: str | None = None
+
+    def over(self, usual: Columns) -> Columns:
+        return {
+            role: [chosen] if (chosen := getattr(self, role, None)) else names
+            for role, names in usual.items()
+        }
+
+    def chosen(self, usual: Columns) -> list[str]:
+        return [role for role in usual if getattr(self, role, None)]
+
+
+class Wording(Data, frozen=True):
+    """How `avatar synth` should speak of types and relations. `{}` is the related entity."""
+
+    types: dict[str, list[str]] = Field(default_factory=dict)
+    relations: dict[str, list[str]] = Field(default_factory=dict)
+    inverses: dict[str, list[str]] = Field(default_factory=dict)
+
+    @field_validator("relations", "inverses")
+    @classmethod
+    def _has_slot(cls, phrases: dict[str, list[str]]) -> dict[str, list[str]]:
+        for phrase in (phrase for group in phrases.values() for phrase in group):
+            if phrase.count("{}") != 1:
+                raise ValueError(f"{phrase!r} needs one {{}} where the related entity goes")
+        return phrases
+
+
+class TaskConfig(Data, frozen=True):
+    description: str = ""
+    instructions: str = ""
+    metric: str = "hit@1"
+    synthetic: bool = False
+    embedding_model: str | None = None
+    inputs: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    columns: ColumnNames = ColumnNames()
+    synth: Wording = Wording()
+
+    @field_validator("metric")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        name = name.strip().lower()
+        rank_metric(name)
+        return name
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path}: this is not valid TOML: {error}.") from None
+
+
+def read_config(folder: Path) -> TaskConfig:
+    path = folder / "task.toml"
+    try:
+        return TaskConfig.model_validate(read_toml(path) if path.exists() else {})
+    except ValidationError as error:
+        raise invalid(path, error) from None
+
+
+def write_config(folder: Path, **settings: str | bool | None) -> None:
+    lines = [f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items() if v]
+    (folder / "task.toml").write_text("".join(lines), encoding="utf-8")
