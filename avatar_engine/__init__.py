@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from avatar_engine.api.actor import Actor, load_actor
     from avatar_engine.api.bench import bench
+    from avatar_engine.api.knowledge import retrieval_tools
     from avatar_engine.api.runs import Run, open_store, optimize
     from avatar_engine.api.tasks import load_task
     from avatar_engine.core.errors import AvatarError, InputError
@@ -36,11 +37,13 @@ __all__ = [
     "load_task",
     "open_store",
     "optimize",
+    "retrieval_tools",
 ]
 
 _HOMES = {
     "api.actor": ("Actor", "load_actor"),
     "api.bench": ("bench",),
+    "api.knowledge": ("retrieval_tools",),
     "api.runs": ("Run", "open_store", "optimize"),
     "api.tasks": ("load_task",),
     "core.errors": ("AvatarError", "InputError"),

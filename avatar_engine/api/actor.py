@@ -28,7 +28,7 @@ class Actor:
     def ask(
         self, query: str, *, k: int = RANKED, inputs: Mapping[str, str] | None = None
     ) -> Trajectory:
-        """Rank the whole knowledge base: `.ids` are the best `k`, and `.steps` why the first won."""
+        """Rank the whole knowledge base: `.ids` are the best `k`, `.steps` why the first won."""
         return next(self.ask_many([Example("", query, inputs=inputs or {})], k=k))
 
     def ask_many(

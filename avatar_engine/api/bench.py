@@ -8,7 +8,7 @@ from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.program.baselines import baselines
 from avatar_engine.actors.rollouts import rollout, scores
 from avatar_engine.api.actor import for_policy
-from avatar_engine.api.embedding import NO_MODEL, with_vectors
+from avatar_engine.api.knowledge import NO_MODEL, with_vectors
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core.errors import InputError
 from avatar_engine.optimizer.bench import Bench, compare

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.program.baselines import baselines
-from avatar_engine.api.embedding import with_vectors
+from avatar_engine.api.knowledge import with_vectors
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core.errors import invalid
 from avatar_engine.core.policy import Policy
@@ -69,7 +69,7 @@ def optimize(
     """Learn a retrieval program for a task, and measure it once on the test split.
 
     `settings` (`epochs`, `seed`, `max_time`, `priors`, `embedding_model` and so on) override those
-    in the TOML file `config`. On Ctrl-C the best policy so far is saved, then the interrupt goes on.
+    in the TOML file `config`. On Ctrl-C it saves the best policy so far, then re-raises.
     """
     started, chosen, watcher = time.monotonic(), _settings(config, settings), Watcher(progress)
     store = Path(store or DEFAULT_STORE).expanduser()

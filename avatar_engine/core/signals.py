@@ -103,7 +103,7 @@ class Trait(Data, frozen=True):
     tool: Literal["trait"] = "trait"
     of: Literal[
         "size", "link", "inverse", "name_words",
-        "name_cue", "meaning_cue", "foreign_cue", "later_cue", "distant_cue",
+        "name_cue", "ending_cue", "meaning_cue", "foreign_cue", "later_cue", "distant_cue",
     ]  # fmt: skip
     backwards: bool = False
 
@@ -150,3 +150,7 @@ def needs_vectors(recipe: Recipe) -> bool:
         case Prior(of=of) | Trait(of=of):
             return of in ("similar_meaning", "meaning_cue")
     return False
+
+
+def uses_demos(recipe: Recipe) -> bool:
+    return isinstance(recipe, Prior) and recipe.of != "degree"

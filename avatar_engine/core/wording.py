@@ -26,6 +26,7 @@ _TRAITS = {
     "inverse": "routes that follow relations backwards",
     "name_words": "routes whose relations' names appear in the query",
     "name_cue": "following relations in the order that the query names them",
+    "ending_cue": "following a relation where the query spells out the end of its name",
     "meaning_cue": "following a relation where the query has a word close to its name",
     "foreign_cue": "taking a relation from words that stand nearer another entity",
     "later_cue": "taking a relation from words that come after the entity",

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import networkx
 
 _MENTION_STRENGTH = 0.5
-_MENTIONS_VERSION = "1"  # raise when linking changes
+_MENTIONS_VERSION = "2"  # raise when linking changes
 
 
 class KnowledgeBase:

@@ -26,7 +26,7 @@ class Linker:
     """Matches names and aliases word by word, ignoring case, accents and inflection."""
 
     def __init__(self, nodes: Nodes, rarity: Callable[[str], float]) -> None:
-        self._rarity = rarity
+        self._nodes, self._rarity = nodes, rarity
         self._names: dict[tuple[str, ...], list[tuple[int, str]]] = defaultdict(list)
         for node, (name, aliases) in enumerate(zip(nodes.names, nodes.aliases, strict=True)):
             for variant in dict.fromkeys([name, _QUALIFIER.sub("", name), *aliases]):
@@ -61,13 +61,21 @@ class Linker:
     def _resolve(
         self, words: list[str], start: int, end: int, named: list[tuple[int, str]], has_case: bool
     ) -> Mention | None:
-        phrase = " ".join(words[start:end])
-        folded = text.words(phrase)
-        if not text.terms(phrase) and not (phrase.isupper() and len(phrase) > 1):
+        """Of the nodes whose names have these stems, keep those that are named most exactly."""
+        said = words[start:end]
+        phrase, folded = " ".join(said), [*map(text.fold, said)]
+        if len(said) == 1 and not text.terms(phrase) and (start == 0 or phrase.islower()):
             return None
-        literal = [(node, name) for node, name in named if text.words(name) == folded]
-        named = literal or named
-        strength = self._rarity(phrase) if literal else self._rarity(phrase) / 2
+
+        def exactness(node: int, name: str) -> tuple[bool, bool, bool]:
+            spelled = text.WORD.findall(name)
+            whole = name == self._nodes.names[node] or name in self._nodes.aliases[node]
+            return [*map(text.fold, spelled)] == folded, whole, has_case and spelled == said
+
+        grades = [exactness(node, name) for node, name in named]
+        best = max(grades)
+        named = [pair for pair, grade in zip(named, grades, strict=True) if grade == best]
+        strength = self._rarity(phrase) if best[0] else self._rarity(phrase) / 2
         if has_case and phrase.islower() and not any(name[:1].islower() for _, name in named):
             strength /= 2  # "set" in a text that uses capitals is less likely to be SET
         nodes = tuple(dict.fromkeys(node for node, _ in named))

@@ -39,10 +39,14 @@ class TextIndex:
         counts = np.array([[max(1, len(set(self._split(query))))] for query in queries], "f4")
         return (self._bags(queries).sign() @ self._present).toarray() / counts
 
+    def rare_share(self, queries: Sequence[str]) -> Array:
+        """The same, with terms weighted by rarity, and unknown ones left out."""
+        bags = self._rare_bags(queries)
+        return (bags @ self._present).toarray() / np.maximum(bags.sum(axis=1), 1e-9)[:, None]
+
     def document_share(self, queries: Sequence[str]) -> Array:
         """The share of each document's terms, weighted by rarity, that each query holds."""
-        bags = self._bags(queries).sign().multiply(self._idf.astype(np.float32)).tocsr()
-        return (bags @ self._present).toarray() / self._document_mass
+        return (self._rare_bags(queries) @ self._present).toarray() / self._document_mass
 
     def rarity(self, phrase: str) -> float:
         """From 0 to 1, where 1 means that its terms are enough to single out one document."""
@@ -67,6 +71,11 @@ class TextIndex:
             (np.ones(len(columns), np.float32), columns, starts), (len(rows), len(self._terms))
         )
         bags.sum_duplicates()
+        return bags
+
+    def _rare_bags(self, queries: Sequence[str]) -> sparse.csr_array:
+        bags = self._bags(queries)
+        bags.data[:] = self._idf[bags.indices]
         return bags
 
     @cached_property

@@ -70,10 +70,7 @@ class ProgramComparator:
             old.get(signal.id) or Rule.of(signal, after.without(signal).tally(after))
             for signal in after.program
         )
-        uses_demos = any(
-            isinstance(x.recipe, s.Prior) and x.recipe.of != "degree" for x in after.program
-        )
-        demos = self._demos if uses_demos else ()
+        demos = self._demos if any(s.uses_demos(x.recipe) for x in after.program) else ()
         return Proposal(
             policy=Policy(
                 playbook=playbook, program=after.program, demos=demos, parent=epoch.policy.id
@@ -111,6 +108,8 @@ def _search(screen: Screen, draft: Draft, failed: set[str], priors: bool) -> lis
     taken = failed | {signal.id for signal in draft.program}
 
     def wanted(signal: s.Signal) -> bool:
+        if s.uses_demos(signal.recipe) and signal.weight < 0:
+            return False  # avoiding past answers would only learn how the splits were made
         return isinstance(signal.recipe, s.Prior) == priors and signal.id not in taken
 
     with progress("Trying edits", ROUNDS) as advance:

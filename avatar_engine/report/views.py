@@ -147,7 +147,8 @@ def trajectory(row: Mapping[str, Any]) -> View:
     yield plain(f"Trajectory {row['trajectory_id']}: {row['status']}, score {row['score']}", "bold")
     yield plain(
         f"Run {row['run_id']}, policy {row['policy_id']}, "
-        f"{row['split']} example {row['example_id']}\n\nQuery: {row['query']}\nAnswer: {row['answer']}\nRanked: {', '.join(row['ids'][:5])}"
+        f"{row['split']} example {row['example_id']}\n\n"
+        f"Query: {row['query']}\nAnswer: {row['answer']}\nRanked: {', '.join(row['ids'][:5])}"
         f"\nRight: {', '.join(row['answer_ids'][:5])} (best rank {row['rank']})\n"
     )
     if row["feedback"]:

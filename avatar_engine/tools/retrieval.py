@@ -37,7 +37,7 @@ class RetrievalTools:
             case "bm25" | "phrase":
                 return index(field, phrases=method == "phrase").bm25(queries)
             case "tokens":
-                return index(field).query_share(queries)
+                return index(field).rare_share(queries)
             case "covered":
                 return index(field).document_share(queries)
             case "exact":
@@ -144,7 +144,7 @@ class RetrievalTools:
 
     def compute_recall_score(self, string: str, nodes: Sequence[str]) -> list[float]:
         """The share of the string's words that each node's text holds."""
-        return self.match([string], "tokens")[0, self._positions(nodes)].tolist()
+        return self._kb.index().query_share([string])[0, self._positions(nodes)].tolist()
 
     def debug_print(self, message: object) -> None:
         """Add a line to `debug_log`, which keeps its last 1,024 characters."""

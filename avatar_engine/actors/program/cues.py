@@ -87,7 +87,10 @@ class Lexicon:
         return self.by_stem.get(text.key(cue.word), []) if label >= 0 else [], label
 
     def trait(self, trait: s.Trait) -> Array:
-        table = self._meanings if trait.of == "meaning_cue" else self._names
+        if trait.of == "meaning_cue":
+            table = self._meanings
+        else:
+            table = self._endings if trait.of == "ending_cue" else self._names
         return table * (self.inverse == trait.backwards)
 
     def align(self, rewards: Rewards, mentions: Array, labels: Array) -> Alignment:
@@ -125,7 +128,7 @@ class Lexicon:
 
     @cached_property
     def name_matches(self) -> Array:
-        """Per mention and label, how fully the query holds a name of several words, in any order."""
+        """Per mention and label, how fully the query holds a many-word name, in any order."""
         total = np.zeros((len(self.around), self._shape[1]), np.float32)
         for words in self.around.T:
             total += self._names[words] ** 2
@@ -151,6 +154,18 @@ class Lexicon:
                 if part is not None:
                     table[row, labels[part]] += (len(part) / len(stem) / len(stems)) ** 0.5
         return table / np.sqrt([*(max(1, len(name)) for name in names), 1], dtype=np.float32)
+
+    @cached_property
+    def _endings(self) -> Array:
+        """In a long name such as `/film/director/award`, the end says most about the relation."""
+        rows = {word: row for row, word in enumerate(self.words)}
+        table = np.zeros(self._shape, np.float32)
+        for label, hop in enumerate(self._kb.graph.hops):
+            name = text.spoken(hop.relation).split()
+            for start in range(len(name)):
+                if row := rows.get(" ".join(name[start:])):
+                    table[row, label] = (len(name) - start) ** 0.5
+        return table
 
     @cached_property
     def _meanings(self) -> Array:

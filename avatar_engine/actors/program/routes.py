@@ -14,7 +14,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.knowledge.base import KnowledgeBase
 
 BASE_SCORE = -4.0
-"""Where a route's score starts: low enough that a route with nothing for it adds next to nothing."""
+"""Where a route's score starts: so low that one with nothing for it adds next to nothing."""
 _BEAM = 32
 _WALK_EDGES = 1_000
 _PATH_EDGES = 200_000

@@ -118,5 +118,9 @@ _SOURCES = (
 _TRAITS = (
     *(s.Trait(of=of) for of in ("size", "link", "inverse", "name_words")),
     *(s.Trait(of=of) for of in ("foreign_cue", "later_cue", "distant_cue")),
-    *(s.Trait(of=of, backwards=way) for of in ("name_cue", "meaning_cue") for way in (False, True)),
+    *(
+        s.Trait(of=of, backwards=way)
+        for of in ("name_cue", "ending_cue", "meaning_cue")
+        for way in (False, True)
+    ),
 )

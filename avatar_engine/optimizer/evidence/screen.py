@@ -12,7 +12,7 @@ from typing import Final
 import numpy as np
 from scipy import sparse
 
-from avatar_engine.actors.program.cues import is_cue
+from avatar_engine.actors.program.cues import is_cue, is_placement
 from avatar_engine.actors.program.reading import all_conditions
 from avatar_engine.core import signals as s
 from avatar_engine.core.data import Array
@@ -73,7 +73,7 @@ class Screen:
             spreads = self._by_query(route_chance) @ values.power(2) - mean.power(2)
             leads += self._best(self._route_recipes, pulls, spreads, wanted)
             for trait in evidence.menu.traits:
-                sign = 1 if trait.of in ("link", "name_words", "name_cue", "meaning_cue") else -1
+                sign = -1 if trait.of in ("size", "inverse") or is_placement(trait) else 1
                 price = _price(len(evidence.menu.traits))
                 leads.append(Lead(s.Signal(recipe=trait, weight=sign), price))
             leads += self._cues(draft, route_slope, route_chance, wanted)

@@ -23,6 +23,12 @@ from avatar_engine.optimizer.evidence.menu import Menu
 _WINNERS = 24
 _SAMPLED = 24
 _MOST_GOLD = 32
+# Among hundreds of relations, a program that knows no cues yet would never come upon the right
+# routes. These steer the survey towards relations that the query names; they add to no score.
+_HUNCHES = (
+    s.Signal(recipe=s.Trait(of="name_cue"), weight=2),
+    s.Signal(recipe=s.Trait(of="name_cue", backwards=True), weight=1),
+)
 
 
 @dataclass(frozen=True)
@@ -57,13 +63,14 @@ def survey(
     in_use = (x.recipe for x in policy.program if isinstance(x.recipe, s.NodeRecipe))
     values: dict[s.NodeRecipe, list[Array]] = {recipe: [] for recipe in (*menu.nodes, *in_use)}
     route_signals = RouteSignals(kb, readings)
+    guide = (*policy.program, *_HUNCHES)
     cells, routes, links, cell_count, route_count = [], [], [], 0, 0
     with progress("Contrasting answers with wrong winners", len(examples)) as advance:
         for batch in actor.batches(len(examples)):
             batch_readings = readings[batch.start : batch.stop]
             node_signals = actor.node_signals(policy, batch_readings)
             scores = Scored(kb, policy.program, batch_readings, node_signals).scores
-            found, ends = route_signals.walk(policy.program, batch, menu.openers)
+            found, ends = route_signals.walk(guide, batch, menu.openers)
             owners = found.query - batch.start
 
             chance = _chances(scores, owners, ends)

@@ -1,4 +1,4 @@
-"""Choosing the embedding model for a knowledge base."""
+"""Giving a knowledge base its embedding model, and its tools."""
 
 import logging
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from avatar_engine.core.errors import InputError
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.embedding import DEFAULT_MODEL, ModelUnavailableError, OnnxEmbedder
+from avatar_engine.tools.retrieval import RetrievalTools
 
 log = logging.getLogger(__name__)
 
@@ -32,3 +33,8 @@ def with_vectors(kb: KnowledgeBase, choice: str | None) -> tuple[KnowledgeBase, 
             ) from None
         log.warning("Going on without vectors: %s.", error)
         return kb.embedded_by(None), None
+
+
+def retrieval_tools(kb: KnowledgeBase, embedding_model: str | None = None) -> RetrievalTools:
+    """The tools that programs are made of, to call yourself: search, linking, paths and so on."""
+    return RetrievalTools(with_vectors(kb, embedding_model)[0])
