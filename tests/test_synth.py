@@ -44,7 +44,8 @@ def test_answers_are_exactly_the_nodes_that_meet_both_conditions(shop):
     assert [counts[split] for split in SPLITS] == [60, 15, 25]
     for row in (row for split in SPLITS for row in rows("shop-synth", split)):
         meets = items
-        for kind, number in re.findall(r"(Maker|Item|nick|hue|shape)(\d+)", row["query"]):
+        query = re.sub(r"something that nick", "Item", row["query"])  # an anchor, by its synonym
+        for kind, number in re.findall(r"(Maker|Item|nick|hue|shape)(\d+)", query):
             if kind in ("Maker", "Item"):
                 maker = f"m{number}" if kind == "Maker" else made[f"i{number}"]
                 meets = [item for item in meets if made[item["id"]] == maker]

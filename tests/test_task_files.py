@@ -135,6 +135,15 @@ def test_bad_files(task, file, content, said):
         load_task(task)
 
 
+def test_likely_slips_get_a_warning(task, caplog):
+    append(task / "nodes.csv", "new,Book,New\xa0Book,")
+    (task / "edges.csv").write_text("")
+    nodes = load_task(task).kb.nodes
+    assert "'Book' and 'book' count as different types" in caplog.text
+    assert "edges.csv has no rows" in caplog.text
+    assert nodes[nodes.position("new")].name == "New Book"
+
+
 def test_a_missing_val_is_split_off_train_whatever_the_row_order(task):
     (task / "val.csv").unlink()
     header, *rows = (task / "train.csv").read_text().splitlines()
@@ -152,7 +161,8 @@ def test_a_single_file_is_split_three_ways(task):
 
 def test_own_column_names_and_further_inputs(tmp_path):
     (tmp_path / "task.toml").write_text(
-        'inputs = ["shop"]\n[columns]\nquery = "Search Term"\nanswer_ids = "bought"\nnode_id = "sku"'
+        'inputs = ["shop"]\n[columns]\nquery = "Search Term"\n'
+        'answer_ids = "bought"\nnode_id = "sku"'
     )
     (tmp_path / "nodes.csv").write_text("sku,title,colour,aliases\nk1,Kettle,red,pot|boiler\n")
     (tmp_path / "train.csv").write_text("search term,bought,shop,x\na,k1,north,1\nb,k1,north,2\n")
@@ -179,7 +189,9 @@ def test_a_task_made_in_python_gets_the_same_checks():
         )
 
 
-cells = st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r"), max_size=20)
+cells = st.text(
+    st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\xa0"), max_size=20
+)
 
 
 @given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(list(FORMS)))

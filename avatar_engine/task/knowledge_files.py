@@ -1,18 +1,22 @@
 """A knowledge base as `nodes` and `edges` files."""
 
 import json
+import logging
 from collections.abc import Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from avatar_engine.core import text
 from avatar_engine.core.errors import InputError
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.networkx_form import DEFAULT_RELATION, Edge
 from avatar_engine.knowledge.nodes import DEFAULT_TYPE, Node
 from avatar_engine.task.config import ColumnNames
 from avatar_engine.task.table import SUFFIXES, Row, as_text, read_table
+
+log = logging.getLogger(__name__)
 
 _NODE_COLUMNS = {
     "node_id": ["id", "node_id", "_id"],
@@ -65,7 +69,13 @@ def read_knowledge(folder: Path, names: ColumnNames) -> KnowledgeBase:
             )
     nodes = [_node(node_id, row) for node_id, row in by_id.items()]
     edges = find_table(folder, "edges")
-    return KnowledgeBase(nodes, _edges(edges, names, by_id) if edges else (), _vectors(by_id))
+    kb = KnowledgeBase(nodes, _edges(edges, names, by_id) if edges else (), _vectors(by_id))
+    _warn_of_twins(path, "types", kb.nodes.type_names)
+    if edges and not kb.edge_count:
+        log.warning("%s has no rows, so the task has no edges of its own.", edges)
+    elif edges:
+        _warn_of_twins(edges, "relations", kb.graph.relations)
+    return kb
 
 
 def write_knowledge(folder: Path, kb: KnowledgeBase) -> None:
@@ -77,6 +87,14 @@ def write_knowledge(folder: Path, kb: KnowledgeBase) -> None:
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
         file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def _warn_of_twins(path: Path, kind: str, names: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if (twin := seen.setdefault(text.spoken(name), name)) != name:
+            log.warning("%s: %r and %r count as different %s.", path, twin, name, kind)
+            return
 
 
 def _node_row(kb: KnowledgeBase, position: int) -> dict[str, Any]:

@@ -60,8 +60,10 @@ class Writer:
         # An inverse hop arrives at the edge's source, which is what the relation is said of.
         given = self._wording.relations if hop.inverse else self._wording.inverses
         name = text.spoken(hop.relation) or hop.relation
-        if name.startswith(("has ", "is ")) or name.split()[-1] in _PREPOSITIONS:
-            usual = [f"{name} {{}}"] if hop.inverse else [f"is something that {{}} {name}"]
+        first, last = name.split()[0], name.split()[-1]
+        if first in ("has", "is") or last in _PREPOSITIONS:
+            verb = name if first.endswith("s") else f"is {name}"  # "belongs to", but "is made by"
+            usual = [f"{verb} {{}}"] if hop.inverse else [f"is something that {{}} {verb}"]
         elif hop.inverse:
             usual = [f"has {{}} as its {name}", f"has the {name} {{}}"]
         else:

@@ -81,7 +81,7 @@ def as_text(value: Any) -> str:
         return "; ".join(filter(None, map(as_text, value)))
     if isinstance(value, dict):
         return "; ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items())
-    return _SURROGATE.sub("\ufffd", str(value).strip())
+    return _SURROGATE.sub("\ufffd", str(value).replace("\xa0", " ").strip())
 
 
 def column_key(name: str) -> str:

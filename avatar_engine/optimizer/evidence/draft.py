@@ -16,13 +16,15 @@ from avatar_engine.core.policy import Tally
 from avatar_engine.optimizer.evidence.survey import Evidence
 
 TYPICAL_CUE = 4.0
-_GENERAL, _SPECIFIC = 0.02, 0.2
 
 
 def penalty(signal: s.Signal) -> float:
     """The L2 strength. A weight that few queries bear on is held closer to zero."""
-    specific = signal.when is not None or isinstance(signal.recipe, s.Cue | s.Via)
-    return _SPECIFIC if specific else _GENERAL
+    if isinstance(signal.recipe, s.Cue):
+        return 0.1
+    if is_cue(signal.recipe):
+        return 0.3  # a guess from a relation's name should give way to a cue that was learned
+    return 0.2 if signal.when is not None or isinstance(signal.recipe, s.Via) else 0.02
 
 
 @dataclass(frozen=True)
