@@ -20,6 +20,10 @@ def row(source: str, scratch: Path) -> list[object]:
     task, gain = run.record.task, test.gain
     bm25 = avatar.bench(source, embedding_model="none").systems[0].metrics[task.metric]
     after = test.after[task.metric]
+    plain = test
+    if test.without_priors is not None:
+        store = scratch / "store.duckdb"
+        plain = avatar.optimize(source, out=scratch / "plain", store=store, priors=False).test
     return [
         task.name + " (synthetic queries)" * task.synthetic,
         task.examples["test"],
@@ -27,7 +31,7 @@ def row(source: str, scratch: Path) -> list[object]:
         f"{100 * test.before[task.metric]:.1f} ({run.record.baseline})",
         f"**{100 * after:.1f}**",
         f"{100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, {100 * gain.high:+.1f}]",
-        f"{100 * (after if test.without_priors is None else test.without_priors):.1f}",
+        f"{100 * plain.after[task.metric]:.1f}",
         len(run.policy.playbook),
         f"{seconds:.0f}",
     ]

@@ -84,6 +84,12 @@ def test_entity_linking(query, linked):
     assert tools.link_entities(query) == linked
 
 
+def test_a_name_is_searched_even_if_the_text_begins_with_its_letters():
+    assert list(without_vectors(Node("a", name="Cat", text="Category: pets")).search("cat")) == [
+        "a"
+    ]
+
+
 def test_without_edges_a_mention_is_an_edge():
     tools = without_vectors(
         Node("a", name="Ada Lovelace", text="Ada Lovelace worked with Charles Babbage."),

@@ -16,6 +16,7 @@ from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.optimizer.evidence.cells import Cells
 from avatar_engine.optimizer.gate import Gate
+from avatar_engine.store.recorder import Recorder
 
 
 def hits(policy, task):
@@ -100,6 +101,43 @@ def test_it_learns_from_fields():
     run = quick(ae.Task(kb=ae.KnowledgeBase(nodes), train=examples[:60], test=examples[60:]))
     assert run.test.after["hit@1"] == 1
     assert any("price" in rule.text for rule in run.policy.playbook)
+
+
+def test_it_follows_a_relation_too_wide_for_a_walk():
+    nodes = [ae.Node(f"s{n}", "shop", f"Shop{n}") for n in range(3)]
+    nodes += [ae.Node(str(n), "item", text=f"kind{n // 3}") for n in range(3300)]
+    kb = ae.KnowledgeBase(nodes, [(f"s{n % 3}", "sells", str(n)) for n in range(3300)])
+    examples = [ae.Example(str(n), f"kind{n // 3} from Shop{n % 3}", (str(n),)) for n in range(120)]
+    task = ae.Task(kb=kb, train=examples[:90], test=examples[90:])
+    assert quick(task).test.after["hit@1"] == 1
+
+
+def test_it_sees_the_missed_ones_among_many_answers():
+    nodes, edges, examples = [], [], []
+    for topic in range(30):
+        ids = [f"{n}-{topic}" for n in range(50)]  # the last 15 are found only through an edge
+        nodes += [ae.Node(i, text=f"topic{topic}" if n < 35 else "x") for n, i in enumerate(ids)]
+        nodes.append(ae.Node(f"t{topic}", name=f"topic{topic}"))
+        edges += [(f"t{topic}", "covers", i) for i in ids[35:]]
+        examples.append(ae.Example(str(topic), f"about topic{topic}", tuple(ids)))
+    kb = ae.KnowledgeBase(nodes, edges)
+    test = quick(ae.Task(kb=kb, train=examples[:24], test=examples[24:], metric="recall@60")).test
+    assert (test.before["recall@60"], test.after["recall@60"]) == (pytest.approx(0.7), 1)
+
+
+def test_a_store_that_fails_at_the_end_does_not_cost_the_result(monkeypatch):
+    commit = Recorder.commit
+
+    def failing(self, record, wait=True):
+        if record.status == "finished":
+            raise ae.AvatarError("the store is held")
+        commit(self, record, wait)
+
+    monkeypatch.setattr(Recorder, "commit", failing)
+    with pytest.raises(ae.AvatarError, match="held"):
+        quick("starter", out="run")
+    record = avatar_json("show", "run")
+    assert (record["status"], record["test"]["gain"]["significant"]) == ("finished", True)
 
 
 @pytest.mark.parametrize("name", ["many-relations", "two-conditions"])

@@ -62,6 +62,11 @@ def test_entities_add_up_and_the_steps_add_up_to_the_score():
     assert parts == pytest.approx([np.log1p(np.exp(10 - 4))] * 2 + [1 / 12 - 0.5], abs=1e-4)
 
 
+def test_two_spellings_of_a_cue_are_one_signal():
+    with pytest.raises(ValueError, match="same recipe"):
+        actor((s.Cue(word="weds", hop=SPOUSE), 8), (s.Cue(word="Wed", hop=SPOUSE), 1))
+
+
 def test_a_condition_switches_a_signal_on():
     youngest = (s.Amount(field="age"), -2, s.Condition(test="says", value="babies"))
     ask = actor((s.Amount(field="age"), 1), youngest).ask

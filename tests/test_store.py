@@ -125,11 +125,12 @@ def test_an_older_store_is_migrated_whole_or_not_at_all(store, monkeypatch):
 def test_someone_elses_file_is_left_alone(name):
     Path("notes.csv").write_text("a,b\n1,2\n")
     with duckdb.connect("other.duckdb") as db:
-        db.execute("CREATE TABLE mine AS SELECT 1")
+        db.execute("CREATE VIEW mine AS SELECT 1")
     before = Path(name).read_bytes()
     assert (
         "Choose another --store" in avatar("optimize", "starter", "--store", name, status=2).stderr
     )
+    avatar("query", "SELECT 1", "--store", name, status=2)
     assert Path(name).read_bytes() == before
     assert not Path("runs").exists()
 

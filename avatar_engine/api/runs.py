@@ -26,7 +26,7 @@ from avatar_engine.optimizer.loop import Loop
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.folder import RunFolder, check_unused, slug
 from avatar_engine.runs.settings import Settings
-from avatar_engine.store.connection import writing
+from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE, Store
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.task.config import read_toml
@@ -78,24 +78,25 @@ def optimize(
     with watcher.bars():
         task = as_task(task)
         kb, model = with_vectors(task.kb, chosen.embedding_model or task.embedding_model)
-        with writing(store):  # a store that cannot be used should stop the run before it exists
-            pass
+        prepare(store)  # a store that cannot be used should stop the run before it exists
         actor, starts = ProgramActor(kb), baselines(kb)
         kind = BlindComparator if chosen.comparator == "blind" else EvidenceComparator
         comparator = kind(actor, task, chosen.priors)
-        folder = RunFolder.claim(out, task.name)
-        folder.save_task(task.kb, map(query_key, [*task.train, *task.val]))
-        record = _record(task, folder, store, chosen, model, starts["bm25"])
+        with RunFolder.create(out, task.name) as folder:
+            record = _record(task, folder, store, chosen, model, starts["bm25"])
+            folder.save_task(task.kb, map(query_key, [*task.train, *task.val]))
+            folder.save(record, starts["bm25"])
         journal = Journal(folder, Recorder(store, record.id), record, starts["bm25"], watcher)
         try:
+            journal.save()
             Loop(task, actor, comparator, chosen, journal, started).run(starts)
         except KeyboardInterrupt:
-            journal.end("interrupted", "it was interrupted")
-            log.warning("The best policy so far is in %s.", folder.path)
+            journal.abandon("interrupted", "it was interrupted")
+            log.warning("Interrupted. The best policy so far is in %s.", folder.path)
             raise
         except Exception as error:
-            log.warning("The run failed. The best policy so far is in %s.", folder.path)
-            journal.end("failed", str(error).rstrip(".") or type(error).__name__)
+            journal.abandon("failed", str(error).rstrip(".") or type(error).__name__)
+            log.warning("The best policy so far is in %s.", folder.path)
             raise
     return Run(folder.path, journal.record, journal.policy)
 
@@ -126,6 +127,7 @@ def _record(
         store=str(store.resolve()),
         task=TaskInfo(
             name=task.name,
+            description=task.description,
             metric=task.metric_name,
             synthetic=task.synthetic,
             inputs=tuple(task.train[0].inputs),

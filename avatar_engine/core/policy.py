@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from avatar_engine.core import wording
 from avatar_engine.core.data import Data, digest
@@ -54,6 +56,12 @@ class Policy(Data, frozen=True):
     program: Program = ()
     demos: tuple[Demo, ...] = ()
     parent: str | None = None
+
+    @model_validator(mode="after")
+    def _distinct_signals(self) -> Self:
+        if len({signal.id for signal in self.program}) < len(self.program):
+            raise ValueError("two signals have the same recipe and condition; keep one")
+        return self
 
     @property
     def id(self) -> str:

@@ -16,6 +16,7 @@ class TaskInfo(Data, frozen=True):
     """`inputs` names the further input columns, and `sample` is one training query."""
 
     name: str
+    description: str
     metric: str
     synthetic: bool
     inputs: tuple[str, ...]

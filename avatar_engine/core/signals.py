@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
+from avatar_engine.core import text
 from avatar_engine.core.data import Array, Data, digest
 
 MAX_HOPS = 3
@@ -119,6 +120,11 @@ class Condition(Data, frozen=True):
     test: Literal["says", "opens", "names"]
     value: str
 
+    @property
+    def fact(self) -> tuple[str, str]:
+        """The form in which it is looked up among a query's facts."""
+        return self.test, self.value if self.test == "names" else text.key(self.value)
+
 
 class Signal(Data, frozen=True):
     recipe: Annotated[Recipe, Field(discriminator="tool")]
@@ -127,8 +133,11 @@ class Signal(Data, frozen=True):
 
     @property
     def id(self) -> str:
-        """Names the recipe and condition, whatever the weight."""
-        return digest([self.model_dump_json(exclude={"weight"})])[:8]
+        """Names the recipe and condition, whatever the weight and however words are inflected."""
+        recipe, when = self.recipe, self.when.fact if self.when else ()
+        if isinstance(recipe, Cue):
+            recipe = Cue(word=text.key(recipe.word), hop=recipe.hop)
+        return digest([recipe.model_dump_json(exclude_defaults=True), recipe.tool, *when])[:8]
 
     def weighted(self, weight: float) -> "Signal":
         return self.model_copy(update={"weight": float(weight)})

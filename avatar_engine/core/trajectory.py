@@ -29,8 +29,8 @@ class Step:
 class Trajectory:
     """`ids` are ranked nodes, best first, and `answer` is the name of the first.
 
-    The last four fields are filled in once the answer has been judged. `ranks` are those of the
-    right nodes in the whole knowledge base, from 1. An outage has no score.
+    `ranks` are those of the right nodes, if known, in the whole knowledge base, from 1. `score` and
+    `feedback` are filled in once the answer has been judged. An outage has no score.
     """
 
     query: str
@@ -39,7 +39,6 @@ class Trajectory:
     steps: tuple[Step, ...] = ()
     status: Status = "ok"
     seconds: float = 0.0
-    example_id: str | None = None
     ranks: tuple[int, ...] = field(default=(), repr=False)
     score: float | None = None
     feedback: str | None = None

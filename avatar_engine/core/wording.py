@@ -50,7 +50,8 @@ def route(hops: Iterable[s.Hop]) -> str:
 
 def rule(signal: s.Signal) -> str:
     condition = _CONDITIONS[signal.when.test].format(signal.when.value) if signal.when else ""
-    text = condition + _action(signal.recipe, signal.weight >= 0)
+    always_explores = isinstance(signal.recipe, s.Walk) and signal.when is None
+    text = condition + _action(signal.recipe, always_explores or signal.weight >= 0)
     return text[0].upper() + text[1:]
 
 
@@ -80,6 +81,8 @@ def _action(recipe: s.Recipe, positive: bool) -> str:
             return f"{follow} {route(recipe.hops)} from each named {recipe.start or 'entity'}"
         case s.Walk():
             hops = "hop" if recipe.length == 1 else "hops"
+            if not positive:
+                return f"avoid routes of {recipe.length} {hops}"
             return f"explore {recipe.length} {hops} out from each named entity"
         case s.Cue():
             return f'when the query says "{recipe.word}", follow {route([recipe.hop])}'

@@ -104,7 +104,8 @@ class Nodes:
 
 
 def _document(node: Node) -> str:
-    head = "" if node.text.startswith(node.name) else node.name
+    after = node.text[len(node.name) :]
+    head = "" if node.text.startswith(node.name) and not after[:1].isalnum() else node.name
     extras = (f"{key}: {value}" for key, value in node.fields.items())
     return "\n".join(filter(None, [head, node.text, "; ".join(node.aliases), *extras]))
 

@@ -23,7 +23,6 @@ class Vectors:
         self._nodes, self._embedder = nodes, embedder
         self._fields: dict[str, Array] = {}
         self._queries: dict[str, Array] = {}
-        self.ready = ready is not None
         if ready is not None:
             width = self.of_texts(["width"]).shape[1]
             if ready.shape[1] != width:

@@ -33,7 +33,7 @@ class BlindComparator(ProgramComparator):
         before = self._survey(epoch, [*dict.fromkeys(paths)], [*dict.fromkeys(spreads)])
 
         draft, conditions = fit(before.evidence, before.program), Screen(before.evidence).conditions
-        taken = epoch.memory.failed(epoch.policy) | {signal.id for signal in draft.program}
+        taken = epoch.memory.failed() | {signal.id for signal in draft.program}
         for _ in range(ROUNDS * EDITS_PER_ROUND):
             if (signal := _draw(rng, draft, conditions)).id not in taken:
                 taken.add(signal.id)

@@ -23,6 +23,7 @@ from avatar_engine.task.task import Task
 ROUNDS = 4
 EDITS_PER_ROUND = 5
 _STILL_USEFUL = 0.6
+_WORTH_REFITTING = 2.0
 _MOST_DEMOS = 5000
 
 Case = tuple[Example, Trajectory]
@@ -90,10 +91,13 @@ class EvidenceComparator(ProgramComparator):
         paths, spreads = mine_paths(self._actor, misses), mine_spreads(self._actor.kb, misses)
         before = self._survey(epoch, paths, spreads)
         screen, start = Screen(before.evidence), fit(before.evidence, before.program)
-        failed = epoch.memory.failed(epoch.policy)
+        failed = epoch.memory.failed()
         # Priors come last: they can paper over misses that a real rule would have explained.
         for priors in (False, True) if self._demos else (False,):
-            for program in _fallbacks(_search(screen, start, failed, priors)):
+            programs = _fallbacks(_search(screen, start, failed, priors))
+            if not priors and start.loss < before.loss - _WORTH_REFITTING:
+                programs.append(start.program)  # new weights for the same rules
+            for program in programs:
                 proposal = self._proposal(epoch, before, program)
                 if proposal.evidence and proposal.evidence.fixes > proposal.evidence.breaks:
                     yield proposal

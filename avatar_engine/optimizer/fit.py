@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import optimize
 
-from avatar_engine.actors.program.routes import BASE_SCORE, mass
+from avatar_engine.actors.program.routes import BASE_SCORE, mass, opens
 from avatar_engine.core import signals as s
 from avatar_engine.core.data import Array
 from avatar_engine.optimizer.evidence.draft import Draft, Effect, node_features, penalty
@@ -64,11 +64,13 @@ def prune(draft: Draft) -> s.Program:
         matrix = routes if on_routes else nodes
         own = slice(*matrix.indptr[column : column + 2])
         effect = Effect(on_routes, matrix.indices[own], matrix.data[own])
-        if (
-            isinstance(signal.recipe, s.Walk)
-            or not len(effect.where)  # this epoch's queries say nothing about it
-            or draft.saving(effect)(-signal.weight) < -_WORTH_KEEPING
-        ):
+        if isinstance(signal.recipe, s.Walk) or not len(effect.where):
+            kept.append(signal)  # with no effect here, this epoch's queries say nothing about it
+            continue
+        worth = -draft.saving(effect)(-signal.weight)
+        if worth <= _WORTH_KEEPING and opens(signal):  # its routes may close with it
+            worth = draft.without(signal).loss - draft.loss
+        if worth > _WORTH_KEEPING:
             kept.append(signal)
     return tuple(kept) or draft.program
 

@@ -31,10 +31,6 @@ class Gate:
         self._run, self._examples, self._margin = run, examples, margin
         self.incumbent, self._trajectories = incumbent, list(trajectories)
 
-    @property
-    def score(self) -> float:
-        return float(np.mean(scores(self._trajectories)))
-
     def __call__(self, candidate: Policy) -> Verdict:
         after = self._run(candidate, self._examples[:_FIRST_LOOK])
         gain, error = self._gain(after)

@@ -1,16 +1,20 @@
 """Keeping a run's folder and the store in step with the loop."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from avatar_engine.core.comparison import Comparison
+from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Outcome, RunRecord
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.store.recorder import Recorder
+
+log = logging.getLogger(__name__)
 
 
 class Journal:
@@ -30,7 +34,6 @@ class Journal:
         self._folder, self._recorder, self._watch = folder, recorder, watch
         self.record, self.policy = record, policy
         self.epoch = 0
-        self._save()
 
     def trajectories(
         self, policy: Policy, split: str, examples: Sequence[Example], done: Sequence[Trajectory]
@@ -57,16 +60,30 @@ class Journal:
 
     def end_epoch(self) -> None:
         self._update(epochs=self.epoch)
-        self._save()
+        self.save()
         self._watch(self.record)
 
-    def end(self, status: str, why: str, test: Outcome | None = None) -> None:
+    def finish(self, why: str, test: Outcome | None) -> None:
+        self._close("finished", why, test)
+        self.save()
+
+    def abandon(self, status: str, why: str) -> None:
+        """Save what there is after an interruption or a failure, without hiding its cause."""
+        if self.record.status == "running":
+            self._close(status, why, None)
+        if self.record.baseline is None:
+            self._recorder.policy(self.policy, 0, "bm25", accepted=True, val_score=None)
+        try:
+            self.save(wait=False)
+        except (AvatarError, OSError) as error:
+            log.warning("The last rows could not be saved: %s", error)
+
+    def _close(self, status: str, why: str, test: Outcome | None) -> None:
         self._update(status=status, stopped_because=why, test=test, finished_at=datetime.now(UTC))
-        self._save()
 
     def _update(self, **changes: Any) -> None:
         self.record = self.record.model_copy(update={**changes, "policy_id": self.policy.id})
 
-    def _save(self) -> None:
+    def save(self, wait: bool = True) -> None:
         self._folder.save(self.record, self.policy)
-        self._recorder.commit(self.record)
+        self._recorder.commit(self.record, wait)

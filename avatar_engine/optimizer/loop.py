@@ -11,7 +11,6 @@ from avatar_engine.core.comparison import Comparison, Verdict
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import Outcome
-from avatar_engine.core.signals import Prior
 from avatar_engine.core.stats import paired
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.optimizer.bench import means
@@ -37,12 +36,12 @@ class Loop:
         self._settings, self._journal = settings, journal
         self._rng = np.random.default_rng(settings.seed)
         self._deadline = started + (settings.max_time or np.inf)
-        self._lineage: list[Policy] = []
 
     def run(self, baselines: Mapping[str, Policy]) -> None:
         gate = self._start(baselines)
-        why = self._epochs(gate, Memory(gate.incumbent, gate.score))
-        self._journal.end("finished", why, self._test() if self._task.test else None)
+        memory = Memory(gate.incumbent)
+        why = self._epochs(gate, memory)
+        self._journal.finish(why, self._test(memory) if self._task.test else None)
 
     def _start(self, baselines: Mapping[str, Policy]) -> Gate:
         """The first incumbent is the baseline that does best on validation."""
@@ -51,7 +50,6 @@ class Loop:
         mean = {name: float(np.mean(scores(done))) for name, done in results.items()}
         best = max(mean, key=lambda name: mean[name])
         self._journal.start(best, baselines, mean)
-        self._lineage.append(baselines[best])
         run = partial(self._run, "val")
         return Gate(run, val, baselines[best], results[best], self._settings.margin)
 
@@ -93,8 +91,6 @@ class Loop:
             self._journal.compared(
                 proposal.policy, self._comparison(name, epoch, proposal, verdict)
             )
-            if verdict.accepted:
-                self._lineage.append(proposal.policy)
             if verdict.accepted or time.monotonic() > self._deadline:
                 break
         return tried
@@ -116,21 +112,19 @@ class Loop:
             verdict=verdict,
         )
 
-    def _test(self) -> Outcome:
+    def _test(self, memory: Memory) -> Outcome:
         """The only use of the test split, once every choice has been made."""
-        first, last = self._lineage[0], self._lineage[-1]
-        plain = [
-            p for p in self._lineage if not any(isinstance(x.recipe, Prior) for x in p.program)
-        ]
+        first, last = memory.best[-1], memory.best[0]
+        plain = next(p for p in memory.best if all(x.recipe.tool != "prior" for x in p.program))
         done = {
             policy: self._run("test", policy, self._task.test)
-            for policy in dict.fromkeys([first, plain[-1], last])
+            for policy in dict.fromkeys([first, plain, last])
         }
         return Outcome(
             before=means(self._task, done[first]),
             after=means(self._task, done[last]),
             gain=paired(scores(done[last]), scores(done[first])),
-            without_priors=None if plain[-1] is last else float(np.mean(scores(done[plain[-1]]))),
+            without_priors=None if plain is last else float(np.mean(scores(done[plain]))),
         )
 
     def _run(self, split: str, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:

@@ -55,6 +55,8 @@ class Watcher:
             return
         say, task = self._console.print, record.task
         if record.epochs == 0:
+            if task.description:
+                say(plain(task.description))
             sizes = ", ".join(f"{count:,} {split}" for split, count in task.examples.items())
             kind = "synthetic queries" if task.synthetic else "queries"
             say(plain(f"{task.name}: {task.nodes:,} nodes, {task.edges:,} edges; {sizes} {kind}"))
@@ -101,7 +103,8 @@ def epoch_line(comparison: Comparison) -> Text:
     verdict, added, removed = comparison.verdict, len(comparison.added), len(comparison.removed)
     line = plain(f"epoch {comparison.epoch}  ", "bold")
     line += plain("accepted", "green") if verdict.accepted else plain("refused ", "yellow")
-    change = f"+{added} rule{'s' * (added != 1)}" + (f", -{removed}" if removed else "")
+    change = f"+{added} rule{'s' * (added != 1)}" if added else "new weights"
+    change += f", {removed} dropped" if removed else ""
     rest = f"  val {percent(verdict.before)} → {percent(verdict.after)}  {change}"
     if comparison.evidence:
         rest += f": {comparison.evidence}"

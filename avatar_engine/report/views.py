@@ -96,7 +96,9 @@ def outcome(record: RunRecord) -> View:
     verdict = "significant" if test.gain.significant else "not significant"
     yield plain(f"Change {_interval(test.gain)}, the 95% paired interval: {verdict}.")
     if test.without_priors is not None:
-        yield plain(f"Without priors (degree, past answers): {percent(test.without_priors)}.")
+        yield plain(
+            f"The best policy that used no priors (degree, past answers): {percent(test.without_priors)}."
+        )
 
 
 def next_steps(folder: str, task: str, query: str, store: Path | None) -> View:

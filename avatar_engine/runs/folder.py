@@ -2,7 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -25,15 +27,27 @@ class RunFolder:
         self.path = Path(path).expanduser()
 
     @classmethod
-    def claim(cls, out: str | Path | None, task: str) -> "RunFolder":
-        """A folder that no other run has or can take: `out`, or the next free `runs/TASK-N`."""
-        if out is not None:
-            check_unused(folder := Path(out).expanduser())
-            if not _lock(folder):
-                raise _taken(folder)
-            return cls(folder)
-        folders = (RUNS / f"{slug(task)}-{number}" for number in count(1))
-        return cls(next(folder for folder in folders if not folder.exists() and _lock(folder)))
+    @contextmanager
+    def create(cls, out: str | Path | None, task: str) -> Iterator["RunFolder"]:
+        """A folder that no other run has or can take: `out`, or the next free `runs/TASK-N`.
+
+        If filling it fails, it is left empty.
+        """
+        if out is None:
+            folders = (RUNS / f"{slug(task)}-{number}" for number in count(1))
+            path = next(folder for folder in folders if not folder.exists() and _lock(folder))
+        else:
+            check_unused(path := Path(out).expanduser())
+            if not _lock(path):
+                raise _taken(path)
+        try:
+            yield cls(path)
+        except BaseException:
+            shutil.rmtree(path / "knowledge", ignore_errors=True)
+            for name in ("run.json", "policy.json", "seen.json"):
+                (path / name).unlink(missing_ok=True)
+                (path / f".{name}").unlink(missing_ok=True)
+            raise
 
     def save(self, record: RunRecord, policy: Policy) -> None:
         self._replace("policy.json", policy.model_dump_json(indent=1, exclude_none=True))

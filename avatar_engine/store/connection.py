@@ -37,15 +37,23 @@ def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
             if schema.is_current(db, path):
                 yield db
                 return
-        with writing(path):
-            pass
+        prepare(path)
         with closing(_connect(path, read_only=True)) as db:
             yield db
 
 
+def prepare(path: Path) -> None:
+    """Create the store or bring it up to date, or say why it cannot be used."""
+    with writing(path) as db:
+        db.commit()
+
+
 @contextmanager
-def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
-    """One transaction, on a store that is created or migrated first if need be."""
+def writing(path: Path, wait: bool = True) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A transaction for the caller to commit, after creating or migrating the store if need be.
+
+    Without `wait`, a lock is given only a moment.
+    """
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -53,18 +61,17 @@ def writing(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
             f"cannot create {path}: {error.strerror}. Choose another --store."
         ) from None
     with _in_process:
-        db = _connect(path, read_only=False)
+        db = _connect(path, read_only=False, wait=wait)
         try:
             with _uninterrupted(), closing(db):
                 db.begin()
                 schema.migrate(db, path)
                 yield db
-                db.commit()
         except duckdb.OperationalError as error:
             raise AvatarError(f"cannot write to the store {path}: {error}") from error
 
 
-def _connect(path: Path, read_only: bool) -> duckdb.DuckDBPyConnection:
+def _connect(path: Path, read_only: bool, wait: bool = True) -> duckdb.DuckDBPyConnection:
     if path.is_dir() or (path.is_file() and not _is_duckdb(path)):
         raise InputError(f"{path} is not a DuckDB store. Choose another --store.")
     started, warned = time.monotonic(), False
@@ -76,7 +83,7 @@ def _connect(path: Path, read_only: bool) -> duckdb.DuckDBPyConnection:
             if not any(sign in cause for sign in _LOCKED):
                 raise InputError(f"cannot open the store {path}: {error}") from None
             waited = time.monotonic() - started
-            if waited > PATIENCE_SECONDS:
+            if waited > (PATIENCE_SECONDS if wait else 2):
                 raise AvatarError(
                     f"another program is holding the store {path}. Close it and try again."
                 ) from error

@@ -36,8 +36,10 @@ class Store:
                 cursor = db.execute(sql, parameters)
                 names = _distinct([column[0] for column in cursor.description])
                 return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
-            except duckdb.InterruptException:
-                raise KeyboardInterrupt from None
+            except RuntimeError as error:  # how DuckDB reports Ctrl-C
+                if "interrupted" in str(error):
+                    raise KeyboardInterrupt from None
+                raise
             except duckdb.OperationalError as error:
                 raise AvatarError(f"cannot read the store {self.path}: {error}") from None
             except duckdb.Error as error:

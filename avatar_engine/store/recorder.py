@@ -106,16 +106,17 @@ class Recorder:
                     seconds=step.seconds,
                 )
 
-    def commit(self, record: RunRecord) -> None:
+    def commit(self, record: RunRecord, wait: bool = True) -> None:
         rows = {**self._rows, "_runs": [_run_row(record)]}
         batches = {table: pa.Table.from_pylist(batch) for table, batch in rows.items() if batch}
-        with writing(self._path) as db:
+        with writing(self._path, wait) as db:
             db.execute("DELETE FROM _runs WHERE run_id = ?", [self._run_id])
             for table, batch in batches.items():
                 _insert(db, table, batch)
             added = len(rows.get("_trajectories", ()))
             db.execute("UPDATE _meta SET last_trajectory = last_trajectory + ?", [added])
-            self._rows.clear()  # here, where Ctrl-C cannot come between this and the commit
+            db.commit()
+            self._rows.clear()  # still inside, where Ctrl-C is held back
 
     def _add(self, table: str, **row: Any) -> None:
         self._rows[table].append({"run_id": self._run_id, **row})

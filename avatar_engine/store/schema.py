@@ -50,7 +50,9 @@ MIGRATIONS = [
 
 
 def is_current(db: duckdb.DuckDBPyConnection, path: Path) -> bool:
-    return _format(db, path) == len(MIGRATIONS)
+    if not (version := _format(db, path)):
+        raise InputError(f"{path} holds no runs yet. Run `avatar optimize`, or give --store.")
+    return version == len(MIGRATIONS)
 
 
 def migrate(db: duckdb.DuckDBPyConnection, path: Path) -> None:
@@ -61,7 +63,8 @@ def migrate(db: duckdb.DuckDBPyConnection, path: Path) -> None:
 
 
 def _format(db: duckdb.DuckDBPyConnection, path: Path) -> int:
-    tables = {name for (name,) in db.execute("SELECT table_name FROM duckdb_tables()").fetchall()}
+    listed = db.execute("SELECT table_name FROM information_schema.tables").fetchall()
+    tables = {name for (name,) in listed}
     if not tables:
         return 0
     if not {"_meta", "_trajectories"} <= tables:

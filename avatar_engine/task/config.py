@@ -88,9 +88,12 @@ def read_toml(path: Path) -> dict[str, Any]:
 def read_config(folder: Path) -> TaskConfig:
     path = folder / "task.toml"
     try:
-        return TaskConfig.model_validate(read_toml(path) if path.exists() else {})
+        config = TaskConfig.model_validate(read_toml(path) if path.exists() else {})
     except ValidationError as error:
         raise invalid(path, error) from None
+    if config.embedding_model and (model := folder / config.embedding_model).is_dir():
+        return config.model_copy(update={"embedding_model": str(model.resolve())})
+    return config
 
 
 def write_config(folder: Path, **settings: str | bool | None) -> None:

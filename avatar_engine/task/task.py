@@ -77,7 +77,7 @@ class Task:
             score = rank_metric(self.metric)(trajectory.ranks)
         else:
             score, feedback = _call_metric(self.metric, example, list(trajectory.ids))
-        return replace(trajectory, example_id=example.id, score=score, feedback=feedback)
+        return replace(trajectory, score=score, feedback=feedback)
 
 
 def query_key(example: Example) -> str:

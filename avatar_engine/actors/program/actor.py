@@ -23,6 +23,7 @@ from avatar_engine.knowledge.graph import rows_of
 
 RANKED = 20
 _CELLS_PER_BATCH = 3_000_000
+_QUERIES_PER_BATCH = 64  # their routes can end in thousands of nodes each
 _NEGLIGIBLE = 0.005
 
 
@@ -63,7 +64,7 @@ class ProgramActor:
         return NodeSignals(self.kb, self._priors, readings)
 
     def batches(self, count: int) -> list[range]:
-        size = int(np.clip(_CELLS_PER_BATCH // len(self.kb.nodes), 1, 256))
+        size = int(np.clip(_CELLS_PER_BATCH // len(self.kb.nodes), 1, _QUERIES_PER_BATCH))
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 

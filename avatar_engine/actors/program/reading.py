@@ -21,7 +21,6 @@ _CUE_WINDOW = 20
 _SURELY_A_NAME = 0.7
 
 Fact = tuple[str, str]
-"""A condition, in the form in which it is looked up: its test and its stemmed value."""
 
 
 class Word(NamedTuple):
@@ -69,17 +68,12 @@ def read(kb: KnowledgeBase, query: str) -> Reading:
     )
 
 
-def fact(condition: Condition) -> Fact:
-    value = condition.value
-    return condition.test, value if condition.test == "names" else text.key(value)
-
-
 def conditions(program: Program, readings: list[Reading]) -> Array:
     """For each query and signal, 1 where the signal applies."""
     holds = np.ones((len(readings), len(program)), np.float32)
     for column, signal in enumerate(program):
         if signal.when is not None:
-            needed = fact(signal.when)
+            needed = signal.when.fact
             holds[:, column] = [needed in reading.facts for reading in readings]
     return holds
 

@@ -22,13 +22,17 @@ _PATH_EDGES = 200_000
 
 @dataclass(frozen=True)
 class Routes:
-    """A row per route. `labels` is padded with -1, and `size` counts the nodes at its end."""
+    """A row per route. `labels` is padded with -1, and `size` counts the nodes at its end.
+
+    A route is `narrow` if none of its steps is too wide for a walk.
+    """
 
     query: Array
     mention: Array
     start: Array
     labels: Array
     size: Array
+    narrow: Array
 
     def __len__(self) -> int:
         return len(self.query)
@@ -50,9 +54,13 @@ class Routes:
 
 
 def opens(signal: s.Signal) -> bool:
-    """Routes are followed only where a walk, or a path with a positive weight, covers them."""
-    recipe = signal.recipe
-    return isinstance(recipe, s.Walk) or (isinstance(recipe, s.Path) and signal.weight > 0)
+    """Routes are followed only where a path or walk with a positive weight covers them.
+
+    A walk with no condition always does: its weight only sets how much the cues must earn.
+    """
+    if isinstance(signal.recipe, s.Walk) and signal.when is None:
+        return True
+    return isinstance(signal.recipe, s.Path | s.Walk) and signal.weight > 0
 
 
 def mass(scores: Array) -> Array:
@@ -72,13 +80,14 @@ class RouteSignals:
         rows = [(q, n, node) for n, (q, m) in enumerate(mentions) for node in m.nodes]
         query, mention, start = np.array(rows, dtype=int).reshape(-1, 3).T
         labels = np.full((len(rows), s.MAX_HOPS), -1)
-        self._starts = Routes(query, mention, start, labels, np.ones(len(rows), int))
+        ones = np.ones(len(rows), int)
+        self._starts = Routes(query, mention, start, labels, size=ones, narrow=ones > 0)
 
     def values(self, routes: Routes, recipe: s.Recipe) -> Array:
         """A recipe's value for each route. Cues depend on each other: see `features`."""
         match recipe:
             case s.Walk():
-                return routes.length == recipe.length
+                return (routes.length == recipe.length) & routes.narrow
             case s.Path():
                 return self._begins(routes, recipe) & (routes.length == len(recipe.hops))
             case s.Via():
@@ -137,14 +146,15 @@ class RouteSignals:
         found = [(routes[:0], ends[:0])]
         for step in range(max([free, *(len(path.hops) for path in paths)])):
             parent, label, edges = graph.exits(ends)
-            longer = replace(routes[parent], size=edges)
+            is_narrow = routes.narrow[parent] & (edges <= _WALK_EDGES)
+            longer = replace(routes[parent], size=edges, narrow=is_narrow)
             longer.labels[:, step] = label
             keep = np.zeros(len(longer), bool)
             for path in paths:
                 if step < len(path.hops):
                     keep |= self._begins(longer, path, step + 1) & (edges <= _PATH_EDGES)
             if step < free:
-                narrow = np.flatnonzero(edges <= _WALK_EDGES)
+                narrow = np.flatnonzero(is_narrow)
                 keep[narrow[self._beam(longer[narrow], program)]] = True
             ends = graph.follow(ends[parent[keep]], label[keep])
             ends.data[:] = 1

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 
 import numpy as np
 from scipy.special import expit
@@ -15,8 +14,8 @@ from avatar_engine.core.metrics import rank_metric
 class Cells:
     """A cell is a query and a node; cells are ordered by query, then node.
 
-    A query's cells are its answers, its wrong winners, and a sample of the other nodes, in which
-    each cell `stands_for` several. Every query has an answer among its cells.
+    A query's cells are its answers (a sample, if there are many), its wrong winners, and a sample
+    of the other nodes. A sampled cell `stands_for` several. Every query has an answer among them.
     """
 
     query: Array
@@ -62,7 +61,7 @@ class Cells:
         wrong = np.exp(np.maximum(wrong, -60, out=wrong), out=wrong) * self.stands_for
         total = np.add.reduceat(wrong, self.starts)
         lead = scores[golds] - (peak + np.log(total))[owner]
-        share = 1 / np.bincount(owner)[owner]
+        share = self.stands_for[golds] / np.bincount(owner, self.stands_for[golds])[owner]
         loss, pull = share @ np.logaddexp(0, -lead), share * expit(-lead)
         if slopes:
             wrong *= np.repeat(np.add.reduceat(pull, first) / total, self.counts)
@@ -77,7 +76,10 @@ class Cells:
         rival = np.arange(ends[-1]) + np.repeat(self.starts[owner] - (ends - sizes), sizes)
         gold = np.repeat(golds, sizes)
         ahead = np.where(rival < gold, scores[rival] >= scores[gold], scores[rival] > scores[gold])
-        ranks = (1 + np.add.reduceat(ahead * self.stands_for[rival], ends - sizes)).round().tolist()
-        metric, bounds = rank_metric(self.metric), [*first.tolist(), len(ranks)]
-        values = [metric(sorted(ranks[a:b])) for a, b in pairwise(bounds)]
-        return np.array(values)
+        ranks = (1 + np.add.reduceat(ahead * self.stands_for[rival], ends - sizes)).round()
+        found: list[list[int]] = [[] for _ in first]
+        columns = (owner, ranks.astype(int), self.stands_for[golds].round().astype(int))
+        for query, rank, copies in zip(*(column.tolist() for column in columns), strict=True):
+            found[query] += range(rank, rank + copies)
+        metric = rank_metric(self.metric)
+        return np.array([metric(sorted(each)) for each in found])

@@ -74,6 +74,10 @@ class Draft:
         return self.node_scores + np.bincount(cells, lifts, len(self.node_scores))
 
     @cached_property
+    def loss(self) -> float:
+        return self.evidence.cells.loss(self.scores)
+
+    @cached_property
     def results(self) -> Array:
         return self.evidence.cells.results(self.scores)
 

@@ -18,7 +18,7 @@ PATHS = 24
 SPREADS = 6
 _MINED_MISSES = 200
 _MOST_TYPES = 24
-_MOST_FIELDS = 8
+_MOST_FIELDS = 12
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def menu(
 ) -> Menu:
     linked = len(kb.graph) > 0
     nodes: list[s.NodeRecipe] = [*_matches(kb), s.Named()]
-    nodes += [s.Amount(field=field) for field in list(kb.nodes.amounts)[:_MOST_FIELDS]]
+    nodes += [s.Amount(field=field) for field in _fullest(kb, kb.nodes.amounts)]
     if len(kb.nodes.type_names) > 1:
         answers = (kb.nodes.position(i) for example in examples for i in example.answer_ids[:1])
         common = Counter(kb.nodes.type_names[kb.nodes.types[node]] for node in answers)
@@ -95,6 +95,10 @@ def _votes(
     return list(zip(found, (shares / shares.sum()).tolist(), strict=True))
 
 
+def _fullest(kb: KnowledgeBase, fields: Iterable[str]) -> list[str]:
+    return nlargest(_MOST_FIELDS, fields, key=lambda name: sum(map(bool, kb.nodes.fields[name])))
+
+
 def _matches(kb: KnowledgeBase) -> list[s.Match]:
     matches = [s.Match(method=m) for m in ("bm25", "phrase", "tokens", "vector", "chunks")]
     matches += [s.Match(method=m, part="rest") for m in ("bm25", "tokens", "vector", "chunks")]
@@ -103,7 +107,7 @@ def _matches(kb: KnowledgeBase) -> list[s.Match]:
         matches += [s.Match(method=m, field="name", part="rest") for m in ("bm25", "vector")]
     if any(kb.nodes.texts) and kb.nodes.fields:
         matches.append(s.Match(method="bm25", field="text"))
-    for field in list(kb.nodes.fields)[:_MOST_FIELDS]:
+    for field in _fullest(kb, kb.nodes.fields):
         matches += [s.Match(method=m, field=field) for m in ("bm25", "exact")]
     return matches
 

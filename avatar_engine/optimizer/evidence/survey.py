@@ -146,6 +146,7 @@ def _mark_gold(
     for row, example in enumerate(examples):
         answers = np.unique([kb.nodes.position(node) for node in example.answer_ids])
         gold[row, answers] = True
-        chance[row, answers] = 0
-        chance[row, answers[top(scores[row, answers], _MOST_GOLD)]] = 1
+        sampled = min(1, _MOST_GOLD / len(answers))
+        chance[row, answers] = np.maximum(chance[row, answers], sampled)
+        chance[row, answers[scores[row, answers].argmax()]] = 1
     return gold
