@@ -71,6 +71,10 @@ def test_a_run_works_after_it_is_moved_and_its_task_and_store_are_gone(task):
     assert tuple(avatar_json("ask", "elsewhere", query)["ids"]) == expected
 
 
+def test_ask_says_when_nothing_matched(learned):
+    assert "Nothing matched" in avatar("ask", learned.path, "zzzqqq").stderr
+
+
 def test_bench_warns_about_queries_that_the_run_saw(learned):
     assert "optimistic" not in avatar("bench", "starter", learned.path).stderr
     assert "18 of these 18" in avatar("bench", "starter", learned.path, "--split", "val").stderr

@@ -68,7 +68,7 @@ def test_bm25_equals_the_librarys_own_scores(kb):
     [
         ("from new york city to York", ["nyc", "york"]),
         ("the BIG APPLE's mayor", ["nyc"]),
-        ("zurich", ["zurich"]),
+        ("zurich or Lodz", ["zurich", "lodz"]),
         ("who directed Heat?", ["film"]),
         ("speed", ["speed"]),
         ("it was it", []),
@@ -78,7 +78,7 @@ def test_bm25_equals_the_librarys_own_scores(kb):
 )
 def test_entity_linking(query, linked):
     names = {"york": "York", "zurich": "Zürich", "film": "Heat (1995 film)", "it": "It"}
-    names |= {"speed": "Speed", "speed-film": "Speed (film)", "beijing": "北京市"}
+    names |= {"speed": "Speed", "speed-film": "Speed (film)", "beijing": "北京市", "lodz": "Łódź"}
     nodes = [Node(i, name=name) for i, name in names.items()]
     tools = without_vectors(*nodes, Node("nyc", name="New York City", aliases=("Big Apple",)))
     assert tools.link_entities(query) == linked
@@ -88,6 +88,22 @@ def test_a_name_is_searched_even_if_the_text_begins_with_its_letters():
     assert list(without_vectors(Node("a", name="Cat", text="Category: pets")).search("cat")) == [
         "a"
     ]
+
+
+@pytest.mark.parametrize(
+    ("values", "order"),
+    [
+        (["10", "9.5", "-3", "1e3"], [2, 1, 0, 3]),
+        (["£1,234.50", "£99", "£1,000"], [1, 2, 0]),
+        (["1.234,5 €", "99,9 €", "1.000 €"], [1, 2, 0]),
+        (["8", "N/A", "2"], [2, 1, 0]),
+        (["500 g", "2 kg", "1 lb"], None),
+        (["red", "3", "blue"], None),
+    ],
+)
+def test_numeric_fields(values, order):
+    nodes = KnowledgeBase(Node(n, fields={"x": value}) for n, value in enumerate(values)).nodes
+    assert (np.argsort(nodes.amounts["x"]).tolist() if nodes.amounts else None) == order
 
 
 def test_without_edges_a_mention_is_an_edge():

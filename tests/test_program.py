@@ -85,6 +85,13 @@ def test_a_query_does_not_draw_on_its_own_demo():
     assert ask("who sings").steps == ()
 
 
+def test_the_type_that_the_query_names_first():
+    kb = KnowledgeBase([Node("d", "drug"), Node("g", "gene/protein")])
+    ask = Actor(Policy.of([s.Signal(recipe=s.OfType())]), kb).ask
+    assert ask("which proteins does this drug bind").ids[0] == "g"
+    assert ask("which drugs bind this protein").ids[0] == "d"
+
+
 def test_ties_go_to_the_lowest_id():
     kb = KnowledgeBase([Node(i) for i in ("b", "10", "9", "a")])
     tied = Actor(Policy.of([s.Signal(recipe=s.Match(method="bm25"))]), kb).ask("nothing")

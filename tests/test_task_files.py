@@ -135,6 +135,13 @@ def test_bad_files(task, file, content, said):
         load_task(task)
 
 
+def test_rows_that_repeat_a_query_are_one_example(task, caplog):
+    line = append(task / "train.csv", "who wrote the salt road?,tobin-hale")
+    train = load_task(task).train
+    assert (len(train), train[0].answer_ids) == (45, ("mara-voss", "tobin-hale"))
+    assert f"line {line}: a repeated query" in caplog.text
+
+
 def test_likely_slips_get_a_warning(task, caplog):
     append(task / "nodes.csv", "new,Book,New\xa0Book,")
     (task / "edges.csv").write_text("")
@@ -179,6 +186,12 @@ def test_supporting_passages_are_the_targets_of_a_qa_task(tmp_path):
     write_jsonl(tmp_path / "train.jsonl", rows)
     example = load_task(tmp_path).train[0]
     assert (example.answer, example.answer_ids) == ("yes", ("p",))
+
+
+def test_ids_given_as_numbers_in_python_are_text():
+    kb = KnowledgeBase([Node(1), Node(2)], [(1, "r", 2)])
+    task = Task(kb=kb, train=[Example(1, "x", [1])], val=[Example(2, "y", 2)])
+    assert [e.answer_ids for e in (*task.train, *task.val)] == [("1",), ("2",)]
 
 
 def test_a_task_made_in_python_gets_the_same_checks():

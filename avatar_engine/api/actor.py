@@ -28,7 +28,10 @@ class Actor:
     def ask(
         self, query: str, *, k: int = RANKED, inputs: Mapping[str, str] | None = None
     ) -> Trajectory:
-        """Rank the whole knowledge base: `.ids` are the best `k`, `.steps` why the first won."""
+        """Rank the whole knowledge base: `.ids` are the best `k`, `.steps` why the first won.
+
+        If `.steps` is empty, nothing matched and the order means nothing.
+        """
         return next(self.ask_many([Example("", query, inputs=inputs or {})], k=k))
 
     def ask_many(
@@ -41,7 +44,9 @@ class Actor:
         ]
         if k < 1:
             raise InputError("k must be at least 1.")
-        if not all(isinstance(e.query, str) and e.query.strip() for e in examples):
+        if not all(isinstance(e.query, str) for e in examples):
+            raise InputError("a query must be a string. For several, use ask_many.")
+        if not all(e.query.strip() for e in examples):
             raise InputError("the query is empty. Give some text to search for.")
         return self._program(self.policy, examples, k)
 

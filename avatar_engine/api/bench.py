@@ -30,6 +30,8 @@ def bench(
 
     The baselines use the first run's embedding model unless another is given.
     """
+    if not all(isinstance(run, str | PathLike) for run in runs):
+        raise InputError("give each run as an argument of its own: bench(task, run, other_run).")
     folders = [RunFolder(Path(run)) for run in runs]
     loaded = [(folder, folder.record(), folder.policy()) for folder in folders]
     with Watcher(progress).bars():
@@ -50,6 +52,11 @@ def bench(
 
         results = {}
         for folder, record, policy in loaded:
+            if (record.task.nodes, record.task.edges) != (len(kb.nodes), kb.edge_count):
+                log.warning(
+                    "%s was optimized on another knowledge base (%s); here it runs on this task's.",
+                    *(folder.path, record.task.name),
+                )
             if seen := folder.count_seen(map(query_key, examples)):
                 log.warning(
                     "%s was optimized on %d of these %d queries, so its figures are optimistic.",

@@ -16,7 +16,7 @@ from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.program.baselines import baselines
 from avatar_engine.api.knowledge import with_vectors
 from avatar_engine.api.tasks import as_task
-from avatar_engine.core.errors import invalid
+from avatar_engine.core.errors import InputError, invalid
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Outcome, RunRecord, TaskInfo
 from avatar_engine.optimizer.blind import BlindComparator
@@ -107,6 +107,8 @@ def open_store(path: str | Path | None = None) -> Store:
 
 
 def _settings(config: str | Path | None, given: dict[str, Any]) -> Settings:
+    if "metric" in given:
+        raise InputError("the metric belongs to the task: set it in task.toml or Task(metric=...).")
     values: dict[str, Any] = {}
     for source, layer in ((config, read_toml(Path(config)) if config else {}), ("options", given)):
         values |= {key: value for key, value in layer.items() if value is not None}

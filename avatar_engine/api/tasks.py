@@ -18,6 +18,8 @@ def load_task(source: str | Path) -> Task:
 
 
 def as_task(task: Task | str | Path) -> Task:
+    if not isinstance(task, Task | str | Path):
+        raise InputError(f"expected a Task, a path or a task's name, not a {type(task).__name__}.")
     return task if isinstance(task, Task) else load_task(task)
 
 

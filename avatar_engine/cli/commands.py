@@ -1,5 +1,6 @@
 """What each command calls and prints."""
 
+import logging
 import shlex
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.report import views
 from avatar_engine.report.terminal import Watcher, plain
+
+log = logging.getLogger(__name__)
 
 _RULES_SHOWN = 10
 _NODES_SHOWN = 5
@@ -53,6 +56,8 @@ def ask(
                 output.show_json({"id": example.id, **_reply(done, explain)})
             return
         done = actor.ask(query or "", k=k or (RANKED if json else _NODES_SHOWN))
+    if not done.steps:
+        log.warning("Nothing matched this query, so the order of these nodes means nothing.")
     if json:
         output.show_json({"query": query, **_reply(done, explain)})
         return
@@ -74,9 +79,9 @@ def show(what: str | None, path: Path | None, json: bool) -> None:
 
     value: Any
     if what is None:
-        columns = "run_id, status, epochs, metric, val_after, test_before, test_after, folder"
-        return query(f"SELECT {columns} FROM runs ORDER BY started_at", path, json)
-    if Path(what).is_dir() or Path(what).name != what:
+        value = api.open_store(path).query("FROM runs ORDER BY started_at")
+        view = views.runs(value)
+    elif Path(what).is_dir() or Path(what).name != what:
         folder = RunFolder(what)
         value = folder.record()
         view = views.run(value, folder.policy())
@@ -110,7 +115,8 @@ def synth(
     out = out or Path(f"{Path(source).resolve().name}-synth")
     counts = tasks.synth(source, out, queries, seed, synonyms)
     sizes = ", ".join(f"{count:,} {split}" for split, count in counts.items())
-    _wrote(out, f"Wrote {sizes} synthetic queries to {out}. Next:", counts, json)
+    hint = "If they read badly, give the wording under [synth] in task.toml. Otherwise:"
+    _wrote(out, f"Wrote {sizes} synthetic queries to {out}.\n{hint}", counts, json)
 
 
 def _wrote(folder: Path, said: str, details: dict[str, Any], json: bool) -> None:

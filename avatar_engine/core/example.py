@@ -14,6 +14,11 @@ class Example:
     answer: str | None = None
     inputs: Mapping[str, str] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        ids = [self.answer_ids] if isinstance(self.answer_ids, str | int) else self.answer_ids
+        object.__setattr__(self, "id", str(self.id))
+        object.__setattr__(self, "answer_ids", tuple(dict.fromkeys(map(str, ids))))
+
     @property
     def text(self) -> str:
         """All that an actor may see: the query, then any further inputs."""

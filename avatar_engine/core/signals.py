@@ -43,8 +43,10 @@ class Spread(Data, frozen=True):
 
 
 class OfType(Data, frozen=True):
+    """Nodes of a type; with none given, of the type whose name comes first in the query."""
+
     tool: Literal["type"] = "type"
-    type: str
+    type: str | None = None
 
 
 class Named(Data, frozen=True):

@@ -14,6 +14,7 @@ _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
 _MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
 WORD = re.compile(f"[{_UNSPACED}]|(?:[^\\W_{_UNSPACED}]+|[{_MARKS}]+)+")
 _ACCENTS = re.compile("[\u0300-\u036f]")
+_STROKES = str.maketrans(dict(zip("łøđħıæœ", [*"lodhi", "ae", "oe"], strict=True)))
 
 # Lucene's English stop words, and what is left of a possessive.
 STOP_WORDS = frozenset(
@@ -31,7 +32,7 @@ _stemmer_lock = threading.Lock()
 def fold(word: str) -> str:
     """Drop case and accents."""
     bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", word))
-    return unicodedata.normalize("NFC", bare).casefold()
+    return unicodedata.normalize("NFC", bare).casefold().translate(_STROKES)
 
 
 @lru_cache(maxsize=1 << 18)

@@ -69,6 +69,8 @@ def _action(recipe: s.Recipe, positive: bool) -> str:
             return f"{prefer} {_matching(recipe)}"
         case s.Spread():
             return f"{follow} {route(recipe.hops)} from {_matching(recipe.source)}"
+        case s.OfType(type=None):
+            return f"{prefer} nodes of the type that the query names first"
         case s.OfType():
             return f"{prefer} nodes of type {recipe.type}"
         case s.Named():

@@ -19,15 +19,14 @@ def read(graph: "networkx.Graph") -> tuple[list[Node], list[Edge], dict[str, Any
         given = {str(name): value for name, value in attributes.items() if value is not None}
         if "vector" in given:
             vectors[str(key)] = given.pop("vector")
-        aliases = given.pop("aliases", ())
         nodes.append(
             Node(
                 id=str(key),
                 type=str(given.pop("type", DEFAULT_TYPE)),
                 name=str(given.pop("name", key)),
                 text=str(given.pop("text", "")),
-                aliases=(aliases,) if isinstance(aliases, str) else tuple(map(str, aliases)),
-                fields={name: str(value) for name, value in given.items()},
+                aliases=given.pop("aliases", ()),
+                fields=given,
             )
         )
     edges = [

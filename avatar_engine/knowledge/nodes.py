@@ -9,13 +9,14 @@ import numpy as np
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.signals import WHOLE
+from avatar_engine.knowledge.amounts import percentiles
 
 DEFAULT_TYPE = "node"
 
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    """`aliases` are other names by which a query may name the node."""
+    """`aliases` are other names by which a query may name the node. Ids and fields become text."""
 
     id: str
     type: str = DEFAULT_TYPE
@@ -23,6 +24,12 @@ class Node:
     text: str = ""
     aliases: tuple[str, ...] = ()
     fields: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        aliases = [self.aliases] if isinstance(self.aliases, str) else self.aliases
+        object.__setattr__(self, "id", str(self.id))
+        object.__setattr__(self, "aliases", tuple(aliases))
+        object.__setattr__(self, "fields", {k: str(v) for k, v in self.fields.items()})
 
 
 class Nodes:
@@ -64,7 +71,7 @@ class Nodes:
 
     def position(self, node_id: str) -> int:
         try:
-            return self._positions[node_id]
+            return self._positions[str(node_id)]
         except KeyError:
             raise InputError(f"no node has the id {node_id!r}.") from None
 
@@ -85,18 +92,9 @@ class Nodes:
 
     @cached_property
     def amounts(self) -> dict[str, Array]:
-        """For each numeric field, the nodes' percentiles less a half; 0 where it is missing."""
-        found = {}
-        for key, values in self.fields.items():
-            try:
-                numbers = np.array([value or "nan" for value in values], dtype=float)
-            except ValueError:
-                continue
-            known = np.sort(numbers[~np.isnan(numbers)])
-            place = np.searchsorted(known, numbers) + np.searchsorted(known, numbers, "right")
-            share = place / max(2 * len(known), 1) - 0.5
-            found[key] = np.where(np.isnan(numbers), 0, share).astype(np.float32)
-        return found
+        """For each numeric field, where each node's value stands among all."""
+        found = ((name, percentiles(values)) for name, values in self.fields.items())
+        return {name: shares for name, shares in found if shares is not None}
 
     @cached_property
     def _documents(self) -> list[str]:

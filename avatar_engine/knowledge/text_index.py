@@ -12,7 +12,7 @@ from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
 from avatar_engine.models.cache import cached
 
-_VERSION = "1"  # raise when tokenizing or weighting changes
+_VERSION = "2"  # raise when tokenizing or weighting changes
 
 
 class TextIndex:

@@ -119,12 +119,12 @@ def _search(screen: Screen, draft: Draft, failed: set[str], priors: bool) -> lis
     with progress("Trying edits", ROUNDS) as advance:
         for _ in range(ROUNDS):
             count = len(stages)
-            trials = [(draft.trial(x.signal), x.price) for x in screen.leads(draft, wanted)]
-            for first, price in sorted(trials, key=lambda pair: pair[1] - pair[0].gain):
-                if first.gain < price or len(stages) - count == EDITS_PER_ROUND:
+            trials = [(draft.trial(x.signal), x) for x in screen.leads(draft, wanted)]
+            for first, lead in sorted(trials, key=lambda pair: -pair[1].merit(pair[0].gain)):
+                if lead.merit(first.gain) < 0 or len(stages) - count == EDITS_PER_ROUND:
                     break
                 again = draft.trial(first.signal)  # an edit just made may cover the same misses
-                if again.gain >= max(price, _STILL_USEFUL * first.gain):
+                if again.gain >= max(lead.price, _STILL_USEFUL * first.gain):
                     draft = draft.adding(again)
                     taken.add(again.signal.id)
                     stages.append(draft.program)

@@ -46,6 +46,15 @@ def rows(found: Sequence[Mapping[str, Any]]) -> View:
         yield plain("No rows.")
 
 
+def runs(found: Sequence[Mapping[str, Any]]) -> View:
+    for row in found:
+        line = f"{row['run_id']}  {row['status']}"
+        if row["test_after"] is not None:
+            before, after = percent(row["test_before"]), percent(row["test_after"])
+            line += f"  test {row['metric']} {before} → {after}" + " (synthetic)" * row["synthetic"]
+        yield plain(f"{line}  {row['folder']}")
+
+
 def playbook(policy: Policy, most: int | None = None) -> View:
     """With `most`, only the rules that fixed the most misses."""
     weights = {signal.id: signal.weight for signal in policy.program}
@@ -96,9 +105,7 @@ def outcome(record: RunRecord) -> View:
     verdict = "significant" if test.gain.significant else "not significant"
     yield plain(f"Change {_interval(test.gain)}, the 95% paired interval: {verdict}.")
     if test.without_priors is not None:
-        yield plain(
-            f"The best policy that used no priors (degree, past answers): {percent(test.without_priors)}."
-        )
+        yield plain(f"The best policy that used no priors: {percent(test.without_priors)}.")
 
 
 def next_steps(folder: str, task: str, query: str, store: Path | None) -> View:
@@ -125,10 +132,11 @@ def bench(result: Bench) -> View:
     runs = [system for system in compared if not system.baseline]
     if compared := runs or compared:
         yield plain(f"\nChange from {result.reference}, the best baseline on validation", "bold")
-        yield table(
-            ["", *(system.name for system in compared)],
-            ([m, *(_interval(x.gains[m], star=True) for x in compared)] for m in metrics),
-        )
+        for pair in (compared[n : n + 2] for n in range(0, len(compared), 2)):
+            yield table(
+                ["", *(system.name for system in pair)],
+                ([m, *(_interval(x.gains[m], star=True) for x in pair)] for m in metrics),
+            )
         yield plain("95% paired intervals; * marks a significant change.", "dim")
 
 

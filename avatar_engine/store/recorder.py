@@ -85,7 +85,7 @@ class Recorder:
                 query=trajectory.query,
                 answer=trajectory.answer,
                 ids=trajectory.ids,
-                answer_ids=tuple(example.answer_ids),
+                answer_ids=example.answer_ids,
                 rank=trajectory.ranks[0] if trajectory.ranks else None,
                 tool_calls=trajectory.tool_calls,
                 seconds=trajectory.seconds,

@@ -1,8 +1,10 @@
 """Reading a task from a folder, or from a single file of examples."""
 
+import logging
 import traceback
 import types
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,9 @@ from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.config import TaskConfig, read_config
 from avatar_engine.task.knowledge_files import find_table, read_knowledge
 from avatar_engine.task.table import Row, as_text, column_key, read_table
-from avatar_engine.task.task import Located, Task, check, divide
+from avatar_engine.task.task import Located, Task, check, divide, query_key
+
+log = logging.getLogger(__name__)
 
 _QUERY_COLUMNS = {"id": ["id", "query_id"], "query": ["query", "question"]}
 _EXAMPLE_COLUMNS = {
@@ -32,6 +36,8 @@ def read_task(path: Path, name: str) -> Task:
         files = {split: find_table(folder, *names) for split, names in _FILE_NAMES.items()}
     else:
         files = {"train": path}
+    if files["train"] is None and (folder / "run.json").exists():
+        raise InputError(f"{folder} is a run, not a task. Name the task first, then any runs.")
     if files["train"] is None:
         raise InputError(
             f"{folder} has no train file, such as train.jsonl or train.csv. Add one, name a file "
@@ -39,8 +45,11 @@ def read_task(path: Path, name: str) -> Task:
         )
     kb = read_knowledge(folder, config.columns)
     located = {split: _examples(file, config, kb.nodes) for split, file in files.items() if file}
-    check(located, kb.nodes)
-    splits = {split: [example for _, example in rows] for split, rows in located.items()}
+    check({split: rows for split, (rows, _) in located.items()}, kb.nodes)
+    splits = {
+        split: [example for _, example in rows] if has_ids else _merged(rows)
+        for split, (rows, has_ids) in located.items()
+    }
     if not path.is_dir():
         splits["test"], splits["train"] = divide(splits["train"], 0.2)
     metric = None
@@ -60,8 +69,11 @@ def read_task(path: Path, name: str) -> Task:
 
 
 def read_queries(path: Path, inputs: Sequence[str]) -> list[Example]:
-    """Queries to answer. One with no id gets its row's number."""
-    rows = read_table(path, _QUERY_COLUMNS, ["query"])
+    """Queries to answer. One with no id gets its row's number. A task.toml nearby names columns."""
+    own = read_config(path.parent).columns.over(_QUERY_COLUMNS)
+    rows = read_table(
+        path, {k: [*own[k], *names] for k, names in _QUERY_COLUMNS.items()}, ["query"]
+    )
     return [
         Example(row.text("id") or str(number), row.need("query"), inputs=given)
         for number, (row, given) in enumerate(
@@ -83,7 +95,8 @@ def run_module(path: Path) -> Any:
     return module
 
 
-def _examples(path: Path, config: TaskConfig, nodes: Nodes) -> list[Located]:
+def _examples(path: Path, config: TaskConfig, nodes: Nodes) -> tuple[list[Located], bool]:
+    """The examples, and whether the file gives them ids."""
     required = ["query", *config.columns.chosen(_EXAMPLE_COLUMNS)]
     rows = read_table(path, config.columns.over(_EXAMPLE_COLUMNS), required)
     if not rows:
@@ -97,7 +110,7 @@ def _examples(path: Path, config: TaskConfig, nodes: Nodes) -> list[Located]:
             "answer it, or name that column under [columns] in task.toml."
         )
     inputs = _inputs(path, rows, config.inputs)
-    return [
+    located = [
         (
             row.where,
             Example(
@@ -110,6 +123,25 @@ def _examples(path: Path, config: TaskConfig, nodes: Nodes) -> list[Located]:
         )
         for number, row in enumerate(rows, 1)
     ]
+    return located, any(row.text("id") for row in rows)
+
+
+def _merged(located: list[Located]) -> list[Example]:
+    """A log has a row per query and answer. Scored apart, each would count the others as wrong."""
+    merged: dict[str, Located] = {}
+    repeats = []
+    for where, example in located:
+        first_where, first = merged.setdefault(query_key(example), (where, example))
+        if first is not example:
+            both = replace(first, answer_ids=first.answer_ids + example.answer_ids)
+            merged[query_key(example)] = first_where, both
+            repeats.append(where)
+    if repeats:
+        log.warning(
+            "%s: a repeated query is merged with its first row (%d in this file).",
+            *(repeats[0], len(repeats)),
+        )
+    return [example for _, example in merged.values()]
 
 
 def _inputs(path: Path, rows: Sequence[Row], names: Sequence[str]) -> list[dict[str, str]]:

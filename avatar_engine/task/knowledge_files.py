@@ -70,6 +70,12 @@ def read_knowledge(folder: Path, names: ColumnNames) -> KnowledgeBase:
     nodes = [_node(node_id, row) for node_id, row in by_id.items()]
     edges = find_table(folder, "edges")
     kb = KnowledgeBase(nodes, _edges(edges, names, by_id) if edges else (), _vectors(by_id))
+    if kb.nodes.fields and not any(row.text("name") or row.text("text") for row in rows):
+        log.warning(
+            '%s has no name column, so nodes go by their ids. Put name = "a column" under '
+            "[columns] in task.toml.",
+            path,
+        )
     _warn_of_twins(path, "types", kb.nodes.type_names)
     if edges and not kb.edge_count:
         log.warning("%s has no rows, so the task has no edges of its own.", edges)
@@ -140,7 +146,10 @@ def _vectors(rows: Mapping[str, Row]) -> dict[str, Any] | None:
     for node_id, row in rows.items():
         value = row.values.get("vector")
         try:
-            vector = np.array(json.loads(value) if isinstance(value, str) else value, np.float32)
+            vector = np.array(
+                value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value,
+                np.float32,
+            )
         except (TypeError, ValueError):
             vector = np.empty(0, np.float32)
         width = width or vector.size

@@ -1,6 +1,6 @@
 """STaRK-style queries for any knowledge base, with exact answers and no language model.
 
-A query joins two conditions. The first is relational: one or two hops from an *anchor* entity.
+Most queries join two conditions. The first is relational: one or two hops from an *anchor* entity.
 The second is a phrase from the answer's text, a synonym of the answer, or a second anchor.
 """
 
@@ -30,6 +30,7 @@ _SHARES = {"train": 0.6, "val": 0.15, "test": 0.25}
 _LARGEST_POOL = 300
 _MOST_ANSWERS = 10
 _PATIENCE = 200
+_SINGLE_CONDITION = 0.1
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ class Clause:
     words: str
     matches: frozenset[int]
     anchor: int | None = None
+
+
+Maker = Callable[[int, str], Clause | None]
+"""Makes a condition that a node meets, for a split."""
 
 
 def synthesize(
@@ -71,8 +76,8 @@ def synthesize(
     counts = {split: len(rows) for split, rows in splits.items()}
     if not all(counts.values()):
         raise InputError(
-            "this knowledge base is too small or too sparse for queries with two conditions in "
-            "three splits. Add nodes, edges or node texts."
+            "this knowledge base is too small or too sparse for queries in three splits. "
+            " Add nodes, edges or node texts."
         )
     if sum(counts.values()) < queries - 2:
         log.warning("Only %d different queries could be made.", sum(counts.values()))
@@ -109,7 +114,11 @@ class _Generator:
         while len(rows) < count and failures < _PATIENCE:
             # Stay with one type and template for a while, or the easiest would crowd out the rest.
             nodes, hops = self._rng.choice(self._by_type), self._rng.choice((1, 1, 1, 2))
-            second = self._rng.choice((self._relational, self._textual, self._synonym))
+            second: Maker | None = self._rng.choice(
+                (self._relational, self._textual, self._synonym)
+            )
+            if self._rng.random() < _SINGLE_CONDITION:
+                second = None
             attempts = (self._row(split, self._rng.choice(nodes), hops, second) for _ in range(30))
             row = next(filter(None, attempts), None)
             failures = 0 if row else failures + 1
@@ -118,20 +127,22 @@ class _Generator:
         return rows
 
     def _row(
-        self, split: str, gold: int, hops: int, other: Callable[[int, str], Clause | None]
+        self, split: str, gold: int, hops: int, other: Maker | None
     ) -> dict[str, object] | None:
         nodes = self._kb.nodes
-        second = other(gold, split)
-        first = second and self._relational(gold, split, hops)
-        if first is None or second is None or second.anchor == first.anchor:
+        second = other(gold, split) if other else None
+        if (other and not second) or not (first := self._relational(gold, split, hops)):
             return None
-        answers = first.matches & second.matches
-        anchors = sorted(c.anchor for c in (first, second) if c.anchor is not None)
-        # Each condition must be needed, and the answer must not be something that the query names.
-        needed = answers < first.matches and (answers < second.matches or second.anchor is None)
-        if not needed or len(answers) > _MOST_ANSWERS or not answers.isdisjoint(anchors):
+        clauses, answers = [first], first.matches
+        if second:
+            clauses, answers = [first, second], first.matches & second.matches
+            needed = answers < first.matches and (answers < second.matches or second.anchor is None)
+            if not needed or second.anchor == first.anchor:
+                return None
+        anchors = sorted(clause.anchor for clause in clauses if clause.anchor is not None)
+        if len(answers) > _MOST_ANSWERS or not answers.isdisjoint(anchors):
             return None
-        query = self._writer.query(nodes[gold].type, [first.words, second.words])
+        query = self._writer.query(nodes[gold].type, [clause.words for clause in clauses])
         marks = {(answers, *anchors), text.key(query)}
         if not self._asked.isdisjoint(marks):
             return None

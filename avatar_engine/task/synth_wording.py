@@ -18,6 +18,7 @@ _FRAMES = (
     "Name {a_noun} which {first}; I know that it {second}.",
     "Can you tell me the {noun} that both {first} and {second}?",
 )
+_SHORT_FRAMES = ("Which {noun} {first}?", "Find {a_noun} that {first}.", "What {first}?")
 _MENTIONS = (
     "has to do with {}",
     "involves {}",
@@ -33,10 +34,10 @@ class Writer:
         self._wording, self._rng = wording, rng
 
     def query(self, kind: str, conditions: Sequence[str]) -> str:
-        first, second = self._rng.sample(conditions, 2)
+        first, *second = self._rng.sample(conditions, len(conditions))
         noun = self._noun(kind)
-        frame = self._rng.choice(_FRAMES)
-        return frame.format(noun=noun, a_noun=_a(noun), first=first, second=second)
+        frame = self._rng.choice(_FRAMES if second else _SHORT_FRAMES)
+        return frame.format(noun=noun, a_noun=_a(noun), first=first, second="".join(second))
 
     def related(self, anchor: str, hops: Sequence[Hop]) -> str:
         """What is true of a node that these hops lead to from the anchor."""
@@ -61,8 +62,10 @@ class Writer:
         given = self._wording.relations if hop.inverse else self._wording.inverses
         name = text.spoken(hop.relation) or hop.relation
         first, last = name.split()[0], name.split()[-1]
-        if first in ("has", "is") or last in _PREPOSITIONS:
-            verb = name if first.endswith("s") else f"is {name}"  # "belongs to", but "is made by"
+        if first in ("has", "is") or first.endswith("ed") or last in _PREPOSITIONS:
+            # "belongs to" and "acted in", but "is made by" and "is part of"
+            active = first.endswith("s") or (first.endswith("ed") and last != "by")
+            verb = name if active else f"is {name}"
             usual = [f"{verb} {{}}"] if hop.inverse else [f"is something that {{}} {verb}"]
         elif hop.inverse:
             usual = [f"has {{}} as its {name}", f"has the {name} {{}}"]

@@ -90,10 +90,9 @@ def column_key(name: str) -> str:
 
 def read_table(path: Path, columns: Columns, required: Sequence[str]) -> list[Row]:
     """Read the rows that are not empty. Case, spaces and hyphens in column names do not count."""
-    columns = {role: [column_key(name) for name in names] for role, names in columns.items()}
     records = []
     try:
-        for where, record in _records(path, [columns[role] for role in required]):
+        for where, record in _records(path, {role: columns[role] for role in required}):
             if any(value not in (None, "") for value in record.values()):
                 records.append((where, record))
     except OSError as error:
@@ -104,10 +103,11 @@ def read_table(path: Path, columns: Columns, required: Sequence[str]) -> list[Ro
     present = dict.fromkeys(keys.values())
     roles = {}
     for role, names in columns.items():
-        if name := next((name for name in names if name in present and name not in roles), None):
+        free = (key for key in map(column_key, names) if key in present and key not in roles)
+        if name := next(free, None):
             roles[name] = role
         elif role in required and records:
-            raise _no_column(path, names[0], list(keys))
+            raise _no_column(path, role, names[0], list(keys))
     rows = []
     for where, record in records:
         cells = {keys[name]: value for name, value in record.items()}
@@ -136,14 +136,14 @@ def read_text(path: Path) -> str:
     return content.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _no_column(path: Path, name: str, found: Sequence[str]) -> InputError:
+def _no_column(path: Path, role: str, name: str, found: Sequence[str]) -> InputError:
     return InputError(
         f"{path}: there is no {name!r} column (found: {', '.join(found[:12]) or 'none'}). "
-        "Rename the column, or in a task name it under [columns] in task.toml."
+        f'Rename the column, or put {role} = "its name" under [columns] in task.toml.'
     )
 
 
-def _records(path: Path, required: Sequence[Sequence[str]]) -> Records:
+def _records(path: Path, required: Columns) -> Records:
     match path.suffix.lower():
         case ".jsonl" | ".json":
             return _json_records(path, read_text(path))
@@ -182,7 +182,7 @@ def _json_records(path: Path, content: str) -> Records:
         raise InputError(f"{path}, after line {line}: the JSON array does not end with the file.")
 
 
-def _delimited_records(path: Path, content: str, required: Sequence[Sequence[str]]) -> Records:
+def _delimited_records(path: Path, content: str, required: Columns) -> Records:
     if not content.strip():
         return
     csv.field_size_limit(max(csv.field_size_limit(), min(len(content), 2**31 - 1)))
@@ -220,19 +220,21 @@ def _delimited_records(path: Path, content: str, required: Sequence[Sequence[str
         ) from None
 
 
-def _find_header(
-    path: Path, lines: Sequence[str], required: Sequence[Sequence[str]]
-) -> tuple[int, str]:
+def _find_header(path: Path, lines: Sequence[str], required: Columns) -> tuple[int, str]:
     """The first line, and the delimiter, that give every required column."""
     delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+
+    def absent(header: Sequence[str]) -> list[str]:
+        keys = set(map(column_key, header))
+        return [role for role, names in required.items() if keys.isdisjoint(map(column_key, names))]
+
     for number, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
         for delimiter in delimiters:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if all(set(names) & set(map(column_key, cells)) for names in required):
+            if not absent(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
                 return number, delimiter
-    first = [name.strip('" ') for name in re.split("[,;\t|]", "".join(lines[:1]).strip()[:200])]
-    absent = [names for names in required if not set(names) & set(map(column_key, first))]
-    raise _no_column(path, (absent or required)[0][0], first)
+    first = [name.strip('" ') for name in re.split("[,;\t|]", lines[0].strip()[:200])]
+    role = next(iter(absent(first) or required))
+    raise _no_column(path, role, required[role][0], first)
 
 
 def _quotes_balance(lines: Sequence[str]) -> bool:

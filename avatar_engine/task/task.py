@@ -1,6 +1,7 @@
 """A task: examples in three splits, a metric and a knowledge base."""
 
 import math
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +40,10 @@ class Task:
     embedding_model: str | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.kb, KnowledgeBase):
+            raise InputError("kb must be a KnowledgeBase, such as KnowledgeBase.from_networkx(g).")
+        if not all(isinstance(e, Example) for split in SPLITS for e in self.split(split)):
+            raise InputError("a task's splits are lists of Example(id, query, answer_ids).")
         rank_metric(self.rank_metric_name)
         check(
             {s: [(f"{s}[{n}]", e) for n, e in enumerate(self.split(s))] for s in SPLITS},
@@ -110,13 +115,13 @@ def check(splits: Mapping[str, Sequence[Located]], nodes: Nodes) -> None:
                 raise InputError(
                     f"{where}: this query is also at {first}. Keep each query in one split."
                 )
-            if not example.answer_ids or isinstance(example.answer_ids, str):
+            if not example.answer_ids:
                 raise InputError(f"{where}: answer_ids must list at least one node's id.")
             for answer in example.answer_ids:
                 if answer not in nodes:
                     raise InputError(
                         f"{where}: the answer id {answer!r} is not the id of any node."
-                        f"{suggest(str(answer), nodes.ids[:50_000])} Correct it or add the node."
+                        f"{suggest(answer, nodes.ids[:50_000])} Correct it or add the node."
                     )
 
 
@@ -124,8 +129,11 @@ def _call_metric(metric: UserMetric, example: Example, ids: list[str]) -> tuple[
     try:
         result: Any = metric(example, ids)
     except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        frame = frames[min(1, len(frames) - 1)]
         raise InputError(
-            f"your metric raised {type(error).__name__} on example {example.id!r}: {error}"
+            f"{frame.filename}, line {frame.lineno}: your metric raised {type(error).__name__} "
+            f"on example {example.id!r}: {error}"
         ) from error
     try:
         value, feedback = result if isinstance(result, tuple) else (result, None)

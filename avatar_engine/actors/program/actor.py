@@ -51,7 +51,7 @@ class ProgramActor:
                     answer=nodes.label(best[0]),
                     steps=scored.why(row, best[0]),
                     seconds=seconds,
-                    ranks=ranks_of(scores, [nodes.position(i) for i in set(example.answer_ids)]),
+                    ranks=ranks_of(scores, [nodes.position(i) for i in example.answer_ids]),
                 )
 
     def score(self, policy: Policy, queries: Sequence[str]) -> "Scored":

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from avatar_engine.actors.program.reading import Reading
 from avatar_engine.core import signals as s
+from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.core.policy import Demo
 from avatar_engine.knowledge.base import KnowledgeBase
@@ -97,8 +98,10 @@ class NodeSignals:
                 return self._match(recipe)
             case s.Spread():
                 return self._spread(recipe)
+            case s.OfType(type=str(name)):
+                return nodes.of_type(name).astype(np.float32)
             case s.OfType():
-                return nodes.of_type(recipe.type).astype(np.float32)
+                return self._asked_types()[:, nodes.types]
             case s.Amount():
                 return nodes.amounts.get(recipe.field, np.zeros(1, np.float32))
             case s.Prior():
@@ -120,6 +123,14 @@ class NodeSignals:
         if match.method in ("bm25", "phrase"):
             scores /= np.maximum(scores.max(axis=1, keepdims=True), 1e-9)
         return scores
+
+    def _asked_types(self) -> Array:
+        names = [set(text.terms(text.spoken(name))) for name in self._kb.nodes.type_names]
+        asked = np.zeros((len(self._readings), len(names)), np.float32)
+        for row, reading in enumerate(self._readings):
+            said = ([term in name for name in names] for term in text.terms(reading.query))
+            asked[row] = next(filter(any, said), 0)
+        return asked
 
     def _spread(self, spread: s.Spread) -> sparse.csr_array:
         graph = self._kb.graph

@@ -43,6 +43,7 @@ def menu(
     if len(kb.nodes.type_names) > 1:
         answers = (kb.nodes.position(i) for example in examples for i in example.answer_ids[:1])
         common = Counter(kb.nodes.type_names[kb.nodes.types[node]] for node in answers)
+        nodes.append(s.OfType())
         nodes += [s.OfType(type=name) for name, _ in common.most_common(_MOST_TYPES)]
     nodes += [s.Spread(source=source, hops=hops) for hops in spreads for source in _SOURCES]
     if priors:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Final
 
 import numpy as np
+from bm25s.stopwords import STOPWORDS_EN_PLUS
 from scipy import sparse
 
 from avatar_engine.actors.program.cues import is_cue, is_placement
@@ -22,6 +23,7 @@ from avatar_engine.optimizer.evidence.survey import Evidence
 _LEAST_QUERIES = 3
 _PLACES: Final = ("first", "last", "any")
 _PRICE = 0.5
+_FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS)
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Lead:
 
     signal: s.Signal
     price: float
+
+    def merit(self, gain: float) -> float:
+        recipe, when = self.signal.recipe, self.signal.when
+        phrase = recipe.word if isinstance(recipe, s.Cue) else when.value if when else ""
+        return gain * _telling(phrase) - self.price
 
 
 class Screen:
@@ -96,7 +103,8 @@ class Screen:
             if not pull.nnz:
                 continue
             total.sort_indices()
-            promise = pull.data**2 / (total[pull.row, pull.col] + 0.1)
+            telling = np.array([_telling(when.value) if when else 1 for when in conditions])
+            promise = telling[pull.row] * pull.data**2 / (total[pull.row, pull.col] + 0.1)
             signals = (
                 s.Signal(
                     recipe=recipes[pull.col[n]],
@@ -173,6 +181,11 @@ class Screen:
             *(s.Via(hop=hop, at=at) for at in _PLACES for hop in hops),
         ]
         return recipes, sparse.hstack([values, *vias], "csr")
+
+
+def _telling(phrase: str) -> float:
+    """Where "which" and "department" do about as well, the second is likelier to carry over."""
+    return 0.9 if _FUNCTION_WORDS.intersection(phrase.split()) else 1.0
 
 
 def _price(choices: int) -> float:
