@@ -126,7 +126,7 @@ def query(
     store: StorePath = None,
     json: Json = False,
 ) -> None:
-    """Read the store: runs, policies, comparisons, trajectories, steps."""
+    """Run a SELECT over the store of runs and trajectories."""
     from avatar_engine.cli import commands
 
     commands.query(sql, store, json)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from heapq import nlargest
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -41,6 +42,13 @@ class Rule(Data, frozen=True):
     @classmethod
     def of(cls, signal: Signal, evidence: Tally | None = None) -> "Rule":
         return cls(id=signal.id, text=wording.rule(signal), evidence=evidence)
+
+
+def strongest(rules: Sequence[Rule], count: int) -> list[Rule]:
+    """The rules that fixed the most, net of what they broke."""
+    return nlargest(
+        count, rules, key=lambda r: r.evidence.fixes - r.evidence.breaks if r.evidence else 0
+    )
 
 
 class Demo(Data, frozen=True):

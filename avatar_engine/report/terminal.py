@@ -12,6 +12,7 @@ from rich.text import Text
 
 from avatar_engine.core import progress
 from avatar_engine.core.comparison import Comparison
+from avatar_engine.core.policy import strongest
 from avatar_engine.core.record import RunRecord
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -66,7 +67,7 @@ class Watcher:
         comparisons = [c for c in record.comparisons if c.epoch == record.epochs]
         for comparison in comparisons:
             say(epoch_line(comparison))
-            shown = comparison.added[: _RULES_SHOWN if comparison.verdict.accepted else 1]
+            shown = strongest(comparison.added, _RULES_SHOWN if comparison.verdict.accepted else 1)
             for rule in shown:
                 say(Padding(plain(f"+ {rule}", "dim"), (0, 0, 0, 4), expand=False))
         if not comparisons:

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import Policy, strongest
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.trajectory import Step
@@ -61,8 +61,7 @@ def playbook(policy: Policy, most: int | None = None) -> View:
     rules = list(policy.playbook)
     title = f"Policy {policy.id}: {len(rules)} rule{'s' * (len(rules) != 1)}"
     if most is not None and len(rules) > most:
-        rules.sort(key=lambda r: r.evidence.breaks - r.evidence.fixes if r.evidence else 0)
-        rules, title = rules[:most], f"{title}, of which these {most} fixed the most"
+        rules, title = strongest(rules, most), f"{title}, of which these {most} fixed the most"
     yield plain(title, "bold")
     yield table(
         ["rule", "weight", "evidence on train"],
