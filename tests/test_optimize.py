@@ -1,19 +1,22 @@
 import os
 import random
+import shutil
 import signal
 import subprocess
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import AVATAR, avatar, avatar_json, quick
+from conftest import AVATAR, avatar, avatar_json, quick, write_jsonl
 
 import avatar_engine as ae
 from avatar_engine.actors.program.baselines import baselines
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.evidence.cells import Cells
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.store.recorder import Recorder
@@ -174,6 +177,22 @@ def test_priors_are_reported_apart_and_can_be_turned_off(data):
     assert all(x.recipe.tool != "prior" for x in plain.policy.program)
 
 
+def test_a_task_with_its_own_model_and_ready_vectors(model, tmp_path):
+    pairs = {"dog": "puppy", "violin": "fiddle", "car": "automobile", "doctor": "physician"}
+    vectors = OnnxEmbedder(str(model)).embed(list(pairs)).tolist()
+    nodes = [{"id": n, "vector": vector} for n, vector in enumerate(vectors)]
+    queries = [{"query": query, "answer_ids": n} for n, query in enumerate(pairs.values())]
+    write_jsonl(tmp_path / "task/nodes.jsonl", nodes)
+    write_jsonl(tmp_path / "task/train.jsonl", queries[:1])
+    write_jsonl(tmp_path / "task/val.jsonl", queries[1:])
+    shutil.copytree(model, "task/minilm")
+    Path("task/task.toml").write_text('embedding_model = "minilm"')
+    run = ae.optimize("task")
+    assert (run.record.baseline, run.record.val) == ("vector", 1)
+    assert run.record.embedding_model == str(Path("task/minilm").resolve())
+    assert ae.load_actor(run).ask("a nurse").ids[0] == "3"
+
+
 def test_own_metric_with_feedback(task):
     (task / "tools.py").write_text(
         "def metric(example, answer):\n"
@@ -235,7 +254,8 @@ def test_during_a_run_the_store_answers_and_ctrl_c_keeps_the_best_policy(task):
         "    return answer[0] in example.answer_ids\n"
     )
     command = [*AVATAR, "optimize", task, "--out", "run", "--embedding-model", "none"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
         try:
             while not Path("stalled").exists() and process.poll() is None:
                 time.sleep(0.05)
