@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from avatar_engine.api.actor import Actor, load_actor
     from avatar_engine.api.bench import bench
     from avatar_engine.api.knowledge import retrieval_tools
-    from avatar_engine.api.runs import Run, open_store, optimize
+    from avatar_engine.api.runs import Run, optimize
+    from avatar_engine.api.store import open_store
     from avatar_engine.api.tasks import load_task
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
@@ -44,7 +45,8 @@ _HOMES = {
     "api.actor": ("Actor", "load_actor"),
     "api.bench": ("bench",),
     "api.knowledge": ("retrieval_tools",),
-    "api.runs": ("Run", "open_store", "optimize"),
+    "api.runs": ("Run", "optimize"),
+    "api.store": ("open_store",),
     "api.tasks": ("load_task",),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),

@@ -27,7 +27,7 @@ from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.folder import RunFolder, check_unused, slug
 from avatar_engine.runs.settings import Settings
 from avatar_engine.store.connection import prepare
-from avatar_engine.store.reader import DEFAULT_STORE, Store
+from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.task.config import read_toml
 from avatar_engine.task.task import SPLITS, Task, query_key
@@ -99,11 +99,6 @@ def optimize(
             log.warning("The best policy so far is in %s.", folder.path)
             raise
     return Run(folder.path, journal.record, journal.policy)
-
-
-def open_store(path: str | Path | None = None) -> Store:
-    """Open a store for reading; by default `stores/avatar.duckdb`."""
-    return Store(path or DEFAULT_STORE)
 
 
 def _settings(config: str | Path | None, given: dict[str, Any]) -> Settings:

@@ -141,6 +141,11 @@ class Signal(Data, frozen=True):
             recipe = Cue(word=text.key(recipe.word), hop=recipe.hop)
         return digest([recipe.model_dump_json(exclude_defaults=True), recipe.tool, *when])[:8]
 
+    @property
+    def always_explores(self) -> bool:
+        """A walk with no condition. Its weight, of either sign, sets how much cues must earn."""
+        return isinstance(self.recipe, Walk) and self.when is None
+
     def weighted(self, weight: float) -> "Signal":
         return self.model_copy(update={"weight": float(weight)})
 

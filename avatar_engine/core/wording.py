@@ -50,8 +50,7 @@ def route(hops: Iterable[s.Hop]) -> str:
 
 def rule(signal: s.Signal) -> str:
     condition = _CONDITIONS[signal.when.test].format(signal.when.value) if signal.when else ""
-    always_explores = isinstance(signal.recipe, s.Walk) and signal.when is None
-    text = condition + _action(signal.recipe, always_explores or signal.weight >= 0)
+    text = condition + _action(signal.recipe, signal.always_explores or signal.weight >= 0)
     return text[0].upper() + text[1:]
 
 

@@ -76,6 +76,6 @@ def prune(draft: Draft) -> s.Program:
 
 
 def _bounds(signal: s.Signal, smallest: float) -> tuple[float | None, float | None]:
-    if isinstance(signal.recipe, s.Walk) and signal.when is None:
+    if signal.always_explores:
         return None, None
     return (smallest, None) if signal.weight > 0 else (None, -smallest)

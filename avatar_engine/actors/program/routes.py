@@ -54,13 +54,9 @@ class Routes:
 
 
 def opens(signal: s.Signal) -> bool:
-    """Routes are followed only where a path or walk with a positive weight covers them.
-
-    A walk with no condition always does: its weight only sets how much the cues must earn.
-    """
-    if isinstance(signal.recipe, s.Walk) and signal.when is None:
-        return True
-    return isinstance(signal.recipe, s.Path | s.Walk) and signal.weight > 0
+    """Routes are followed only where a signal that opens them covers them."""
+    is_opener = isinstance(signal.recipe, s.Path | s.Walk)
+    return signal.always_explores or (is_opener and signal.weight > 0)
 
 
 def mass(scores: Array) -> Array:
