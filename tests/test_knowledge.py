@@ -106,6 +106,10 @@ def test_numeric_fields(values, order):
     assert (np.argsort(nodes.amounts["x"]).tolist() if nodes.amounts else None) == order
 
 
+def test_an_alias_given_as_a_number_is_text():
+    assert without_vectors(Node("a", name="Bond", aliases=[7])).link_entities("agent 7") == ["a"]
+
+
 def test_without_edges_a_mention_is_an_edge():
     tools = without_vectors(
         Node("a", name="Ada Lovelace", text="Ada Lovelace worked with Charles Babbage."),

@@ -28,7 +28,7 @@ class Node:
     def __post_init__(self) -> None:
         aliases = [self.aliases] if isinstance(self.aliases, str) else self.aliases
         object.__setattr__(self, "id", str(self.id))
-        object.__setattr__(self, "aliases", tuple(aliases))
+        object.__setattr__(self, "aliases", tuple(map(str, aliases)))
         object.__setattr__(self, "fields", {k: str(v) for k, v in self.fields.items()})
 
 

@@ -77,7 +77,7 @@ def synthesize(
     if not all(counts.values()):
         raise InputError(
             "this knowledge base is too small or too sparse for queries in three splits. "
-            " Add nodes, edges or node texts."
+            "Add nodes, edges or node texts."
         )
     if sum(counts.values()) < queries - 2:
         log.warning("Only %d different queries could be made.", sum(counts.values()))
