@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from avatar_engine.api.runs import Run, optimize
     from avatar_engine.api.store import open_store
     from avatar_engine.api.tasks import load_task
+    from avatar_engine.api.training import distill, evolve, rl
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
     from avatar_engine.core.trajectory import Trajectory
@@ -36,13 +37,16 @@ __all__ = [
     "Task",
     "Trajectory",
     "bench",
+    "distill",
     "estimate",
+    "evolve",
     "load_actor",
     "load_task",
     "open_store",
     "optimize",
     "resume",
     "retrieval_tools",
+    "rl",
 ]
 
 _HOMES = {
@@ -54,6 +58,7 @@ _HOMES = {
     "api.estimate": ("estimate",),
     "api.store": ("open_store",),
     "api.tasks": ("load_task",),
+    "api.training": ("evolve", "distill", "rl"),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),
     "core.trajectory": ("Trajectory",),

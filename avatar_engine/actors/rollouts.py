@@ -9,8 +9,8 @@ from math import inf
 from typing import Protocol
 
 from avatar_engine.actors.judge import judged
-from avatar_engine.core import workers
-from avatar_engine.core.answers import JUDGE
+from avatar_engine.core import patterns, workers
+from avatar_engine.core.answers import JUDGE, final_answer
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
@@ -40,7 +40,7 @@ def rollout(
     policy: Policy,
     task: Task,
     examples: Sequence[Example],
-    label: str,
+    label: str | None,
     roster: Roster | None = None,
     keep: Keep = lambda example, done: None,
     among: int = 0,
@@ -50,10 +50,13 @@ def rollout(
     If the examples are one part of a larger job, `among` is its size.
     """
     done: list[Trajectory] = []
-    lost = Counter[str]()
+    lost, has_tools = Counter[str](), bool(task.tools or task.kb)
     bearable = {status: share * max(among, len(examples)) for status, share in _BEARABLE.items()}
     with progress(label, len(examples)) as advance, closing(actor(policy, examples)) as acted:
         for example, one in zip(examples, _judged(acted, task, examples, roster), strict=True):
+            if one.reply is not None or (one.steps and one.status != "ok"):  # an agent's
+                said = final_answer(one.reply or "")
+                one = patterns.labelled(example, one, said, has_tools)
             keep(example, one)
             done.append(one)
             advance(1)

@@ -104,12 +104,13 @@ def load_actor(
     record, policy = folder.record(), folder.policy()
     chosen = layered(config, settings, reused(record))
     roster = roster_for(chosen.deployed(), Budget(chosen.limits), saved_url=record.base_url)
+    roster.adapters = folder.adapters
     kb = for_run(folder.knowledge(), record, policy, roster) if record.task.nodes else None
     kind = record.actor
     if record.task.reading and "actor" in roster:
         kind, policy = "reader", policy.but(instructions=record.task.reading)
     if kind != "program":
-        roster["actor"]
+        roster.actor(policy.adapter)
     given = _tools(folder, record, tools)
     acts = actor_for(kind, kb, given, chosen, roster, record.task.on_answers)
     return Actor(policy, kb, record.task.inputs, acts)

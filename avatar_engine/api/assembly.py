@@ -1,7 +1,7 @@
 """Putting together the models, actor and comparator that a task and its settings call for."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api.knowledge import with_vectors
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import ActorKind
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.budget import Budget
@@ -23,7 +23,7 @@ from avatar_engine.models.endpoint import MANUAL, url_from_environment
 from avatar_engine.models.manual import Manual
 from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.advisor import Advisor
-from avatar_engine.optimizer.epoch import Comparator, in_turn
+from avatar_engine.optimizer.epoch import Comparator, Epoch, in_turn
 from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.leaks import LeakGuard
 from avatar_engine.optimizer.programs import advised
@@ -45,6 +45,7 @@ NEEDS_MODEL = (
     "Give one with --model, such as --model openai:NAME --base-url http://localhost:11434/v1."
 )
 _LEARNED_TOKENS = 1500
+_PROMPT_TIME = 0.04
 
 
 def roster_for(
@@ -108,7 +109,7 @@ def actor_for(
     on_answers: bool,
 ) -> Acts:
     if kind == "agent" or kb is None:
-        made = toolbox.for_agent(tools, kb, roster, settings.reranker)
+        made = toolbox.for_agent(tools, kb, roster, settings.reranker, bool(settings.constrained))
         return Agent(roster, made, settings, None if on_answers else kb)
     program = ProgramActor(kb, roster, settings.reranker)
     if kind == "program":
@@ -128,14 +129,31 @@ def editor_for(task: Task, actor: Acts, first: Policy, settings: Settings) -> Ed
     return Editor(tools, LeakGuard(task, f"{first.instructions} {public}"), limit)
 
 
+def _sparing(comparator: Comparator, budget: Budget) -> Comparator:
+    """Under a time limit, an epoch's proposals take little of it: training needs it more."""
+
+    def proposals(epoch: Epoch) -> Iterator[Proposal]:
+        floor = (1 - _PROMPT_TIME) * budget.seconds_left
+        for proposal in comparator(epoch):
+            yield proposal
+            if budget.seconds_left < floor:
+                break
+
+    return proposals
+
+
 @dataclass
 class Assembly:
-    """All that a run needs. Making it checks the models and tools, and calls none of them."""
+    """All that a run needs. Making it checks the models and tools, and calls none of them.
+
+    A student starts from the `inherited` policy, if there is one.
+    """
 
     task: Task
     settings: Settings
     kind: ActorKind
     roster: Roster
+    inherited: Policy | None = None
 
     def __post_init__(self) -> None:
         task, settings, roster = self.task, self.settings, self.roster
@@ -152,8 +170,10 @@ class Assembly:
         self.actor = actor_for(
             self.kind, self.kb, task.agent_tools, settings, roster, bool(task.on_answers)
         )
-        self._words = Policy() if self.kind == "program" else prompt.first_policy(task, self.kind)
-        self.first = self._words
+        self._words = Policy()
+        if self.kind != "program":
+            self._words = prompt.first_policy(task, self.kind, settings.constrained)
+        self.first = self.inherited or self._words
         if self.kb and self.kind != "agent":
             self.first = baselines(self.kb)["bm25"].but(instructions=self._words.instructions)
         self._editor = editor_for(task, self.actor, self._words, settings)
@@ -163,6 +183,10 @@ class Assembly:
         if self.kind == "agent" or self.kb is None:
             if self.kb and self.kb.vectors:
                 self.kb.vectors.of_nodes()  # here, where its progress shows
+            if self.settings.student_model:
+                return {
+                    "earlier student" if self.first.adapter else "untrained student": self.first
+                }
             return {"react" if self.task.agent_tools else "no-tools": self.first}
         if self.kind == "program":
             return baselines(self.kb)
@@ -187,6 +211,10 @@ class Assembly:
         rules: Comparator = prompts.CountingComparator(task, editor)
         if advisor:
             rules = prompts.AdvisedComparator(task, editor, advisor)
+        if settings.student_model:  # demos would only repeat, at a cost, what the weights hold
+            return (
+                _sparing(rules, roster.budget) if advisor or not settings.constrained else in_turn()
+            )
         recall = partial(best_training_rows, store, journal.record)
         demos = DemoComparator(task, editor, settings.demos, recall, journal.drew_on)
         return in_turn(*filter(None, [self._retrieval]), rules, demos)

@@ -6,7 +6,8 @@ from statistics import fmean
 from typing import Any
 
 from avatar_engine.actors.agent import prompt
-from avatar_engine.api.assembly import decided, roster_for
+from avatar_engine.api import students
+from avatar_engine.api.assembly import decided, roster_for, settled
 from avatar_engine.api.options import layered
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core import tokens
@@ -27,13 +28,19 @@ Load = tuple[float, float, float]
 def estimate(
     task: Task | str | Path, *, config: str | Path | None = None, **settings: Any
 ) -> Estimate:
-    """The calls, tokens and dollars that `optimize` would spend with these arguments.
+    """The calls, tokens and dollars that `optimize`, or `evolve` if given a `student`, would spend.
 
     `likely` assumes 4 epochs of 1.5 proposals and short replies; `high` has every epoch, proposal
     and step used, and every reply at its cap. Neither is a limit: set those with `max_cost` etc.
     """
-    chosen = layered(config, settings)
-    task, chosen, kind = decided(as_task(task, chosen.metric), chosen)
+    return estimated(task, layered(config, settings), bool(settings.get("student")))
+
+
+def estimated(task: Task | str | Path, chosen: Settings, evolving: bool) -> Estimate:
+    task = as_task(task, chosen.metric)
+    if evolving:
+        chosen = students.for_student(task := settled(task, True), chosen, "evolve")
+    task, chosen, kind = decided(task, chosen if evolving else chosen.without_student())
     roster = roster_for(chosen, Budget(), task.metric == "judge")
     cases = [_loads(task, chosen, kind, roster, high) for high in (False, True)]
     likely, high = (
@@ -70,6 +77,23 @@ def _loads(
         turns = (settings.max_steps + 1 if high else 3) if tools else 1
         wrote, saw = output("actor", 80), settings.max_observation / 4 if high else 250
         read = turns * first + turns * (turns - 1) / 2 * (min(wrote, 200) + saw)
+        if settings.student_model:
+            cycles, wheel, rl = (
+                settings.epochs // (settings.every or 1) + 1,
+                settings.flywheel,
+                settings.rl,
+            )
+            rollouts += (
+                cycles * rl.rounds * rl.passes * rl.group * min(len(task.train), rl.pool or 128)
+            )
+        if "teacher" in roster:  # it answers, and at most also corrects, hints, prunes and reviews
+            taught = min(len(task.train), cycles * wheel.rounds * wheel.attempts)
+            taught *= 5 * wheel.rounds if high else 2
+            loads["teacher"] = (
+                taught * turns,
+                taught * read,
+                taught * turns * output("teacher", 80),
+            )
         loads["actor"] = (rollouts * turns, rollouts * read, rollouts * turns * wrote)
     elif "actor" in roster:  # it writes code, which may call it for every query
         calls = epochs * (3 if high else 1.5)

@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.record import RunRecord
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.runs.settings import LIMITS, Roles, Settings
+from avatar_engine.runs.settings import LIMITS, Settings
 from avatar_engine.task.config import read_toml
 
 _SHORTHANDS = {"model": "actor", "comparator_model": "comparator", "judge_model": "judge"}
+_SHORTHANDS |= {"student": "student"}
 
 
 def layered(
@@ -39,23 +40,33 @@ def layered(
 
 
 def reused(record: RunRecord) -> dict[str, Any]:
-    """A run's settings, for another job. Its limits were for itself alone."""
-    return {key: value for key, value in record.settings.items() if key not in LIMITS}
+    """A run's settings, for using its actor. Its limits were for itself alone."""
+    return layered(None, {}, record.settings).graduated().model_dump(exclude=set(LIMITS))
+
+
+def reused_whole(record: RunRecord) -> dict[str, Any]:
+    """A run's settings, for training on from it."""
+    own = {*LIMITS, "actor", "epochs", "patience", "sample"}
+    own |= {"val_sample"} if record.settings.get("max_time") else set()
+    own |= {"max_steps"} if record.actor != "agent" else set()
+    return {key: value for key, value in record.settings.items() if key not in own}
 
 
 def _hint(place: tuple[Any, ...]) -> str:
-    name, known = str(place[-1]), (Settings, Roles, Endpoint)[min(len(place), 3) - 1].model_fields
+    name, table = str(place[-1]), Settings
+    for key in place[:-1]:
+        table = table.model_fields[key].annotation  # type: ignore[assignment]
     if len(place) == 1 and name in Endpoint.model_fields:
         return "; it belongs under a role, such as [roles.actor]"
-    near = suggest("max_output_tokens" if name == "max_tokens" else name, known)
+    near = suggest("max_output_tokens" if name == "max_tokens" else name, table.model_fields)
     return f".{near}" if near else ""
 
 
 def _merged(values: Mapping[str, Any], layer: Mapping[str, Any]) -> dict[str, Any]:
     merged = dict(values)
     for key, value in layer.items():
-        if isinstance(value, Mapping) and isinstance(merged.get(key), Mapping):
-            merged[key] = _merged(merged[key], value)
+        if isinstance(value, Mapping) and isinstance(merged.get(key, {}), Mapping):
+            merged[key] = _merged(merged.get(key, {}), value)
         elif value is not None:
             merged[key] = value
     return merged

@@ -7,10 +7,11 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from avatar_engine.api import students
 from avatar_engine.api.assembly import Assembly, decided, roster_for
 from avatar_engine.api.options import layered
 from avatar_engine.api.runs import Run, carry_out, new_record
-from avatar_engine.api.tasks import as_task, source_of
+from avatar_engine.api.tasks import source_of, task_of
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.record import RunRecord
 from avatar_engine.models.budget import Budget
@@ -19,10 +20,20 @@ from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import Settings
 from avatar_engine.task.task import Task
+from avatar_engine.train.rewards import Reward
 
 log = logging.getLogger(__name__)
 
-_FIXED = ("actor", "metric", "seed", "embedding_model", "passages")
+_FIXED = (
+    "actor",
+    "metric",
+    "seed",
+    "embedding_model",
+    "passages",
+    "val_sample",
+    "constrained",
+    "student_model",
+)
 
 
 def resume(
@@ -32,18 +43,21 @@ def resume(
     store: str | Path | None = None,
     config: str | Path | None = None,
     clear_cache: bool = False,
+    reward: Reward | str | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
     """Go on with a stopped run, repeating no paid call. New limits are totals for the whole run.
 
-    Give `task` if it was built in Python or has moved.
+    Give `task` if it was built in Python or has moved, and `reward` if that was a function.
     """
     started, folder, watcher = time.monotonic(), RunFolder(Path(run)), Watcher(progress)
-    folder.record()  # before a lock file is put into what may be no run at all
+    if folder.record().job != "optimize":  # read before a lock file is put into what may be no run
+        students.begin()
     with folder.exclusive(), watcher.bars():
         record, state = folder.record(), folder.checkpoint()
-        chosen = layered(config, settings, record.settings)
+        chosen = students.with_reward(layered(config, settings, record.settings), reward)
+        chosen = chosen.without_student() if record.job == "optimize" else chosen
         _check_settings(chosen, record, measured=state is not None)
         if clear_cache:
             folder.replies.unlink(missing_ok=True)
@@ -53,21 +67,24 @@ def resume(
             log.warning("This run is over: %s.", record.stopped_because)
             return Run(folder.path, record, folder.policy())
 
-        loaded, chosen, kind = decided(_task(task, record, chosen), chosen)
+        loaded, chosen, kind = decided(task_of(record, task, chosen.metric), chosen)
         if loaded.fingerprint != record.task.fingerprint or kind != record.actor:
             raise InputError(
                 f"the examples, metric or nodes of {loaded.name} have changed since this run "
                 "began. Start a new run."
             )
+        own = students.own_reward(chosen, record.job, reward)
         budget = Budget(chosen.limits, started)
         budget.keep_in(folder.ledger)
         with closing(
             roster_for(chosen, budget, loaded.metric == "judge", record.base_url)
         ) as roster:
-            assembly = Assembly(loaded, chosen, kind, roster)
+            assembly = Assembly(
+                loaded, chosen, kind, roster, folder.policy() if record.parent else None
+            )
             source = source_of(task) if task else record.task.source
             fresh = new_record(assembly, source, folder, Path(store or record.store).expanduser())
-            return carry_out(assembly, folder, _renewed(record, fresh), watcher, resumed=True)
+            return carry_out(assembly, folder, _renewed(record, fresh), watcher, True, own)
 
 
 def _check_settings(chosen: Settings, record: RunRecord, measured: bool) -> None:
@@ -76,15 +93,6 @@ def _check_settings(chosen: Settings, record: RunRecord, measured: bool) -> None
         raise InputError(f"{changed[0]} cannot change within a run. Start a new one.")
     if chosen.actor_model != saved.actor_model and measured and record.actor != "program":
         raise InputError("the actor's model cannot change once it is measured. Start a new run.")
-
-
-def _task(task: Task | str | Path | None, record: RunRecord, settings: Settings) -> Task:
-    if task is None and record.task.source is None:
-        raise InputError("this run's task was built in Python. Call resume(run, task=task).")
-    try:
-        return as_task(task or record.task.source or "", settings.metric)
-    except InputError as error:
-        raise InputError(f"{error} If the task has moved, name it with --task.") from None
 
 
 def _renewed(record: RunRecord, fresh: RunRecord) -> RunRecord:

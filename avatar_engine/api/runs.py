@@ -6,33 +6,41 @@ import secrets
 import shlex
 import shutil
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.agent.prompt import first_policy
+from avatar_engine.api import students
 from avatar_engine.api.assembly import Assembly, decided, roster_for
 from avatar_engine.api.options import layered
 from avatar_engine.api.tasks import as_task, source_of, tools_file
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.record import Outcome, RunRecord, TaskInfo
+from avatar_engine.core.record import Job, Outcome, RunRecord, TaskInfo
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import url_from_environment
 from avatar_engine.models.manual import AwaitingReplyError
+from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.loop import Loop
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.folder import RunFolder, check_unused, slug
+from avatar_engine.runs.settings import Settings
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.task.splits import query_key
 from avatar_engine.task.task import SPLITS, Task
 from avatar_engine.tools.tool import Tool
+from avatar_engine.train.rewards import Reward
+from avatar_engine.train.workshop import Workshop
 
 log = logging.getLogger(__name__)
 
@@ -78,29 +86,68 @@ def optimize(
     `settings` (`model`, `epochs`, `max_calls` and so on) override those in the TOML file `config`.
     On Ctrl-C or a failure it saves the best policy so far, then re-raises.
     """
-    started, chosen, watcher = time.monotonic(), layered(config, settings), Watcher(progress)
-    store = Path(store or DEFAULT_STORE).expanduser()
+    if settings.get("student"):
+        raise InputError("optimize trains no student. Use evolve.")
+    started, chosen = time.monotonic(), layered(config, settings).without_student()
+
+    def prepared() -> tuple[Task, Settings]:
+        return as_task(task, chosen.metric), chosen
+
+    return start("optimize", task, prepared, out, store, progress, started)
+
+
+class Origin(NamedTuple):
+    """The run that a new one starts from, its policy if that carries over, and copying its files."""
+
+    record: RunRecord
+    policy: Policy | None
+    inherit: Callable[[RunFolder], None]
+
+
+def start(
+    job: Job,
+    given: Task | str | Path,
+    prepared: Callable[[], tuple[Task, Settings]],
+    out: str | Path | None,
+    store: str | Path | None,
+    progress: bool,
+    started: float,
+    origin: Origin | None = None,
+    reward: Reward | str | None = None,
+) -> Run:
+    watcher, store = Watcher(progress), Path(store or DEFAULT_STORE).expanduser()
     if out is not None:
         check_unused(Path(out).expanduser())
     with watcher.bars():
-        loaded, chosen, kind = decided(as_task(task, chosen.metric), chosen)
-        roster = roster_for(chosen, Budget(chosen.limits, started), loaded.metric == "judge")
-        with closing(roster):
-            assembly = Assembly(loaded, chosen, kind, roster)
+        task, chosen, kind = decided(*prepared())
+        own = students.own_reward(chosen, job, reward)
+        budget, url = Budget(chosen.limits, started), origin.record.base_url if origin else None
+        with closing(roster_for(chosen, budget, task.metric == "judge", url)) as roster:
+            assembly = Assembly(task, chosen, kind, roster, origin.policy if origin else None)
             prepare(store)  # a store that cannot be used should stop the run before it exists
-            with RunFolder.create(out, loaded.name) as folder:
-                record = new_record(assembly, source_of(task), folder, store)
-                folder.save_task(loaded.kb, map(query_key, [*loaded.train, *loaded.val]))
+            with RunFolder.create(out, task.name) as folder:
+                record = new_record(assembly, source_of(given), folder, store)
+                record = record.model_copy(update={"job": job, "base_url": record.base_url or url})
+                if origin:
+                    record = record.model_copy(update={"parent": origin.record.id})
+                    origin.inherit(folder)
+                folder.save_task(task.kb, map(query_key, [*task.train, *task.val]))
                 folder.save(record, assembly.first)
             with folder.exclusive():
-                roster.budget.keep_in(folder.ledger)
-                return carry_out(assembly, folder, record, watcher, resumed=False)
+                budget.keep_in(folder.ledger)
+                return carry_out(assembly, folder, record, watcher, False, own)
 
 
 def carry_out(
-    assembly: Assembly, folder: RunFolder, record: RunRecord, watcher: Watcher, resumed: bool
+    assembly: Assembly,
+    folder: RunFolder,
+    record: RunRecord,
+    watcher: Watcher,
+    resumed: bool,
+    reward: Reward | None,
 ) -> Run:
     roster, store = assembly.roster, Path(record.store)
+    roster.adapters = folder.adapters
     if assembly.settings.cache:
         roster.replay.keep_in(folder.replies)
     if record.task.own_tools and (tools := tools_file(record.task.source)):
@@ -115,8 +162,16 @@ def carry_out(
     try:
         journal.save()
         comparator = assembly.comparator(journal, folder.manual, store)
-        loop = Loop(assembly.task, assembly.actor, comparator, assembly.settings, journal, roster)
-        loop.run(assembly.baselines)
+        task, actor, settings = assembly.task, assembly.actor, assembly.settings
+        trained: AbstractContextManager[Trainer | None] = nullcontext()
+        if isinstance(actor, Agent) and settings.student_model:
+            trained = students.training(
+                Workshop(task, actor, roster, settings, folder, journal), reward
+            )
+        with trained as trainer:
+            Loop(task, actor, comparator, settings, journal, roster, trainer).run(
+                assembly.baselines
+            )
     except AwaitingReplyError as error:
         journal.abandon("waiting", str(error))
     except (KeyboardInterrupt, Exception) as error:

@@ -45,6 +45,8 @@ class Baselines:
             found["bm25+reader"] = self._reader
         if task.agent_tools:
             found["react"] = self._react
+        if self._settings.constrained:  # the others need a model that can write freely
+            return found
         found |= {"no-tools": self._no_tools, "reflexion": self._reflexion, "avatar-c": self._blind}
         return found | ({"bm25+reader": self._reader} if task.kb and task.on_answers else {})
 
@@ -73,7 +75,9 @@ class Baselines:
 
     def _react(self) -> tuple[Acts, Policy]:
         kb = self._kb if self._task.kb else None
-        return self._actor("agent", kb, tools=True), first_policy(self._task, "agent")
+        return self._actor("agent", kb, tools=True), first_policy(
+            self._task, "agent", self._settings.constrained
+        )
 
     def _reflexion(self) -> tuple[Acts, Policy]:
         actor, first = self._react()
@@ -121,6 +125,7 @@ def saved_run(
     )
     if kind == "reader" and record.actor == "program":
         policy = policy.but(instructions=first_policy(task, "reader").instructions)
+    roster.adapters = folder.adapters
     kb = for_run(task.kb, record, policy, roster) if task.kb else None
     return partial(
         _given,

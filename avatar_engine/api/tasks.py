@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.record import RunRecord
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.task.config import read_config
 from avatar_engine.task.folder import read_task
@@ -53,3 +54,13 @@ def synth(source: str, out: Path, queries: int, seed: int, synonyms: str | None)
     kb = read_knowledge(folder, config.columns)
     with new_folder(out), Watcher(True).bars():
         return synthesize(kb, out, config, queries=queries, seed=seed, synonyms=synonyms)
+
+
+def task_of(record: RunRecord, given: Task | str | Path | None, metric: str | None) -> Task:
+    """A run's task: the one given, or else the one where it was."""
+    if given is None and record.task.source is None:
+        raise InputError("this run's task was built in Python. Pass it again, with task=task.")
+    try:
+        return as_task(given or record.task.source or "", metric)
+    except InputError as error:
+        raise InputError(f"{error} If the task has moved, name it with --task.") from None

@@ -16,19 +16,29 @@ from avatar_engine.cli.options import (
     ComparatorModel,
     Concurrency,
     Config,
+    DryRun,
     EmbeddingModel,
     Epochs,
     Json,
     JudgeModel,
+    LogWith,
     MaxCalls,
     MaxCost,
     MaxTime,
     MaxTokens,
+    Merge,
     Metric,
     Model,
+    MovedStore,
+    MovedTask,
+    Out,
+    Reward,
     RunPath,
+    Seed,
     StorePath,
+    Student,
     TaskName,
+    Teacher,
 )
 
 app = typer.Typer(
@@ -68,12 +78,10 @@ def _options(
 @app.command()
 def optimize(
     task: TaskName,
-    out: Annotated[
-        Path | None, Option(metavar="RUN", help="A new folder. [default: runs/TASK-N]")
-    ] = None,
+    out: Out = None,
     store: StorePath = None,
     epochs: Epochs = None,
-    seed: Annotated[int | None, Option(min=0, help="[default: 0]")] = None,
+    seed: Seed = None,
     actor: Annotated[
         str | None,
         Option(metavar="KIND", help="program or agent. [default: program if there are nodes]"),
@@ -88,9 +96,7 @@ def optimize(
     max_tokens: MaxTokens = None,
     max_cost: MaxCost = None,
     max_time: MaxTime = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Estimate the cost, and call no model.")
-    ] = False,
+    dry_run: DryRun = False,
     cache: Cache = None,
     priors: Annotated[
         bool | None, Option("--priors/--no-priors", help="Allow rules on degree and past answers.")
@@ -107,10 +113,96 @@ def optimize(
 
 
 @app.command()
+def evolve(
+    task: TaskName,
+    student: Student = None,
+    out: Out = None,
+    store: StorePath = None,
+    epochs: Annotated[int | None, Option(min=0, help="[default: enough for 3 cycles]")] = None,
+    every: Annotated[
+        int | None, Option(min=1, metavar="N", help="Epochs between trainings. [default: 1 or 2]")
+    ] = None,
+    seed: Seed = None,
+    actor: Annotated[str | None, Option(metavar="KIND", help="A student is an agent.")] = None,
+    metric: Metric = None,
+    model: Teacher = None,
+    comparator_model: ComparatorModel = None,
+    judge_model: JudgeModel = None,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    max_calls: MaxCalls = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_time: MaxTime = None,
+    dry_run: DryRun = False,
+    cache: Cache = None,
+    embedding_model: EmbeddingModel = None,
+    reward: Reward = None,
+    merge: Merge = False,
+    log_with: LogWith = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Train a student on a task: epochs, with distillation and RL at intervals."""
+    _run("evolve", locals())
+
+
+@app.command()
+def distill(
+    run: RunPath,
+    student: Student = None,
+    out: Out = None,
+    task: MovedTask = None,
+    store: MovedStore = None,
+    seed: Seed = None,
+    model: Teacher = None,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    max_calls: MaxCalls = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_time: MaxTime = None,
+    export: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Only write the run's chat JSONL and preference pairs."),
+    ] = None,
+    merge: Merge = False,
+    log_with: LogWith = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Fine-tune a student on what a run has learned, as a new run."""
+    _run("distill", locals())
+
+
+@app.command()
+def rl(
+    run: RunPath,
+    student: Student = None,
+    out: Out = None,
+    task: MovedTask = None,
+    store: MovedStore = None,
+    seed: Seed = None,
+    concurrency: Concurrency = None,
+    max_calls: MaxCalls = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_time: MaxTime = None,
+    reward: Reward = None,
+    merge: Merge = False,
+    log_with: LogWith = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Train a run's student further by curriculum RL, as a new run."""
+    _run("rl", locals())
+
+
+@app.command()
 def resume(
     run: RunPath,
-    task: Annotated[str | None, Option(metavar="FOLDER", help="The task, if it moved.")] = None,
-    store: Annotated[Path | None, Option(metavar="FILE", help="The store, if it moved.")] = None,
+    task: MovedTask = None,
+    store: MovedStore = None,
     epochs: Epochs = None,
     model: Model = None,
     comparator_model: ComparatorModel = None,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
@@ -28,25 +28,40 @@ def optimize(
     task: str, out: Path | None, store: Path | None, dry_run: bool, json: bool, **settings: Any
 ) -> None:
     if dry_run:
-        from avatar_engine.report import estimate
-
-        with output.kept_clean():
-            guess = api.estimate(task, **settings)
-        output.show_json(guess) if json else output.show(estimate.view(guess))
-        return
+        return _estimate(task, settings, False, json)
     with output.kept_clean():
         run = api.optimize(task, out=out, store=store, **settings)
     _show_run(run, task, store, json)
 
 
-def resume(run: Path, json: bool, **settings: Any) -> None:
-    from avatar_engine.store.reader import DEFAULT_STORE
+def evolve(
+    task: str, out: Path | None, store: Path | None, dry_run: bool, json: bool, **options: Any
+) -> None:
+    reward, settings = options.pop("reward"), _for_training(options)
+    if dry_run:
+        return _estimate(task, settings, True, json)
+    with output.kept_clean():
+        run = api.evolve(task, out=out, store=store, reward=reward, **settings)
+    _show_run(run, task, store, json)
+
+
+def distill(run: Path, export: Path | None, json: bool, **options: Any) -> None:
+    if export is None:
+        return _go_on(api.distill, run, _for_training(options), json)
+    from avatar_engine.api import training
 
     with output.kept_clean():
-        done = api.resume(run, **settings)
-    store = Path(done.record.store)
-    usual = store == DEFAULT_STORE.resolve()
-    _show_run(done, done.record.task.source or "TASK", None if usual else store, json)
+        sizes = training.export(run, export, options["task"], options["store"])
+    said = ", ".join(f"{size:,} rows to {export / name}.jsonl" for name, size in sizes.items())
+    output.show_json(sizes) if json else output.show([plain(f"Wrote {said}.")])
+
+
+def rl(run: Path, json: bool, **options: Any) -> None:
+    _go_on(api.rl, run, _for_training(options), json)
+
+
+def resume(run: Path, json: bool, **settings: Any) -> None:
+    _go_on(api.resume, run, settings, json)
 
 
 def bench(
@@ -167,6 +182,31 @@ def synth(
     sizes = ", ".join(f"{count:,} {split}" for split, count in counts.items())
     hint = "If they read badly, give the wording under [synth] in task.toml. Otherwise:"
     _wrote(out, f"Wrote {sizes} synthetic queries to {out}.\n{hint}", counts, json)
+
+
+def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -> None:
+    from avatar_engine.api.estimate import estimated
+    from avatar_engine.api.options import layered
+    from avatar_engine.report import estimate
+
+    with output.kept_clean():
+        guess = estimated(task, layered(settings.pop("config"), settings), evolving)
+    output.show_json(guess) if json else output.show(estimate.view(guess))
+
+
+def _for_training(options: dict[str, Any]) -> dict[str, Any]:
+    own = {"merge": options.pop("merge") or None, "log_with": options.pop("log_with")}
+    return options | {"train": own}
+
+
+def _go_on(verb: Callable[..., api.Run], run: Path, settings: dict[str, Any], json: bool) -> None:
+    from avatar_engine.store.reader import DEFAULT_STORE
+
+    with output.kept_clean():
+        done = verb(run, **settings)
+    store = Path(done.record.store)
+    usual = store == DEFAULT_STORE.resolve()
+    _show_run(done, done.record.task.source or "TASK", None if usual else store, json)
 
 
 def _show_run(run: api.Run, task: str, store: Path | None, json: bool) -> None:

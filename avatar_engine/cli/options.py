@@ -37,7 +37,9 @@ BaseUrl = Annotated[
     str | None,
     Option(metavar="URL", help="The server of openai: models, such as http://localhost:11434/v1."),
 ]
-Concurrency = Annotated[int | None, Option(metavar="N", help="Queries at a time. [default: 8]")]
+Concurrency = Annotated[
+    int | None, Option(metavar="N", help="Queries at a time. [default: 8; more in process]")
+]
 MaxCalls = Annotated[int | None, Option(metavar="N", help="Of all models, retries included.")]
 MaxTokens = Annotated[int | None, Option(metavar="N", help="Read and written, by all models.")]
 MaxCost = Annotated[float | None, Option(metavar="USD", help="Needs prices in --config.")]
@@ -47,3 +49,21 @@ MaxTime = Annotated[
 Cache = Annotated[
     bool | None, Option("--cache/--no-cache", help="Keep model replies in the run, for resuming.")
 ]
+Out = Annotated[Path | None, Option(metavar="RUN", help="A new folder. [default: runs/TASK-N]")]
+Seed = Annotated[int | None, Option(min=0, help="[default: 0]")]
+MovedTask = Annotated[str | None, Option(metavar="FOLDER", help="The task, if it moved.")]
+MovedStore = Annotated[Path | None, Option(metavar="FILE", help="The store, if it moved.")]
+Student = Annotated[
+    str | None, Option(metavar="SPEC", help="The model to train: hf:NAME or vllm:NAME.")
+]
+Teacher = Annotated[
+    str | None, Option(metavar="SPEC", help="A teacher's model, such as openai:NAME.")
+]
+Reward = Annotated[
+    str | None, Option(metavar="FILE[:NAME]", help="Your own reward(example, trajectory) for RL.")
+]
+Merge = Annotated[
+    bool, Option("--merge", help="Also write the whole model, with the adapter folded in.")
+]
+LogWith = Annotated[list[str] | None, Option(metavar="NAME", help="tensorboard or wandb.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Estimate the cost, and call no model.")]

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from heapq import nlargest
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from avatar_engine.core import wording
 from avatar_engine.core.data import Data, digest
 from avatar_engine.core.signals import Program, Signal
 
 POLICY_FORMAT = 1
-Origin = Literal["evidence", "model", "memory", "blind"]
+Origin = Literal["evidence", "model", "memory", "blind", "distill", "rl"]
 
 
 class Tally(Data, frozen=True):
@@ -111,6 +111,13 @@ class ToolNote(Data, frozen=True):
     description: str
 
 
+class Adapter(Data, frozen=True):
+    """LoRA weights for the model `base`. `id` is their hash, and names their folder in the run."""
+
+    id: str = Field(pattern="^[0-9a-f]+$")
+    base: str
+
+
 class Policy(Data, frozen=True):
     """A model reads `instructions`, the advice, `tools`, and `shots` of the `worked` demos.
 
@@ -128,6 +135,7 @@ class Policy(Data, frozen=True):
     tools: tuple[ToolNote, ...] = ()
     worked: tuple[Worked, ...] = ()
     shots: int = 0
+    adapter: Adapter | None = None
     parent: str | None = None
 
     @model_validator(mode="after")

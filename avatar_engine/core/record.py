@@ -8,11 +8,13 @@ from pydantic import Field
 
 from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.data import Data
+from avatar_engine.core.stage import Stage
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.usage import Usage
 
 RUN_FORMAT = 1
 ActorKind = Literal["program", "reader", "agent"]
+Job = Literal["optimize", "evolve", "distill", "rl"]
 
 
 class TaskInfo(Data, frozen=True):
@@ -58,7 +60,8 @@ class RunRecord(Data, frozen=True):
     """`baselines` and `val` are validation scores; the search makes `val` optimistic.
 
     `spent` is by role. `drawn_on` holds the ids of the stored trajectories that were tried as
-    demos. `base_url` is what OPENAI_BASE_URL said, for use where that is not set.
+    demos or replayed. `base_url` is what OPENAI_BASE_URL said, for use where that is not set.
+    `job` is the command that began it, and `parent` the id of the run that it began from.
     """
 
     format: Literal[1] = 1
@@ -84,6 +87,9 @@ class RunRecord(Data, frozen=True):
     base_url: str | None = None
     spent: dict[str, dict[str, int | float]] = Field(default_factory=dict)
     drawn_on: tuple[int, ...] = ()
+    job: Job = "optimize"
+    parent: str | None = None
+    stages: tuple[Stage, ...] = ()
 
     @property
     def total(self) -> Usage:

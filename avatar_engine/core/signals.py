@@ -24,6 +24,11 @@ class Hop(Data, frozen=True):
     inverse: bool = False
     to: str | None = None
 
+    @property
+    def name(self) -> str:
+        """As tools take it."""
+        return f"inverse {self.relation}" if self.inverse else self.relation
+
 
 class Match(Data, frozen=True):
     """How well a node's field matches the query, or the `rest` of it once names are taken out."""

@@ -10,7 +10,16 @@ Status = Literal[
     "ok", "format_error", "step_limit", "context_error", "truncated", "refused", "outage"
 ]
 Fault = Literal["format", "malformed", "unknown_tool", "bad_arguments", "exception", "timeout"]
+Pattern = Literal[
+    "redundant_call", "aborted_execution", "insufficient_calls", "erroneous_reasoning"
+]
+Operation = Literal[
+    "replay", "teach", "route", "explore", "label", "sample", "prune", "shorten", "correct", "hint"
+]
+"""How the flywheel made a trajectory."""
 
+GOOD = 0.8
+"""A trajectory that scores this much can be learned from."""
 UNSCORED = ("truncated", "refused", "outage")
 """The server was at fault, so these say nothing about the policy."""
 RANKED = 20
@@ -37,6 +46,7 @@ class Step:
     seconds: float | None = None
     error: Fault | None = None
     raw: str | None = None
+    pattern: Pattern | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +55,7 @@ class Trajectory:
 
     `reply` is the model's whole last message, and `error` says why the status is not "ok".
     `ranks` are those of the right nodes, if known, in the whole knowledge base, from 1. `score` and
-    `feedback` are filled in once the answer has been judged.
+    `feedback` are filled in once the answer has been judged, as is an agent's first error `pattern`.
     """
 
     query: str
@@ -60,6 +70,8 @@ class Trajectory:
     reply: str | None = None
     error: str | None = None
     usage: Usage = field(default=Usage())
+    output_tokens: int = 0
+    pattern: Pattern | None = None
 
     @property
     def tool_calls(self) -> int:

@@ -1,7 +1,7 @@
 """What every back end takes and gives, and the ways in which a call can fail."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from avatar_engine.core.errors import AvatarError
@@ -11,11 +11,19 @@ Message = Mapping[str, Any]
 """In the form of OpenAI's chat completions, as tools are."""
 
 
+class Lora(NamedTuple):
+    """An adapter's folder, and the hash of what it holds."""
+
+    folder: str
+    version: str
+
+
 @dataclass(frozen=True, slots=True)
 class Request:
     """`sample` tells apart several samples of one prompt. `schema` describes a JSON reply.
 
-    `Model` fills in its role's temperature, and lowers `max_tokens` to its role's cap.
+    A model in this process replies with one of the `choices`, if there are any. `Model` fills in
+    its role's temperature and adapter, and lowers `max_tokens` to its role's cap.
     """
 
     messages: Sequence[Message]
@@ -24,6 +32,8 @@ class Request:
     sample: int | None = None
     schema: Mapping[str, Any] | None = None
     temperature: float = 0.0
+    choices: tuple[str, ...] = ()
+    adapter: Lora | None = None
 
     @classmethod
     def of(cls, prompt: str, **options: Any) -> "Request":
@@ -37,6 +47,20 @@ class Call(NamedTuple):
     arguments: str
 
 
+class Sampled(NamedTuple):
+    """A reply as tokens, for training.
+
+    Under choices, `allowed` has the tokens that could have stood at each place, and `logprobs` are
+    among those. `entropy` is ARPO's. A back end may not know either of the last two.
+    """
+
+    prompt: Sequence[int]
+    tokens: Sequence[int]
+    allowed: Sequence[Sequence[int]] | None = None
+    logprobs: Sequence[float] | None = None
+    entropy: float | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Reply:
     """`cut` means that the output cap ended it. A count that the server left out is None."""
@@ -48,6 +72,7 @@ class Reply:
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cost: float = 0.0
+    sampled: Sampled | None = field(default=None, compare=False, repr=False)
 
     @property
     def usage(self) -> Usage:

@@ -62,7 +62,7 @@ class Endpoint(Data, frozen=True):
     window: int | None = Field(default=None, ge=64)
     timeout: float = Field(default=300, gt=0, le=86_400)
     retries: int = Field(default=4, ge=0)
-    tool_protocol: Literal["auto", "native", "text"] = "auto"
+    tool_protocol: Literal["auto", "native", "text", "compact"] = "auto"
     json_schema: bool = False
     adapter: str | None = None
     device: str | None = None
@@ -102,6 +102,11 @@ class Endpoint(Data, frozen=True):
     @property
     def remote(self) -> bool:
         return self.kind in ("openai", "dspy")
+
+    @property
+    def native(self) -> bool:
+        """Whether tool calls are left to the server, at least at first."""
+        return self.kind == "openai" and self.tool_protocol in ("auto", "native")
 
     def key(self) -> str | None:
         """DSPy finds each provider's usual variable by itself."""

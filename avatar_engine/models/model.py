@@ -12,7 +12,7 @@ from functools import partial
 from avatar_engine.core import tokens
 from avatar_engine.core.data import digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import keys, text_protocol
+from avatar_engine.models import adapters, compact, keys, text_protocol
 from avatar_engine.models.attempts import attempt
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import (
@@ -54,9 +54,13 @@ def metered() -> Iterator[Meter]:
         _meter.reset(token)
 
 
-class Model:
-    """`version` is whatever else decides the replies, such as the hash of an adapter."""
+def as_text(request: Request, endpoint: Endpoint) -> Request:
+    """The conversation as a model without native tool calls reads it, at serving and in training."""
+    flatten = compact.flatten if endpoint.tool_protocol == "compact" else text_protocol.flatten
+    return flatten(request)
 
+
+class Model:
     def __init__(
         self,
         role: str,
@@ -64,11 +68,12 @@ class Model:
         backend: Backend,
         budget: Budget,
         replay: Replay,
-        version: str = "",
     ) -> None:
         self.role, self.endpoint, self.replay = role, endpoint, replay
         self._backend, self._budget = backend, budget
-        self._native = endpoint.kind == "openai" and endpoint.tool_protocol != "text"
+        self._native = endpoint.native
+        self._compact = endpoint.tool_protocol == "compact"
+        self._adapter = adapters.found(endpoint)
         self._told_window: int | None = None
         self._overrun = 0
         self._cut_to: set[int] = set()
@@ -76,6 +81,7 @@ class Model:
         self._lock = threading.Lock()
         deciding = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
         deciding |= {"tool_protocol", "json_schema"}
+        version = self._adapter.version if self._adapter else ""
         self._identity = endpoint.model_dump_json(include=deciding) + version
 
     @property
@@ -85,7 +91,7 @@ class Model:
     def key(self, request: Request) -> str:
         sample = request.sample if self.endpoint.temperature else None
         parts = [request.messages, request.tools, request.max_tokens, request.schema, sample]
-        return digest([self._identity, json.dumps(parts)])
+        return digest([self._identity, json.dumps(parts), *request.choices])
 
     def __call__(self, request: Request) -> Reply:
         reply = self._cached(request)
@@ -98,20 +104,21 @@ class Model:
         key = self.key(request) if self.replay.on else ""
         if (known := self.replay.get(key)) is not None:
             return Reply(known[0], tuple(Call(*call) for call in known[1]), *known[2:])
-        reply = text_protocol.parse(self._adapting(request), request.tools)
+        parse = compact.parse if self._compact else text_protocol.parse
+        reply = parse(self._adapting(request), request.tools)
         reply = replace(
             reply,
             text=keys.scrub(reply.text),
             calls=tuple(Call(*map(keys.scrub, call)) for call in reply.calls),
             reasoning=keys.scrub(reply.reasoning),
         )
-        self.replay.put(key, astuple(reply))
+        self.replay.put(key, astuple(replace(reply, sampled=None))[:-1])
         return reply
 
     def _adapting(self, request: Request) -> Reply:
         native, window = self._native, self.window
         try:
-            return self._send(request if native else text_protocol.flatten(request))
+            return self._send(request if native else as_text(request, self.endpoint))
         except NoToolsError as error:
             if self.endpoint.tool_protocol == "native":
                 raise ModelError(f'{error} Set tool_protocol = "text" {self._where}.') from None
@@ -136,7 +143,8 @@ class Model:
             cap = min(cap, room)
         most = tokens.at_most(whole) + frame + _TEMPLATE * (4 if request.tools else 1)
         output = max(cap, self._overrun)
-        request = replace(request, max_tokens=cap, temperature=self.endpoint.temperature or 0.0)
+        temperature = self.endpoint.temperature or 0.0
+        request = replace(request, max_tokens=cap, temperature=temperature, adapter=self._adapter)
         usage = Usage(1, most + output, self.endpoint.cost(most, output))
         send = partial(self._once, request, size)
         reply = attempt(send, usage, self.role, self.endpoint, self._budget)
@@ -177,7 +185,8 @@ class Model:
 
     @property
     def _where(self) -> str:
-        return f"under [roles.{self.role}] in the --config file"
+        table = "actor" if self.role == "teacher" else self.role
+        return f"under [roles.{table}] in the --config file"
 
     def _warn(self, kind: str, message: str) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from avatar_engine.core import tokens
 from avatar_engine.core.data import digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import hf
+from avatar_engine.models import weights
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.logbook import Replay
 
@@ -17,7 +17,7 @@ _REMEMBERED = 500_000
 
 class Reranker:
     def __init__(self, name: str, budget: Budget, replay: Replay) -> None:
-        self._tokenizer, self._model = hf.load(name, "SequenceClassification")
+        self._tokenizer, self._model = weights.load(name, "SequenceClassification")
         self._name, self._budget, self._replay = name, budget, replay
         self._known: dict[str, float] = {}
         self._lock = threading.Lock()

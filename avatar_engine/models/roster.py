@@ -1,11 +1,12 @@
 """The models of one job, by role, with the budget and the reply cache that they share."""
 
+import logging
 import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.policy import Adapter
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import Backend
@@ -15,15 +16,21 @@ from avatar_engine.models.logbook import Replay
 from avatar_engine.models.model import Model
 from avatar_engine.models.reranker import Reranker
 
+log = logging.getLogger(__name__)
+
 
 class Roster:
-    """A model is loaded when it is first asked for."""
+    """A model is loaded when it is first asked for. `adapters` is the folder of a run's adapters."""
 
     def __init__(
-        self, endpoints: Mapping[str, Endpoint], budget: Budget | None = None, concurrency: int = 8
+        self,
+        endpoints: Mapping[str, Endpoint],
+        budget: Budget | None = None,
+        concurrency: int | None = None,
     ) -> None:
-        self.endpoints, self.concurrency = endpoints, concurrency
+        self.endpoints, self.concurrency = endpoints, concurrency or 8
         self.budget, self.replay = budget or Budget(), Replay()
+        self.adapters = Path()
         self._models: dict[str, Model] = {}
         self._backends: dict[str, Backend] = {}
         self._rerankers: dict[str, Reranker] = {}
@@ -44,12 +51,29 @@ class Roster:
     def get(self, role: str) -> Model | None:
         return self[role] if role in self.endpoints else None
 
-    def variant(self, role: str, **changes: object) -> Model:
+    def variant(self, role: str, *, cached: bool = True, **changes: object) -> Model:
         """The role's model with other settings of its endpoint."""
         endpoint = self.endpoints[role].model_copy(update=changes)
-        version = _adapter_version(endpoint)
-        backend = self._backend(endpoint, version)
-        return Model(role, endpoint, backend, self.budget, self.replay, version)
+        replay = self.replay if cached else Replay()
+        return Model(role, endpoint, self._backend(endpoint), self.budget, replay)
+
+    def actor(self, adapter: Adapter | None) -> Model:
+        """The actor's model with a policy's adapter, if that was trained for this model."""
+        plain = self["actor"]
+        if adapter is None:
+            return plain
+        with self._lock:
+            if adapter.id not in self._models:
+                self._models[adapter.id] = self._adapted(adapter) or plain
+            return self._models[adapter.id]
+
+    def _adapted(self, adapter: Adapter) -> Model | None:
+        endpoint = self.endpoints["actor"]
+        if endpoint.remote or endpoint.name != adapter.base:
+            said = "%s is used as it is. The run's adapter is for hf:%s, and is not put on it."
+            log.warning(said, endpoint.model, adapter.base)
+            return None
+        return self.variant("actor", adapter=str(self.adapters / adapter.id))
 
     def embedder(self) -> Embedder:
         from avatar_engine.models.server import ServerEmbedder
@@ -68,17 +92,15 @@ class Roster:
             if close := getattr(backend, "close", None):
                 close()
 
-    def _backend(self, endpoint: Endpoint, version: str) -> Backend:
+    def _backend(self, endpoint: Endpoint) -> Backend:
         """Roles that name the same model in this process share its weights."""
-        own = (
-            None if endpoint.remote else {"model", "adapter", "device", "dtype", "window", "extra"}
-        )
+        own = None if endpoint.remote else {"model", "device", "dtype", "window", "extra"}
         if (key := endpoint.model_dump_json(include=own)) not in self._backends:
-            self._backends[key] = _open(endpoint, version)
+            self._backends[key] = _open(endpoint)
         return self._backends[key]
 
 
-def _open(endpoint: Endpoint, version: str) -> Backend:
+def _open(endpoint: Endpoint) -> Backend:
     match endpoint.kind:
         case "openai":
             from avatar_engine.models.server import ServerChat
@@ -91,17 +113,7 @@ def _open(endpoint: Endpoint, version: str) -> Backend:
         case "vllm":
             from avatar_engine.models.vllm import Vllm
 
-            return Vllm(endpoint, version)
+            return Vllm(endpoint)
     from avatar_engine.models.hf import Transformers
 
     return Transformers(endpoint)
-
-
-def _adapter_version(endpoint: Endpoint) -> str:
-    if not endpoint.adapter:
-        return ""
-    if endpoint.remote:
-        raise InputError("adapter is for hf: and vllm: models. On a server, use its name as model.")
-    if not (files := sorted(Path(endpoint.adapter).glob("adapter_*"))):
-        raise InputError(f"{endpoint.adapter} is not a folder with a PEFT adapter in it.")
-    return digest(path.read_bytes() for path in files)

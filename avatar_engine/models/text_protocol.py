@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,10 +16,14 @@ _decoder = json.JSONDecoder(strict=False)
 
 
 def flatten(request: Request) -> Request:
+    guide = render(__file__, "tools", tools=[json.dumps(t["function"]) for t in request.tools])
+    return flattened(request, guide, written, f"{_RESULT}\n{{}}\n</tool_response>")
+
+
+def flattened(request: Request, guide: str, write: Callable[[Call], str], result: str) -> Request:
     """The same conversation with no `tools`, `tool_calls` or tool messages."""
     if not request.tools:
         return request
-    guide = render(__file__, "tools", tools=[json.dumps(t["function"]) for t in request.tools])
     messages: list[Message] = [{"role": "system", "content": guide}]
     for message in request.messages:
         role, content = message["role"], message["content"] or ""
@@ -27,9 +31,9 @@ def flatten(request: Request) -> Request:
             messages[0] = {"role": role, "content": f"{content}\n\n{guide}"}
             continue
         if role == "tool":
-            role, content = "user", f"{_RESULT}\n{content}\n</tool_response>"
+            role, content = "user", result.format(content)
         for call in message.get("tool_calls", ()):
-            content = f"{content}\n{written(Call(**call['function']))}".lstrip()
+            content = f"{content}\n{write(Call(**call['function']))}".lstrip()
         if messages[-1]["role"] == role:  # some templates insist that roles alternate
             content = f"{messages.pop()['content']}\n{content}"
         messages.append({"role": role, "content": content})

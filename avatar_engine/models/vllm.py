@@ -1,86 +1,92 @@
 """`vllm:` models: vLLM's offline engine in this process. It needs a GPU."""
 
-import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from avatar_engine.core.errors import InputError, missing_extra
-from avatar_engine.models.batching import Batcher
-from avatar_engine.models.chat import ContextError, ModelError, Reply, Request
+from avatar_engine.core.errors import missing_extra
+from avatar_engine.models import adapters
+from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
+from avatar_engine.models.local import ENTROPY_PLACES, ENTROPY_TOKENS, Job, Local, Written, entropy
+from avatar_engine.models.template import Template
 
-_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what max_lora_rank allows
 
+class Vllm(Local):
+    """`extra` goes to `vllm.LLM`."""
 
-class Vllm:
-    """`version` is the hash of the adapter's content. `extra` goes to `vllm.LLM`."""
-
-    def __init__(self, endpoint: Endpoint, version: str) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         try:
             from vllm import LLM, SamplingParams
             from vllm.lora.request import LoRARequest
+            from vllm.sampling_params import StructuredOutputsParams
         except ImportError as error:
             raise missing_extra(str(endpoint.model), "vllm", error) from None
-        self._sampling, self._adapter = SamplingParams, None
+        self._sampling, self._structured = SamplingParams, StructuredOutputsParams
+        self._lora, self._requests = LoRARequest, dict[str, Any]()
         options: dict[str, Any] = {"max_model_len": endpoint.window} if endpoint.window else {}
         if endpoint.adapter:
-            options |= {"enable_lora": True, "max_lora_rank": _rank(endpoint.adapter)}
-            # vLLM knows an adapter by its name and id alone, so both follow the content.
-            self._adapter = LoRARequest(
-                lora_name=version, lora_int_id=1 + int(version[:7], 16), lora_path=endpoint.adapter
-            )
+            options |= adapters.vllm_options(adapters.rank(endpoint.adapter))
         try:
             self._llm = LLM(model=endpoint.name, **options | endpoint.extra)
         except (OSError, ValueError, RuntimeError, TypeError) as error:
             raise ModelError(f"vLLM cannot start {endpoint.name}: {error}") from None
-        self._tokenizer = self._llm.get_tokenizer()
-        self.window: int = self._llm.llm_engine.model_config.max_model_len
-        self._batcher = Batcher(self._generate)
+        tokenizer = self._llm.get_tokenizer()
+        self._vocabulary = len(tokenizer)
+        window = self._llm.llm_engine.model_config.max_model_len
+        super().__init__(str(endpoint.model), Template(tokenizer), window, separate=False)
 
-    def send(self, request: Request, seconds: float) -> Reply:
-        return self._batcher(request, seconds)
+    def write(
+        self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
+    ) -> Sequence[Written | None]:
+        """Its logprobs come before the temperature and the choices, so they give only entropy."""
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": job.prompt} for job in jobs],
+            [self._parameters(job) for job in jobs],
+            lora_request=self._request(adapter) if adapter else None,
+            use_tqdm=False,
+        )
+        done = []
+        for job, output in zip(jobs, outputs, strict=True):
+            [best] = output.outputs
+            chosen = best.text in job.request.choices  # it may have spelled it in other tokens
+            tokens = self.template.reply(best.text) if chosen else best.token_ids
+            places = (best.logprobs or [])[:ENTROPY_PLACES]
+            spread = entropy((x.logprob for at in places for x in at.values()), self._vocabulary)
+            cut = best.finish_reason == "length" and not chosen
+            done.append(Written(tokens, cut, entropy=spread if places else None))
+        return done
 
-    def _generate(self, requests: Sequence[Request], seconds: float) -> list[Reply | Exception]:
-        """One overlong prompt would fail the whole batch, so those are left out of it."""
-        results: dict[int, Reply | Exception] = {}
-        prompts, sampling = {}, []
-        for n, request in enumerate(requests):
-            text = self._tokenizer.apply_chat_template(
-                list(request.messages), add_generation_prompt=True, tokenize=False
+    def _parameters(self, job: Job) -> Any:
+        request = job.request
+        choices = self._structured(choice=list(request.choices)) if request.choices else None
+        longest = max((len(choice.encode()) + 1 for choice in request.choices), default=job.cap)
+        return self._sampling(
+            max_tokens=min(longest, (self.window or 0) - len(job.prompt)),
+            temperature=request.temperature,
+            seed=None if request.sample is None else request.sample + (len(job.prompt) << 32),
+            logprobs=ENTROPY_TOKENS if request.temperature else None,
+            structured_outputs=choices,
+        )
+
+    def _request(self, adapter: Lora) -> Any:
+        """vLLM knows an adapter by its name and id alone, so each content gets its own."""
+        key = f"{adapter.version}-{adapter.folder}"
+        if key not in self._requests:
+            request = self._lora(
+                lora_name=adapter.version,
+                lora_int_id=1 + int(adapter.version[:7], 16),
+                lora_path=adapter.folder,
             )
-            ids = self._tokenizer.encode(text, add_special_tokens=False)
-            if (room := self.window - len(ids)) < 1:
-                problem = f"{len(ids):,} tokens do not fit a window of {self.window:,}."
-                results[n] = ContextError(problem)
-                continue
-            prompts[n] = {"prompt_token_ids": ids}
-            sampling.append(
-                self._sampling(
-                    max_tokens=min(request.max_tokens or 1, room),
-                    temperature=request.temperature,
-                    seed=request.sample,
-                )
-            )
-        if prompts:
-            outputs = self._llm.generate(
-                list(prompts.values()), sampling, lora_request=self._adapter, use_tqdm=False
-            )
-            for n, output in zip(prompts, outputs, strict=True):
-                [best] = output.outputs
-                results[n] = Reply(
-                    best.text,
-                    cut=best.finish_reason == "length",
-                    prompt_tokens=len(output.prompt_token_ids),
-                    output_tokens=len(best.token_ids),
-                )
-        return [results[n] for n in range(len(requests))]
+            if self._probe(request) == self._probe(None):
+                raise adapters.no_effect(adapter, self.name)
+            self._requests[key] = request
+        return self._requests[key]
 
-
-def _rank(folder: str) -> int:
-    path = Path(folder, "adapter_config.json")
-    try:
-        rank = json.loads(path.read_bytes())["r"]
-        return next(allowed for allowed in _RANKS if allowed >= rank)
-    except (OSError, ValueError, KeyError, TypeError, StopIteration):
-        raise InputError(f"{path} does not give a LoRA rank of up to {_RANKS[-1]}.") from None
+    def _probe(self, request: Any) -> list[float]:
+        [output] = self._llm.generate(
+            [{"prompt_token_ids": list(self.template.reply(adapters.PROBE))}],
+            [self._sampling(max_tokens=1, temperature=0, logprobs=ENTROPY_TOKENS)],
+            lora_request=request,
+            use_tqdm=False,
+        )
+        return sorted(x.logprob for x in output.outputs[0].logprobs[0].values())

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from pydantic import Field
 
-from avatar_engine.core import answers, metrics
+from avatar_engine.core import answers, behaviour, metrics
 from avatar_engine.core.data import Array, Data
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
@@ -22,7 +22,7 @@ class System(Data, frozen=True):
     """`metrics` are fractions. `gains` are over the reference, which has none itself.
 
     `tokens`, `model_calls` and `tool_calls` are means per query. `unscored` queries met an outage
-    or were truncated, and are left out.
+    or were truncated, and are left out. Only a system in which a model answers has `behaviour`.
     """
 
     name: str
@@ -33,6 +33,7 @@ class System(Data, frozen=True):
     model_calls: float
     tool_calls: float
     unscored: int
+    behaviour: dict[str, float] = Field(default_factory=dict)
 
 
 class Bench(Data, frozen=True):
@@ -64,7 +65,9 @@ def compare(
     def system(name: str, done: Sequence[Trajectory], baseline: bool) -> System:
         if not (scored := [t for t in done if t.score is not None]):
             raise AvatarError(f"{name} could not be scored on any query: {done[0].error}")
+        any_model = any(t.output_tokens for t in scored)
         own = {} if baseline and name == reference else _per_query(task, examples, done)
+        conduct = [behaviour.measures(t) for t in scored if any_model]
         return System(
             name=name,
             baseline=baseline,
@@ -76,6 +79,10 @@ def compare(
             model_calls=float(np.mean([t.usage.calls for t in scored])),
             tool_calls=float(np.mean([t.tool_calls for t in scored])),
             unscored=len(done) - len(scored),
+            behaviour={
+                name: float(np.mean([each[name] for each in conduct]))
+                for name in behaviour.NAMES * any_model
+            },
         )
 
     return Bench(

@@ -8,6 +8,7 @@ import numpy as np
 
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.stage import StageName
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.optimizer.memory import Memory
 
@@ -42,6 +43,18 @@ class Epoch:
 class Comparator(Protocol):
     def __call__(self, epoch: Epoch, /) -> Iterator[Proposal]:
         """Proposals, most promising first. The loop stops asking once one is accepted."""
+
+
+class Trainer(Protocol):
+    """What changes the weights, between epochs."""
+
+    def due(self, epoch: int) -> tuple[StageName, ...]:
+        """The stages that follow this epoch. Epoch 0 is the measuring of the baseline."""
+
+    def __call__(
+        self, name: StageName, epoch: int, policy: Policy, gate_seconds: float
+    ) -> Proposal | None:
+        """Run a stage, leaving time for the verdicts on it and on later ones."""
 
 
 def in_turn(*comparators: Comparator) -> Comparator:

@@ -1,7 +1,7 @@
 """Keeping a run's folder and the store in step with the loop."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -9,8 +9,11 @@ from typing import Any
 from avatar_engine.actors.rollouts import Keep
 from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.errors import AvatarError
+from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Outcome, RunRecord
+from avatar_engine.core.stage import Stage
+from avatar_engine.core.trajectory import Pattern, Trajectory
 from avatar_engine.models.budget import Budget
 from avatar_engine.runs.checkpoint import Checkpoint
 from avatar_engine.runs.folder import RunFolder
@@ -41,10 +44,13 @@ class Journal:
         self.epoch, self.was_tested = 0, record.test is not None
 
     def rewind(self, checkpoint: Checkpoint | None) -> None:
-        """Go back to the end of the last whole epoch. Stored trajectories all stay."""
+        """Go back to the end of the last whole epoch or stage. Stored trajectories all stay."""
         self.checkpoint, self.epoch = checkpoint, checkpoint.epoch if checkpoint else 0
-        self.comparisons += [c for c in self.record.comparisons if c.epoch <= self.epoch]
-        self._recorder.rewind(self.epoch if checkpoint else -1)
+        undone = [f"{self.epoch}.{name}" for name in checkpoint.pending] if checkpoint else []
+        self.comparisons += [
+            c for c in self.record.comparisons if c.epoch <= self.epoch and c.id not in undone
+        ]
+        self._recorder.rewind(self.epoch if checkpoint else -1, undone)
         if checkpoint:
             self.policy = checkpoint.best[0]
             self._update(val=checkpoint.val)
@@ -54,6 +60,20 @@ class Journal:
     def keeper(self, policy: Policy, split: str) -> Keep:
         return partial(self._recorder.trajectory, policy.id, self.epoch, split)
 
+    def made(
+        self, policy: Policy, example: Example, done: Trajectory, how: str, parent: int | None
+    ) -> None:
+        """Keep a trajectory that training made."""
+        self._recorder.trajectory(policy.id, self.epoch, "train", example, done, how, parent)
+
+    def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
+        self._recorder.relabel(flaws)
+
+    def trained(self, stage: Stage) -> None:
+        self._update(stages=(*self.record.stages, stage))
+        self.save()
+        self._watch(self.record)
+
     def start(self, name: str, policies: Mapping[str, Policy], scores: Mapping[str, float]) -> None:
         for origin, policy in policies.items():
             self._recorder.policy(policy, 0, origin, origin == name, scores[origin])
@@ -62,7 +82,8 @@ class Journal:
 
     def compared(self, candidate: Policy, comparison: Comparison) -> None:
         verdict = comparison.verdict
-        whole = verdict.examples == self.record.task.examples["val"]
+        size = self.record.task.examples["val"]
+        whole = verdict.examples == min(size, self.record.settings.get("val_sample") or size)
         score = verdict.after if whole else None
         if comparison.candidate != comparison.incumbent:
             self._recorder.policy(candidate, self.epoch, "proposal", verdict.accepted, score)

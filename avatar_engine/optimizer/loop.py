@@ -1,5 +1,7 @@
 """The optimization loop: act, contrast, propose, gate, remember."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -8,12 +10,14 @@ import numpy as np
 from avatar_engine.actors.agent.prompt import size
 from avatar_engine.actors.rollouts import Acts, check_set_up, rollout
 from avatar_engine.core.comparison import Comparison, Verdict
+from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.stage import StageName
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.roster import Roster
-from avatar_engine.optimizer.epoch import Comparator, Epoch
+from avatar_engine.optimizer.epoch import Comparator, Epoch, Trainer
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.memory import Memory
@@ -24,9 +28,13 @@ from avatar_engine.task.task import Task
 
 Baselines = Callable[[], Mapping[str, Policy]]
 
+_USUAL_TURNS = 3.5
+
 
 def over(state: Checkpoint, settings: Settings) -> str | None:
     """Why the search has no further epoch, if so."""
+    if state.pending:
+        return None
     if state.ended is None and state.idle >= (settings.patience or 1):
         return f"nothing helped for {state.idle} epoch{'s' * (state.idle > 1)}"
     if state.ended is None and state.epoch >= settings.epochs:
@@ -46,11 +54,17 @@ class Loop:
         settings: Settings,
         journal: Journal,
         roster: Roster,
+        trainer: Trainer | None = None,
     ) -> None:
         self._task, self._actor, self._comparator = task, actor, comparator
         self._settings, self._journal, self._roster = settings, journal, roster
         self._rng = np.random.default_rng(settings.seed)
         self._prompted = journal.record.actor != "program"
+        self._trainer, self._pace = (
+            trainer,
+            dict(journal.checkpoint.pace if journal.checkpoint else {}),
+        )
+        self._timed = defaultdict[str, Array](lambda: np.zeros(2))
 
     def run(self, baselines: Baselines) -> None:
         try:
@@ -70,7 +84,8 @@ class Loop:
 
     def _search(self, baselines: Baselines) -> str:
         """Returns why it stopped."""
-        val, state = self._shuffled(self._task.val), self._journal.checkpoint
+        val = self._shuffled(self._task.val)[: self._settings.val_sample]
+        state = self._journal.checkpoint
         if state is None:
             state, done = self._start(baselines(), val)
         elif why := over(state, self._settings):
@@ -82,7 +97,7 @@ class Loop:
         gate = Gate(run, self._task.values, val, state.best[0], done, margin)
         while not (why := over(state, self._settings)):
             self._hold_for_test(gate, gate.incumbent)
-            state = self._epoch(state, gate)
+            state = self._stage(state, gate) if state.pending else self._epoch(state, gate)
             self._journal.end_epoch(state)
         return why
 
@@ -96,7 +111,14 @@ class Loop:
         mean = {n: float(np.nanmean(self._task.values(val, done))) for n, done in results.items()}
         best = max(mean, key=lambda name: mean[name])
         rng = dict(self._rng.bit_generator.state)
-        state = Checkpoint(epoch=0, best=(baselines[best],), val=mean[best], rng=rng)
+        state = Checkpoint(
+            epoch=0,
+            best=(baselines[best],),
+            val=mean[best],
+            rng=rng,
+            pending=self._due(0),
+            pace=self._pace,
+        )
         self._journal.start(best, baselines, mean)
         self._journal.end_epoch(state)
         return state, results[best]
@@ -120,8 +142,29 @@ class Loop:
             val=gate.score,
             rng=dict(self._rng.bit_generator.state),
             idle=0 if accepted else state.idle + 1,
-            ended=ended,
+            ended=None if self._trainer else ended,
+            pending=self._due(number),
+            pace=self._pace,
         )
+
+    def _due(self, epoch: int) -> tuple[StageName, ...]:
+        return self._trainer.due(epoch) if self._trainer else ()
+
+    def _stage(self, state: Checkpoint, gate: Gate) -> Checkpoint:
+        """An adapter that has been paid for gets its verdict, even out of the test's time."""
+        assert self._trainer is not None
+        name, policy = state.pending[0], gate.incumbent
+        seconds = self._seconds(gate) * len(gate.trajectories)
+        changes: dict[str, object] = {"pending": state.pending[1:]}
+        if proposal := self._trainer(name, state.epoch, policy, seconds):
+            self._roster.budget.release()
+            verdict = gate(proposal.policy)
+            epoch = Epoch(state.epoch, (), Memory(state.best), self._rng)
+            compared = self._comparison(f"{state.epoch}.{name}", epoch, proposal, verdict)
+            self._journal.compared(proposal.policy, compared)
+            if verdict.accepted:
+                changes |= {"best": (gate.incumbent, *state.best), "val": gate.score, "idle": 0}
+        return state.model_copy(update=changes | {"pace": dict(self._pace)})
 
     def _compare(self, epoch: Epoch, gate: Gate) -> int:
         """Put proposals to the gate until one passes. Returns how many were tried."""
@@ -156,17 +199,33 @@ class Loop:
             verdict=verdict,
             origin=proposal.origin,
             notes=proposal.notes,
-            prompt_tokens=size(proposal.policy) if self._prompted else None,
+            prompt_tokens=size(proposal.policy) if self._prompted and epoch.cases else None,
         )
 
     def _hold_for_test(self, gate: Gate, last: Policy) -> None:
-        hold_for_test(self._task, self._roster, gate, last, self._journal.was_tested)
+        assert self._journal.checkpoint is not None
+        pace = self._pace.get(self._journal.checkpoint.best[-1].id, 0) + self._seconds(gate)
+        hold_for_test(self._task, self._roster, gate, last, pace, self._journal.was_tested)
+
+    def _seconds(self, gate: Gate) -> float:
+        """What a query will take. An untrained student's count of turns says little of that."""
+        pace = self._pace.get(gate.incumbent.id, 0)
+        if self._trainer is None or gate.incumbent.adapter:
+            return pace
+        turns = float(np.mean([1 + done.tool_calls for done in gate.trajectories]))
+        return pace * min(_USUAL_TURNS / turns, 1.5)
 
     def _run(self, split: str, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:
         keep = self._journal.keeper(policy, split)
         label = f"Answering {split} queries"
-        among = len(self._task.val) if split == "val" else 0
+        among = len(self._task.val[: self._settings.val_sample]) if split == "val" else 0
+        started, calls = time.monotonic(), self._roster.budget.total.calls
         done = rollout(self._actor, policy, self._task, examples, label, self._roster, keep, among)
+        paid = self._roster.budget.total.calls - calls
+        if split == "val" and 2 * paid > (made := sum(t.usage.calls for t in done)) > 0:
+            timed = self._timed[policy.id]  # replayed calls took no time, and do not count
+            timed += (time.monotonic() - started, len(done) * min(1, paid / made))
+            self._pace[policy.id] = float(timed[0] / timed[1])
         if self._prompted:
             self._journal.save()
         return done

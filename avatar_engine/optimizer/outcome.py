@@ -17,10 +17,13 @@ from avatar_engine.task.task import Task
 _HEADROOM = 2.4  # the first and the last policy are tested, and queries vary
 
 
-def hold_for_test(task: Task, roster: Roster, gate: Gate, last: Policy, promised: bool) -> None:
+def hold_for_test(
+    task: Task, roster: Roster, gate: Gate, last: Policy, pace: float, promised: bool
+) -> None:
     """Keep back what the test would cost if the search ended on this policy.
 
-    It may take half of what is left; or all, once there is a gain to report. If it is `promised`,
+    `pace` is the seconds of a query under the first policy and the last together. The test
+    may take half of what is left; or all, once there is a gain to report. If it is `promised`,
     it comes before any further search.
     """
     val = gate.trajectories
@@ -31,10 +34,9 @@ def hold_for_test(task: Task, roster: Roster, gate: Gate, last: Policy, promised
     usage = usage.times(1 + longer * usage.calls / max(usage.tokens, 1))._replace(calls=usage.calls)
     if judge := roster.budget.spent.get("judge"):
         usage = usage.plus(judge.times(len(val) / judge.calls))
-    seconds = sum(t.seconds for t in val) / min(len(val), roster.concurrency)
     share = _HEADROOM * len(task.test) / len(val)
     most = math.inf if promised else 1 if gate.incumbent.parent else 0.5
-    roster.budget.hold(usage.times(share), seconds * share, most)
+    roster.budget.hold(usage.times(share), pace * len(task.test) * _HEADROOM / 2, most)
 
 
 def final_test(task: Task, run: Run, best: Sequence[Policy], prompted: bool) -> Outcome:

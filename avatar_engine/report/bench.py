@@ -1,5 +1,6 @@
 """A benchmark, laid out for a terminal."""
 
+from avatar_engine.core.behaviour import NAMES
 from avatar_engine.core.usage import Usage
 from avatar_engine.optimizer.bench import Bench
 from avatar_engine.report.terminal import percent, plain
@@ -24,6 +25,7 @@ def view(result: Bench) -> View:
     if costs:
         spent = Usage(int(result.spent["calls"]), int(result.spent["tokens"]), result.spent["cost"])
         yield plain(f"Tokens and tool calls are means per query. In all: {spent}.", "dim")
+    yield from _behaviour(result)
     for system in result.systems:
         if system.unscored:
             yield plain(
@@ -44,3 +46,20 @@ def view(result: Bench) -> View:
                 ([m, *(interval(x.gains[m], star=True) for x in pair)] for m in shared),
             )
         yield plain("95% paired intervals; * marks a significant change.", "dim")
+
+
+def _behaviour(result: Bench) -> View:
+    *shares, length = NAMES
+    rows = [
+        [x.name, *(percent(x.behaviour[name]) for name in shares), f"{x.behaviour[length]:.2f}"]
+        for x in result.systems
+        if x.behaviour
+    ]
+    if rows:
+        yield plain("\nBehaviour", "bold")
+        yield table(["", *(name.replace("_", " ") for name in NAMES)], rows, range(1, 5))
+        yield plain(
+            "Score per call; answers with no redundant call; score per failed call; score per "
+            "1,000 tokens written.",
+            "dim",
+        )

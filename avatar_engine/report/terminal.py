@@ -14,10 +14,12 @@ from avatar_engine.core import progress
 from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.policy import strongest
 from avatar_engine.core.record import RunRecord
+from avatar_engine.core.stage import Stage
 from avatar_engine.core.tokens import shorten
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LOG_EVERY_SECONDS = 20
+_CHANGES = {"memory": "demos", "distill": "the distilled adapter", "rl": "the adapter from RL"}
 _RULES_SHOWN = 3
 _NOTES_SHOWN = 6
 
@@ -45,7 +47,7 @@ class Watcher:
     def __init__(self, shown: bool) -> None:
         self._console, self._shown = console(stderr=True), shown
         self._epochs: int | None = None
-        self._comparisons = 0
+        self._comparisons = self._stages = 0
 
     @contextmanager
     def bars(self) -> Iterator[None]:
@@ -61,18 +63,24 @@ class Watcher:
         say = self._console.print
         if self._epochs is None:
             say(plain("\n".join(_opening(record))))
+        for stage in record.stages[self._stages :]:
+            for line in stage_lines(stage):
+                say(line)
+        self._stages = len(record.stages)
         for comparison in record.comparisons[self._comparisons :]:
             say(epoch_line(comparison))
             for line in details(comparison):
                 say(Padding(line, (0, 0, 0, 4), expand=False))
         if self._epochs is not None and record.epochs > self._epochs:
             if all(comparison.epoch != record.epochs for comparison in record.comparisons):
-                say(plain(f"epoch {record.epochs}  nothing to propose", "dim"))
+                said = "nothing to propose" if record.job == "optimize" else "trajectories stored"
+                say(plain(f"epoch {record.epochs}  {said}", "dim"))
             if record.spent:
                 say(plain(f"    so far: {record.total}", "dim"))
         self._epochs, self._comparisons = record.epochs, len(record.comparisons)
 
     def resumed(self, record: RunRecord) -> None:
+        self._stages = len(record.stages)
         if record.baseline and self._shown:
             self._epochs, self._comparisons = record.epochs, len(record.comparisons)
             self._console.print(plain(f"Going on after epoch {record.epochs}."))
@@ -85,23 +93,35 @@ class Watcher:
             MofNCompleteColumn(),
         )
         with Progress(
-            *columns, TimeRemainingColumn(), console=self._console, transient=True
+            *columns,
+            TimeRemainingColumn(),
+            TextColumn("{task.fields[note]}", markup=False),
+            console=self._console,
+            transient=True,
         ) as bar:
-            job = bar.add_task(plain(label).plain, total=total)
-            yield lambda amount: bar.advance(job, amount)
+            job = bar.add_task(plain(label).plain, total=total, note="")
+            yield lambda amount, note="": bar.update(job, advance=amount, note=note)
 
     @contextmanager
     def _log(self, label: str, total: int) -> Iterator[progress.Advance]:
         done, last = 0, time.monotonic()
+        started = last
 
-        def advance(amount: int) -> None:
+        def advance(amount: int, note: str = "", /) -> None:
             nonlocal done, last
             done += amount
             if time.monotonic() - last > _LOG_EVERY_SECONDS:
                 last = time.monotonic()
-                self._console.print(plain(f"{label}: {done:,} of {total:,}"))
+                left = (last - started) * (total - done) / max(done, 1)
+                how = f", {note}, about {left:,.0f} s left" if note and done else ""
+                self._console.print(plain(f"{label}: {done:,} of {total:,}{how}"))
 
         yield advance
+
+
+def stage_lines(stage: Stage) -> Iterator[Text]:
+    yield plain(f"epoch {stage.epoch}  ", "bold") + plain(f"{stage.name:8}  {stage}", "not bold")
+    yield from (plain(f"    {note}", "dim") for note in stage.notes)
 
 
 def epoch_line(comparison: Comparison) -> Text:
@@ -115,7 +135,7 @@ def epoch_line(comparison: Comparison) -> Text:
         return line + plain(f"  {verdict.reason}{by and ' in the reply'}", "not bold")
     changes = [f"+{added} rule{'s' * (added != 1)}"] * bool(added)
     changes += [f"{removed} dropped"] * bool(removed)
-    change = "demos" if comparison.origin == "memory" else ", ".join(changes) or "new weights"
+    change = _CHANGES.get(comparison.origin) or ", ".join(changes) or "new weights"
     rest = f"  val {percent(verdict.before)} → {percent(verdict.after)}  {change}{by}"
     if comparison.evidence:
         rest += f": {comparison.evidence}"

@@ -18,7 +18,7 @@ from avatar_engine.core.stats import Difference
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.probes import Check
-from avatar_engine.report.terminal import epoch_line, percent, plain
+from avatar_engine.report.terminal import epoch_line, percent, plain, stage_lines
 
 View = Iterator[RenderableType]
 
@@ -68,6 +68,8 @@ def playbook(policy: Policy, most: int | None = None) -> View:
     title = f"Policy {policy.id}: {len(rules)} rule{'s' * (len(rules) != 1)}"
     if most is not None and len(rules) > most:
         rules, title = strongest(rules, most), f"{title}, of which these {most} fixed the most"
+    if policy.adapter:
+        title += f", and the adapter {policy.adapter.id} on {policy.adapter.base}"
     yield plain(title, "bold")
     if signals := [rule for rule in rules if rule.id in weights]:
         yield table(
@@ -93,10 +95,13 @@ def run(record: RunRecord, policy: Policy | None) -> View:
     if record.baselines:
         scores = ", ".join(f"{name} {percent(x)}" for name, x in record.baselines.items())
         yield plain(f"Validation {task.metric} of the baselines: {scores}")
+    stages = {f"{stage.epoch}.{stage.name}": stage for stage in record.stages}
     for comparison in record.comparisons:
+        yield from stage_lines(stages.pop(comparison.id)) if comparison.id in stages else ()
         yield epoch_line(comparison)
         said = [comparison.diagnosis] * (comparison.origin == "model") + [*comparison.notes]
         yield from (plain(f"    {shorten(' '.join(x.split()), 400)}", "dim") for x in said if x)
+    yield from (line for stage in stages.values() for line in stage_lines(stage))
     if policy is not None:
         yield ""
         yield from playbook(policy)
@@ -111,6 +116,9 @@ def outcome(record: RunRecord) -> View:
         yield plain(f"Spent {record.total}{f' (calls: {roles})' * (len(record.spent) > 1)}.")
     if record.status == "waiting":
         yield plain(f"Waiting: {record.stopped_because}", "bold")
+    elif record.stopped_because and record.job in ("distill", "rl"):
+        if not record.stopped_because.startswith("the last epoch"):
+            yield plain(f"Stopped: {record.stopped_because}.")
     elif record.stopped_because:
         epochs = f"{record.epochs} epoch{'s' * (record.epochs != 1)}"
         yield plain(f"Stopped after {epochs}: {record.stopped_because}.")
@@ -150,6 +158,8 @@ def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) ->
     asked += [f"--field {shlex.quote(f'{name}=TEXT')}" for name in record.task.inputs]
     yield plain(f"  avatar ask {folder} {' '.join(asked)} --explain")
     yield plain(f"  avatar bench {shlex.quote(task)} {folder}")
+    if record.job == "distill":
+        yield plain(f"  avatar rl {folder}")
     yield plain(f"  avatar show {folder}")
     yield plain(f'  avatar query "{sql}"{where}')
 
@@ -200,9 +210,9 @@ def trajectory(row: Mapping[str, Any]) -> View:
         yield plain(
             f"Right: {', '.join(row['answer_ids'][:5])} (best rank {row['rank'] or 'none'})"
         )
-    for column in ("expected", "feedback", "error"):
+    for column in ("expected", "feedback", "error", "pattern", "operation", "parent_id"):
         if row[column]:
-            yield plain(f"{column.capitalize()}: {row[column]}")
+            yield plain(f"{column.capitalize().replace('_', ' ')}: {row[column]}")
     yield ""
     if all(step["contribution"] is None for step in row["steps"]):
         yield from calls(row["steps"])

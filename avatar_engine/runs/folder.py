@@ -29,6 +29,8 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.replies, self.ledger = self.path / "replies.jsonl", self.path / "spending.jsonl"
         self.tools, self.manual = self.path / "tools.py", self.path / "manual"
+        self.adapters, self.training = self.path / "adapters", self.path / "training"
+        self.merged = self.path / "merged"
 
     @classmethod
     @contextmanager
@@ -47,7 +49,8 @@ class RunFolder:
         try:
             yield cls(path)
         except BaseException:
-            shutil.rmtree(path / "knowledge", ignore_errors=True)
+            for name in ("knowledge", "adapters", "training"):
+                shutil.rmtree(path / name, ignore_errors=True)
             for name in ("run.json", "policy.json", "seen.json", "tools.py"):
                 (path / name).unlink(missing_ok=True)
                 (path / f".{name}").unlink(missing_ok=True)
@@ -78,6 +81,16 @@ class RunFolder:
             return None
         return self._read("checkpoint.json", Checkpoint, CHECKPOINT_FORMAT)
 
+    def save_guide(self, policy: Policy) -> None:
+        self.training.mkdir(exist_ok=True)
+        self._replace("training/guide.json", policy.model_dump_json(exclude_none=True))
+
+    def guide(self) -> Policy | None:
+        """The program whose routes the student learns from."""
+        if not (self.training / "guide.json").exists():
+            return None
+        return self._read("training/guide.json", Policy, POLICY_FORMAT)
+
     def save_task(self, kb: KnowledgeBase | None, queries: Iterable[str]) -> None:
         """Keep the knowledge base, and hashes of the queries that the search will see."""
         if kb is not None:
@@ -104,7 +117,7 @@ class RunFolder:
         return sum(_mark(query) in seen for query in queries)
 
     def _replace(self, name: str, content: str) -> None:
-        draft = self.path / f".{name}"
+        draft = (self.path / name).with_name(f".{Path(name).name}")
         draft.write_text(content + "\n", encoding="utf-8")
         draft.replace(self.path / name)
 
@@ -133,9 +146,9 @@ class RunFolder:
         )
 
 
-def check_unused(folder: Path) -> None:
+def check_unused(folder: Path, option: str = "--out") -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise _taken(folder)
+        raise _taken(folder, option)
 
 
 def slug(name: str) -> str:
@@ -155,8 +168,8 @@ def _lock(folder: Path) -> bool:
     return True
 
 
-def _taken(folder: Path) -> InputError:
-    return InputError(f"{folder} already exists, and a run never overwrites. Choose a new --out.")
+def _taken(folder: Path, option: str = "--out") -> InputError:
+    return InputError(f"{folder} already exists, and is never overwritten. Choose a new {option}.")
 
 
 def _mark(query: str) -> str:

@@ -10,9 +10,10 @@ from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError
 from avatar_engine.models.budget import Limits
 from avatar_engine.models.endpoint import MANUAL, Endpoint, check_spec, check_url
+from avatar_engine.runs import training
 
 LIMITS = ("max_calls", "max_tokens", "max_cost", "max_time")
-_USUAL = {"actor": (0.0, 1024), "comparator": (0.7, 4096), "judge": (0.0, 1024)}
+_USUAL = dict.fromkeys(("actor", "judge", "student"), (0.0, 1024)) | {"comparator": (0.7, 4096)}
 """Each role's temperature and output cap."""
 
 
@@ -21,6 +22,7 @@ class Roles(Data, frozen=True):
     comparator: Endpoint = Endpoint()
     judge: Endpoint = Endpoint()
     embedding: Endpoint = Endpoint()
+    student: Endpoint = Endpoint()
 
 
 class Settings(Data, frozen=True):
@@ -33,6 +35,7 @@ class Settings(Data, frozen=True):
     seed: int = Field(default=0, ge=0, lt=2**63)
     patience: int | None = Field(default=None, ge=1)
     sample: int | None = Field(default=None, ge=1)
+    val_sample: int | None = Field(default=None, ge=1)
     margin: float = Field(default=0.5, ge=0)
 
     priors: bool = True
@@ -46,7 +49,7 @@ class Settings(Data, frozen=True):
     judge_model: str | None = None
     base_url: str | None = None
     roles: Roles = Roles()
-    concurrency: int = Field(default=8, ge=1, le=1024)
+    concurrency: int | None = Field(default=None, ge=1, le=1024)
     cache: bool = True
 
     max_calls: int | None = Field(default=None, ge=0)
@@ -60,7 +63,16 @@ class Settings(Data, frozen=True):
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     demos: int = Field(default=3, ge=0)
 
-    _specs = field_validator("model", "comparator_model", "judge_model")(check_spec)
+    constrained: bool | None = None
+    student: str | None = None
+    every: int | None = Field(default=None, ge=1)
+    flywheel: training.Flywheel = training.Flywheel()
+    lora: training.LoraShape = training.LoraShape()
+    distill: training.Distill = training.Distill()
+    rl: training.Rl = training.Rl()
+    train: training.Train = training.Train()
+
+    _specs = field_validator("model", "student", "comparator_model", "judge_model")(check_spec)
     _url = field_validator("base_url")(check_url)
 
     @field_validator("metric")
@@ -69,14 +81,35 @@ class Settings(Data, frozen=True):
         return metric_named(name) if name is not None else None
 
     @property
+    def student_model(self) -> str | None:
+        return self.student or self.roles.student.model
+
+    @property
+    def teacher_model(self) -> str | None:
+        """Where there is a student, it is the actor, and the model given as the actor teaches."""
+        return (self.model or self.roles.actor.model) if self.student_model else None
+
+    @property
     def actor_model(self) -> str | None:
-        return self.model or self.roles.actor.model
+        return self.student_model or self.model or self.roles.actor.model
 
     @property
     def limits(self) -> Limits:
         return Limits(
             *(inf if (limit := getattr(self, name)) is None else limit for name in LIMITS)
         )
+
+    def without_student(self) -> "Settings":
+        roles = self.roles.model_copy(update={"student": Endpoint()})
+        return self.model_copy(update={"student": None, "roles": roles})
+
+    def graduated(self) -> "Settings":
+        """With the student, if there is one, as the actor's model and with no teacher."""
+        if not self.student_model:
+            return self
+        roles = self.roles.model_copy(update={"actor": self.roles.student})
+        changes = {"model": self.student_model, "roles": roles}
+        return self.model_copy(update=changes).without_student()
 
     def deployed(self) -> "Settings":
         """Without the comparator, which only a run needs."""
@@ -87,6 +120,7 @@ class Settings(Data, frozen=True):
         """The roles that have a model. If the task is `judged`, some model will be the judge."""
         specs = {"actor": self.model, "comparator": self.comparator_model}
         specs |= {"judge": self.judge_model, "embedding": self.embedding_model}
+        specs |= {"student": self.student}
         found = {}
         for role, spec in specs.items():
             own: Endpoint = getattr(self.roles, role)
@@ -95,13 +129,15 @@ class Settings(Data, frozen=True):
                 raise InputError(f"only the comparator can be manual. Give the {role} a model.")
             if own.model and (role != "embedding" or own.kind == "openai"):
                 found[role] = own
-        others = [e for role in ("comparator", "actor") if (e := found.get(role)) and e.name]
+        judges = ("comparator", "actor", "student")
+        others = [e for role in judges if (e := found.get(role)) and e.name]
         if not judged:
             found.pop("judge", None)
         elif "judge" not in found and others:
             changes = self.roles.judge.model_dump(exclude_defaults=True)
             found["judge"] = others[0].model_copy(update={"temperature": None, **changes})
-        return {role: self._filled(role, own, default_url) for role, own in found.items()}
+        names = {"actor": "teacher", "student": "actor"} if "student" in found else {}
+        return {names.get(r, r): self._filled(r, own, default_url) for r, own in found.items()}
 
     def _filled(self, role: str, own: Endpoint, default_url: str | None) -> Endpoint:
         priced = own.input_price is not None and (

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from avatar_engine.core.policy import Move
 from avatar_engine.core.record import RunRecord
+from avatar_engine.core.trajectory import GOOD
 from avatar_engine.store.connection import reading
 
-_GOOD = 0.8
 _MOST = 5000
 
 # Other runs count only if they ended before this one began, so a resumed epoch sees the same rows.
@@ -47,7 +47,7 @@ class Recalled:
 
 def best_training_rows(path: Path, run: RunRecord, epoch: int) -> list[Recalled]:
     """From actors of this run's kind: the best-scored first, then those with the fewest calls."""
-    given: dict[str, object] = {"good": _GOOD, "most": _MOST, "actor": run.actor, "epoch": epoch}
+    given: dict[str, object] = {"good": GOOD, "most": _MOST, "actor": run.actor, "epoch": epoch}
     given |= {"run": run.id, "task": run.task.name, "started": run.started_at.replace(tzinfo=None)}
     given |= {"source": run.task.source}
     with reading(path) as db:

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.trajectory import UNRANKED, Trajectory
+from avatar_engine.core.trajectory import UNRANKED, Pattern, Trajectory
 from avatar_engine.store.connection import writing
 
 
@@ -38,6 +39,7 @@ class Recorder:
             val_score=val_score,
             playbook=[rule.text for rule in policy.playbook],
             policy=policy.model_dump_json(exclude_none=True),
+            adapter=policy.adapter.id if policy.adapter else None,
         )
 
     def comparison(self, comparison: Comparison) -> None:
@@ -66,12 +68,22 @@ class Recorder:
         )
 
     def trajectory(
-        self, policy_id: str, epoch: int, split: str, example: Example, trajectory: Trajectory
+        self,
+        policy_id: str,
+        epoch: int,
+        split: str,
+        example: Example,
+        trajectory: Trajectory,
+        operation: str | None = None,
+        parent: int | None = None,
     ) -> None:
-        """A policy's scored trajectory for an example is stored once, however often it is used."""
-        if (key := (policy_id, split, example.id)) in self._scored:
+        """A policy's own scored trajectory for an example is stored once, however often it is used.
+
+        One that training made has an `operation`, and perhaps a stored `parent`.
+        """
+        if (key := (policy_id, split, example.id)) in self._scored and not operation:
             return
-        if trajectory.score is not None:
+        if trajectory.score is not None and not operation:
             self._scored.add(key)
         number = len(self._rows["_trajectories"]) + 1  # `commit` moves it past the stored ones
         rank = min(trajectory.ranks, default=UNRANKED)
@@ -98,6 +110,10 @@ class Recorder:
             model_calls=trajectory.usage.calls,
             tokens=trajectory.usage.tokens,
             cost=trajectory.usage.cost,
+            parent_id=parent,
+            operation=operation,
+            pattern=trajectory.pattern,
+            output_tokens=trajectory.output_tokens,
         )
         for position, step in enumerate(trajectory.steps, 1):
             self._add(
@@ -114,18 +130,43 @@ class Recorder:
                 seconds=step.seconds,
                 error=step.error,
                 raw=step.raw,
+                pattern=step.pattern,
             )
 
-    def rewind(self, epoch: int) -> None:
-        """Before resuming: forget the verdicts of later epochs, which will be reached again."""
+    def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
+        """Say where stored trajectories first went wrong: each one's id, step and pattern."""
+        if not flaws:
+            return
+        names = ("id", "step", "pattern")
         with writing(self._path) as db:
+            db.register("flaws", pa.table(dict(zip(names, zip(*flaws, strict=True), strict=True))))
+            db.execute(
+                "UPDATE _steps s SET pattern = if(s.step = f.step, f.pattern, NULL) FROM flaws f "
+                "WHERE trajectory_id = id AND s.error IS NULL "
+                "AND (s.step = f.step OR s.pattern <> 'redundant_call')"
+            )
+            db.execute(
+                "UPDATE _trajectories SET pattern = f.pattern FROM flaws f WHERE trajectory_id = id"
+            )
+            db.commit()
+
+    def rewind(self, epoch: int, undone: Sequence[str] = ()) -> None:
+        """Before resuming: forget the verdicts that will be reached again. Those are of later
+        epochs, and the `undone` comparisons."""
+        with writing(self._path) as db:
+            chosen = "FROM _comparisons WHERE run_id = $1 AND list_contains($2, comparison_id)"
+            for statement in (
+                f"DELETE FROM _policies WHERE run_id = $1 AND policy_id IN (SELECT policy_id {chosen})",
+                f"DELETE {chosen}",
+            ):
+                db.execute(statement, [self._run_id, list(undone)])
             for table in ("_policies", "_comparisons"):
                 db.execute(
                     f"DELETE FROM {table} WHERE run_id = ? AND epoch > ?", [self._run_id, epoch]
                 )
             stored = db.execute(
                 "SELECT policy_id, split, example_id FROM _trajectories "
-                "WHERE run_id = ? AND score IS NOT NULL",
+                "WHERE run_id = ? AND score IS NOT NULL AND operation IS NULL",
                 [self._run_id],
             )
             self._scored = set(stored.fetchall())

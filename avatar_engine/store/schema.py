@@ -68,6 +68,17 @@ MIGRATIONS = [
     CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
     CREATE OR REPLACE VIEW steps AS SELECT * FROM _steps;
     """,
+    """
+    ALTER TABLE _trajectories ADD parent_id BIGINT;
+    ALTER TABLE _trajectories ADD operation VARCHAR;
+    ALTER TABLE _trajectories ADD pattern VARCHAR;
+    ALTER TABLE _trajectories ADD output_tokens BIGINT DEFAULT 0;
+    ALTER TABLE _steps ADD pattern VARCHAR;
+    ALTER TABLE _policies ADD adapter VARCHAR;
+    CREATE OR REPLACE VIEW policies AS SELECT * FROM _policies;
+    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
+    CREATE OR REPLACE VIEW steps AS SELECT * FROM _steps;
+    """,
 ]
 
 

@@ -14,13 +14,18 @@ from avatar_engine.tools.tool import Result
 _MOST_SHOWN = 20
 _NEIGHBOURS_SHOWN = 5
 _CHARACTERS = 3000
+_BRIEFLY_SHOWN = 2
+_NAME = 80
 
 
 class Browser:
-    """The docstrings of the three tools are what the model reads."""
+    """The docstrings of the three tools are what the model reads.
 
-    def __init__(self, kb: KnowledgeBase) -> None:
-        self.kb, self._nodes, self._tools = kb, kb.nodes, RetrievalTools(kb)
+    If `brief`, results give only a few names: enough for a model that uses them by their labels.
+    """
+
+    def __init__(self, kb: KnowledgeBase, brief: bool = False) -> None:
+        self.kb, self._nodes, self._tools, self._brief = kb, kb.nodes, RetrievalTools(kb), brief
 
     def search(self, query: str, k: int = 5) -> Result:
         """Find the k entries of the knowledge base that best match a text."""
@@ -34,6 +39,9 @@ class Browser:
     def lookup(self, node: str) -> Result:
         """Read one entry, by its id or name, with its relations to others."""
         found = self._need(node)[0]
+        if self._brief:
+            relations = ", ".join(self._tools.get_relation_dict(found))
+            return Result(shorten(f"{self._label(found)}: {relations}", _NAME), ids=(found,))
         lines = [self._line(found, _CHARACTERS)]
         for relation, others in self._tools.get_relation_dict(found).items():
             names = [self._label(other) for other in others[:_NEIGHBOURS_SHOWN]]
@@ -73,8 +81,12 @@ class Browser:
         raise InputError(f"no entry has the id or name {name!r}. Use search to find it.")
 
     def _listing(self, ids: Sequence[str]) -> Result:
-        shown = ids[:_MOST_SHOWN]
-        lines = [self._line(node, _CHARACTERS // len(shown)) for node in shown]
+        if self._brief:
+            shown = ids[:_BRIEFLY_SHOWN]
+            lines = [shorten(self._label(node), _NAME) for node in shown]
+        else:
+            shown = ids[:_MOST_SHOWN]
+            lines = [self._line(node, _CHARACTERS // len(shown)) for node in shown]
         if more := len(ids) - len(shown):
             lines.append(f"and {more} more")
         return Result("\n".join(lines) or "Nothing found.", ids=tuple(ids))

@@ -8,12 +8,11 @@ from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.metrics import top
-from avatar_engine.core.signals import WHOLE, Hop
+from avatar_engine.core.signals import WHOLE
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.vectors import Vectors
 from avatar_engine.models.embedding import unit
 
-_INVERSE = "inverse "
 _DEBUG_CHARACTERS = 1024
 
 
@@ -82,7 +81,7 @@ class RetrievalTools:
         graph = self._kb.graph
         related: dict[str, list[str]] = {}
         for label, other in zip(*graph.around(self._nodes.position(node)), strict=True):
-            related.setdefault(_name(graph.hops[label]), []).append(self._nodes.ids[other])
+            related.setdefault(graph.hops[label].name, []).append(self._nodes.ids[other])
         return related
 
     def get_relation_info(self, node: str) -> str:
@@ -105,9 +104,9 @@ class RetrievalTools:
         graph = self._kb.graph
         reached = np.unique(self._positions(nodes))
         for relation in relations:
-            labels = [n for n, hop in enumerate(graph.hops) if _name(hop) == relation]
+            labels = [n for n, hop in enumerate(graph.hops) if hop.name == relation]
             if not labels:
-                hint = suggest(relation, map(_name, graph.hops))
+                hint = suggest(relation, (hop.name for hop in graph.hops))
                 raise InputError(f"there is no relation {relation!r}.{hint}")
             ends = [graph.follow(graph.sets(reached), label).indices for label in labels]
             reached = np.unique(np.concatenate(ends))
@@ -161,7 +160,3 @@ class RetrievalTools:
         for row, node in zip(*np.nonzero(scores), strict=True):
             scores[row, node] = f" {text.key(values[node])} " in padded[row]
         return scores
-
-
-def _name(hop: Hop) -> str:
-    return _INVERSE + hop.relation if hop.inverse else hop.relation

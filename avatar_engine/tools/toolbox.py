@@ -48,13 +48,17 @@ def check_names(names: Iterable[str], has_kb: bool) -> None:
 
 
 def for_agent(
-    chosen: Sequence[str | Function], kb: KnowledgeBase | None, roster: Roster, reranker: str | None
+    chosen: Sequence[str | Function],
+    kb: KnowledgeBase | None,
+    roster: Roster,
+    reranker: str | None,
+    brief: bool = False,
 ) -> list[Tool]:
     known: dict[str, Function] = {"python": sandbox.python}
     models = by_model.ModelTools(kb, roster, reranker)
     known |= {name: getattr(models, name) for name in (*by_model.NAMES, "rerank")}
     if kb is not None:
-        known |= _locked(Browser(kb), PRIMITIVES)
+        known |= _locked(Browser(kb, brief), PRIMITIVES)
         known |= _locked(RetrievalTools(kb), (*_RETRIEVAL, *_WITH_VECTORS))
     check_names((name for name in chosen if isinstance(name, str)), kb is not None)
     return [Tool(known[c]) if isinstance(c, str) else Tool(c, own=True) for c in chosen]

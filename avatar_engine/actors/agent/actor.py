@@ -4,12 +4,14 @@ import json
 import re
 import time
 import zlib
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import takewhile
 from typing import Any
 
 from avatar_engine.actors.agent.episode import Episode
+from avatar_engine.actors.agent.moves import Moves
 from avatar_engine.actors.agent.prompt import Prompter
 from avatar_engine.core import workers
 from avatar_engine.core.answers import final_answer
@@ -20,12 +22,13 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import RANKED, UNRANKED, Status, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Reply, TruncatedError
-from avatar_engine.models.model import metered
+from avatar_engine.models.model import Model, metered
 from avatar_engine.models.roster import Roster
 from avatar_engine.runs.settings import Settings
 from avatar_engine.tools.browsing import Browser
 from avatar_engine.tools.tool import Result, Tool
 
+_BATCH, _SHORT_BATCH = 32, 128
 _prompter = lru_cache(maxsize=8)(Prompter)
 
 
@@ -41,7 +44,12 @@ class Agent:
     ) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self._roster, self._settings = roster, settings
-        self._browser = Browser(retrieves) if retrieves else None
+        self.browser = Browser(retrieves) if retrieves else None
+        self.moves = Moves(self.browser, self.built_in) if self.browser else None
+
+    @property
+    def built_in(self) -> set[str]:
+        return {name for name, tool in self.tools.items() if not tool.own}
 
     def __call__(
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
@@ -61,45 +69,79 @@ class Agent:
                 max_steps=settings.max_steps,
                 room=settings.max_observation,
                 sample=zlib.crc32(f"{settings.seed} {example.id}".encode()) if example.id else None,
+                adapter=policy.adapter,
+                moves=self.moves if settings.constrained and self.tools else None,
             )
             for example in examples
         ]
 
     def play(
-        self, episodes: Sequence[Episode], examples: Sequence[Example], k: int = RANKED
+        self,
+        episodes: Sequence[Episode],
+        examples: Sequence[Example],
+        k: int = RANKED,
+        model: Model | None = None,
     ) -> Generator[Trajectory, None, None]:
-        jobs = list(zip(episodes, examples, strict=True))
-        return workers.each(lambda job: self._one(*job, k), jobs, self._roster.concurrency)
+        """Take each episode to its end, from wherever it stands, with the actor or with `model`."""
 
-    def _one(self, episode: Episode, example: Example, k: int) -> Trajectory:
-        started = time.perf_counter()
-        with metered() as meter:
+        def one(job: tuple[Episode, Example]) -> Trajectory:
+            episode, example = job
             while episode.status is None:
-                try:
-                    reply, key = self._fitting(episode)
-                    episode.advance(reply, partial(self._run, episode, [], key))
-                except ContextError as error:
-                    dropped = isinstance(error, TruncatedError)
-                    episode.end("truncated" if dropped else "context_error", str(error))
-                except OutageError as error:
-                    status: Status = "refused" if isinstance(error, RefusedError) else "outage"
-                    episode.end(status, str(error))
+                self.turn(episode, model or self._roster.actor(episode.adapter))
+            return self._trajectory(episode, example, k)
+
+        jobs = list(zip(episodes, examples, strict=True))
+        live = any(episode.status is None for episode in episodes)
+        return workers.each(one, jobs, self.at_once(model or self._roster["actor"]) if live else 1)
+
+    def at_once(self, model: Model) -> int:
+        """A model in this process gains from large batches, the more so if it writes little."""
+        if self._settings.concurrency or model.endpoint.remote:
+            return self._roster.concurrency
+        return _SHORT_BATCH if self._settings.constrained else _BATCH
+
+    def turn(self, episode: Episode, model: Model) -> Reply | None:
+        """One reply and its calls. If the model gives none, the episode ends."""
+        started, reply = time.perf_counter(), None
+        with metered() as meter:
+            try:
+                reply, key = self._fitting(episode, model)
+                episode.advance(reply, partial(self._run, episode, [], key))
+            except ContextError as error:
+                dropped = isinstance(error, TruncatedError)
+                episode.end("truncated" if dropped else "context_error", str(error))
+            except OutageError as error:
+                status: Status = "refused" if isinstance(error, RefusedError) else "outage"
+                episode.end(status, str(error))
+        episode.usage = episode.usage.plus(meter.usage)
+        episode.seconds += time.perf_counter() - started
+        return reply
+
+    def enact(self, episode: Episode, replies: Iterable[Reply]) -> None:
+        """Take these replies as if the model had written them. Their calls are really made."""
+        for reply in takewhile(lambda _: episode.status is None, replies):
+            key = digest([episode.query, *(repr((s.tool, s.arguments)) for s in episode.steps)])
+            episode.advance(reply, partial(self._run, episode, [], key))
+
+    def _trajectory(self, episode: Episode, example: Example, k: int) -> Trajectory:
+        assert episode.status is not None
         done = Trajectory(
             query=example.prompt,
             ids=(),
             answer=final_answer(episode.reply or ""),
             steps=episode.steps,
             status=episode.status,
-            seconds=time.perf_counter() - started,
+            seconds=episode.seconds,
             reply=episode.reply,
             error=episode.error,
-            usage=meter.usage,
+            usage=episode.usage,
+            output_tokens=episode.output_tokens,
         )
-        return _ranked(self._browser, done, episode, example, k) if self._browser else done
+        return _ranked(self.browser, done, episode, example, k) if self.browser else done
 
-    def _fitting(self, episode: Episode) -> tuple[Reply, str]:
+    def _fitting(self, episode: Episode, model: Model) -> tuple[Reply, str]:
         """The next reply and its key. How far the prompt had to shrink is replayed too."""
-        model, replay = self._roster["actor"], self._roster.replay
+        replay = self._roster.replay
         first = key = model.key(request := episode.request())
         known, cuts = replay.get(f"cuts {first}") or 0, 0
         while True:
@@ -140,6 +182,10 @@ def _ranked(
     browser: Browser, done: Trajectory, episode: Episode, example: Example, k: int
 ) -> Trajectory:
     def named(part: str) -> Sequence[str]:
+        first, *others = (episode.sets.get(label.strip(), ()) for label in part.split("&"))
+        if first and others:
+            shared = set(first).intersection(*others)
+            return [node for node in first if node in shared]
         return episode.sets.get(part.strip(" \"'`*[].")) or browser.resolve(part.strip())
 
     def loosely(part: str) -> list[str]:

@@ -3,12 +3,14 @@
 import json
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from avatar_engine.core.errors import suggest
+from avatar_engine.core.policy import Adapter
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Status, Step
+from avatar_engine.core.usage import Usage
 from avatar_engine.models.chat import Call, Message, Reply, Request
 from avatar_engine.tools.tool import Result
 
@@ -36,7 +38,8 @@ class Episode:
     """`systems` are system prompts to fall back on, shortest last, if the window is too small.
 
     `room` is the most characters of one observation or passage. `sets` holds the nodes that each
-    result found, by its label.
+    result found, by its label. `moves` gives the replies that are valid next. A `nudge` is put to
+    the model once, and then reads as its own thought; under `moves` it only bars an answer.
     """
 
     systems: list[str]
@@ -46,15 +49,30 @@ class Episode:
     room: int
     passages: Sequence[str] = ()
     sample: int | None = None
+    adapter: Adapter | None = None
+    moves: Callable[["Episode"], tuple[str, ...]] | None = None
+    nudge: str = ""
     turns: list[Turn] = field(default_factory=list)
     sets: dict[str, tuple[str, ...]] = field(default_factory=dict)
     status: Status | None = None
     error: str | None = None
     reply: str | None = None
+    usage: Usage = field(default=Usage())
+    output_tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def last_chance(self) -> bool:
+        return len(self.turns) >= self.max_steps
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return tuple(step for turn in self.turns for step in turn.steps)
+
+    def fork(self, sample: int) -> "Episode":
+        return replace(
+            self, systems=[*self.systems], turns=[*self.turns], sets={**self.sets}, sample=sample
+        )
 
     def request(self) -> Request:
         messages: list[Message] = []
@@ -65,13 +83,18 @@ class Episode:
         messages.append({"role": "user", "content": "\n\n".join([*passages, question])})
         for number, turn in enumerate(self.turns):
             messages += self._messages(number, turn)
-        if len(self.turns) >= self.max_steps:
-            messages[-1] = {**messages[-1], "content": messages[-1]["content"] + _LAST_CHANCE}
-        return Request(messages, self.tools, sample=self.sample)
+        added = f"\n\nGo on from this thought: {self.nudge}" * bool(self.nudge and not self.moves)
+        added += _LAST_CHANCE * self.last_chance
+        messages[-1] = {**messages[-1], "content": messages[-1]["content"] + added}
+        choices = self.moves(self) if self.moves else ()
+        return Request(messages, self.tools, sample=self.sample, choices=choices)
 
     def advance(self, reply: Reply, run: Run) -> None:
-        thought = "\n".join(filter(None, [reply.reasoning, reply.text]))
-        spent, over = reply.usage.tokens, len(self.turns) >= self.max_steps
+        if self.nudge and not self.moves and (reply.calls or reply.text):
+            reply = replace(reply, text=f"{self.nudge}\n{reply.text}".strip())
+        thought, self.nudge = "\n".join(filter(None, [reply.reasoning, reply.text])), ""
+        spent, over = reply.usage.tokens, self.last_chance
+        self.output_tokens += reply.output_tokens or 0
         if reply.text and not reply.calls:
             self.status, self.reply = "ok", reply.text
             self.error = "the output cap cut the reply short" if reply.cut else None

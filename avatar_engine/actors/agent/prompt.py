@@ -19,7 +19,7 @@ def same_query(query: str) -> str:
     return " ".join(text.words(query)) or query
 
 
-def first_policy(task: Task, kind: str) -> Policy:
+def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Policy:
     """The task's own words, and the form of answer that its metric needs."""
     kb = task.kb
     types = kb.nodes.type_names if kb else []
@@ -33,6 +33,7 @@ def first_policy(task: Task, kind: str) -> Policy:
         "first",
         task=task,
         kind=kind,
+        constrained=constrained,
         tools=kind == "agent" and task.agent_tools,
         types=types if len(types) <= _MOST_NAMED else [],
         relations=relations if len(relations) <= _MOST_NAMED else [],

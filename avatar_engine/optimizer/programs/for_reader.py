@@ -1,5 +1,6 @@
-"""The retrieval half of a reader's policy, optimized without calling the reader."""
+"""Optimizing a program with no model: the retrieval half of a reader, or a student's guide."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -40,15 +41,8 @@ class RetrievalComparator:
         if epoch.number > 1:
             return
         gate = self._gate(epoch.policy)
-        before, comparator = gate.score, EvidenceComparator(self._actor, self._task, self._settings)
-        rng, train = np.random.default_rng(self._settings.seed), self._task.train
-        for number in range(1, _MOST_EPOCHS + 1):
-            self._budget.pause(0)
-            examples = [train[n] for n in rng.permutation(len(train))[:_MOST_QUERIES]]
-            cases = list(zip(examples, self._run(gate.incumbent, examples), strict=True))
-            inner = Epoch(number, cases, Memory([gate.incumbent]), rng)
-            if not inner.negatives or not any(gate(p.policy).accepted for p in comparator(inner)):
-                break
+        before = gate.score
+        self._search(gate, math.inf)
         if (best := gate.incumbent) is not epoch.policy:
             scores = f"{100 * before:.1f} → {100 * gate.score:.1f}"
             said = f"Validation {self._task.metric_name} of the supporting passages: {scores}."
@@ -60,9 +54,27 @@ class RetrievalComparator:
                 notes=(said,),
             )
 
+    def best(self, seconds: float) -> Policy:
+        """The optimized program. After its first epoch, none is started once `seconds` are up."""
+        gate = self._gate(self.start()[1])
+        self._search(gate, self._budget.seconds + seconds)
+        return gate.incumbent
+
+    def _search(self, gate: Gate, deadline: float) -> None:
+        comparator = EvidenceComparator(self._actor, self._task, self._settings)
+        rng, train = np.random.default_rng(self._settings.seed), self._task.train
+        for number in range(1, _MOST_EPOCHS + 1):
+            self._budget.pause(0)
+            examples = [train[n] for n in rng.permutation(len(train))[:_MOST_QUERIES]]
+            cases = list(zip(examples, self._run(gate.incumbent, examples), strict=True))
+            inner = Epoch(number, cases, Memory([gate.incumbent]), rng)
+            improved = inner.negatives and any(gate(p.policy).accepted for p in comparator(inner))
+            if not improved or self._budget.seconds > deadline:
+                break
+
     def _gate(self, policy: Policy) -> Gate:
         val, margin = self._task.val, self._settings.margin
         return Gate(self._run, self._task.values, val, policy, self._run(policy, val), margin)
 
     def _run(self, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:
-        return rollout(self._actor, policy, self._task, examples, "Retrieving passages")
+        return rollout(self._actor, policy, self._task, examples, "Optimizing retrieval")

@@ -1,0 +1,131 @@
+"""Settings for a run that trains a student, and wiring its training into the loop."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from avatar_engine.core.errors import InputError, missing_extra
+from avatar_engine.core.record import Job
+from avatar_engine.models import adapters
+from avatar_engine.optimizer.epoch import Trainer
+from avatar_engine.runs.settings import Settings
+from avatar_engine.task.task import Task
+from avatar_engine.tools.toolbox import PRIMITIVES
+from avatar_engine.train import rewards
+
+if TYPE_CHECKING:
+    from avatar_engine.train.workshop import Workshop
+
+_CYCLES = 3
+_CONSTRAINED_STEPS = 6
+_VAL_PER_SECOND = 0.2
+_LEAST_VAL = 50
+_VLLM_SHARE = 0.4
+_NEEDS_STUDENT = "such as --student hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def begin() -> None:
+    """Before any work: is training installed, and is this process only there to help?"""
+    try:
+        for name in ("torch", "transformers", "accelerate", "peft"):
+            import_module(name)
+    except ImportError as error:
+        raise missing_extra("training", "train", error) from None
+    from avatar_engine.train.crew import help_if_launched
+
+    help_if_launched()
+
+
+def with_reward(settings: Settings, reward: rewards.Reward | str | None) -> Settings:
+    spec = rewards.IN_PYTHON if callable(reward) else str(reward or settings.rl.reward or "")
+    spec = rewards.located(spec) if spec not in ("", rewards.IN_PYTHON) else spec
+    return settings.model_copy(
+        update={"rl": settings.rl.model_copy(update={"reward": spec or None})}
+    )
+
+
+def own_reward(
+    settings: Settings, job: Job, given: rewards.Reward | str | None
+) -> rewards.Reward | None:
+    if callable(given):
+        return given
+    used = settings.rl.reward and job in ("evolve", "rl")
+    return rewards.load(settings.rl.reward or "") if used else None
+
+
+def for_student(task: Task, settings: Settings, job: Job) -> Settings:
+    """Fill in whatever the user left to the engine. The run saves the result."""
+    spec = settings.student_model
+    if spec is None:
+        raise InputError(f"name the model to train, {_NEEDS_STUDENT}.")
+    if spec.partition(":")[0] not in ("hf", "vllm"):
+        raise InputError(f"a student's weights must be at hand. Give one {_NEEDS_STUDENT}.")
+    if settings.actor == "program":
+        raise InputError("a student is an agent. Remove --actor program.")
+    for tracker in settings.train.log_with:
+        if find_spec(tracker) is None:
+            raise InputError(f"logging to {tracker} needs its package. Run: pip install {tracker}")
+    browses = (
+        bool(task.kb) and not task.on_answers and all(t in PRIMITIVES for t in task.agent_tools)
+    )
+    if settings.constrained and not browses:
+        raise InputError("constrained is for retrieval with the tools search, lookup and follow.")
+    constrained = settings.constrained
+    constrained = browses and not settings.teacher_model if constrained is None else constrained
+    own = settings.roles.student
+    changes: dict[str, Any] = {}
+    if own.tool_protocol == "auto":
+        changes["tool_protocol"] = "compact"
+    elif constrained and own.tool_protocol != "compact":
+        raise InputError('a constrained student needs tool_protocol = "compact". Remove either.')
+    if spec.startswith("vllm:") or _takes_vllm(settings):
+        spec = f"vllm:{spec.partition(':')[2]}"
+        options = {
+            **adapters.vllm_options(settings.lora.rank),
+            "gpu_memory_utilization": _VLLM_SHARE,
+        }
+        changes["extra"] = options | own.extra
+    every = settings.every or (1 if constrained else 2)
+    usual: dict[str, Any] = {
+        "actor": "agent",
+        "student": spec,
+        "roles": settings.roles.model_copy(update={"student": own.model_copy(update=changes)}),
+        "constrained": constrained,
+        "every": every,
+        "patience": settings.patience or every,
+        "epochs": (_CYCLES - constrained) * every,
+        "max_steps": _CONSTRAINED_STEPS if constrained else settings.max_steps,
+    }
+    usual |= {
+        key: getattr(settings, key) for key in settings.model_fields_set & {"epochs", "max_steps"}
+    }
+    usual["epochs"] *= job == "evolve"
+    if settings.max_time and not settings.val_sample:
+        usual["val_sample"] = max(_LEAST_VAL, math.ceil(_VAL_PER_SECOND * settings.max_time))
+    return settings.model_copy(update=usual)
+
+
+def _takes_vllm(settings: Settings) -> bool:
+    if settings.train.vllm is not None:
+        return settings.train.vllm
+    own = settings.roles.student
+    free = own.device is None and not own.extra and find_spec("vllm") is not None
+    return free and bool(import_module("torch").cuda.is_available())
+
+
+@contextmanager
+def training(shop: "Workshop", reward: rewards.Reward | None) -> Iterator[Trainer]:
+    from avatar_engine.train import crew, cycle, student
+
+    settings, record, folder = shop.settings.train, shop.journal.record, shop.folder
+    endpoint = shop.roster.endpoints["actor"]
+    options = {"log_with": list(settings.log_with) or None, "project_dir": folder.training}
+    with crew.assembled(settings.processes, endpoint.device, **options) as team:
+        wandb = {"name": record.id, "id": record.id, "resume": "allow", "dir": str(folder.path)}
+        team.accelerator.init_trackers("avatar", init_kwargs={"wandb": wandb})
+        yield cycle.Cycle(shop, record.job, team, reward)
+    if settings.merge and (adapter := shop.journal.policy.adapter):
+        student.merge(adapter.base, folder.adapters / adapter.id, folder.merged)

@@ -1,0 +1,167 @@
+"""Training a student: the whole cycle, or one stage of it from an earlier run."""
+
+import shutil
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from avatar_engine.actors.agent.actor import Agent
+from avatar_engine.api import students
+from avatar_engine.api.assembly import actor_for, roster_for, settled
+from avatar_engine.api.options import layered, reused_whole
+from avatar_engine.api.runs import Origin, Run, start
+from avatar_engine.api.tasks import as_task, task_of
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.record import Job
+from avatar_engine.models.budget import Budget
+from avatar_engine.models.chat import Request
+from avatar_engine.models.model import as_text
+from avatar_engine.runs.folder import RunFolder, check_unused
+from avatar_engine.runs.settings import Settings
+from avatar_engine.store.experience import Stored
+from avatar_engine.task.task import Task
+from avatar_engine.train import corpus
+from avatar_engine.train.flywheel.pool import Pool
+from avatar_engine.train.rewards import Reward
+
+Place = str | Path | None
+
+
+def evolve(
+    task: Task | str | Path,
+    *,
+    out: Place = None,
+    store: Place = None,
+    config: Place = None,
+    reward: Reward | str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Train the model `student` on a task: epochs, with distillation and RL at intervals.
+
+    The run's actor is the student with its adapter. `model`, if given, is the teacher. `reward`
+    replaces RL's own: a function of an example and a trajectory, or "FILE.py:NAME".
+    """
+    started, chosen = time.monotonic(), layered(config, settings)
+
+    def prepared() -> tuple[Task, Settings]:
+        return _prepared(as_task(task, chosen.metric), chosen, "evolve", reward)
+
+    return start("evolve", task, prepared, out, store, progress, started, reward=reward)
+
+
+def distill(
+    run: str | PathLike[str],
+    *,
+    task: Task | str | Path | None = None,
+    out: Place = None,
+    store: Place = None,
+    config: Place = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Refine what the store holds and fine-tune a student on it, as a new run.
+
+    From a program's run it learns the program's routes. From an agent's run it learns that
+    agent's successes, with its model as the teacher. From a student's run it trains on.
+    """
+    return _stage("distill", run, task, out, store, config, None, progress, settings)
+
+
+def rl(
+    run: str | PathLike[str],
+    *,
+    task: Task | str | Path | None = None,
+    out: Place = None,
+    store: Place = None,
+    config: Place = None,
+    reward: Reward | str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Go on training a run's student by curriculum RL, as a new run."""
+    return _stage("rl", run, task, out, store, config, reward, progress, settings)
+
+
+def _stage(
+    job: Job,
+    run: str | PathLike[str],
+    task: Task | str | Path | None,
+    out: Place,
+    store: Place,
+    config: Place,
+    reward: Reward | str | None,
+    progress: bool,
+    settings: Mapping[str, Any],
+) -> Run:
+    started, folder = time.monotonic(), RunFolder(Path(run))
+    record, policy = folder.record(), folder.policy()
+    chosen = layered(config, settings, reused_whole(record))
+    if job == "rl" and chosen.student_model is None:
+        raise InputError(
+            f"{folder.path} has no student to train. Name a run that `avatar distill` or "
+            "`avatar evolve` wrote, or give --student."
+        )
+    if policy.adapter and (chosen.student_model or "").partition(":")[2] != policy.adapter.base:
+        raise InputError(
+            f"{folder.path} has an adapter for {policy.adapter.base}. For another student, start "
+            "from the run or the task that this one came from."
+        )
+
+    def prepared() -> tuple[Task, Settings]:
+        loaded = task_of(record, task, chosen.metric)
+        if record.actor == "agent" or not chosen.teacher_model:
+            loaded = settled(loaded, record.task.on_answers)
+        return _prepared(loaded, chosen, job, reward)
+
+    def inherit(new: RunFolder) -> None:
+        if policy.adapter:
+            shutil.copytree(folder.adapters / policy.adapter.id, new.adapters / policy.adapter.id)
+        if guide := policy if record.actor == "program" else folder.guide():
+            new.save_guide(guide)
+
+    first = policy.but(worked=(), shots=0) if record.actor == "agent" else None
+    origin = Origin(record, first, inherit)
+    source = task or record.task.source or ""
+    store = store or record.store
+    return start(job, source, prepared, out, store, progress, started, origin, reward)
+
+
+def _prepared(
+    task: Task, settings: Settings, job: Job, reward: Reward | str | None
+) -> tuple[Task, Settings]:
+    students.begin()
+    task = settled(task, True)
+    return task, students.for_student(task, students.with_reward(settings, reward), job)
+
+
+def export(run: Path, folder: Path, task: Task | str | None, store: Path | None) -> dict[str, int]:
+    """Write an agent's best training trajectories, in the form in which its model is called."""
+    check_unused(folder, "--export")
+    saved = RunFolder(run)
+    record, policy = saved.record(), saved.policy()
+    if record.actor != "agent":
+        raise InputError(
+            f"{run} has no agent's trajectories. Export the run that distilling it gives."
+        )
+    settings = layered(None, {}, record.settings).graduated()
+    loaded = settled(task_of(record, task, settings.metric), record.task.on_answers)
+    with closing(roster_for(settings, Budget(), saved_url=record.base_url)) as roster:
+        agent = actor_for(
+            "agent", loaded.kb, loaded.agent_tools, settings, roster, record.task.on_answers
+        )
+        endpoint = roster.endpoints["actor"]
+    assert isinstance(agent, Agent)
+
+    def written(example: Example, row: Stored) -> Request:
+        request = corpus.conversation(agent.episodes(policy, [example])[0], row)
+        return request if endpoint.native else as_text(request, endpoint)
+
+    pool = Pool(Path(store or record.store), record, loaded, bool(settings.constrained))
+    if not any(map(pool.lesson, pool.examples)):
+        raise InputError(f"the store has no successful training trajectory of {run} to export.")
+    return corpus.export(pool, written, folder)

@@ -1,0 +1,133 @@
+"""Writing many replies at once over a cache of prefixes, which lasts from one turn to the next."""
+
+import time
+from collections.abc import Sequence, Set
+from typing import Any
+
+import numpy as np
+import torch
+
+from avatar_engine.models import tree
+from avatar_engine.models.local import ENTROPY_PLACES, ENTROPY_TOKENS, Job, Written, entropy
+from avatar_engine.models.template import following
+
+_CPU_CACHE_BYTES = 1.5e9
+_STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
+_ADMITTING = 0.7  # the rest of the cache is left for what the admitted ones write
+
+
+class _Reply:
+    """Tokens that the options leave no choice about are taken without asking the model."""
+
+    def __init__(self, job: Job, ends: Set[int]) -> None:
+        self.job, self.slots, self._ends = job, list[int](), ends
+        self.tokens, self.logprobs, self.entropy = list[int](), list[float](), 0.0
+        seed = job.request.sample
+        self.rng = np.random.default_rng(None if seed is None else [seed, *job.prompt[-64:]])
+        self._take_forced()
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.tokens) and self.tokens[-1] in self._ends
+
+    @property
+    def done(self) -> bool:
+        return self.ended or len(self.tokens) >= self.job.cap
+
+    @property
+    def unread(self) -> list[int]:
+        return [*self.job.prompt, *self.tokens][len(self.slots) :]
+
+    def choose(self, logits: Any) -> None:
+        scores, logprob = logits[self.allowed] if self.allowed else logits, 0.0
+        if temperature := self.job.request.temperature:
+            logprobs = (scores.float() / temperature).log_softmax(-1)
+            total = logprobs.exp().cumsum(-1)
+            pick = int(torch.searchsorted(total, total[-1] * (1 - self.rng.random())))
+            logprob = float(logprobs[pick])
+            if len(self.tokens) < ENTROPY_PLACES:
+                likeliest = logprobs.topk(min(ENTROPY_TOKENS, len(logprobs))).values.tolist()
+                self.entropy += entropy(likeliest, len(logits))
+        else:
+            pick = int(scores.argmax())
+        self.tokens.append(self.allowed[pick] if self.allowed else pick)
+        self.logprobs.append(logprob)
+        self._take_forced()
+
+    def written(self) -> Written:
+        known = (self.logprobs, self.entropy) if self.job.request.temperature else (None, None)
+        return Written(self.tokens, not self.ended, *known)
+
+    def _take_forced(self) -> None:
+        while len(allowed := following(self.job.options, self.tokens)) == 1:
+            self.tokens.append(allowed[0])
+            self.logprobs.append(0.0)
+        self.allowed = allowed
+
+
+class Decoder:
+    """When the cache is full it is emptied, and replies under way read their prompts again."""
+
+    def __init__(self, model: Any, ends: Set[int]) -> None:
+        self._ends, self._size = ends, _cache_tokens(model)
+        self._step_tokens = _STEP_TOKENS.get(model.device.type, _STEP_TOKENS["cpu"])
+        self._tree, self._cache = tree.Tree(), tree.Cache(self._size)
+
+    def forget(self) -> None:
+        self._tree = tree.Tree()
+
+    def __call__(self, model: Any, jobs: Sequence[Job], deadline: float) -> list[Written | None]:
+        """Raises `torch.OutOfMemoryError` only if a job does not fit on its own."""
+        replies = [_Reply(job, self._ends) for job in jobs]
+        least = 2 * max(len(job.prompt) + job.cap for job in jobs)
+        live = sorted(replies, key=lambda reply: reply.job.prompt)
+        while (live := [r for r in live if not r.done]) and time.monotonic() < deadline:
+            if self._cache.size < least or self._cache.size > max(least, self._size):
+                self._cache = tree.Cache(max(least, self._size))
+                self._restart(live)
+            try:
+                self._step(model, live)
+            except BaseException as error:
+                self._restart(live)  # slots were given out for keys that were never written
+                if not isinstance(error, torch.OutOfMemoryError) or self._step_tokens == 1:
+                    raise
+                self._step_tokens, self._size = max(1, self._step_tokens // 4), self._size // 2
+        return [reply.written() if reply.done else None for reply in replies]
+
+    def _restart(self, live: Sequence[_Reply]) -> None:
+        self.forget()
+        for reply in live:
+            reply.slots = []
+
+    def _step(self, model: Any, live: Sequence[_Reply]) -> None:
+        start, rows, moved, again = len(self._tree), [], [], set[int]()
+        for reply in live:
+            room = self._cache.size * (1 if reply.slots else _ADMITTING) - len(self._tree)
+            if len(unread := reply.unread) > room:
+                continue
+            row = self._tree.add(unread, reply.slots)
+            if (last := row.slots[-1]) < start and last not in again:  # its logits were not kept
+                row = row._replace(new=1)
+                again.add(last)
+            reply.slots = list(row.slots)
+            rows.append(row)
+            moved.append(reply)
+            if len(self._tree) - start + len(again) >= self._step_tokens:
+                break
+        if not moved:
+            return self._restart(live)
+        places = {slot: n for n, slot in enumerate(dict.fromkeys(r.slots[-1] for r in rows))}
+        logits = tree.logits(model, self._tree, rows, [*places], self._cache).cpu()
+        for reply in moved:
+            reply.choose(logits[places[reply.slots[-1]]])
+
+
+def _cache_tokens(model: Any) -> int:
+    config = model.config.get_text_config()
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width *= getattr(config, "num_key_value_heads", None) or heads
+    room = _CPU_CACHE_BYTES
+    if model.device.type == "cuda":
+        room = torch.cuda.mem_get_info(model.device)[0] / 4
+    return int(room / (2 * config.num_hidden_layers * width * model.dtype.itemsize))

@@ -1,0 +1,89 @@
+"""What the back ends in this process share: batches of tokens in, replies out."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from avatar_engine.models.batching import Batcher
+from avatar_engine.models.chat import ContextError, Lora, Reply, Request, Sampled, TransientError
+from avatar_engine.models.template import Template, Tokens, following
+
+ENTROPY_PLACES, ENTROPY_TOKENS = 20, 10
+"""ARPO's entropy is over the likeliest tokens at the first places of a reply."""
+
+
+class Job(NamedTuple):
+    """With `options`, the reply is one of them, whatever the cap."""
+
+    prompt: list[int]
+    cap: int
+    options: Sequence[Tokens]
+    request: Request
+
+
+class Written(NamedTuple):
+    """`cut`: the cap was reached before the end of the turn."""
+
+    tokens: Sequence[int]
+    cut: bool
+    logprobs: Sequence[float] | None = None
+    entropy: float | None = None
+
+
+def entropy(logprobs: Iterable[float], vocabulary: int) -> float:
+    return -sum(math.exp(x) * x for x in logprobs if x > -math.inf) / math.log(vocabulary)
+
+
+class Local(ABC):
+    """If `separate`, the output does not take from the window."""
+
+    def __init__(self, name: str, template: Template, window: int | None, separate: bool) -> None:
+        self.name, self.template, self.window, self.separate = name, template, window, separate
+        self._batcher = Batcher(self._generate)
+
+    def send(self, request: Request, seconds: float) -> Reply:
+        return self._batcher(request, seconds)
+
+    @abstractmethod
+    def write(
+        self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
+    ) -> Sequence[Written | None]:
+        """None for a job that the deadline cut short."""
+
+    def _generate(self, requests: Sequence[Request], seconds: float) -> list[Reply | Exception]:
+        deadline = time.monotonic() + seconds
+        results: dict[int, Reply | Exception] = {}
+        groups: dict[Lora | None, dict[int, Job]] = defaultdict(dict)
+        for number, request in enumerate(requests):
+            prompt, cap = self.template.prompt(request.messages), request.max_tokens or 1
+            options = [*map(self.template.reply, request.choices)]
+            room = self.window - len(prompt) if self.window else math.inf
+            if room < max(map(len, options), default=1):
+                problem = f"{len(prompt):,} tokens do not fit a window of {self.window:,}."
+                results[number] = ContextError(problem)
+                continue
+            cap = max(map(len, options), default=cap if self.separate else int(min(cap, room)))
+            groups[request.adapter][number] = Job(prompt, cap, options, request)
+        late = TransientError(f"{self.name} ran out of time", wait=0)
+        for adapter, jobs in groups.items():
+            done = self.write([*jobs.values()], adapter, deadline)
+            for (number, job), written in zip(jobs.items(), done, strict=True):
+                results[number] = self._reply(job, written) if written else late
+        return [results[number] for number in range(len(requests))]
+
+    def _reply(self, job: Job, written: Written) -> Reply:
+        tokens, allowed = tuple(written.tokens), None
+        text = self.template.text(tokens)
+        if tokens in job.options:
+            text = job.request.choices[job.options.index(tokens)]
+            allowed = [following(job.options, tokens[:n]) for n in range(len(tokens))]
+        return Reply(
+            text,
+            cut=written.cut,
+            prompt_tokens=len(job.prompt),
+            output_tokens=len(tokens),
+            sampled=Sampled(job.prompt, tokens, allowed, written.logprobs, written.entropy),
+        )

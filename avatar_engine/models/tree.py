@@ -1,0 +1,234 @@
+"""Running many token sequences through a model as one prefix tree.
+
+Each distinct prefix is computed once, and nothing is padded but the attention itself. Training
+uses this on a batch, and decoding on the tokens that its cache lacks.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+
+from avatar_engine.core.data import Array
+
+_NAME = "avatar_tree"
+_SMALL_SCORES = 8_000_000
+_SPARE_KEYS = 2.0  # rows share a block while it has at most this many times the keys of one
+
+
+class Row(NamedTuple):
+    """The slots of a sequence's tokens, of which the last `new` are computed for it."""
+
+    slots: Sequence[int]
+    new: int
+
+
+class Tree:
+    """Gives each distinct prefix a slot. Slots are numbered in the order in which they are made."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self._slots: dict[tuple[int, int], int] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Row:
+        slots, before = list(after), len(self.tokens)
+        for token in tokens:
+            slot = self._slots.setdefault((slots[-1] if slots else -1, token), len(self.tokens))
+            if slot == len(self.tokens):
+                self.tokens.append(token)
+            slots.append(slot)
+        return Row(slots, len(self.tokens) - before)
+
+
+@dataclass
+class Cache:
+    """Each layer's keys and values, by slot."""
+
+    size: int
+    layers: dict[int, tuple[Any, Any]] = field(default_factory=dict)
+
+    def updated(self, layer: int, slots: Any, key: Any, value: Any) -> tuple[Any, Any]:
+        if layer not in self.layers:
+            self.layers[layer] = tuple(x.new_empty(self.size, *x.shape[1:]) for x in (key, value))
+        keys, values = self.layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+
+def enable(model: Any) -> bool:
+    """Switch a model to tree attention, if that is seen to give what its own attention gives.
+
+    It does not for layers with a recurrent state, for instance.
+    """
+    usual, tree = model.config._attn_implementation, Tree()
+    transformers.AttentionInterface.register(_NAME, _attend)
+    sequences = [[11, 12, 13, 14, 15, 16], [11, 12, 27, 28, 29, 30]]
+    rows = [tree.add(tokens) for tokens in sequences]
+    with torch.no_grad():
+        wanted = model(input_ids=torch.tensor(sequences, device=model.device)).logits[:, -1].float()
+        try:
+            model.set_attn_implementation(_NAME)
+            got = logits(model, tree, rows, [row.slots[-1] for row in rows]).float()
+            gap = (got.log_softmax(-1) - wanted.log_softmax(-1)).abs().mean()
+            if (
+                enabled(model)
+                and gap < 0.1 * (wanted[0].log_softmax(-1) - wanted[1].log_softmax(-1)).abs().mean()
+            ):
+                return True
+        except Exception:  # noqa: BLE001 - an architecture can object in any way
+            pass
+    model.set_attn_implementation(usual)
+    return False
+
+
+def enabled(model: Any) -> bool:
+    return bool(model.config._attn_implementation == _NAME)
+
+
+def logits(
+    model: Any, tree: Tree, rows: Sequence[Row], wanted: Sequence[int], cache: Cache | None = None
+) -> Any:
+    """The logits at the `wanted` slots, which must be new. Without a cache, all slots must be."""
+    rows = [row for row in rows if row.new]
+    if not enabled(model):
+        return _padded_logits(model, tree, rows, wanted)
+    new = [slot for row in rows for slot in row.slots[-row.new :]]
+    positions = [n for row in rows for n in range(len(row.slots) - row.new, len(row.slots))]
+    place = {slot: n for n, slot in enumerate(new)}
+
+    def tensor(values: Sequence[int]) -> Any:
+        return torch.tensor(values, dtype=torch.long, device=model.device)
+
+    return model(
+        input_ids=tensor([tree.tokens[slot] for slot in new])[None],
+        position_ids=tensor(positions)[None],
+        logits_to_keep=tensor([place[slot] for slot in wanted]),
+        use_cache=False,
+        tree_plan=_Plan(rows, tensor(new), cache),
+    ).logits[0]
+
+
+def _padded_logits(model: Any, tree: Tree, rows: Sequence[Row], wanted: Sequence[int]) -> Any:
+    """For any other model: the rows that no row goes on from, each in full."""
+    inner = {slot for row in rows for slot in row.slots[:-1]}
+    whole = [row.slots for row in rows if row.slots[-1] not in inner]
+    place = {slot: (n, at) for n, slots in enumerate(whole) for at, slot in enumerate(slots)}
+    width = max(map(len, whole))
+    ids = [[tree.tokens[slot] for slot in slots] + [0] * (width - len(slots)) for slots in whole]
+    found = model(input_ids=torch.tensor(ids, device=model.device), use_cache=False).logits
+    return found[[place[slot][0] for slot in wanted], [place[slot][1] for slot in wanted]]
+
+
+class _Block(NamedTuple):
+    """Queries by their place among the new tokens, the slots of their keys, and how far back each
+    key is from each query: negative if the query does not see it."""
+
+    queries: Array
+    keys: Array
+    back: Array
+
+
+class _Plan:
+    """Blocks of about one size are padded to it, and go through attention together."""
+
+    def __init__(self, rows: Sequence[Row], new: Any, cache: Cache | None) -> None:
+        self.new, self.cache = new, cache
+        sizes = defaultdict(list)
+        for block in _blocks(rows):
+            sizes[len(block.queries).bit_length() // 2].append(block)
+        self._stacks, order, done = [], np.zeros(len(new), int), 0
+        for blocks in sizes.values():
+            height, width = np.max([block.back.shape for block in blocks], axis=0)
+            queries = np.zeros((len(blocks), height), int)
+            keys = np.full((len(blocks), width), blocks[0].keys[0])
+            back = np.full((len(blocks), 1, height, width), -1, np.int32)
+            for n, block in enumerate(blocks):
+                high, wide = block.back.shape
+                queries[n, :high], keys[n, :wide] = block.queries, block.keys
+                back[n, 0, :high, :wide], back[n, 0, high:, 0] = block.back, 0
+                order[block.queries] = done + n * height + np.arange(high)
+            done += queries.size
+            self._stacks.append([torch.from_numpy(x).to(new.device) for x in (queries, keys, back)])
+        self.order = torch.from_numpy(order).to(new.device)
+        self._masked: dict[int | None, list[tuple[Any, Any, Any]]] = {}
+
+    def stacks(self, window: int | None, dtype: Any) -> list[tuple[Any, Any, Any]]:
+        if window not in self._masked:
+            self._masked[window] = []
+            for queries, keys, back in self._stacks:
+                hidden = (back < 0) | (back >= (window or 2**31 - 1))
+                mask = torch.zeros_like(back, dtype=dtype).masked_fill_(hidden, -torch.inf)
+                self._masked[window].append((queries, keys, mask))
+        return self._masked[window]
+
+
+def _blocks(rows: Sequence[Row]) -> Iterator[_Block]:
+    group: list[Row] = []
+    keys, longest, first = set[int](), 0, 0
+    for row in rows:
+        longest = max(longest, len(row.slots))
+        if group and len(keys.union(row.slots)) > _SPARE_KEYS * longest:
+            yield _block(group, keys, first)
+            first += sum(each.new for each in group)
+            group, keys, longest = [], set(), len(row.slots)
+        group.append(row)
+        keys.update(row.slots)
+    yield _block(group, keys, first)
+
+
+def _block(rows: Sequence[Row], slots: set[int], first: int) -> _Block:
+    keys, parts = np.array(sorted(slots)), []
+    for row in rows:
+        depth = np.full(len(keys), len(row.slots), np.int32)
+        depth[np.searchsorted(keys, row.slots)] = np.arange(len(row.slots))
+        own = np.arange(len(row.slots) - row.new, len(row.slots), dtype=np.int32)
+        parts.append(own[:, None] - depth)
+    back = np.concatenate(parts)
+    return _Block(first + np.arange(len(back)), keys, back)
+
+
+def _attend(
+    module: Any,
+    query: Any,
+    key: Any,
+    value: Any,
+    attention_mask: Any,
+    *,
+    tree_plan: _Plan,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **options: Any,
+) -> tuple[Any, None]:
+    if options.get("softcap") or options.get("s_aux") is not None:
+        raise NotImplementedError("capped scores and attention sinks")
+    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    if tree_plan.cache:
+        key, value = tree_plan.cache.updated(id(module), tree_plan.new, key, value)
+    parts = []
+    for queries, keys, mask in tree_plan.stacks(sliding_window, query.dtype):
+        taken = _taken(query, queries), _taken(key, keys), _taken(value, keys)
+        mixed = _mixed(*taken, mask, scaling or query.shape[-1] ** -0.5)
+        parts.append(mixed.transpose(1, 2).flatten(0, 1))
+    return torch.cat(parts).index_select(0, tree_plan.order)[None], None
+
+
+def _mixed(query: Any, key: Any, value: Any, mask: Any, scaling: float) -> Any:
+    """On a CPU, the fused kernel is two or three times slower for small blocks."""
+    blocks, heads, height, _ = query.shape
+    shared = key.shape[1]
+    if query.device.type == "cpu" and heads * mask.numel() < _SMALL_SCORES:
+        scores = (query * scaling).reshape(blocks, shared, -1, query.shape[-1]) @ key.mT
+        weights = (scores.view(blocks, heads, height, -1) + mask).softmax(-1)
+        return (weights.view_as(scores) @ value).view(blocks, heads, height, -1)
+    key, value = (x.repeat_interleave(heads // shared, 1) for x in (key, value))
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
+
+
+def _taken(states: Any, places: Any) -> Any:
+    return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)

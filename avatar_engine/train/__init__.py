@@ -1,0 +1,1 @@
+"""Moving experience into weights: the flywheel, fine-tuning, RL, and the cycle of them."""

@@ -1,0 +1,198 @@
+"""The course of one stage: its optimizer, its clock, its log and its checkpoints."""
+
+import json
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.policy import Adapter, Policy
+from avatar_engine.core.progress import Advance
+from avatar_engine.core.stage import Stage, StageName
+from avatar_engine.models.logbook import Logbook
+from avatar_engine.train.crew import Crew
+from avatar_engine.train.losses import Item, Objective, chosen
+from avatar_engine.train.student import Student
+from avatar_engine.train.workshop import Workshop
+
+_FORMAT = 1
+_REFERENCE_WIDTH = 576
+
+
+@dataclass
+class State:
+    """`done` is the share of the stage that is behind it. The last three are for RL's rounds."""
+
+    steps: int = 0
+    rows: int = 0
+    tokens: int = 0
+    dropped: int = 0
+    seconds: float = 0.0
+    done: float = 0.0
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    round: int = 0
+    questions: list[int] | None = None
+    position: int = 0
+
+
+class Course:
+    """It goes on from the run's checkpoint, if that is of this stage.
+
+    It ends in `seconds` from now, or once it has had `limit` seconds in all.
+    """
+
+    def __init__(
+        self,
+        name: StageName,
+        shop: Workshop,
+        policy: Policy,
+        student: Student,
+        crew: Crew,
+        seconds: float,
+        limit: float | None,
+    ) -> None:
+        self.name, self.shop, self.policy, self.student = name, shop, policy, student
+        self._crew, self._path = crew, shop.folder.training / "stage.safetensors"
+        self._key = json.dumps(
+            [_FORMAT, shop.journal.epoch, name, policy.id, student.spec.lora.rank]
+        )
+        self._log = Logbook(shop.folder.training / "log.jsonl")
+        self._optimizer = torch.optim.AdamW(
+            student.weights, betas=(0.9, 0.99), weight_decay=0, fused=student.device.type != "mps"
+        )
+        self.state = self._restored() or State()
+        self._before, self._spent, self._shown = self.state.done, self.state.seconds, 0
+        self._allowed = max(1e-9, min(seconds, (limit or math.inf) - self._spent))
+        self._started = self._saved = time.monotonic()
+
+    @property
+    def timed(self) -> float:
+        """The share of the stage that is behind it, by the clock alone."""
+        if self._allowed == math.inf:
+            return 0.0
+        passed = (time.monotonic() - self._started) / self._allowed
+        return self._before + (1 - self._before) * passed
+
+    def rate(self, given: float | None, usual: float) -> float:
+        """Wider models take smaller steps."""
+        return given or usual * min(1, _REFERENCE_WIDTH / self.student.width)
+
+    def fitting(self, turns: Sequence[Item]) -> bool:
+        """Whether a trajectory is within the length limit. It is counted if not."""
+        limit = self.shop.settings.train.max_length
+        fits = all(len(item.turn.prompt) + len(item.turn.tokens) <= limit for item in turns)
+        self.state.dropped += not fits
+        return fits
+
+    def step(
+        self, items: Sequence[Item], rate: float, clip: float | None = None, temperature: float = 1
+    ) -> float:
+        tokens = sum(len(chosen(item.turn)) for item in items)
+        loss = self._crew.backward(self.student, items, Objective(tokens, clip, temperature))
+        size = float(torch.nn.utils.clip_grad_norm_(self.student.weights, 1.0, foreach=True))
+        if not math.isfinite(loss + size):
+            raise AvatarError(
+                f"the loss is no longer a number. Lower learning_rate under [{self.name}], or use "
+                "another dtype than float16."
+            )
+        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.step()
+        self.state.steps += 1
+        self.state.tokens += tokens
+        return loss
+
+    def report(self, advance: Advance, done: float, values: Mapping[str, float]) -> None:
+        """Note that a share of the work is `done`. The state must be whole: it may be saved."""
+        state, now = self.state, time.monotonic()
+        state.done, state.seconds = min(1, max(done, self.timed)), self._spent + now - self._started
+        for name, value in values.items():
+            state.curves.setdefault(name, []).append(value)
+        journal = self.shop.journal
+        if values:
+            self._log.add(
+                {"epoch": journal.epoch, "stage": self.name, "step": state.steps, **values}
+            )
+            step = sum(stage.steps for stage in journal.record.stages) + state.steps
+            self._crew.accelerator.log({f"{self.name}/{k}": v for k, v in values.items()}, step)
+        shown = (name for name in ("loss", "reward", "calls") if name in state.curves)
+        note = ", ".join(f"{name} {fmean(state.curves[name][-8:]):.3f}" for name in shown)
+        advance(round(100 * state.done) - self._shown, note)
+        self._shown = round(100 * state.done)
+        if now - self._saved >= self.shop.settings.train.checkpoint_seconds:
+            self.save()
+
+    def save(self) -> None:
+        self.shop.journal.save()
+        tensors: dict[str, torch.Tensor] = {}
+        for number, weight in enumerate(self.student.weights):
+            own = {"weight": weight, **self._optimizer.state.get(weight, {})}
+            tensors |= {f"{number}.{name}": value.detach().cpu() for name, value in own.items()}
+        draft = self._path.with_suffix(".draft")
+        try:
+            save_file(tensors, draft, {"key": self._key, "state": json.dumps(asdict(self.state))})
+        except SafetensorError as error:
+            raise AvatarError(f"cannot write {draft}: {error}") from None
+        draft.replace(self._path)
+        self._saved = time.monotonic()
+
+    def finish(self, notes: Sequence[str]) -> Stage:
+        state, shop, adapter = self.state, self.shop, None
+        if state.steps:
+            adapter = Adapter(
+                id=self.student.save(shop.folder.adapters).name, base=self.student.spec.name
+            )
+        if state.dropped:
+            limit = shop.settings.train.max_length
+            notes = [
+                *notes,
+                f"{state.dropped:,} trajectories of over {limit:,} tokens were left out.",
+            ]
+        stage = Stage(
+            name=self.name,
+            epoch=shop.journal.epoch,
+            start=self.policy.id,
+            adapter=adapter,
+            steps=state.steps,
+            rows=state.rows,
+            tokens=state.tokens,
+            seconds=state.seconds,
+            dropped=state.dropped,
+            loss=_ends(state.curves.get("loss", [])),
+            reward=_ends(state.curves.get("reward", [])),
+            notes=tuple(notes),
+        )
+        shop.journal.trained(stage)
+        self._path.unlink(missing_ok=True)
+        return stage
+
+    def _restored(self) -> State | None:
+        if not self._path.exists():
+            return None
+        try:
+            with safe_open(self._path, "pt") as saved:
+                if (about := saved.metadata())["key"] != self._key:
+                    return None
+                found: dict[int, dict[str, torch.Tensor]] = {}
+                for key in list(saved.keys()):
+                    number, _, name = key.partition(".")
+                    found.setdefault(int(number), {})[name] = saved.get_tensor(key).clone()
+            for place, weight in enumerate(self.student.weights):
+                weight.data.copy_(found[place].pop("weight"))
+        except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
+            raise InputError(
+                f"{self._path} cannot be used ({error}). Delete it to start this stage again."
+            ) from None
+        moments = {place: own for place, own in found.items() if own}
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        return State(**json.loads(about["state"]))
+
+
+def _ends(values: Sequence[float]) -> tuple[float, float] | None:
+    some = max(1, len(values) // 10)
+    return (fmean(values[:some]), fmean(values[-some:])) if values else None

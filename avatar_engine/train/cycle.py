@@ -1,0 +1,123 @@
+"""When each stage of training runs, and how much of the time it gets."""
+
+from collections.abc import Sequence
+
+from avatar_engine.actors.program.actor import ProgramActor
+from avatar_engine.core.errors import AvatarError
+from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.record import Job
+from avatar_engine.core.stage import Stage, StageName
+from avatar_engine.models.budget import BudgetError
+from avatar_engine.optimizer.programs.for_reader import RetrievalComparator
+from avatar_engine.task.task import Task
+from avatar_engine.train import rewards
+from avatar_engine.train.course import Course
+from avatar_engine.train.crew import Crew
+from avatar_engine.train.distill import fine_tune
+from avatar_engine.train.flywheel.rounds import Flywheel
+from avatar_engine.train.rl import Curriculum
+from avatar_engine.train.student import Spec, Student
+from avatar_engine.train.workshop import Workshop
+
+_WEIGHTS = {"distill": 3.0, "rl": 1.0}
+_LATER = 0.5  # each cycle gets this much of the time of the one before
+_FLYWHEEL = 0.25  # of a distillation's time
+_VERDICT = 1.15
+
+
+def allowance(weights: Sequence[float], left: float, verdict: float) -> float:
+    """The first stage's share of the time that is `left`, once each has its `verdict`.
+
+    The last stages are given up while one would train for less time than its verdict takes.
+    """
+    for count in range(len(weights), 0, -1):
+        unit = (left - count * verdict) / sum(weights[:count])
+        if count == 1 or unit * min(weights[:count]) >= verdict:
+            break
+    return unit * weights[0]
+
+
+class Cycle:
+    """The loop's `Trainer`."""
+
+    def __init__(self, shop: Workshop, job: Job, crew: Crew, reward: rewards.Reward | None) -> None:
+        self._shop, self._job, self._crew, self._reward = shop, job, crew, reward
+
+    def due(self, epoch: int) -> tuple[StageName, ...]:
+        settings = self._shop.settings
+        if self._job in ("distill", "rl"):
+            return () if epoch else (self._job,)
+        ready = epoch or settings.constrained  # the graph gives lessons before any epoch does
+        if epoch == settings.epochs or (ready and epoch % (settings.every or 1) == 0):
+            return ("distill", "rl") if settings.rl.rounds else ("distill",)
+        return ()
+
+    def __call__(
+        self, name: StageName, epoch: int, policy: Policy, gate_seconds: float
+    ) -> Proposal | None:
+        stages = self._shop.journal.record.stages
+        stage = next(
+            (s for s in stages if (s.name, s.epoch, s.start) == (name, epoch, policy.id)), None
+        )
+        stage = stage or self._train(name, policy, self._seconds(name, epoch, gate_seconds))
+        if stage.adapter is None:
+            return None
+        trained = policy.but(adapter=stage.adapter, parent=policy.id)
+        return Proposal(trained, f"{stage}.", (), origin=name)
+
+    def _seconds(self, name: StageName, epoch: int, gate_seconds: float) -> float:
+        now = self.due(epoch)
+        later = filter(None, map(self.due, range(epoch + 1, self._shop.settings.epochs + 1)))
+        cycles = [now[now.index(name) :] if name in now else (name,), *later][:8]
+        weights = [_WEIGHTS[each] * _LATER**n for n, cycle in enumerate(cycles) for each in cycle]
+        verdict = _VERDICT * gate_seconds
+        seconds = allowance(weights, self._shop.roster.budget.seconds_left, verdict)
+        if seconds < (verdict / 2 if self._shop.journal.record.stages else 1):
+            raise BudgetError("the time limit was reached")
+        return seconds
+
+    def _train(self, name: StageName, policy: Policy, seconds: float) -> Stage:
+        shop, budget = self._shop, self._shop.roster.budget
+        shop.folder.training.mkdir(exist_ok=True)
+        end, endpoint = budget.seconds + seconds, shop.roster.endpoints["actor"]
+        start = shop.roster.actor(policy.adapter).endpoint.adapter
+        settings = shop.settings
+        spec = Spec(
+            endpoint.name, endpoint.dtype, start, settings.lora, settings.train, settings.seed
+        )
+
+        def course(limit: float | None) -> Course:
+            student = Student(spec, endpoint.device)
+            return Course(name, shop, policy, student, self._crew, end - budget.seconds, limit)
+
+        if name == "rl":
+            running = course(settings.rl.seconds)
+            return running.finish(Curriculum(running, self._reward).run())
+        guide = self._guide(_FLYWHEEL * seconds)
+        flywheel = Flywheel(shop, policy, guide, _FLYWHEEL * (end - budget.seconds))
+        pool = flywheel.turn()
+        if not (lessons := [(e, row) for e in pool.examples if (row := pool.lesson(e))]):
+            raise AvatarError(
+                "no training query has a successful trajectory, so there is nothing to distil. "
+                "Give a teacher that can do the task, with --model."
+            )
+        made = ", ".join(f"{k} {flywheel.worked[k]:,} of {n:,}" for k, n in flywheel.tried.items())
+        notes = [f"Successes for {len(lessons):,} of {len(pool.examples):,} training queries."]
+        notes[0] += f" The flywheel's: {made}." * bool(made)
+        fine_tune(running := course(settings.distill.seconds), lessons)
+        return running.finish(notes)
+
+    def _guide(self, seconds: float) -> Policy | None:
+        """A program optimized on the same task, for its routes. Priors have none to give."""
+        shop, task = self._shop, self._shop.task
+        wanted = "follow" in shop.agent.built_in and "route" in shop.settings.flywheel.operations
+        if shop.agent.browser is None or not wanted:
+            return None
+        if (saved := shop.folder.guide()) is not None:
+            return saved
+        kb = shop.agent.browser.kb
+        plain = shop.settings.model_copy(update={"priors": False})
+        retrieval = Task(kb=kb, train=task.train, val=task.val, metric=task.rank_metric_name)
+        search = RetrievalComparator(ProgramActor(kb), retrieval, plain, shop.roster.budget)
+        shop.folder.save_guide(best := search.best(seconds))
+        return best

@@ -1,0 +1,1 @@
+"""ET-Agent's data flywheel: making and refining trajectories over the store."""

@@ -1,0 +1,236 @@
+"""The rounds of the flywheel. Every product is really run, scored and stored, right or wrong."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from avatar_engine.core import workers
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.progress import progress
+from avatar_engine.core.trajectory import GOOD, Operation, Trajectory
+from avatar_engine.models.budget import BudgetError
+from avatar_engine.models.model import Model
+from avatar_engine.store.experience import Stored
+from avatar_engine.train.flywheel import review, scripts, seeds
+from avatar_engine.train.flywheel.pool import Pool
+from avatar_engine.train.workshop import Workshop
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_AT_ONCE = 64
+_HINTS = (
+    "I am not sure of this yet, so I will check it with another call.",
+    "What I have does not settle the question. I need one more call, and a different one.",
+)
+
+
+class Draft(NamedTuple):
+    """If the script has no final reply, a model goes on from it, thinking `nudge`."""
+
+    example: Example
+    script: scripts.Script
+    parent: Stored | None = None
+    nudge: str = ""
+
+
+class Flywheel:
+    """The teacher writes whatever needs a model; with none, the student does, by sampling.
+
+    After `seconds`, no more work is started.
+    """
+
+    def __init__(
+        self, shop: Workshop, policy: Policy, guide: Policy | None, seconds: float
+    ) -> None:
+        self._shop, self._policy, self._guide = shop, policy, guide
+        self._settings, self._deadline = shop.settings.flywheel, time.monotonic() + seconds
+        self._teacher, agent = shop.roster.get("teacher"), shop.agent
+        self._seeds = None
+        if agent.browser and agent.moves:
+            self._seeds = seeds.Seeds(agent.browser, agent.moves, agent.built_in)
+        self._round, self._reviewed = 0, set[tuple[str, int]]()
+        self.tried, self.worked = Counter[str](), Counter[str]()
+
+    def turn(self) -> Pool:
+        operations: dict[Operation, Callable[[Pool], Iterable[Draft]]] = {
+            "replay": self._replay,
+            "teach": self._teach,
+            "route": self._route,
+            "explore": self._explore,
+            "label": self._label,
+            "sample": self._sample,
+            "correct": self._correct,
+            "hint": self._hint,
+            "prune": self._prune,
+            "shorten": self._shorten,
+        }
+        pool = self._shop.pool()
+        for self._round in range(self._settings.rounds):  # noqa: B020 - the operations read it
+            before = self.tried.total()
+            for name in (name for name in operations if name in self._settings.operations):
+                made = self.tried.total()
+                try:
+                    self._carry_out(name, operations[name](pool), len(pool.examples))
+                except BudgetError as error:
+                    if self._teacher is None:
+                        raise
+                    log.warning("The flywheel goes on without the teacher: %s.", error)
+                    self._teacher = None
+                pool = self._shop.pool() if self.tried.total() > made else pool
+            if self.tried.total() == before:
+                break
+        return pool
+
+    def _carry_out(self, name: Operation, drafts: Iterable[Draft], most: int) -> None:
+        shop, waiting = self._shop, iter(drafts)
+
+        def keep(batch: Iterator[Draft], example: Example, done: Trajectory) -> None:
+            parent = next(batch).parent
+            shop.journal.made(self._policy, example, done, name, parent.id if parent else None)
+            self.tried[name] += 1
+            self.worked[name] += (done.score or 0) >= GOOD
+
+        with progress(f"Flywheel: {name}", most) as advance:
+            while batch := [draft for _, draft in zip(range(_AT_ONCE), waiting, strict=False)]:
+                examples = [draft.example for draft in batch]
+                episodes = shop.agent.episodes(self._policy, examples)
+                seed = shop.rng(name, shop.journal.epoch, self._round).integers(2**31)
+                for episode, draft in zip(episodes, batch, strict=True):
+                    shop.agent.enact(episode, draft.script)
+                    episode.nudge, episode.sample = draft.nudge, (episode.sample or 0) ^ int(seed)
+                writer = self._writer() if any(e.status is None for e in episodes) else None
+                shop.finished(episodes, examples, writer, partial(keep, iter(batch)))
+                advance(len(batch))
+                if self._late:
+                    break
+
+    @property
+    def _late(self) -> bool:
+        self._shop.roster.budget.pause(0)
+        return time.monotonic() > self._deadline
+
+    def _writer(self) -> Model:
+        if self._teacher:
+            return self._teacher
+        adapter = self._shop.roster.actor(self._policy.adapter).endpoint.adapter
+        return self._shop.roster.variant("actor", temperature=1.0, adapter=adapter)
+
+    def _open(self, pool: Pool, operation: str | None) -> list[Example]:
+        """The queries with no success, on which this operation was not yet tried."""
+        left = [e for e in pool.examples if not (pool.solved(e) or pool.tried(operation or "", e))]
+        return [left[n] for n in self._shop.rng(operation, self._round).permutation(len(left))]
+
+    def _paid(self, items: Sequence[T]) -> Sequence[T]:
+        """As many as a model may be asked about."""
+        return () if self._late else items[: self._settings.attempts]
+
+    def _replay(self, pool: Pool) -> Iterator[Draft]:
+        """Other runs' successes. Their calls need not be among a constrained student's choices."""
+        for example in () if self._shop.settings.constrained else self._open(pool, None):
+            row = pool.best(example, own=False)
+            fits = row and row.reply and scripts.uses_only(row, self._shop.agent.tools)
+            if row and fits and not pool.tried("replay", example, row):
+                self._shop.journal.drew_on([row.id])
+                yield Draft(example, scripts.pruned(row) or scripts.of(row.steps, row.reply), row)
+
+    def _teach(self, pool: Pool) -> Iterator[Draft]:
+        if self._teacher:
+            yield from (Draft(example, []) for example in self._paid(self._open(pool, "teach")))
+
+    def _route(self, pool: Pool) -> Iterator[Draft]:
+        if self._seeds and self._guide and not self._round:
+            examples = self._open(pool, "route")
+            found = zip(examples, self._seeds.routes(self._guide, examples), strict=True)
+            yield from (Draft(example, script) for example, script in found if script)
+
+    def _explore(self, pool: Pool) -> Iterator[Draft]:
+        for example in self._open(pool, "explore") if not self._round else ():
+            if self._seeds and (script := self._seeds.explored(example)):
+                yield Draft(example, script)
+
+    def _label(self, pool: Pool) -> Iterator[Draft]:
+        """A bare answer would teach against a teacher's reasoning, so it is for when there is none."""
+        agent, wanted = self._shop.agent, self._shop.task.on_answers and not self._round
+        for example in self._open(pool, "label") if wanted and not self._teacher else ():
+            search = agent.tools["search"] if "search" in agent.built_in else None
+            if script := seeds.labelled(example, search, bool(agent.tools)):
+                yield Draft(example, script)
+
+    def _sample(self, pool: Pool) -> Iterator[Draft]:
+        if not self._teacher and self._may_guess(pool):
+            left = [example for example in self._open(pool, None) if not pool.best(example)]
+            yield from (Draft(example, []) for example in self._paid(left))
+
+    def _may_guess(self, pool: Pool) -> bool:
+        """What a search of the graph did not reach, a constrained student reaches only by luck."""
+        return not (self._shop.settings.constrained and any(map(pool.solved, pool.examples)))
+
+    def _misses(self, pool: Pool, operation: str) -> list[tuple[Example, Stored]]:
+        found = ((example, pool.failure(example)) for example in pool.examples)
+        return [(e, row) for e, row in found if row and not pool.tried(operation, e, row)]
+
+    def _correct(self, pool: Pool) -> Iterator[Draft]:
+        """A known success shows the first flawed step. Otherwise the teacher looks for it."""
+        misses = self._misses(pool, "correct")
+        known = [(e, row, right) for e, row in misses if (right := pool.lesson(e))]
+        known = [each for each in known if pool.solved(each[0])]
+        self._shop.journal.relabel([(row.id, *scripts.first_flaw(row, r)) for _, row, r in known])
+        yield from (Draft(e, scripts.of(right.steps, right.reply), row) for e, row, right in known)
+        unsolved = [(example, row) for example, row in misses if not pool.solved(example)]
+        flaws = self._reviews(review.flaw, unsolved)
+        self._shop.journal.relabel(
+            [(row.id, min(x.step, len(row.steps)) or None, x.pattern) for _, row, x in flaws]
+        )
+        for example, row, flaw in flaws:
+            yield Draft(example, scripts.of(row.steps[: flaw.step - 1]), row, flaw.thought)
+
+    def _hint(self, pool: Pool) -> Iterator[Draft]:
+        """After the first failed call, or else at the end with the answer reopened."""
+        if not self._shop.agent.tools or not (self._teacher or self._may_guess(pool)):
+            return
+        misses = [(e, row) for e, row in self._misses(pool, "hint") if not pool.best(e)]
+        for example, row in self._paid(misses):
+            end = next((n for n, step in enumerate(row.steps) if step.error), len(row.steps))
+            kept = row.steps[: min(end, self._shop.settings.max_steps - 1)]
+            yield Draft(example, scripts.of(kept), row, _HINTS[self._round % len(_HINTS)])
+
+    def _successes(self, pool: Pool, operation: str) -> list[tuple[Example, Stored]]:
+        found = ((example, pool.best(example)) for example in pool.examples)
+        return [(e, row) for e, row in found if row and not pool.tried(operation, e, row)]
+
+    def _prune(self, pool: Pool) -> Iterator[Draft]:
+        """What the rules find is checked by replay. After what the teacher finds, it goes on."""
+        unsure = []
+        for example, row in self._successes(pool, "prune"):
+            if script := scripts.pruned(row):
+                yield Draft(example, script, row)
+            elif row.operation not in ("route", "explore"):
+                unsure.append((example, row))
+        for example, row, step in self._reviews(review.redundant, unsure):
+            steps, _ = scripts.without(row, {step - 1: None})
+            yield Draft(example, scripts.of(steps[:step]), row)
+
+    def _shorten(self, pool: Pool) -> Iterator[Draft]:
+        rows = [
+            (e, row) for e, row in self._successes(pool, "shorten") if row.operation != "shorten"
+        ]
+        by_teacher = {row.id: script for _, row, script in self._reviews(review.shortened, rows)}
+        for example, row in rows:
+            if script := by_teacher.get(row.id) or scripts.unrepeated(row):
+                yield Draft(example, script, row)
+
+    def _reviews(
+        self, ask: Callable[[Model, Stored], T | None], cases: Sequence[tuple[Example, Stored]]
+    ) -> list[tuple[Example, Stored, T]]:
+        if (teacher := self._teacher) is None:
+            return []
+        new = self._paid([c for c in cases if (ask.__name__, c[1].id) not in self._reviewed])
+        self._reviewed.update((ask.__name__, row.id) for _, row in new)
+        found = workers.each(lambda case: ask(teacher, case[1]), new, self._shop.roster.concurrency)
+        return [(*case, verdict) for case, verdict in zip(new, found, strict=True) if verdict]

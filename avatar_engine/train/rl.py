@@ -1,0 +1,170 @@
+"""Curriculum RL: rounds of Pareto sampling and clipped policy updates, with a decaying sigma."""
+
+import shutil
+from collections.abc import Sequence
+
+import numpy as np
+
+from avatar_engine.core.data import Array
+from avatar_engine.core.progress import Advance, progress
+from avatar_engine.models.model import Model
+from avatar_engine.train import groups, pareto, rewards
+from avatar_engine.train.course import Course
+from avatar_engine.train.losses import Item, chosen
+
+_RATE = 1e-4
+_PROBING = 0.4  # of a round's time
+_KEPT = 0.5  # of the questions probed
+_SIZES = {"cuda": (1024, 64)}
+_SMALL_SIZES = (128, 8)
+"""Questions in a round's pool, and in a batch."""
+
+
+class Curriculum:
+    def __init__(self, course: Course, reward: rewards.Reward | None) -> None:
+        self._course, self._shop, self._state = course, course.shop, course.state
+        self._settings, self._reward = course.shop.settings.rl, reward
+        pool, batch = _SIZES.get(course.student.device.type, _SMALL_SIZES)
+        self._pool, self._batch = self._settings.pool or pool, self._settings.batch or batch
+        self._live = course.shop.folder.training / "live"
+        self._sampler: tuple[int, Model] | None = None
+        self._probed: dict[int, groups.Group] = {}
+        self._seen: list[Array] = []
+
+    def run(self) -> list[str]:
+        """Returns notes on how it went."""
+        state, rounds = self._state, self._settings.rounds
+        try:
+            with progress("RL", 100) as advance:
+                while state.round < rounds and self._course.timed < 1:
+                    self._round(advance)
+                    state.round, state.questions, state.position = state.round + 1, None, 0
+        finally:
+            shutil.rmtree(self._live, ignore_errors=True)
+        return [] if state.steps else [f"Nothing was learned: {self._why_not()}."]
+
+    def _round(self, advance: Advance) -> None:
+        state, settings = self._state, self._settings
+        if state.questions is None:
+            train = self._shop.task.train
+            pool = self._rng("pool").permutation(len(train))[: self._pool].tolist()
+            state.questions = self._probe(pool, advance) if settings.pareto else pool
+        laps = [self._rng("lap", n).permutation(state.questions) for n in range(settings.passes)]
+        batches = [
+            lap[n : n + self._batch] for lap in laps for n in range(0, len(lap), self._batch)
+        ]
+        while state.position < len(batches) and (self._passed < 1 or not state.position):
+            numbers = batches[state.position].tolist()
+            known = [self._probed.pop(n) for n in numbers if n in self._probed]
+            values = self._learn(known or self._sample(numbers, "batch", state.position))
+            state.position += 1
+            within = state.position / len(batches)
+            within = _PROBING + (1 - _PROBING) * within if settings.pareto else within
+            self._course.report(advance, (state.round + within) / settings.rounds, values)
+
+    @property
+    def _passed(self) -> float:
+        """The share of this round's time that is gone."""
+        return self._course.timed * self._settings.rounds - self._state.round
+
+    def _probe(self, pool: Sequence[int], advance: Advance) -> list[int]:
+        """The rollouts that choose the questions are also the first to be learned from."""
+        found: list[groups.Group] = []
+        while len(found) < len(pool) and (self._passed < _PROBING or not found):
+            found += self._sample(pool[len(found) : len(found) + self._batch], "probe", len(found))
+            within = _PROBING * len(found) / len(pool)
+            self._course.report(advance, (self._state.round + within) / self._settings.rounds, {})
+        spreads = np.array([self._spread(group) for group in found])
+        kept = pareto.select(spreads, max(self._batch, round(_KEPT * len(found))))
+        self._probed = {pool[n]: found[n] for n in kept}
+        return [*self._probed]
+
+    def _spread(self, group: groups.Group) -> tuple[float, float]:
+        """With the user's own reward, that stands for correctness."""
+        own = self._rewards(group)
+        if len(known := np.flatnonzero(~np.isnan(own))) < 2:
+            return 0.0, 0.0
+        scores = own[known] if self._reward else [group.done[n].score or 0 for n in known]
+        calls = [group.done[n].tool_calls for n in known] if np.ptp(own[known]) else [0]
+        return round(float(np.std(scores)), 9), round(float(np.std(calls)), 9)
+
+    def _sample(self, numbers: Sequence[int], *purpose: object) -> list[groups.Group]:
+        examples = [self._shop.task.train[number] for number in numbers]
+        policy, rng = self._course.policy, self._rng(*purpose)
+        return groups.sample(self._shop, policy, self._model(), examples, rng)
+
+    def _model(self) -> Model:
+        """The back end gets the adapter anew after each update, under a new name."""
+        course, steps = self._course, self._state.steps
+        if self._sampler is None or self._sampler[0] != steps:
+            shutil.rmtree(self._live, ignore_errors=True)
+            folder = str(course.student.save(self._live)) if steps else course.student.spec.adapter
+            model = self._shop.roster.variant(
+                "actor", cached=False, adapter=folder, temperature=self._settings.temperature
+            )
+            self._sampler = steps, model
+        return self._sampler[1]
+
+    def _rewards(self, group: groups.Group) -> Array:
+        if group.rewards is None:
+            settings = self._settings
+            decay = settings.sigma_decay**self._state.round
+            sigmas = settings.sigma_calls * decay, settings.sigma_length * decay
+            if self._reward:
+                group.rewards = rewards.own(self._reward, group.example, group.done)
+            else:
+                group.rewards = rewards.shaped(group.done, *sigmas)
+            self._seen.append(group.rewards)
+        return group.rewards
+
+    def _learn(self, batch: Sequence[groups.Group]) -> dict[str, float]:
+        settings, course = self._settings, self._course
+        lessons = self._with_logprobs([items for group in batch if (items := self._items(group))])
+        rate, losses = course.rate(settings.learning_rate, _RATE), []
+        for part in range(min(settings.updates, len(lessons))):
+            items = [item for lesson in lessons[part :: settings.updates] for item in lesson]
+            warm = min(1, (self._state.steps + 1) / 4)
+            losses.append(course.step(items, rate * warm, settings.clip, settings.temperature))
+        done = [trajectory for group in batch for trajectory in group.done]
+        values = {
+            "reward": np.concatenate([self._rewards(group) for group in batch]),
+            "score": np.array([t.score for t in done], dtype=float),
+            "calls": np.array([t.tool_calls for t in done]),
+            "loss": np.array(losses),
+        }
+        return {k: float(np.nanmean(v)) for k, v in values.items() if not np.isnan(v).all()}
+
+    def _items(self, group: groups.Group) -> list[Item]:
+        """Every chosen token gets its rollout's advantage, so a shared prefix gets their sum."""
+        items: list[Item] = []
+        gains = rewards.advantages(self._rewards(group))
+        for rollout, gain in zip(group.rollouts, gains.tolist(), strict=True):
+            turns = [Item(turn, gain) for turn in rollout.turns if chosen(turn)]
+            if gain and turns and self._course.fitting(turns):
+                items += turns
+                self._state.rows += 1
+        return sorted(items, key=lambda item: list(item.turn.prompt))
+
+    def _with_logprobs(self, lessons: list[list[Item]]) -> list[list[Item]]:
+        """What the back end did not give is computed, before any update moves the weights."""
+        lacking = [item.turn for each in lessons for item in each if item.turn.logprobs is None]
+        found = iter(self._course.student.logprobs(lacking, self._settings.temperature))
+        return [
+            [x if x.turn.logprobs is not None else x._replace(turn=next(found)) for x in each]
+            for each in lessons
+        ]
+
+    def _why_not(self) -> str:
+        known = [each[~np.isnan(each)] for each in self._seen]
+        if not known:
+            return "there was no time or round for a rollout"
+        if self._state.dropped:
+            return "the rollouts were too long"
+        if not any(len(each) > 1 for each in known):
+            return "no question had two rollouts with a reward"
+        if any(len(each) and np.ptp(each) for each in known):
+            return "the rollouts differed in neither correctness nor calls"
+        return "the rollouts of each question had equal rewards"
+
+    def _rng(self, *purpose: object) -> np.random.Generator:
+        return self._shop.rng("rl", self._shop.journal.epoch, self._state.round, *purpose)

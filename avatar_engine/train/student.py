@@ -1,0 +1,164 @@
+"""A model under a LoRA adapter, on one device: its gradients, within the memory that there is."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import peft
+import torch
+
+from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.tokens import shorten
+from avatar_engine.models import adapters, hf, tree, weights
+from avatar_engine.models.chat import Sampled
+from avatar_engine.models.template import Template
+from avatar_engine.runs.training import LoraShape, Train
+from avatar_engine.train import losses
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_DEVICE_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 8192}
+
+
+class Spec(NamedTuple):
+    """All that a process needs to build the student. `adapter` is a folder to start from."""
+
+    name: str
+    dtype: str | None
+    adapter: str | None
+    lora: LoraShape
+    train: Train
+    seed: int
+
+
+class Student:
+    def __init__(self, spec: Spec, device: str | None) -> None:
+        tokenizer, self._base = weights.load(spec.name, "CausalLM", device, spec.dtype)
+        if self._base.config.is_encoder_decoder:
+            raise InputError(f"{spec.name} has an encoder. A student must be a decoder-only model.")
+        self.spec, self.template = spec, Template(tokenizer)
+        tree.enable(plain := weights.twin(self._base))
+        self.model = _adapted(plain, spec).train()
+        for name, module in self.model.named_modules():
+            if isinstance(module, torch.nn.Dropout) and "lora_" not in name:
+                module.eval()
+        self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        self.device = plain.device
+        self._tokens = spec.train.device_tokens or _DEVICE_TOKENS.get(self.device.type, 1024)
+        wanted = spec.train.gradient_checkpointing
+        if wanted or (wanted is None and self.device.type == "cuda"):
+            self._checkpoint()
+
+    @property
+    def width(self) -> int:
+        return int(self._base.config.get_text_config().hidden_size)
+
+    def backward(self, items: Sequence[losses.Item], objective: losses.Objective) -> float:
+        """Set the weights' gradients to those of these items, and return their loss."""
+
+        def work() -> float:
+            total = 0.0
+            for weight in self.weights:
+                weight.grad = torch.zeros_like(weight)
+            for part in losses.parts(items, self._tokens):
+                with hf.precision(self.model):
+                    loss = losses.loss(self.model, part, objective)
+                with hf.precision(self.model, autocast=False):  # checkpointed layers run again
+                    loss.backward()
+                total += loss.item()
+            return total
+
+        return self._within_memory(work, items)
+
+    def logprobs(self, turns: Sequence[Sampled], temperature: float) -> list[Sampled]:
+        """The same turns, with their logprobs under the weights as they are now."""
+        items = [losses.Item(turn) for turn in turns]
+
+        def work() -> list[float]:
+            with torch.no_grad(), hf.precision(self.model):
+                parts = ([x.turn for x in part] for part in losses.parts(items, self._tokens))
+                return [
+                    x for p in parts for x in losses.logprobs(self.model, p, temperature).tolist()
+                ]
+
+        values, scored = iter(self._within_memory(work, items)), []
+        for turn in turns:
+            places = set(losses.chosen(turn))
+            own = [next(values) if n in places else 0.0 for n in range(len(turn.tokens))]
+            scored.append(turn._replace(logprobs=own))
+        return scored
+
+    def save(self, parent: Path) -> Path:
+        """Write a PEFT adapter in a folder that is named by its content."""
+        shutil.rmtree(draft := parent / ".draft", ignore_errors=True)
+        self.model.save_pretrained(draft, save_embedding_layers=False)
+        (draft / "README.md").unlink(missing_ok=True)  # an empty model card
+        if (folder := parent / adapters.version(draft)).exists():
+            shutil.rmtree(folder)
+        return draft.rename(folder)
+
+    def _checkpoint(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def _within_memory(self, work: Callable[[], T], items: Sequence[losses.Item]) -> T:
+        longest = max((len(losses.read(item.turn)) for item in items), default=0)
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                pass  # left here, the error would keep the tensors alive
+            torch.cuda.empty_cache()
+            if self._tokens > longest:
+                self._tokens //= 2
+                log.warning("Out of memory. Going on with %d tokens at a time.", self._tokens)
+            elif not self.model.is_gradient_checkpointing:
+                self._checkpoint()
+                log.warning("Out of memory. Going on with gradient checkpointing.")
+            else:
+                raise AvatarError(
+                    f"training {self.spec.name} ran out of memory on one trajectory of {longest:,} "
+                    "tokens. In the --config file, lower max_length under [train] or "
+                    "max_observation, or give vLLM less (gpu_memory_utilization); or use a smaller "
+                    "student."
+                )
+
+
+def _adapted(model: Any, spec: Spec) -> Any:
+    if spec.adapter:
+        with hf.loading(spec.adapter):
+            made = peft.PeftModel.from_pretrained(model, spec.adapter, is_trainable=True)
+    else:
+        shape = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=spec.lora.rank,
+            lora_alpha=spec.lora.alpha,
+            lora_dropout=spec.lora.dropout,
+            target_modules=list(spec.lora.modules) or "all-linear",
+        )
+        try:
+            with torch.random.fork_rng():
+                torch.manual_seed(spec.seed)
+                made = peft.get_peft_model(model, shape)
+        except ValueError as error:
+            raise InputError(
+                f"[lora] does not fit {spec.name}: {shorten(str(error), 300)}"
+            ) from None
+    config = made.peft_config["default"]
+    if isinstance(config.target_modules, set):  # its order would change the adapter's hash
+        config.target_modules = sorted(config.target_modules)
+    return made
+
+
+def merge(name: str, adapter: Path, folder: Path) -> None:
+    """Write a whole model with the adapter folded in."""
+    import transformers
+
+    with hf.loading(adapter):
+        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
+        merged = peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()
+    merged.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)

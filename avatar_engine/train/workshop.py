@@ -1,0 +1,58 @@
+"""What every stage of training works with."""
+
+import zlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from avatar_engine.actors.agent.actor import Agent
+from avatar_engine.actors.agent.episode import Episode
+from avatar_engine.actors.rollouts import rollout
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.trajectory import RANKED, Trajectory
+from avatar_engine.models.model import Model
+from avatar_engine.models.roster import Roster
+from avatar_engine.optimizer.journal import Journal
+from avatar_engine.runs.folder import RunFolder
+from avatar_engine.runs.settings import Settings
+from avatar_engine.task.task import Task
+from avatar_engine.train.flywheel.pool import Pool
+
+
+@dataclass(frozen=True)
+class Workshop:
+    task: Task
+    agent: Agent
+    roster: Roster
+    settings: Settings
+    folder: RunFolder
+    journal: Journal
+
+    def pool(self) -> Pool:
+        self.journal.save()
+        record = self.journal.record
+        return Pool(Path(record.store), record, self.task, bool(self.settings.constrained))
+
+    def rng(self, *purpose: object) -> np.random.Generator:
+        """The same purpose gets the same numbers, so a resumed stage needs no saved state."""
+        return np.random.default_rng([self.settings.seed, zlib.crc32(repr(purpose).encode())])
+
+    def finished(
+        self,
+        episodes: Sequence[Episode],
+        examples: Sequence[Example],
+        model: Model | None = None,
+        keep: Callable[[Example, Trajectory], None] = lambda example, done: None,
+    ) -> list[Trajectory]:
+        """Play the episodes to their ends, and score them."""
+
+        def play(
+            policy: Policy, examples: Sequence[Example], k: int = RANKED
+        ) -> Generator[Trajectory, None, None]:
+            return self.agent.play(episodes, examples, k, model)
+
+        among = len(self.task.train)
+        return rollout(play, Policy(), self.task, examples, None, self.roster, keep, among)
