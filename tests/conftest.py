@@ -203,3 +203,11 @@ def downloaded(name, file="model.safetensors"):
     if not isinstance(path := try_to_load_from_cache(name, file), str):
         missing(f"{name} is not downloaded; see .ci/run")
     return Path(path).parent
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """The folder of a tiny model with random weights."""
+    import tiny
+
+    return tiny.make(tmp_path_factory.mktemp("small"), downloaded(SMOL))

@@ -124,6 +124,7 @@ def start(
         budget, url = Budget(chosen.limits, started), origin.record.base_url if origin else None
         with closing(roster_for(chosen, budget, task.metric == "judge", url)) as roster:
             assembly = Assembly(task, chosen, kind, roster, origin.policy if origin else None)
+            students.check(chosen, roster)
             prepare(store)  # a store that cannot be used should stop the run before it exists
             with RunFolder.create(out, task.name) as folder:
                 record = new_record(assembly, source_of(given), folder, store)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.record import Job
 from avatar_engine.models import adapters
+from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.runs.settings import Settings
 from avatar_engine.task.task import Task
@@ -114,6 +115,15 @@ def _takes_vllm(settings: Settings) -> bool:
     own = settings.roles.student
     free = own.device is None and not own.extra and find_spec("vllm") is not None
     return free and bool(import_module("torch").cuda.is_available())
+
+
+def check(settings: Settings, roster: Roster) -> None:
+    """That the student can be trained, before a run exists."""
+    if settings.student_model:
+        from avatar_engine.train.student import Spec, Student
+
+        endpoint = roster.endpoints["actor"]
+        Student(Spec.of(endpoint, settings, None), endpoint.device)
 
 
 @contextmanager

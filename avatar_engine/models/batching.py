@@ -9,32 +9,36 @@ from avatar_engine.models.chat import Reply, Request
 
 Generate = Callable[[Sequence[Request], float], Sequence[Reply | Exception]]
 
-_GATHER_SECONDS = 0.02
+_GATHER_SECONDS = 0.04
 
 
 class Batcher:
     """Whichever caller finds the model free runs the batch, for all who are waiting."""
 
     def __init__(self, generate: Generate) -> None:
-        self._generate, self._busy = generate, threading.Lock()
+        self._generate, self._busy, self._freed = generate, False, threading.Condition()
         self._waiting: list[tuple[Request, float, Future[Reply]]] = []
 
     def __call__(self, request: Request, seconds: float) -> Reply:
         future: Future[Reply] = Future()
         self._waiting.append((request, seconds, future))
-        while not future.done():
-            if self._busy.acquire(timeout=_GATHER_SECONDS):
-                try:
-                    if not future.done():
-                        self._run()
-                finally:
-                    self._busy.release()
+        with self._freed:
+            self._freed.wait_for(lambda: future.done() or not self._busy)
+            if future.done():
+                return future.result()
+            self._busy = True
+        try:
+            self._run()
+        finally:
+            with self._freed:
+                self._busy = False
+                self._freed.notify_all()
         return future.result()
 
     def _run(self) -> None:
         count = 0
         while count < (count := len(self._waiting)):
-            time.sleep(_GATHER_SECONDS * 3)
+            time.sleep(_GATHER_SECONDS)
         requests, seconds, futures = zip(*self._waiting[:count], strict=True)
         del self._waiting[:count]
         try:

@@ -82,9 +82,7 @@ class Cycle:
         end, endpoint = budget.seconds + seconds, shop.roster.endpoints["actor"]
         start = shop.roster.actor(policy.adapter).endpoint.adapter
         settings = shop.settings
-        spec = Spec(
-            endpoint.name, endpoint.dtype, start, settings.lora, settings.train, settings.seed
-        )
+        spec = Spec.of(endpoint, settings, start)
 
         def course(limit: float | None) -> Course:
             student = Student(spec, endpoint.device)

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,9 @@ from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import adapters, hf, tree, weights
 from avatar_engine.models.chat import Sampled
+from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.template import Template
+from avatar_engine.runs.settings import Settings
 from avatar_engine.runs.training import LoraShape, Train
 from avatar_engine.train import losses
 
@@ -34,6 +37,12 @@ class Spec(NamedTuple):
     train: Train
     seed: int
 
+    @classmethod
+    def of(cls, endpoint: Endpoint, settings: Settings, adapter: str | None) -> "Spec":
+        return cls(
+            endpoint.name, endpoint.dtype, adapter, settings.lora, settings.train, settings.seed
+        )
+
 
 class Student:
     def __init__(self, spec: Spec, device: str | None) -> None:
@@ -49,7 +58,7 @@ class Student:
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.device = plain.device
         self._tokens = spec.train.device_tokens or _DEVICE_TOKENS.get(self.device.type, 1024)
-        wanted = spec.train.gradient_checkpointing
+        wanted, self._checkpointing = spec.train.gradient_checkpointing, False
         if wanted or (wanted is None and self.device.type == "cuda"):
             self._checkpoint()
 
@@ -102,7 +111,9 @@ class Student:
         return draft.rename(folder)
 
     def _checkpoint(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        newer = getattr(self.model, "activation_checkpointing_enable", None)
+        (newer or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
+        self._checkpointing = True
 
     def _within_memory(self, work: Callable[[], T], items: Sequence[losses.Item]) -> T:
         longest = max((len(losses.read(item.turn)) for item in items), default=0)
@@ -115,7 +126,7 @@ class Student:
             if self._tokens > longest:
                 self._tokens //= 2
                 log.warning("Out of memory. Going on with %d tokens at a time.", self._tokens)
-            elif not self.model.is_gradient_checkpointing:
+            elif not self._checkpointing:
                 self._checkpoint()
                 log.warning("Out of memory. Going on with gradient checkpointing.")
             else:
@@ -140,7 +151,7 @@ def _adapted(model: Any, spec: Spec) -> Any:
             target_modules=list(spec.lora.modules) or "all-linear",
         )
         try:
-            with torch.random.fork_rng():
+            with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
                 torch.manual_seed(spec.seed)
                 made = peft.get_peft_model(model, shape)
         except ValueError as error:

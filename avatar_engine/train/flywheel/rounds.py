@@ -17,6 +17,7 @@ from avatar_engine.models.model import Model
 from avatar_engine.store.experience import Stored
 from avatar_engine.train.flywheel import review, scripts, seeds
 from avatar_engine.train.flywheel.pool import Pool
+from avatar_engine.train.flywheel.shortcuts import shortcuts
 from avatar_engine.train.workshop import Workshop
 
 log = logging.getLogger(__name__)
@@ -65,10 +66,10 @@ class Flywheel:
             "explore": self._explore,
             "label": self._label,
             "sample": self._sample,
-            "correct": self._correct,
-            "hint": self._hint,
             "prune": self._prune,
             "shorten": self._shorten,
+            "correct": self._correct,
+            "hint": self._hint,
         }
         pool = self._shop.pool()
         for self._round in range(self._settings.rounds):  # noqa: B020 - the operations read it
@@ -206,8 +207,10 @@ class Flywheel:
 
     def _prune(self, pool: Pool) -> Iterator[Draft]:
         """What the rules find is checked by replay. After what the teacher finds, it goes on."""
-        unsure = []
-        for example, row in self._successes(pool, "prune"):
+        unsure, successes = [], self._successes(pool, "prune")
+        if self._seeds and not self._round and "follow" in self._shop.agent.built_in:
+            yield from (Draft(e, x, row) for e, row, x in shortcuts(self._seeds, successes))
+        for example, row in successes:
             if script := scripts.pruned(row):
                 yield Draft(example, script, row)
             elif row.operation not in ("route", "explore"):

@@ -1,6 +1,8 @@
 """Scripts that need no model: a program's routes, a search of the graph, and given answers."""
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import combinations, islice
 from typing import NamedTuple
 
@@ -33,6 +35,7 @@ class Seeds:
     def __init__(self, browser: Browser, moves: Moves, tools: Collection[str]) -> None:
         self._browser, self._kb, self._moves, self._tools = browser, browser.kb, moves, tools
         self._follow = RetrievalTools(browser.kb).follow_path
+        self.walk = lru_cache(maxsize=1 << 14)(self._walk)
 
     def routes(self, guide: Policy, examples: Sequence[Example]) -> Iterator[Script | None]:
         """The way by which the program reaches the right node that it ranks highest."""
@@ -44,37 +47,37 @@ class Seeds:
                 best = max(answers, key=scored.scores[row].__getitem__)
                 steps = [step for step in scored.why(row, best) if step.tool == "follow_path"]
                 walks = [
-                    self._walk(
+                    self.walk(
                         self._moves.name(step.arguments["start"]),
                         tuple(Hop(**hop).name for hop in step.arguments["hops"]),
                     )
                     for step in steps[:2]
                     if (step.contribution or 0) >= _SECOND_ROUTE * (steps[0].contribution or 0)
                 ]
-                yield self._script(example, walks) if walks else None
+                yield self.script(example, walks) if walks else None
 
     def explored(self, example: Example) -> Script | None:
         """The valid calls that lead most surely to the answers: a walk, two walks, or a search.
 
         Of walks that do equally well, it takes the one whose relations the query names.
         """
-        right, asked = set(example.answer_ids), set(text.terms(example.prompt))
+        right, asked = set(example.answer_ids), Counter(text.terms(example.prompt))
 
         def unnamed(relations: Sequence[str]) -> tuple[float, ...]:
-            words = [set(text.terms(text.spoken(relation))) for relation in relations]
+            words = Counter(text.terms(text.spoken(" ".join(relations))))
             backwards = sum(relation.startswith("inverse ") for relation in relations)
-            return -sum(len(w & asked) / (len(w) or 1) for w in words), backwards, len(relations)
+            return -(words & asked).total(), backwards, len(relations)
 
         def precision(walks: Sequence[Walk]) -> float:
             ends = frozenset.intersection(*(walk.ends for walk in walks))
             return len(ends & right) / max(1, len(ends))
 
         found = sorted(self._paths(example), key=lambda path: (unnamed(path[1]), path))
-        walks = [self._walk(*path) for path in found[:_MOST_WALKS]]
+        walks = [self.walk(*path) for path in found[:_MOST_WALKS]]
         ways: list[Sequence[Walk]] = [[walk] for walk in walks]
         ways += [(a, b) for a, b in combinations(walks, 2) if a.start != b.start]
         if (best := max(ways, key=precision, default=None)) and precision(best) >= _PRECISE:
-            return self._script(example, best)
+            return self.script(example, best)
         if "search" in self._tools:
             return [calling("search", {"query": example.prompt}), saying("Answer: #1")]
         return None
@@ -92,10 +95,12 @@ class Seeds:
         }
 
     def _walk(self, start: str, relations: tuple[str, ...]) -> Walk:
-        ends = self._follow(self._browser.resolve(start), relations)
+        ends = self._browser.resolve(start)
+        if relations:
+            ends = self._follow([*self.walk(start, relations[:-1]).ends], relations[-1:])
         return Walk(start, relations, frozenset(ends))
 
-    def _script(self, example: Example, walks: Sequence[Walk]) -> Script:
+    def script(self, example: Example, walks: Sequence[Walk]) -> Script:
         """Two walks go in the order in which the query names their starts."""
         script, labels = Script(), {}
         asked = text.key(example.prompt)
