@@ -1,8 +1,8 @@
 """What RL adds to a distilled checkpoint, beside more fine-tuning, plain GRPO and ablations.
 
-python benchmarks/curriculum.py TASK FOLDER [--seeds 0 1 2] [--seconds 120] [--queries 400]
+python benchmarks/curriculum.py TASK FOLDER [--seeds 0 1 2] [--first 120] [--then 90]
 
-Every arm trains for the same time, and is measured whatever the gate says of it. Results gather in
+Every arm is measured on the same queries, whatever the gate says of it. Results gather in
 FOLDER/results.jsonl, and an arm that is there already is not run again.
 """
 
@@ -57,7 +57,8 @@ def show(results: list[dict]) -> None:
                 " / ".join(f"{scale * fmean(r[name]):.2f}" for r in rows),
             )
             print(
-                f"{arm:30} {name:12} {scale * fmean(now):6.2f} ({seeds})  {gain.mean / fmean(was):+.1%},"
+                f"{arm:30} {name:12} {scale * fmean(now):6.2f} ({seeds})"
+                f"  {gain.mean / fmean(was):+.1%},"
                 f" {scale * gain.mean:+.2f} [{scale * gain.low:+.2f}, {scale * gain.high:+.2f}]"
             )
 
@@ -69,9 +70,10 @@ if __name__ == "__main__":
     parser.add_argument("--student", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--arms", nargs="+", default=list(ARMS), choices=list(ARMS))
-    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--first", type=float, default=120, help="seconds for a checkpoint")
+    parser.add_argument("--then", type=float, default=90, help="seconds for what follows it")
     parser.add_argument("--split", default="test")
-    parser.add_argument("--queries", type=int, default=400)
+    parser.add_argument("--queries", type=int, default=300)
     given = parser.parse_args()
     whole, record = ae.load_task(given.task), given.folder / "results.jsonl"
     held_out = whole.split(given.split)
@@ -89,7 +91,8 @@ if __name__ == "__main__":
             if any((row["arm"], row["seed"]) == (arm, seed) for row in results):
                 continue
             origin, stage, settings = ARMS[arm]
-            timed = {"seconds": given.seconds} | settings.get("rl", {})
+            timed = {"seconds": given.first if origin == "program" else given.then}
+            timed |= settings.get("rl", {})
             settings = settings | {"distill" if stage is ae.distill else "rl": timed}
             run = stage(
                 home / origin,

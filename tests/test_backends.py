@@ -40,24 +40,25 @@ def model(spec, **role):
     return Roster(Settings(model=spec, roles={"actor": role}).endpoints(None))["actor"]
 
 
-def test_a_real_local_model_answers_in_one_batch_as_it_does_alone(monkeypatch):
-    import transformers
+@pytest.mark.parametrize("extra", [{}, {"num_beams": 1}], ids=["decoder", "generate"])
+def test_a_real_local_model_answers_in_one_batch_as_it_does_alone(monkeypatch, extra):
+    from avatar_engine.models.hf import Transformers
 
-    smol, sizes = (
-        model(f"hf:{downloaded(SMOL)}", max_output_tokens=14, window=200, dtype="float32"),
-        [],
-    )
-    generate = transformers.LlamaForCausalLM.generate
+    role = {"max_output_tokens": 14, "window": 200, "dtype": "float32", "extra": extra}
+    smol, sizes, write = model(f"hf:{downloaded(SMOL)}", **role), [], Transformers.write
 
-    def counted(self, **given):
-        sizes.append(len(given["input_ids"]))
-        return generate(self, **given)
+    def counted(self, jobs, *others):
+        sizes.append(len(jobs))
+        return write(self, jobs, *others)
 
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", counted)
+    monkeypatch.setattr(Transformers, "write", counted)
     together = list(workers.each(smol, [*map(Request.of, QUESTIONS)], 3))
     assert max(sizes) > 1
     assert all(city in reply.text for city, reply in zip(CAPITALS.values(), together, strict=True))
     assert smol(Request.of(QUESTIONS[0])) == together[0]
+    assert smol(
+        Request.of(QUESTIONS[0], choices=("The Hague", "The capital is Paris"))
+    ).text.endswith("Paris")
     short = smol(Request.of(QUESTIONS[0], max_tokens=2))
     assert (short.cut, short.output_tokens, together[0].cut) == (True, 2, False)
     with pytest.raises(ContextError):
@@ -124,16 +125,19 @@ def test_vllm_is_called_by_its_documented_contract(monkeypatch):
             return tokenizer
 
         def generate(self, prompts, sampling_params, *, use_tqdm, lora_request):
-            seen.append((len(prompts), lora_request.lora_int_id, lora_request.lora_name))
+            if lora_request:
+                seen.append((len(prompts), lora_request.lora_int_id, lora_request.lora_name))
             for prompt, sampling in zip(prompts, sampling_params, strict=True):
                 assert len(prompt["prompt_token_ids"]) + sampling.max_tokens <= 100
                 text = tokenizer.decode(prompt["prompt_token_ids"])
-                yield space(
-                    **prompt, outputs=[space(text=text, token_ids=[1], finish_reason="stop")]
-                )
+                logprobs = [{0: space(logprob=-1 - (bool(lora_request) and effective))}]
+                best = space(token_ids=prompt["prompt_token_ids"], logprobs=logprobs)
+                yield space(outputs=[space(text=text, finish_reason="stop", **vars(best))])
 
     monkeypatch.setitem(sys.modules, "vllm", space(LLM=LLM, SamplingParams=space))
     monkeypatch.setitem(sys.modules, "vllm.lora.request", space(LoRARequest=space))
+    monkeypatch.setitem(sys.modules, "vllm.sampling_params", space(StructuredOutputsParams=space))
+    effective = True
     Path("lora").mkdir()
     Path("lora/adapter_config.json").write_text('{"r": 24}')
     for weights in ("first", "retrained"):
@@ -145,6 +149,9 @@ def test_vllm_is_called_by_its_documented_contract(monkeypatch):
     assert len({number for _, number, _ in seen}) == len({name for _, _, name in seen}) == 2
     with pytest.raises(ContextError):
         engine(Request.of("word " * 300))
+    effective = False
+    with pytest.raises(ae.InputError, match="has no effect"):
+        model("vllm:base", adapter="lora")(Request.of("Hi"))
 
 
 def test_dspy_is_under_the_same_budget_and_retries(serve, no_waits, monkeypatch):

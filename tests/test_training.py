@@ -129,7 +129,12 @@ def test_the_flywheel_with_no_teacher(small):
         ]
     }
     (program.path / "policy.json").write_text(json.dumps(wordy))
-    run = ae.distill(program, task=task, **tiny.settings(small, max_steps=4))
+    first = ae.distill(
+        program, task=task, **tiny.settings(small, max_steps=4, distill={"passes": 8})
+    )
+    assert "prune" not in first.record.stages[0].notes[0]
+    run = ae.distill(first, task=task, store="stores/later.duckdb", distill={"passes": 1})
+    Path("stores/later.duckdb").replace("stores/avatar.duckdb")
     made = "SELECT operation, count(*), min(score), avg(tool_calls) FROM trajectories"
     assert sql(f"{made} WHERE operation IS NOT NULL GROUP BY 1 ORDER BY 1") == [
         ("explore", 32, 1, 1),
@@ -137,7 +142,8 @@ def test_the_flywheel_with_no_teacher(small):
         ("route", 16, 1, 3),
     ]
     assert sql(
-        "SELECT DISTINCT p.operation FROM trajectories c JOIN trajectories p ON c.parent_id = p.trajectory_id"
+        "SELECT DISTINCT p.operation FROM trajectories c "
+        "JOIN trajectories p ON c.parent_id = p.trajectory_id"
     ) == [("route",)]
     assert run.record.stages[0].rows == 48
 
@@ -145,8 +151,10 @@ def test_the_flywheel_with_no_teacher(small):
 def test_a_students_misses_are_corrected_and_labelled(small):
     run = tiny.evolve(tiny.people(), small, epochs=1, distill={"passes": 0.01}, rl={"rounds": 0})
     fixed = sql(
-        "SELECT c.score, p.score, p.pattern, count(*) FILTER (s.pattern = p.pattern) > 0 FROM trajectories c "
-        "JOIN trajectories p ON c.parent_id = p.trajectory_id JOIN steps s ON s.trajectory_id = p.trajectory_id "
+        "SELECT c.score, p.score, p.pattern, count(*) FILTER (s.pattern = p.pattern) > 0 "
+        "FROM trajectories c "
+        "JOIN trajectories p ON c.parent_id = p.trajectory_id "
+        "JOIN steps s ON s.trajectory_id = p.trajectory_id "
         "WHERE c.operation = 'correct' GROUP BY ALL"
     )
     assert (1, 0, "erroneous_reasoning", True) in fixed
@@ -207,15 +215,26 @@ def test_the_flywheel_with_a_teacher(small, serve):
     assert max(asked.number for asked in server.requests) == 1004 and run.record.stages[0].rows == 5
 
 
-def test_another_runs_successes_are_replayed_but_never_held_out_ones(small, serve):
+def test_another_runs_successes_are_replayed_but_never_held_out_ones(small, serve, caplog):
     server = serve(lambda asked: f"Answer: w{asked.number}x")
     earlier = with_model(numbered(12, 2), server, epochs=1)
     asked = len(server.requests)
     run = ae.distill(earlier, task=numbered(6, 3, 3), **tiny.settings(small))
+    assert "optimized on 3 of this task's test queries" in caplog.text
     assert len(server.requests) == asked and len(run.record.drawn_on) == 6
     assert sql(
         "SELECT operation, max(example_id) FROM trajectories WHERE operation IS NOT NULL GROUP BY 1"
     ) == [("replay", "1005")]
+
+
+def test_the_teacher_stays_the_judge_once_the_student_is_the_actor():
+    settings = Settings(student="vllm:small", model="openai:big").graduated()
+    found = settings.endpoints("http://127.0.0.1:1/v1", judged=True)
+    assert {role: e.model for role, e in found.items()} == {
+        "actor": "vllm:small",
+        "judge": "openai:big",
+    }
+    assert found["actor"].extra == {}
 
 
 def test_m1_rows_that_are_too_long(small):
@@ -295,6 +314,13 @@ def test_a_time_limit_is_shared_and_can_be_raised(small):
     spent = json.loads((run.path / "spending.jsonl").read_text().splitlines()[-1])[-1]
     run = ae.resume(run, max_time=spent + 25, reward=noisy)
     assert run.record.stages[0].steps > 1 and run.record.comparisons[0].origin == "distill"
+
+
+def test_a_call_limit_ends_rl_with_its_verdict_and_test(small):
+    rl = {"passes": 1000, "temperature": 3, "pareto": False}
+    run = tiny.evolve(tiny.people(), small, max_calls=400, rl=rl, reward=noisy)
+    assert "call limit" in run.record.stages[1].notes[0] and run.record.total.calls <= 400
+    assert [c.id for c in run.record.comparisons] == ["0.distill", "0.rl"] and run.test
 
 
 def test_two_processes_learn_what_one_does(small):

@@ -49,7 +49,10 @@ def reused_whole(record: RunRecord) -> dict[str, Any]:
     own = {*LIMITS, "actor", "epochs", "patience", "sample"}
     own |= {"val_sample"} if record.settings.get("max_time") else set()
     own |= {"max_steps"} if record.actor != "agent" else set()
-    return {key: value for key, value in record.settings.items() if key not in own}
+    kept = {key: value for key, value in record.settings.items() if key not in own}
+    if record.actor == "program":  # its model wrote code, and was not chosen as a teacher
+        return kept | {"model": None, "roles": kept["roles"] | {"actor": {}}}
+    return kept
 
 
 def _hint(place: tuple[Any, ...]) -> str:

@@ -97,8 +97,9 @@ def optimize(
 
 
 class Origin(NamedTuple):
-    """The run that a new one starts from, its policy if that carries over, and copying its files."""
+    """The run that a new one starts from, its policy if that carries over, and what to copy."""
 
+    folder: RunFolder
     record: RunRecord
     policy: Policy | None
     inherit: Callable[[RunFolder], None]
@@ -132,7 +133,11 @@ def start(
                 if origin:
                     record = record.model_copy(update={"parent": origin.record.id})
                     origin.inherit(folder)
-                folder.save_task(task.kb, map(query_key, [*task.train, *task.val]))
+                folder.save_task(
+                    task.kb,
+                    map(query_key, [*task.train, *task.val]),
+                    origin.folder if origin else None,
+                )
                 folder.save(record, assembly.first)
             with folder.exclusive():
                 budget.keep_in(folder.ledger)

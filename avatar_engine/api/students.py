@@ -1,6 +1,7 @@
 """Settings for a run that trains a student, and wiring its training into the loop."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.record import Job
-from avatar_engine.models import adapters
 from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.runs.settings import Settings
@@ -24,12 +24,15 @@ _CYCLES = 3
 _CONSTRAINED_STEPS = 6
 _VAL_PER_SECOND = 0.2
 _LEAST_VAL = 50
-_VLLM_SHARE = 0.4
+_UNTAUGHT_OUTPUT = 256
 _NEEDS_STUDENT = "such as --student hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def begin() -> None:
     """Before any work: is training installed, and is this process only there to help?"""
+    os.environ.setdefault(
+        "PYTORCH_NVML_BASED_CUDA_CHECK", "1"
+    )  # the usual check breaks vLLM's fork
     try:
         for name in ("torch", "transformers", "accelerate", "peft"):
             import_module(name)
@@ -74,6 +77,8 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
     )
     if settings.constrained and not browses:
         raise InputError("constrained is for retrieval with the tools search, lookup and follow.")
+    if settings.constrained and settings.teacher_model:
+        raise InputError("a constrained student cannot make a teacher's calls. Remove --model.")
     constrained = settings.constrained
     constrained = browses and not settings.teacher_model if constrained is None else constrained
     own = settings.roles.student
@@ -82,13 +87,10 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
         changes["tool_protocol"] = "compact"
     elif constrained and own.tool_protocol != "compact":
         raise InputError('a constrained student needs tool_protocol = "compact". Remove either.')
-    if spec.startswith("vllm:") or _takes_vllm(settings):
+    if not (own.max_output_tokens or settings.teacher_model):
+        changes["max_output_tokens"] = _UNTAUGHT_OUTPUT
+    if _takes_vllm(settings):
         spec = f"vllm:{spec.partition(':')[2]}"
-        options = {
-            **adapters.vllm_options(settings.lora.rank),
-            "gpu_memory_utilization": _VLLM_SHARE,
-        }
-        changes["extra"] = options | own.extra
     every = settings.every or (1 if constrained else 2)
     usual: dict[str, Any] = {
         "actor": "agent",
@@ -97,7 +99,7 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
         "constrained": constrained,
         "every": every,
         "patience": settings.patience or every,
-        "epochs": (_CYCLES - constrained) * every,
+        "epochs": (_CYCLES - 1) * every,
         "max_steps": _CONSTRAINED_STEPS if constrained else settings.max_steps,
     }
     usual |= {
@@ -106,6 +108,7 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
     usual["epochs"] *= job == "evolve"
     if settings.max_time and not settings.val_sample:
         usual["val_sample"] = max(_LEAST_VAL, math.ceil(_VAL_PER_SECOND * settings.max_time))
+        usual["sample"] = settings.sample or min(usual["val_sample"], 100)
     return settings.model_copy(update=usual)
 
 

@@ -126,6 +126,8 @@ def saved_run(
     if kind == "reader" and record.actor == "program":
         policy = policy.but(instructions=first_policy(task, "reader").instructions)
     roster.adapters = folder.adapters
+    if policy.adapter:
+        roster.actor(policy.adapter)
     kb = for_run(task.kb, record, policy, roster) if task.kb else None
     return partial(
         _given,

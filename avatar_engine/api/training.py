@@ -1,5 +1,6 @@
 """Training a student: the whole cycle, or one stage of it from an earlier run."""
 
+import logging
 import shutil
 import time
 from collections.abc import Mapping
@@ -23,10 +24,13 @@ from avatar_engine.models.model import as_text
 from avatar_engine.runs.folder import RunFolder, check_unused
 from avatar_engine.runs.settings import Settings
 from avatar_engine.store.experience import Stored
+from avatar_engine.task.splits import query_key
 from avatar_engine.task.task import Task
 from avatar_engine.train import corpus
 from avatar_engine.train.flywheel.pool import Pool
 from avatar_engine.train.rewards import Reward
+
+log = logging.getLogger(__name__)
 
 Place = str | Path | None
 
@@ -114,6 +118,11 @@ def _stage(
 
     def prepared() -> tuple[Task, Settings]:
         loaded = task_of(record, task, chosen.metric)
+        if seen := folder.count_seen(map(query_key, loaded.test)):
+            log.warning(
+                "%s was optimized on %d of this task's test queries, so the test is optimistic.",
+                *(folder.path, seen),
+            )
         if record.actor == "agent" or not chosen.teacher_model:
             loaded = settled(loaded, record.task.on_answers)
         return _prepared(loaded, chosen, job, reward)
@@ -125,7 +134,7 @@ def _stage(
             new.save_guide(guide)
 
     first = policy.but(worked=(), shots=0) if record.actor == "agent" else None
-    origin = Origin(record, first, inherit)
+    origin = Origin(folder, record, first, inherit)
     source = task or record.task.source or ""
     store = store or record.store
     return start(job, source, prepared, out, store, progress, started, origin, reward)

@@ -6,7 +6,7 @@ NAMES = ("efficiency", "conciseness", "successful_execution", "reasoning_length"
 
 
 def measures(done: Trajectory) -> dict[str, float]:
-    """Of a scored trajectory. Higher is better in each; the last is score per 1,000 tokens written."""
+    """Higher is better in each. The last is the score per 1,000 tokens written."""
     score, failed = done.score or 0, sum(step.error is not None for step in done.steps)
     values = (
         score / max(done.tool_calls, 1),

@@ -47,6 +47,7 @@ class Outcome(Data, frozen=True):
 
     If the policy uses priors, `without_priors` is the score of the last one that did not.
     `unscored` queries met an outage or were truncated under either policy, and are left out.
+    If `compared` is set, `before` and `gain` are from a sample of that many queries.
     """
 
     before: dict[str, float]
@@ -54,6 +55,7 @@ class Outcome(Data, frozen=True):
     gain: Difference
     without_priors: float | None = None
     unscored: int = 0
+    compared: int | None = None
 
 
 class RunRecord(Data, frozen=True):

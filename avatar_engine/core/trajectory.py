@@ -55,7 +55,7 @@ class Trajectory:
 
     `reply` is the model's whole last message, and `error` says why the status is not "ok".
     `ranks` are those of the right nodes, if known, in the whole knowledge base, from 1. `score` and
-    `feedback` are filled in once the answer has been judged, as is an agent's first error `pattern`.
+    `feedback` are filled in once the answer is judged, as is an agent's first error `pattern`.
     """
 
     query: str

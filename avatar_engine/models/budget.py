@@ -113,6 +113,16 @@ class Budget:
         if any(self._held) or all(w / most + s <= limit for w, s, limit in amounts):
             self._held = wanted
 
+    @contextmanager
+    def keeping(self, usage: Usage) -> Iterator[None]:
+        """Keep this much more back for a while."""
+        before = self._held
+        self._held = Limits(*(a + b for a, b in zip(before, (*usage, 0), strict=True)))
+        try:
+            yield
+        finally:
+            self._held = before
+
     def release(self) -> None:
         self._held = Limits(0, 0, 0, 0)
 

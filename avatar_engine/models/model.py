@@ -55,7 +55,7 @@ def metered() -> Iterator[Meter]:
 
 
 def as_text(request: Request, endpoint: Endpoint) -> Request:
-    """The conversation as a model without native tool calls reads it, at serving and in training."""
+    """The conversation as a model without native tool calls reads it, served or in training."""
     flatten = compact.flatten if endpoint.tool_protocol == "compact" else text_protocol.flatten
     return flatten(request)
 

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Roster:
-    """A model is loaded when it is first asked for. `adapters` is the folder of a run's adapters."""
+    """A model is loaded when it is first asked for. A run's adapters are in `adapters`."""
 
     def __init__(
         self,
@@ -59,12 +59,11 @@ class Roster:
 
     def actor(self, adapter: Adapter | None) -> Model:
         """The actor's model with a policy's adapter, if that was trained for this model."""
-        plain = self["actor"]
-        if adapter is None:
-            return plain
-        with self._lock:
+        if adapter is None or "actor" not in self:
+            return self["actor"]
+        with self._lock:  # the adapted one is opened first: vLLM must know of it when it starts
             if adapter.id not in self._models:
-                self._models[adapter.id] = self._adapted(adapter) or plain
+                self._models[adapter.id] = self._adapted(adapter) or self.variant("actor")
             return self._models[adapter.id]
 
     def _adapted(self, adapter: Adapter) -> Model | None:

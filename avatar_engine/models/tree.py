@@ -74,7 +74,7 @@ def enable(model: Any) -> bool:
         wanted = model(input_ids=torch.tensor(sequences, device=model.device)).logits[:, -1].float()
         try:
             model.set_attn_implementation(_NAME)
-            got = logits(model, tree, rows, [row.slots[-1] for row in rows]).float()
+            got = logits(model, tree, rows, [r.slots[-1] for r in rows], Cache(len(tree))).float()
             gap = (got.log_softmax(-1) - wanted.log_softmax(-1)).abs().mean()
             if (
                 enabled(model)
@@ -209,7 +209,7 @@ def _attend(
         raise NotImplementedError("capped scores and attention sinks")
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     if tree_plan.cache:
-        key, value = tree_plan.cache.updated(id(module), tree_plan.new, key, value)
+        key, value = tree_plan.cache.updated(module.layer_idx, tree_plan.new, key, value)
     parts = []
     for queries, keys, mask in tree_plan.stacks(sliding_window, query.dtype):
         taken = _taken(query, queries), _taken(key, keys), _taken(value, keys)

@@ -1,6 +1,8 @@
 """`vllm:` models: vLLM's offline engine in this process. It needs a GPU."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from avatar_engine.core.errors import missing_extra
@@ -9,6 +11,18 @@ from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local import ENTROPY_PLACES, ENTROPY_TOKENS, Job, Local, Written, entropy
 from avatar_engine.models.template import Template
+
+_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+
+
+@contextmanager
+def _on_its_own() -> Iterator[None]:
+    """Under `accelerate launch`, its engine must not take the trainers' group for its own."""
+    hidden = {name: os.environ.pop(name) for name in [*os.environ] if name.startswith(_LAUNCHERS)}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 class Vllm(Local):
@@ -27,7 +41,8 @@ class Vllm(Local):
         if endpoint.adapter:
             options |= adapters.vllm_options(adapters.rank(endpoint.adapter))
         try:
-            self._llm = LLM(model=endpoint.name, **options | endpoint.extra)
+            with _on_its_own():
+                self._llm = LLM(model=endpoint.name, **options | endpoint.extra)
         except (OSError, ValueError, RuntimeError, TypeError) as error:
             raise ModelError(f"vLLM cannot start {endpoint.name}: {error}") from None
         tokenizer = self._llm.get_tokenizer()
@@ -66,6 +81,7 @@ class Vllm(Local):
             seed=None if request.sample is None else request.sample + (len(job.prompt) << 32),
             logprobs=ENTROPY_TOKENS if request.temperature else None,
             structured_outputs=choices,
+            stop_token_ids=[self.template.end],
         )
 
     def _request(self, adapter: Lora) -> Any:

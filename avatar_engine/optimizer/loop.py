@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.stage import StageName
 from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.usage import Usage
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.epoch import Comparator, Epoch, Trainer
@@ -29,6 +30,8 @@ from avatar_engine.task.task import Task
 Baselines = Callable[[], Mapping[str, Policy]]
 
 _USUAL_TURNS = 3.5
+_HEADROOM = 1.25
+_LEAST_TESTED = 50
 
 
 def over(state: Checkpoint, settings: Settings) -> str | None:
@@ -75,9 +78,8 @@ class Loop:
         state, test = self._journal.checkpoint, None
         try:
             if state and self._task.test:
-                test = final_test(
-                    self._task, partial(self._run, "test"), state.best, self._prompted
-                )
+                run, some = partial(self._run, "test"), self._tested(state.best[-1])
+                test = final_test(self._task, run, state.best, self._prompted, some)
         except BudgetError as error:
             why = why if why == str(error) else f"{why}; then {error} during the test"
         self._journal.finish(why, test)
@@ -156,7 +158,10 @@ class Loop:
         name, policy = state.pending[0], gate.incumbent
         seconds = self._seconds(gate) * len(gate.trajectories)
         changes: dict[str, object] = {"pending": state.pending[1:]}
-        if proposal := self._trainer(name, state.epoch, policy, seconds):
+        usage = reduce(Usage.plus, (done.usage for done in gate.trajectories))
+        with self._roster.budget.keeping(usage.times(_HEADROOM)):
+            proposal = self._trainer(name, state.epoch, policy, seconds)
+        if proposal:
             self._roster.budget.release()
             verdict = gate(proposal.policy)
             epoch = Epoch(state.epoch, (), Memory(state.best), self._rng)
@@ -204,8 +209,18 @@ class Loop:
 
     def _hold_for_test(self, gate: Gate, last: Policy) -> None:
         assert self._journal.checkpoint is not None
-        pace = self._pace.get(self._journal.checkpoint.best[-1].id, 0) + self._seconds(gate)
-        hold_for_test(self._task, self._roster, gate, last, pace, self._journal.was_tested)
+        first = self._journal.checkpoint.best[-1]
+        seconds = self._pace.get(first.id, 0) * len(self._tested(first))
+        seconds += self._seconds(gate) * len(self._task.test)
+        hold_for_test(self._task, self._roster, gate, last, seconds, self._journal.was_tested)
+
+    def _tested(self, first: Policy) -> list[int]:
+        """An untrained student is slow, so under a time limit its test is only a sample."""
+        size, sample = len(self._task.test), self._settings.val_sample
+        if not (self._trainer and self._settings.max_time and sample) or first.adapter:
+            return list(range(size))
+        order = np.random.default_rng(self._settings.seed).permutation(size)
+        return sorted(order[: max(sample // 2, _LEAST_TESTED)].tolist())
 
     def _seconds(self, gate: Gate) -> float:
         """What a query will take. An untrained student's count of turns says little of that."""

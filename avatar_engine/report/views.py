@@ -136,6 +136,8 @@ def outcome(record: RunRecord) -> View:
     )
     verdict = "significant" if test.gain.significant else "not significant"
     yield plain(f"Change {interval(test.gain)}, the 95% paired interval: {verdict}.")
+    if test.compared:
+        yield plain(f"To save time, the first score and the change are on {test.compared} of them.")
     if test.unscored:
         yield plain(f"{test.unscored} more got no proper reply from the server, and are left out.")
     if test.without_priors is not None:

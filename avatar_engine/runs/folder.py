@@ -30,7 +30,7 @@ class RunFolder:
         self.replies, self.ledger = self.path / "replies.jsonl", self.path / "spending.jsonl"
         self.tools, self.manual = self.path / "tools.py", self.path / "manual"
         self.adapters, self.training = self.path / "adapters", self.path / "training"
-        self.merged = self.path / "merged"
+        self.merged, self.stage = self.path / "merged", self.training / "stage.safetensors"
 
     @classmethod
     @contextmanager
@@ -91,11 +91,16 @@ class RunFolder:
             return None
         return self._read("training/guide.json", Policy, POLICY_FORMAT)
 
-    def save_task(self, kb: KnowledgeBase | None, queries: Iterable[str]) -> None:
-        """Keep the knowledge base, and hashes of the queries that the search will see."""
+    def save_task(
+        self, kb: KnowledgeBase | None, queries: Iterable[str], parent: "RunFolder | None"
+    ) -> None:
+        """Keep the knowledge base, and hashes of the queries that this run or its parent sees."""
         if kb is not None:
             saved.save(kb, self.path / "knowledge")
-        self._replace("seen.json", json.dumps(sorted(map(_mark, queries))))
+        self._replace(
+            "seen.json",
+            json.dumps(sorted({*map(_mark, queries), *(parent._seen() if parent else ())})),
+        )
 
     def record(self) -> RunRecord:
         return self._read("run.json", RunRecord, RUN_FORMAT)
@@ -110,11 +115,14 @@ class RunFolder:
             raise self._damaged("knowledge", error) from None
 
     def count_seen(self, queries: Iterable[str]) -> int:
+        seen = self._seen()
+        return sum(_mark(query) in seen for query in queries)
+
+    def _seen(self) -> set[str]:
         try:
-            seen = set(json.loads((self.path / "seen.json").read_bytes()))
+            return set(json.loads((self.path / "seen.json").read_bytes()))
         except (OSError, ValueError, TypeError) as error:
             raise self._damaged("seen.json", error) from None
-        return sum(_mark(query) in seen for query in queries)
 
     def _replace(self, name: str, content: str) -> None:
         draft = (self.path / name).with_name(f".{Path(name).name}")

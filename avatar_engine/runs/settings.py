@@ -8,11 +8,13 @@ from pydantic import Field, field_validator
 from avatar_engine.core.answers import metric_named
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError
+from avatar_engine.models import adapters
 from avatar_engine.models.budget import Limits
 from avatar_engine.models.endpoint import MANUAL, Endpoint, check_spec, check_url
 from avatar_engine.runs import training
 
 LIMITS = ("max_calls", "max_tokens", "max_cost", "max_time")
+_VLLM_SHARE = 0.4  # the trainer needs the rest
 _USUAL = dict.fromkeys(("actor", "judge", "student"), (0.0, 1024)) | {"comparator": (0.7, 4096)}
 """Each role's temperature and output cap."""
 
@@ -108,6 +110,18 @@ class Settings(Data, frozen=True):
         if not self.student_model:
             return self
         roles = self.roles.model_copy(update={"actor": self.roles.student})
+        others = {
+            self.judge_model,
+            roles.judge.model,
+            self.comparator_model,
+            roles.comparator.model,
+        }
+        if self.teacher_model and others <= {None, MANUAL}:  # it stays the judge
+            own = {"model": self.teacher_model, "temperature": None}
+            judge = self.roles.actor.model_copy(
+                update=own | roles.judge.model_dump(exclude_defaults=True)
+            )
+            roles = roles.model_copy(update={"judge": judge})
         changes = {"model": self.student_model, "roles": roles}
         return self.model_copy(update=changes).without_student()
 
@@ -148,6 +162,12 @@ class Settings(Data, frozen=True):
                 f"--max-cost needs the price of {own.model}. In the --config file, under "
                 f"[roles.{role}], set input_price and output_price in dollars per million tokens."
             )
+        if role == "student" and own.kind == "vllm":
+            sharing = {
+                **adapters.vllm_options(self.lora.rank),
+                "gpu_memory_utilization": _VLLM_SHARE,
+            }
+            own = own.model_copy(update={"extra": sharing | own.extra})
         temperature, cap = _USUAL.get(role, (None, None))
         shared = own.kind == "openai" or (own.kind == "dspy" and own.name.startswith("openai/"))
         return own.model_copy(

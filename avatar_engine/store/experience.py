@@ -9,12 +9,14 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import GOOD, Step
 from avatar_engine.store.connection import reading
 
-# Of each kind, the best few rows for a query are enough. Other runs give only their successes.
+# Of each kind, the best few rows for a query are enough. Other runs give only their successes,
+# and constrained ones none, since theirs may be luck.
 _ROWS = """
 WITH chosen AS (
     SELECT t.* FROM trajectories t JOIN _runs r USING (run_id)
     WHERE t.split = 'train' AND t.score IS NOT NULL AND r.actor = 'agent' AND (
         run_id = $run OR t.score >= $good AND (r.started_at < $started OR run_id = $parent)
+        AND NOT coalesce((r.settings ->> 'constrained')::BOOLEAN, false)
     ) AND t.query IN (SELECT unnest($queries::VARCHAR[]))
     QUALIFY row_number() OVER (
         PARTITION BY run_id = $run, t.query, t.score >= $good, t.operation
@@ -22,7 +24,8 @@ WITH chosen AS (
     ) <= 2
 )
 SELECT trajectory_id, run_id = $run, operation, query, score, coalesce(reply, ''), coalesce(
-    list((thought, tool, arguments, observation, s.error) ORDER BY step) FILTER (step IS NOT NULL), []
+    list((thought, tool, arguments, observation, s.error) ORDER BY step)
+    FILTER (step IS NOT NULL), []
 )
 FROM chosen LEFT JOIN steps s USING (trajectory_id, run_id) GROUP BY ALL ORDER BY trajectory_id
 """

@@ -17,6 +17,7 @@ WITH best AS (
     SELECT t.*, coalesce((r.record ->> '$.task.source') = $source, false) AS same_source
     FROM trajectories t JOIN _runs r USING (run_id)
     WHERE t.split = 'train' AND t.status = 'ok' AND t.score >= $good AND r.actor = $actor
+      AND NOT coalesce((r.settings ->> 'constrained')::BOOLEAN, false)
       AND (run_id = $run AND t.epoch <= $epoch OR run_id <> $run AND r.finished_at < $started)
     QUALIFY row_number() OVER (
         PARTITION BY run_id, t.query ORDER BY score DESC, tool_calls, trajectory_id

@@ -156,7 +156,8 @@ class Recorder:
         with writing(self._path) as db:
             chosen = "FROM _comparisons WHERE run_id = $1 AND list_contains($2, comparison_id)"
             for statement in (
-                f"DELETE FROM _policies WHERE run_id = $1 AND policy_id IN (SELECT policy_id {chosen})",
+                "DELETE FROM _policies WHERE run_id = $1 "
+                f"AND policy_id IN (SELECT policy_id {chosen})",
                 f"DELETE {chosen}",
             ):
                 db.execute(statement, [self._run_id, list(undone)])

@@ -3,9 +3,12 @@
 import json
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -58,15 +61,12 @@ class Course:
         limit: float | None,
     ) -> None:
         self.name, self.shop, self.policy, self.student = name, shop, policy, student
-        self._crew, self._path = crew, shop.folder.training / "stage.safetensors"
-        self._key = json.dumps(
-            [_FORMAT, shop.journal.epoch, name, policy.id, student.spec.lora.rank]
-        )
+        self._crew, self._path, self._key = crew, shop.folder.stage, _key(name, shop, policy)
         self._log = Logbook(shop.folder.training / "log.jsonl")
         self._optimizer = torch.optim.AdamW(
             student.weights, betas=(0.9, 0.99), weight_decay=0, fused=student.device.type != "mps"
         )
-        self.state = self._restored() or State()
+        self.state = self._restored() if under_way(name, shop, policy) else State()
         self._before, self._spent, self._shown = self.state.done, self.state.seconds, 0
         self._allowed = max(1e-9, min(seconds, (limit or math.inf) - self._spent))
         self._started = self._saved = time.monotonic()
@@ -171,26 +171,41 @@ class Course:
         self._path.unlink(missing_ok=True)
         return stage
 
-    def _restored(self) -> State | None:
-        if not self._path.exists():
-            return None
-        try:
-            with safe_open(self._path, "pt") as saved:
-                if (about := saved.metadata())["key"] != self._key:
-                    return None
-                found: dict[int, dict[str, torch.Tensor]] = {}
-                for key in list(saved.keys()):
-                    number, _, name = key.partition(".")
-                    found.setdefault(int(number), {})[name] = saved.get_tensor(key).clone()
+    def _restored(self) -> State:
+        with _reading(self._path) as saved:
+            found: dict[int, dict[str, torch.Tensor]] = {}
+            for key in list(saved.keys()):
+                number, _, name = key.partition(".")
+                found.setdefault(int(number), {})[name] = saved.get_tensor(key).clone()
             for place, weight in enumerate(self.student.weights):
                 weight.data.copy_(found[place].pop("weight"))
-        except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
-            raise InputError(
-                f"{self._path} cannot be used ({error}). Delete it to start this stage again."
-            ) from None
+            state = State(**json.loads(saved.metadata()["state"]))
         moments = {place: own for place, own in found.items() if own}
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
-        return State(**json.loads(about["state"]))
+        return state
+
+
+def under_way(name: StageName, shop: Workshop, policy: Policy) -> bool:
+    """Whether the run has a checkpoint of this stage."""
+    if not shop.folder.stage.exists():
+        return False
+    with _reading(shop.folder.stage) as saved:
+        return bool(saved.metadata()["key"] == _key(name, shop, policy))
+
+
+def _key(name: StageName, shop: Workshop, policy: Policy) -> str:
+    return json.dumps([_FORMAT, shop.journal.epoch, name, policy.id, shop.settings.lora.rank])
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as saved:
+            yield saved
+    except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
+        raise InputError(
+            f"{path} cannot be used ({error}). Delete it to start this stage again."
+        ) from None
 
 
 def _ends(values: Sequence[float]) -> tuple[float, float] | None:

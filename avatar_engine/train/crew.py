@@ -24,7 +24,8 @@ from avatar_engine.core.errors import AvatarError
 from avatar_engine.train.losses import Item, Objective
 from avatar_engine.train.student import Student
 
-_PATIENCE = timedelta(days=7)  # helpers wait through whole epochs
+_HELPER_WAITS = timedelta(days=7)  # through whole epochs
+_FIRST_WAITS = timedelta(minutes=20)
 
 
 class Crew:
@@ -39,6 +40,7 @@ class Crew:
         shares = [items[edges[n] : edges[n + 1]] for n in range(self.size)]
         try:
             broadcast_object_list([(student.spec, shares, objective)])
+            _agreed(0.0)
             return self._share(student, shares[0], objective)
         except RuntimeError as error:
             raise AvatarError(f"a training process was lost: {error}") from None
@@ -47,8 +49,13 @@ class Crew:
         student = None
         while order := broadcast_object_list([None])[0]:
             spec, shares, objective = order
-            if student is None or student.spec != spec:
-                student = Student(spec, str(self.accelerator.device))
+            try:
+                if student is None or student.spec != spec:
+                    student = Student(spec, str(self.accelerator.device))
+            except AvatarError as error:
+                _agreed(str(error))
+            assert student is not None
+            _agreed(0.0)
             self._share(student, shares[self.accelerator.process_index], objective)
 
     def _share(self, student: Student, items: Sequence[Item], objective: Objective) -> float:
@@ -61,15 +68,18 @@ class Crew:
             outcome = student.backward(items, objective)
         except AvatarError as error:
             outcome = str(error)
-        outcomes = gather_object([outcome])
-        if failed := [each for each in outcomes if isinstance(each, str)]:
-            if self.accelerator.is_main_process:
-                raise AvatarError(failed[0])
-            return 0.0
-        gradients = [weight.grad for weight in student.weights]
+        loss, gradients = _agreed(outcome), [weight.grad for weight in student.weights]
         total = self.accelerator.reduce(parameters_to_vector(gradients), "sum")
         vector_to_parameters(total, gradients)
-        return float(sum(outcomes))
+        return loss
+
+
+def _agreed(outcome: float | str) -> float:
+    """The sum of all the processes' numbers. If one has a failure to tell instead, all raise it."""
+    outcomes = gather_object([outcome])
+    if failed := [each for each in outcomes if isinstance(each, str)]:
+        raise AvatarError(failed[0])
+    return float(sum(outcomes))
 
 
 def help_if_launched() -> None:
@@ -106,7 +116,8 @@ def assembled(processes: int | None, device: str | None, **options: Any) -> Iter
 
 
 def _accelerator(on_cpu: bool, **options: Any) -> Any:
-    group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=_PATIENCE)
+    patience = _HELPER_WAITS if int(os.environ.get("RANK", 0)) else _FIRST_WAITS
+    group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=patience)
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
     return Accelerator(cpu=on_cpu, kwargs_handlers=[group] * several, **options)
 

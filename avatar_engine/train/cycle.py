@@ -11,7 +11,7 @@ from avatar_engine.models.budget import BudgetError
 from avatar_engine.optimizer.programs.for_reader import RetrievalComparator
 from avatar_engine.task.task import Task
 from avatar_engine.train import rewards
-from avatar_engine.train.course import Course
+from avatar_engine.train.course import Course, under_way
 from avatar_engine.train.crew import Crew
 from avatar_engine.train.distill import fine_tune
 from avatar_engine.train.flywheel.rounds import Flywheel
@@ -47,8 +47,7 @@ class Cycle:
         settings = self._shop.settings
         if self._job in ("distill", "rl"):
             return () if epoch else (self._job,)
-        ready = epoch or settings.constrained  # the graph gives lessons before any epoch does
-        if epoch == settings.epochs or (ready and epoch % (settings.every or 1) == 0):
+        if epoch == settings.epochs or epoch % (settings.every or 1) == 0:
             return ("distill", "rl") if settings.rl.rounds else ("distill",)
         return ()
 
@@ -86,14 +85,17 @@ class Cycle:
 
         def course(limit: float | None) -> Course:
             student = Student(spec, endpoint.device)
+            self._weights = student.base  # so that the next stage does not load them again
             return Course(name, shop, policy, student, self._crew, end - budget.seconds, limit)
 
         if name == "rl":
             running = course(settings.rl.seconds)
             return running.finish(Curriculum(running, self._reward).run())
-        guide = self._guide(_FLYWHEEL * seconds)
-        flywheel = Flywheel(shop, policy, guide, _FLYWHEEL * (end - budget.seconds))
-        pool = flywheel.turn()
+        flywheel = Flywheel(shop, policy)
+        if not under_way(name, shop, policy):  # more rows would upset the saved place among them
+            guide = self._guide(_FLYWHEEL * seconds)
+            flywheel.turn(guide, _FLYWHEEL * (end - budget.seconds))
+        pool = shop.pool()
         if not (lessons := [(e, row) for e in pool.examples if (row := pool.lesson(e))]):
             raise AvatarError(
                 "no training query has a successful trajectory, so there is nothing to distil. "

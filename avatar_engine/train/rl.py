@@ -7,6 +7,7 @@ import numpy as np
 
 from avatar_engine.core.data import Array
 from avatar_engine.core.progress import Advance, progress
+from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.model import Model
 from avatar_engine.train import groups, pareto, rewards
 from avatar_engine.train.course import Course
@@ -39,6 +40,10 @@ class Curriculum:
                 while state.round < rounds and self._course.timed < 1:
                     self._round(advance)
                     state.round, state.questions, state.position = state.round + 1, None, 0
+        except BudgetError as error:
+            if not state.steps:
+                raise
+            return [f"It ended early: {error}."]
         finally:
             shutil.rmtree(self._live, ignore_errors=True)
         return [] if state.steps else [f"Nothing was learned: {self._why_not()}."]
@@ -77,6 +82,7 @@ class Curriculum:
         spreads = np.array([self._spread(group) for group in found])
         kept = pareto.select(spreads, max(self._batch, round(_KEPT * len(found))))
         self._probed = {pool[n]: found[n] for n in kept}
+        self._fill_logprobs([*self._probed.values()])
         return [*self._probed]
 
     def _spread(self, group: groups.Group) -> tuple[float, float]:
@@ -119,7 +125,8 @@ class Curriculum:
 
     def _learn(self, batch: Sequence[groups.Group]) -> dict[str, float]:
         settings, course = self._settings, self._course
-        lessons = self._with_logprobs([items for group in batch if (items := self._items(group))])
+        self._fill_logprobs(batch)
+        lessons = [items for group in batch if (items := self._items(group))]
         rate, losses = course.rate(settings.learning_rate, _RATE), []
         for part in range(min(settings.updates, len(lessons))):
             items = [item for lesson in lessons[part :: settings.updates] for item in lesson]
@@ -145,14 +152,20 @@ class Curriculum:
                 self._state.rows += 1
         return sorted(items, key=lambda item: list(item.turn.prompt))
 
-    def _with_logprobs(self, lessons: list[list[Item]]) -> list[list[Item]]:
+    def _fill_logprobs(self, batch: Sequence[groups.Group]) -> None:
         """What the back end did not give is computed, before any update moves the weights."""
-        lacking = [item.turn for each in lessons for item in each if item.turn.logprobs is None]
-        found = iter(self._course.student.logprobs(lacking, self._settings.temperature))
-        return [
-            [x if x.turn.logprobs is not None else x._replace(turn=next(found)) for x in each]
-            for each in lessons
+        limit, student = self._shop.settings.train.max_length, self._course.student
+        places = [
+            (rollout.turns, number)
+            for group in batch
+            if rewards.advantages(self._rewards(group)).any()
+            for rollout in group.rollouts
+            for number, turn in enumerate(rollout.turns)
+            if turn.logprobs is None and chosen(turn) and len(turn.prompt) < limit
         ]
+        found = student.logprobs([turns[n] for turns, n in places], self._settings.temperature)
+        for (turns, number), turn in zip(places, found, strict=True):
+            turns[number] = turn
 
     def _why_not(self) -> str:
         known = [each[~np.isnan(each)] for each in self._seen]

@@ -46,11 +46,11 @@ class Spec(NamedTuple):
 
 class Student:
     def __init__(self, spec: Spec, device: str | None) -> None:
-        tokenizer, self._base = weights.load(spec.name, "CausalLM", device, spec.dtype)
-        if self._base.config.is_encoder_decoder:
+        tokenizer, self.base = weights.load(spec.name, "CausalLM", device, spec.dtype)
+        if self.base.config.is_encoder_decoder:
             raise InputError(f"{spec.name} has an encoder. A student must be a decoder-only model.")
         self.spec, self.template = spec, Template(tokenizer)
-        tree.enable(plain := weights.twin(self._base))
+        tree.enable(plain := weights.twin(self.base))
         self.model = _adapted(plain, spec).train()
         for name, module in self.model.named_modules():
             if isinstance(module, torch.nn.Dropout) and "lora_" not in name:
@@ -64,7 +64,7 @@ class Student:
 
     @property
     def width(self) -> int:
-        return int(self._base.config.get_text_config().hidden_size)
+        return int(self.base.config.get_text_config().hidden_size)
 
     def backward(self, items: Sequence[losses.Item], objective: losses.Objective) -> float:
         """Set the weights' gradients to those of these items, and return their loss."""

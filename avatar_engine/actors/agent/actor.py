@@ -95,8 +95,9 @@ class Agent:
         return workers.each(one, jobs, self.at_once(model or self._roster["actor"]) if live else 1)
 
     def at_once(self, model: Model) -> int:
-        """A model in this process gains from large batches, the more so if it writes little."""
-        if self._settings.concurrency or model.endpoint.remote:
+        """A student in this process gains from large batches, the more so if it writes little."""
+        student = model.endpoint.tool_protocol == "compact" and not model.endpoint.remote
+        if self._settings.concurrency or not student:
             return self._roster.concurrency
         return _SHORT_BATCH if self._settings.constrained else _BATCH
 

@@ -1,6 +1,7 @@
 """The rounds of the flywheel. Every product is really run, scored and stored, right or wrong."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -41,16 +42,12 @@ class Draft(NamedTuple):
 
 
 class Flywheel:
-    """The teacher writes whatever needs a model; with none, the student does, by sampling.
+    """The teacher writes whatever needs a model; with none, the student does, by sampling."""
 
-    After `seconds`, no more work is started.
-    """
-
-    def __init__(
-        self, shop: Workshop, policy: Policy, guide: Policy | None, seconds: float
-    ) -> None:
-        self._shop, self._policy, self._guide = shop, policy, guide
-        self._settings, self._deadline = shop.settings.flywheel, time.monotonic() + seconds
+    def __init__(self, shop: Workshop, policy: Policy) -> None:
+        self._shop, self._policy, self._settings = shop, policy, shop.settings.flywheel
+        self._guide: Policy | None = None
+        self._deadline = math.inf
         self._teacher, agent = shop.roster.get("teacher"), shop.agent
         self._seeds = None
         if agent.browser and agent.moves:
@@ -58,7 +55,9 @@ class Flywheel:
         self._round, self._reviewed = 0, set[tuple[str, int]]()
         self.tried, self.worked = Counter[str](), Counter[str]()
 
-    def turn(self) -> Pool:
+    def turn(self, guide: Policy | None, seconds: float) -> None:
+        """After `seconds`, no model is asked anew, and other operations do one batch each."""
+        self._guide, self._deadline = guide, time.monotonic() + seconds
         operations: dict[Operation, Callable[[Pool], Iterable[Draft]]] = {
             "replay": self._replay,
             "teach": self._teach,
@@ -80,13 +79,12 @@ class Flywheel:
                     self._carry_out(name, operations[name](pool), len(pool.examples))
                 except BudgetError as error:
                     if self._teacher is None:
-                        raise
+                        return
                     log.warning("The flywheel goes on without the teacher: %s.", error)
                     self._teacher = None
                 pool = self._shop.pool() if self.tried.total() > made else pool
             if self.tried.total() == before:
                 break
-        return pool
 
     def _carry_out(self, name: Operation, drafts: Iterable[Draft], most: int) -> None:
         shop, waiting = self._shop, iter(drafts)
@@ -156,7 +154,7 @@ class Flywheel:
                 yield Draft(example, script)
 
     def _label(self, pool: Pool) -> Iterator[Draft]:
-        """A bare answer would teach against a teacher's reasoning, so it is for when there is none."""
+        """Only with no teacher: a bare answer would teach against a teacher's reasoning."""
         agent, wanted = self._shop.agent, self._shop.task.on_answers and not self._round
         for example in self._open(pool, "label") if wanted and not self._teacher else ():
             search = agent.tools["search"] if "search" in agent.built_in else None
@@ -208,7 +206,9 @@ class Flywheel:
     def _prune(self, pool: Pool) -> Iterator[Draft]:
         """What the rules find is checked by replay. After what the teacher finds, it goes on."""
         unsure, successes = [], self._successes(pool, "prune")
-        if self._seeds and not self._round and "follow" in self._shop.agent.built_in:
+        # Shortcuts are exceptions, and slow down a student that has yet to learn the rule.
+        ready = self._policy.adapter and "follow" in self._shop.agent.built_in
+        if self._seeds and ready and not self._round:
             yield from (Draft(e, x, row) for e, row, x in shortcuts(self._seeds, successes))
         for example, row in successes:
             if script := scripts.pruned(row):

@@ -72,7 +72,7 @@ def unrepeated(row: Stored) -> Script | None:
 
 
 def first_flaw(wrong: Stored, right: Stored) -> tuple[int | None, Pattern]:
-    """Where a miss leaves the way of a success, as a step from 1, and what kind of error that is."""
+    """The step, from 1, at which a miss leaves the way of a success, and the kind of error."""
     for number, step in enumerate(wrong.steps):
         if step.error:
             return number + 1, "aborted_execution"
