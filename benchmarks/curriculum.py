@@ -73,12 +73,12 @@ if __name__ == "__main__":
     parser.add_argument("--first", type=float, default=120, help="seconds for a checkpoint")
     parser.add_argument("--then", type=float, default=90, help="seconds for what follows it")
     parser.add_argument("--split", default="test")
-    parser.add_argument("--queries", type=int, default=300)
+    parser.add_argument("--queries", type=int, default=200)
     given = parser.parse_args()
     whole, record = ae.load_task(given.task), given.folder / "results.jsonl"
     held_out = whole.split(given.split)
     examples = random.Random(0).sample(held_out, min(given.queries, len(held_out)))
-    small = replace(whole, val=random.Random(0).sample(whole.val, 8), test=())
+    small = replace(whole, val=random.Random(0).sample(whole.val, 2), test=())
     given.folder.mkdir(exist_ok=True)
     record.touch()
     results = [json.loads(line) for line in record.read_text().splitlines()]

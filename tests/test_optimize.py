@@ -231,7 +231,9 @@ def test_a_run_never_overwrites_another():
     first, second = quick("starter", epochs=0), quick("starter", epochs=0)
     assert (first.path, second.path) == (Path("runs/starter-1"), Path("runs/starter-2"))
     before = (first.path / "run.json").read_bytes()
-    assert "never overwrites" in avatar("optimize", "starter", "--out", first.path, status=2).stderr
+    assert (
+        "never overwritten" in avatar("optimize", "starter", "--out", first.path, status=2).stderr
+    )
     assert (first.path / "run.json").read_bytes() == before
 
 

@@ -108,6 +108,13 @@ def test_distill_and_rl_each_make_a_run_from_the_last(small):
         ae.distill(distilled, student="hf:other")
 
 
+def test_a_students_folder_is_found_from_anywhere(small, monkeypatch):
+    Path("model").symlink_to(small)
+    run = tiny.evolve(tiny.people(), "model", rl={"rounds": 0}).path.resolve()
+    monkeypatch.chdir("people")
+    assert ae.load_actor(run).ask("Badan likes which colour").status == "ok"
+
+
 def test_the_flywheel_with_no_teacher(small):
     people = ae.load_task(tiny.people())
     there_and_back = [

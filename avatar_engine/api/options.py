@@ -50,6 +50,7 @@ def reused_whole(record: RunRecord) -> dict[str, Any]:
     own |= {"val_sample"} if record.settings.get("max_time") else set()
     own |= {"max_steps"} if record.actor != "agent" else set()
     kept = {key: value for key, value in record.settings.items() if key not in own}
+    kept["train"] = kept.get("train", {}) | {"merge": False}
     if record.actor == "program":  # its model wrote code, and was not chosen as a teacher
         return kept | {"model": None, "roles": kept["roles"] | {"actor": {}}}
     return kept

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.api import students
-from avatar_engine.api.assembly import Assembly, decided, roster_for
+from avatar_engine.api.assembly import Assembly, decided, roster_for, settled
 from avatar_engine.api.options import layered
 from avatar_engine.api.runs import Run, carry_out, new_record
 from avatar_engine.api.tasks import source_of, task_of
@@ -67,7 +67,8 @@ def resume(
             log.warning("This run is over: %s.", record.stopped_because)
             return Run(folder.path, record, folder.policy())
 
-        loaded, chosen, kind = decided(task_of(record, task, chosen.metric), chosen)
+        loaded = settled(task_of(record, task, chosen.metric), record.task.on_answers)
+        loaded, chosen, kind = decided(loaded, chosen)
         if loaded.fingerprint != record.task.fingerprint or kind != record.actor:
             raise InputError(
                 f"the examples, metric or nodes of {loaded.name} have changed since this run "

@@ -219,7 +219,7 @@ def new_record(assembly: Assembly, source: str | None, folder: RunFolder, store:
             own_tools=tuple(Tool(tool).name for tool in tools if callable(tool)),
             reading=reading.instructions or None,
         ),
-        settings=assembly.settings.model_dump(),
+        settings=assembly.settings.model_dump(mode="json"),
         versions={"python": platform.python_version(), **{p: version(p) for p in _PACKAGES}},
         embedding_model=assembly.embedding_model,
         policy_id=assembly.first.id,

@@ -1,5 +1,6 @@
 """Settings for a run that trains a student, and wiring its training into the loop."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ from avatar_engine.train import rewards
 if TYPE_CHECKING:
     from avatar_engine.train.workshop import Workshop
 
+log = logging.getLogger(__name__)
+
 _CYCLES = 3
 _CONSTRAINED_STEPS = 6
 _VAL_PER_SECOND = 0.2
@@ -30,9 +33,8 @@ _NEEDS_STUDENT = "such as --student hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def begin() -> None:
     """Before any work: is training installed, and is this process only there to help?"""
-    os.environ.setdefault(
-        "PYTORCH_NVML_BASED_CUDA_CHECK", "1"
-    )  # the usual check breaks vLLM's fork
+    # The usual check for CUDA breaks vLLM's fork.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
         for name in ("torch", "transformers", "accelerate", "peft"):
             import_module(name)
@@ -142,3 +144,5 @@ def training(shop: "Workshop", reward: rewards.Reward | None) -> Iterator[Traine
         yield cycle.Cycle(shop, record.job, team, reward)
     if settings.merge and (adapter := shop.journal.policy.adapter):
         student.merge(adapter.base, folder.adapters / adapter.id, folder.merged)
+    elif settings.merge:
+        log.warning("No adapter was accepted, so there is nothing to merge.")

@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -19,12 +21,16 @@ _OWN_FIELDS = {"model", "messages", "tools", "stream", "n", "max_tokens", "max_c
 
 
 def check_spec(spec: str | None) -> str | None:
+    """A model's folder is made absolute, so that its run works from anywhere."""
     kind, _, name = (spec or "").partition(":")
     if spec not in (None, MANUAL) and not (kind in _KINDS and name):
         raise ValueError(
             f"{spec!r} is not a model. Write openai:NAME (for Ollama, vLLM and llama.cpp servers "
             "too), hf:NAME, vllm:NAME, dspy:PROVIDER/NAME or manual"
         )
+    with suppress(OSError, RuntimeError):
+        if kind in ("hf", "vllm") and (folder := Path(name).expanduser()).is_dir():
+            return f"{kind}:{folder.absolute()}"
     return spec
 
 
