@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from avatar_engine.api.resuming import resume
     from avatar_engine.api.runs import Run, optimize
     from avatar_engine.api.store import open_store
+    from avatar_engine.api.supervising import Supervisor
     from avatar_engine.api.tasks import load_task
     from avatar_engine.api.training import distill, evolve, rl
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
     from avatar_engine.core.trajectory import Trajectory
+    from avatar_engine.integrations.smolagents import supervise
     from avatar_engine.knowledge.base import KnowledgeBase
     from avatar_engine.knowledge.nodes import Node
     from avatar_engine.store.reader import Store
@@ -34,6 +36,7 @@ __all__ = [
     "Node",
     "Run",
     "Store",
+    "Supervisor",
     "Task",
     "Trajectory",
     "bench",
@@ -47,6 +50,7 @@ __all__ = [
     "resume",
     "retrieval_tools",
     "rl",
+    "supervise",
 ]
 
 _HOMES = {
@@ -57,11 +61,13 @@ _HOMES = {
     "api.resuming": ("resume",),
     "api.estimate": ("estimate",),
     "api.store": ("open_store",),
+    "api.supervising": ("Supervisor",),
     "api.tasks": ("load_task",),
     "api.training": ("evolve", "distill", "rl"),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),
     "core.trajectory": ("Trajectory",),
+    "integrations.smolagents": ("supervise",),
     "knowledge.base": ("KnowledgeBase",),
     "knowledge.nodes": ("Node",),
     "store.reader": ("Store",),

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api.assembly import actor_for, roster_for
 from avatar_engine.api.knowledge import for_run
-from avatar_engine.api.options import layered, reused
+from avatar_engine.api.options import layered, reused, supervised
 from avatar_engine.api.tasks import tools_file
 from avatar_engine.core.errors import AvatarError, InputError, suggest
 from avatar_engine.core.example import Example
@@ -19,9 +20,15 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.budget import Budget
+from avatar_engine.models.chat import OutageError, RefusedError
+from avatar_engine.models.roster import Roster
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.task.own_code import read_tools
-from avatar_engine.tools.tool import Tool
+from avatar_engine.tools.tool import WITHIN, Result, Tool
+
+T = TypeVar("T")
+
+_REPORTED = 5
 
 
 class Actor:
@@ -33,11 +40,13 @@ class Actor:
         kb: KnowledgeBase | None,
         inputs: tuple[str, ...] = (),
         acts: Acts | None = None,
+        within: Callable[[Roster], Acts] | None = None,
     ) -> None:
         if acts is None and kb is None:
             raise InputError("get an Actor from load_actor.")
         self.policy, self.kb, self.inputs = policy, kb, inputs
         self._acts = acts or ProgramActor(kb)  # type: ignore[arg-type]
+        self._within = within or (lambda host: self._acts)
 
     def __repr__(self) -> str:
         return f"<Actor {self.policy.id}: {len(self.policy.playbook)} rules>"
@@ -65,12 +74,49 @@ class Actor:
             raise InputError("k must be at least 1.")
         return self._acts(self.policy, examples, k)
 
+    def as_tool(self, name: str, description: str) -> Callable[[str], str]:
+        """A function from a query to this actor's answer, to be one of another agent's tools.
+
+        Among a task's tools it shares that agent's budget, supervisor and trace.
+        """
+
+        def named(function: Callable[[str], T]) -> Callable[[str], T]:
+            function.__name__, function.__doc__ = name, description
+            return function
+
+        def within(host: Roster) -> Callable[[str], Result]:
+            acts = self._within(host)
+
+            def inside(query: str) -> Result:
+                return self._report(acts, query)
+
+            return named(inside)
+
+        def alone(query: str) -> str:
+            return self._report(self._acts, query).text
+
+        setattr(alone, WITHIN, within)
+        Tool(named(alone))  # refuses a name that cannot be a tool's
+        return alone
+
     def explain(self, query: str, node: str) -> tuple[Step, ...]:
         """The parts of any node's score for a query under a program, largest first."""
         program = self._acts.program if isinstance(self._acts, Reader) else self._acts
         if not isinstance(program, ProgramActor):
             raise InputError("an agent gives nodes no scores. See the .steps of its answer.")
         return program.score(self.policy, [query]).why(0, program.kb.nodes.position(node))
+
+    def _report(self, acts: Acts, query: str) -> Result:
+        [done] = acts(self.policy, [self._bare(Example("0", query))], _REPORTED)
+        if done.status in UNSCORED:
+            raise (OutageError if done.status == "outage" else RefusedError)(done.error or "")
+        inner = done.steps if isinstance(acts, Agent) else ()
+        if done.status != "ok":
+            return Result(f"Error: {done.error}.", "exception", inner=inner)
+        if self.kb and done.ids and not isinstance(acts, Reader):
+            names = (f"[{n}] {self.kb.nodes.label(self.kb.nodes.position(n))}" for n in done.ids)
+            return Result("\n".join(names), inner=inner)
+        return Result(done.answer or "(empty)", inner=inner)
 
     def _bare(self, example: Example) -> Example:
         """Without its answers, and with its inputs in the order that the policy learned."""
@@ -112,8 +158,13 @@ def load_actor(
     if kind != "program":
         roster.actor(policy.adapter)
     given = _tools(folder, record, tools)
-    acts = actor_for(kind, kb, given, chosen, roster, record.task.on_answers)
-    return Actor(policy, kb, record.task.inputs, acts)
+    policy = supervised(policy, chosen) if kind == "agent" else policy
+
+    def acts(models: Roster) -> Acts:
+        return actor_for(kind, kb, given, chosen, models, record.task.on_answers)
+
+    inputs = record.task.inputs
+    return Actor(policy, kb, inputs, acts(roster), lambda host: acts(roster.within(host)))
 
 
 def _tools(

@@ -14,6 +14,7 @@ from avatar_engine.actors.program.baselines import baselines
 from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api.knowledge import with_vectors
+from avatar_engine.api.options import supervised
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import ActorKind
@@ -31,6 +32,7 @@ from avatar_engine.optimizer.programs.blind import BlindComparator
 from avatar_engine.optimizer.programs.comparators import EvidenceComparator
 from avatar_engine.optimizer.programs.for_reader import RetrievalComparator
 from avatar_engine.optimizer.prompts import comparators as prompts
+from avatar_engine.optimizer.prompts import thresholds
 from avatar_engine.optimizer.prompts.demos import DemoComparator
 from avatar_engine.optimizer.prompts.editing import Editor
 from avatar_engine.runs.settings import Settings
@@ -82,6 +84,11 @@ def decided(task: Task, settings: Settings) -> tuple[Task, Settings, ActorKind]:
         raise InputError(f"{task.name}: {who} needs a language model. {NEEDS_MODEL}")
     if advised and settings.comparator == "blind":
         raise InputError("the blind comparator takes no model. Remove one of the two settings.")
+    if settings.supervised and not (kind == "agent" and task.agent_tools):
+        raise InputError(
+            f"the supervisor watches an agent's tool calls, and this {kind} makes none. Remove "
+            "--supervise, or give the task tools and use --actor agent."
+        )
     if settings.judge_model and task.metric != "judge":
         log.warning("--judge-model is not used, as the metric is not judge.")
     unseen = list(task.train[0].meta) if kind != "program" and not callable(task.metric) else []
@@ -173,7 +180,7 @@ class Assembly:
         self._words = Policy()
         if self.kind != "program":
             self._words = prompt.first_policy(task, self.kind, settings.constrained)
-        self.first = self.inherited or self._words
+        self.first = supervised(self.inherited or self._words, settings)
         if self.kb and self.kind != "agent":
             self.first = baselines(self.kb)["bm25"].but(instructions=self._words.instructions)
         self._editor = editor_for(task, self.actor, self._words, settings)
@@ -194,6 +201,11 @@ class Assembly:
         return {f"{name}+reader": start.but(instructions=self._words.instructions)}
 
     def comparator(self, journal: Journal, manual: Path, store: Path) -> Comparator:
+        """The supervisor's thresholds can gain by saving tokens. All else needs misses."""
+        edits = self._edits(journal, manual, store)
+        return in_turn(thresholds.proposals, lambda e: edits(e) if e.negatives else iter(()))
+
+    def _edits(self, journal: Journal, manual: Path, store: Path) -> Comparator:
         task, settings, roster, editor = self.task, self.settings, self.roster, self._editor
         advisor = None
         if "comparator" in roster:

@@ -107,6 +107,9 @@ def _loads(
             calls * (12_000 if high else 6000),
             calls * output("comparator", 600),
         )
+    if "supervisor" in roster and kind == "agent":  # at most, it is asked about every step
+        calls = rollouts * (turns - 1) * (1 if high else 0.25)
+        loads["supervisor"] = (calls, calls * (saw + 800), calls * output("supervisor", 200))
     if "judge" in roster:
         loads["judge"] = (rollouts, rollouts * (query + 250), rollouts * output("judge", 40))
     if "embedding" in roster and task.kb:

@@ -7,13 +7,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from avatar_engine.core.errors import InputError, invalid, suggest
+from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.runs.settings import LIMITS, Settings
+from avatar_engine.runs.settings import LIMITS, SHORTHANDS, Settings
 from avatar_engine.task.config import read_toml
-
-_SHORTHANDS = {"model": "actor", "comparator_model": "comparator", "judge_model": "judge"}
-_SHORTHANDS |= {"student": "student"}
 
 
 def layered(
@@ -28,7 +26,7 @@ def layered(
             settings = Settings.model_validate(values)
         except ValidationError as error:
             raise invalid(source or "run.json", error, _hint) from None
-        for shorthand, role in _SHORTHANDS.items():  # a later layer's model wins, however written
+        for shorthand, role in SHORTHANDS.items():  # a later layer's model wins, however written
             if not layer.get(shorthand) and layer.get("roles", {}).get(role, {}).get("model"):
                 values[shorthand] = None
     settings = Settings.model_validate(values)
@@ -37,6 +35,12 @@ def layered(
             _merged(values, {"roles": {"actor": {"base_url": given["base_url"]}}})
         )
     return settings
+
+
+def supervised(policy: Policy, settings: Settings) -> Policy:
+    """A policy has thresholds if the settings ask for a supervisor, and keeps any that it has."""
+    limits = (policy.supervisor or settings.supervisor) if settings.supervised else None
+    return policy.but(supervisor=limits)
 
 
 def reused(record: RunRecord) -> dict[str, Any]:

@@ -32,6 +32,8 @@ _FIXED = (
     "passages",
     "val_sample",
     "constrained",
+    "supervised",
+    "supervisor",
     "student_model",
 )
 

@@ -11,6 +11,7 @@ from avatar_engine.actors.program.baselines import baselines as programs
 from avatar_engine.actors.rollouts import Acts, rollout
 from avatar_engine.api.assembly import actor_for, editor_for
 from avatar_engine.api.knowledge import for_run, with_vectors
+from avatar_engine.api.options import supervised
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
@@ -18,6 +19,7 @@ from avatar_engine.core.record import ActorKind
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.roster import Roster
+from avatar_engine.optimizer.bench import NO_TOOLS
 from avatar_engine.optimizer.prompts.baselines import reflexion, without_contrast
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import Settings
@@ -45,9 +47,10 @@ class Baselines:
             found["bm25+reader"] = self._reader
         if task.agent_tools:
             found["react"] = self._react
+            found |= {"react+supervisor": self._supervised} if self._settings.supervised else {}
         if self._settings.constrained:  # the others need a model that can write freely
             return found
-        found |= {"no-tools": self._no_tools, "reflexion": self._reflexion, "avatar-c": self._blind}
+        found |= {NO_TOOLS: self._no_tools, "reflexion": self._reflexion, "avatar-c": self._blind}
         return found | ({"bm25+reader": self._reader} if task.kb and task.on_answers else {})
 
     def best_program(self) -> str:
@@ -78,6 +81,10 @@ class Baselines:
         return self._actor("agent", kb, tools=True), first_policy(
             self._task, "agent", self._settings.constrained
         )
+
+    def _supervised(self) -> tuple[Acts, Policy]:
+        actor, first = self._react()
+        return actor, supervised(first, self._settings)
 
     def _reflexion(self) -> tuple[Acts, Policy]:
         actor, first = self._react()

@@ -67,3 +67,10 @@ Merge = Annotated[
 ]
 LogWith = Annotated[list[str] | None, Option(metavar="NAME", help="tensorboard or wandb.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Estimate the cost, and call no model.")]
+Supervise = Annotated[
+    bool | None,
+    Option("--supervise/--no-supervise", help="Shorten an agent's results, and break its loops."),
+]
+SupervisorModel = Annotated[
+    str | None, Option(metavar="SPEC", help="Implies --supervise. [default: none; it uses rules]")
+]

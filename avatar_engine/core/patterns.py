@@ -18,6 +18,11 @@ def label_of(step: Step) -> str | None:
     return first if LABEL.fullmatch(first) else None
 
 
+def unlabelled(observation: str) -> str:
+    first, _, rest = observation.partition("\n")
+    return rest if rest and LABEL.fullmatch(first) else observation
+
+
 def redundant(steps: Sequence[Step], answer: str) -> dict[int, int | None]:
     """The calls that added nothing, each with the earlier call that it repeats, if any.
 
@@ -26,8 +31,7 @@ def redundant(steps: Sequence[Step], answer: str) -> dict[int, int | None]:
     found: dict[int, int | None] = {}
     seen: dict[tuple[str, str, str], int] = {}
     for number, step in enumerate(steps):
-        result = step.observation.removeprefix(label_of(step) or "")
-        key = step.tool, repr(sorted(step.arguments.items())), result
+        key = step.tool, repr(sorted(step.arguments.items())), unlabelled(step.given)
         if not step.error and (first := seen.setdefault(key, number)) != number:
             found[number] = first
     if _ONLY_LABELS.fullmatch(answer):

@@ -10,9 +10,10 @@ from pydantic import Field, model_validator
 from avatar_engine.core import wording
 from avatar_engine.core.data import Data, digest
 from avatar_engine.core.signals import Program, Signal
+from avatar_engine.core.supervision import Thresholds
 
 POLICY_FORMAT = 1
-Origin = Literal["evidence", "model", "memory", "blind", "distill", "rl"]
+Origin = Literal["evidence", "model", "memory", "blind", "supervisor", "distill", "rl"]
 
 
 class Tally(Data, frozen=True):
@@ -136,6 +137,7 @@ class Policy(Data, frozen=True):
     worked: tuple[Worked, ...] = ()
     shots: int = 0
     adapter: Adapter | None = None
+    supervisor: Thresholds | None = None
     parent: str | None = None
 
     @model_validator(mode="after")

@@ -14,7 +14,7 @@ from avatar_engine.core.usage import Usage
 
 RUN_FORMAT = 1
 ActorKind = Literal["program", "reader", "agent"]
-Job = Literal["optimize", "evolve", "distill", "rl"]
+Job = Literal["optimize", "evolve", "distill", "rl", "supervise"]
 
 
 class TaskInfo(Data, frozen=True):

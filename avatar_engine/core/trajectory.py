@@ -1,9 +1,10 @@
 """What an actor did for one query."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from avatar_engine.core.supervision import Intervention
 from avatar_engine.core.usage import Usage
 
 Status = Literal[
@@ -34,6 +35,9 @@ class Step:
 
     In a program, `contribution` is what it added to the node's score, and `rules` are the ids of
     the playbook's rules behind that. For an agent, `raw` is what it wrote if that was not valid.
+
+    `original` is the observation before the supervisor changed it. If the tool is another agent,
+    `inner` holds that one's steps, each with its name as `agent`.
     """
 
     thought: str
@@ -47,6 +51,15 @@ class Step:
     error: Fault | None = None
     raw: str | None = None
     pattern: Pattern | None = None
+    original: str | None = None
+    interventions: tuple[Intervention, ...] = ()
+    agent: str | None = None
+    inner: tuple["Step", ...] = ()
+
+    @property
+    def given(self) -> str:
+        """What the tool gave."""
+        return self.observation if self.original is None else self.original
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,3 +89,14 @@ class Trajectory:
     @property
     def tool_calls(self) -> int:
         return len(self.steps)
+
+    @property
+    def interventions(self) -> list[Intervention]:
+        """The supervisor's, on this agent and on any that it called."""
+        return [each for step in _nested(self.steps) for each in step.interventions]
+
+
+def _nested(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from _nested(step.inner)

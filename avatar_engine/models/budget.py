@@ -43,7 +43,7 @@ class Budget:
     """
 
     def __init__(self, limits: Limits | None = None, started: float | None = None) -> None:
-        self._limits = limits or Limits()
+        self.limits = limits or Limits()
         self._started = time.monotonic() if started is None else started
         self._ledger, self._changed = Logbook(None), threading.Condition()
         self._held, self._flying, self._closed = Limits(0, 0, 0, 0), 0, threading.Event()
@@ -75,7 +75,7 @@ class Budget:
 
     @property
     def seconds_left(self) -> float:
-        return self._limits.seconds - self._held.seconds - self.seconds
+        return self.limits.seconds - self._held.seconds - self.seconds
 
     @contextmanager
     def call(self, role: str, most: Usage) -> Iterator[Ticket]:
@@ -109,7 +109,7 @@ class Budget:
     def hold(self, usage: Usage, seconds: float, most: float) -> None:
         """Keep this much for later. A first hold can be at `most` this share of what is left."""
         wanted, spent = Limits(*usage, seconds), (*self.total, self.seconds)
-        amounts = zip(wanted, spent, self._limits, strict=True)
+        amounts = zip(wanted, spent, self.limits, strict=True)
         if any(self._held) or all(w / most + s <= limit for w, s, limit in amounts):
             self._held = wanted
 
@@ -133,7 +133,7 @@ class Budget:
 
     def _passed(self, most: Usage) -> str | None:
         after = (*self.total.plus(most), self.seconds)
-        amounts = zip(_LIMITS, after, self._held, self._limits, strict=True)
+        amounts = zip(_LIMITS, after, self._held, self.limits, strict=True)
         return next((name for name, used, held, limit in amounts if used + held > limit), None)
 
     def _charge(self, role: str, usage: Usage) -> None:

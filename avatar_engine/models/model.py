@@ -46,12 +46,21 @@ _meter: ContextVar[Meter | None] = ContextVar("meter", default=None)
 
 @contextmanager
 def metered() -> Iterator[Meter]:
-    """Add up the replies that this thread gets. Cached ones count, so replays measure the same."""
+    """Add up the replies that this thread gets. Cached ones count, so replays measure the same.
+
+    They count in any meter around this one too.
+    """
     token = _meter.set(meter := Meter())
     try:
         yield meter
     finally:
         _meter.reset(token)
+        count(meter.usage)
+
+
+def count(usage: Usage) -> None:
+    if meter := _meter.get():
+        meter.usage = meter.usage.plus(usage)
 
 
 def as_text(request: Request, endpoint: Endpoint) -> Request:
@@ -95,8 +104,7 @@ class Model:
 
     def __call__(self, request: Request) -> Reply:
         reply = self._cached(request)
-        if meter := _meter.get():
-            meter.usage = meter.usage.plus(reply.usage)
+        count(reply.usage)
         return reply
 
     def _cached(self, request: Request) -> Reply:

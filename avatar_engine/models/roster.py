@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Mapping
+from math import inf
 from pathlib import Path
 
 from avatar_engine.core.errors import InputError
@@ -73,6 +74,18 @@ class Roster:
             log.warning(said, endpoint.model, adapter.base)
             return None
         return self.variant("actor", adapter=str(self.adapters / adapter.id))
+
+    def within(self, host: "Roster") -> "Roster":
+        """The same models, on another job's budget and reply cache."""
+        unpriced = [e.model for e in self.endpoints.values() if e.remote and e.input_price is None]
+        if unpriced and host.budget.limits.cost < inf:
+            raise InputError(
+                f"--max-cost needs the price of {unpriced[0]}, which a tool's actor uses. Give "
+                "load_actor a config with input_price and output_price."
+            )
+        guest = Roster(self.endpoints, host.budget, self.concurrency)
+        guest.replay, guest.adapters, guest._backends = host.replay, self.adapters, self._backends
+        return guest
 
     def embedder(self) -> Embedder:
         from avatar_engine.models.server import ServerEmbedder

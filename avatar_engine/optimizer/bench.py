@@ -15,6 +15,7 @@ from avatar_engine.task.task import Task
 
 Results = Mapping[str, Sequence[Trajectory]]
 
+NO_TOOLS = "no-tools"
 _SUPPORT = "recall@5"
 
 
@@ -23,6 +24,9 @@ class System(Data, frozen=True):
 
     `tokens`, `model_calls` and `tool_calls` are means per query. `unscored` queries met an outage
     or were truncated, and are left out. Only a system in which a model answers has `behaviour`.
+
+    `tokens` include the supervisor's, which are also given as `supervisor_tokens`. `overuse` is the
+    share of queries on which it called a tool although `no-tools` got them right.
     """
 
     name: str
@@ -34,6 +38,9 @@ class System(Data, frozen=True):
     tool_calls: float
     unscored: int
     behaviour: dict[str, float] = Field(default_factory=dict)
+    tokens_per_correct: float | None = None
+    supervisor_tokens: float = 0.0
+    overuse: float | None = None
 
 
 class Bench(Data, frozen=True):
@@ -68,6 +75,9 @@ def compare(
         any_model = any(t.output_tokens for t in scored)
         own = {} if baseline and name == reference else _per_query(task, examples, done)
         conduct = [behaviour.measures(t) for t in scored if any_model]
+        spent, right = sum(t.usage.tokens for t in scored), sum(t.score or 0 for t in scored)
+        unaided = baselines.get(NO_TOOLS) if any_model else None
+        watching = sum(each.usage.tokens for t in scored for each in t.interventions)
         return System(
             name=name,
             baseline=baseline,
@@ -83,6 +93,9 @@ def compare(
                 name: float(np.mean([each[name] for each in conduct]))
                 for name in behaviour.NAMES * any_model
             },
+            tokens_per_correct=spent / right if spent and right else None,
+            supervisor_tokens=watching / len(scored),
+            overuse=behaviour.overuse(done, unaided) if unaided else None,
         )
 
     return Bench(

@@ -131,13 +131,12 @@ class Loop:
         examples = self._shuffled(self._task.train)[: self._settings.sample]
         cases = list(zip(examples, self._run("train", gate.incumbent, examples), strict=True))
         epoch = Epoch(number, cases, Memory(state.best, self._journal.comparisons), self._rng)
-        tried = self._compare(epoch, gate) if epoch.negatives else 0
-        ended = None
-        if not epoch.negatives:
+        tried, ended = self._compare(epoch, gate), None
+        accepted = gate.incumbent is not epoch.policy
+        if not (epoch.negatives or accepted):
             ended = "no training query was missed, so there is nothing to contrast"
         elif not tried and len(examples) == len(self._task.train):
             ended = "the evidence supports no further edit"
-        accepted = gate.incumbent is not epoch.policy
         return Checkpoint(
             epoch=number,
             best=(gate.incumbent, *state.best) if accepted else state.best,

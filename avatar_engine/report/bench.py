@@ -1,30 +1,43 @@
 """A benchmark, laid out for a terminal."""
 
+from collections.abc import Callable
+
 from avatar_engine.core.behaviour import NAMES
 from avatar_engine.core.usage import Usage
-from avatar_engine.optimizer.bench import Bench
+from avatar_engine.optimizer.bench import Bench, System
 from avatar_engine.report.terminal import percent, plain
 from avatar_engine.report.views import View, interval, table
+
+_COSTS: dict[str, Callable[[System], str]] = {
+    "tokens": lambda x: f"{x.tokens:,.0f}",
+    "the supervisor's": lambda x: f"{x.supervisor_tokens:,.0f}" if x.supervisor_tokens else "",
+    "per correct": lambda x: f"{x.tokens_per_correct:,.0f}" if x.tokens_per_correct else "",
+    "tool calls": lambda x: f"{x.tool_calls:.1f}",
+    "overuse": lambda x: "" if x.overuse is None else percent(x.overuse),
+}
 
 
 def view(result: Bench) -> View:
     kind = "synthetic queries" if result.synthetic else "queries"
     yield plain(f"{result.task}: {result.queries:,} {kind} of the {result.split} split", "bold")
     metrics = list(dict.fromkeys(metric for x in result.systems for metric in x.metrics))
-    costs = ["tokens", "tool calls"] if any(x.tokens for x in result.systems) else []
+    paid = any(x.tokens for x in result.systems)
+    costs = [name for name, cell in _COSTS.items() if paid and any(map(cell, result.systems))]
     cells = (
         [
             x.name,
             *(percent(x.metrics[metric]) if metric in x.metrics else "" for metric in metrics),
-            *[f"{x.tokens:,.0f}", f"{x.tool_calls:.1f}"][: len(costs)],
+            *(_COSTS[name](x) for name in costs),
         ]
         for x in result.systems
     )
     if result.systems:
-        yield table(["", *metrics, *costs], cells, range(1, len(metrics) + 3))
+        yield table(["", *metrics, *costs], cells, range(1, len(metrics) + len(costs) + 1))
     if costs:
         spent = Usage(int(result.spent["calls"]), int(result.spent["tokens"]), result.spent["cost"])
         yield plain(f"Tokens and tool calls are means per query. In all: {spent}.", "dim")
+    if "overuse" in costs:
+        yield plain("Overuse: it called a tool, and no-tools got the query right.", "dim")
     yield from _behaviour(result)
     for system in result.systems:
         if system.unscored:

@@ -81,6 +81,8 @@ def playbook(policy: Policy, most: int | None = None) -> View:
         yield plain(policy.instructions)
     yield from (plain(f"- {rule}") for rule in policy.advice)
     yield from (plain(f"Tool {note.name}: {note.description}") for note in policy.tools)
+    if policy.supervisor:
+        yield plain(f"Supervised: {', '.join(f'{k} {v:,}' for k, v in policy.supervisor)}.")
     if policy.worked:
         yield plain(f"Each query sees the {policy.shots} nearest of {len(policy.worked)} demos.")
     for signal in policy.program if most is None else ():
@@ -123,7 +125,7 @@ def outcome(record: RunRecord) -> View:
         epochs = f"{record.epochs} epoch{'s' * (record.epochs != 1)}"
         yield plain(f"Stopped after {epochs}: {record.stopped_because}.")
     if test is None:
-        if record.status == "finished":
+        if record.status == "finished" and record.job != "supervise":
             why = "The test was not run" if task.examples["test"] else "The task has no test split"
             yield plain(f"{why}, so this run claims no gain.", "bold")
         return
@@ -173,17 +175,24 @@ def check(found: Check) -> View:
         yield plain(f"          {found.advice}")
 
 
-def calls(steps: Iterable[Mapping[str, Any]]) -> View:
+def calls(steps: Iterable[Mapping[str, Any]], within: str = "") -> View:
     """An agent's steps, as rows of the store or as fields of `Step`."""
+    margin = "   " * within.count(".")
     for number, step in enumerate(steps, 1):
         given = step["arguments"]
         given = json.dumps(
             json.loads(given) if isinstance(given, str) else given, ensure_ascii=False
         )
         if step["thought"]:
-            yield plain(shorten(step["thought"], 600), "dim")
-        yield plain(f"{number}. {step['tool']} {shorten(step['raw'] or given, 600)}", "bold")
-        yield plain(textwrap.indent(shorten(step["observation"], 1200), "   "))
+            yield plain(textwrap.indent(shorten(step["thought"], 600), margin), "dim")
+        call = f"{step['tool']} {shorten(step['raw'] or given, 600)}"
+        yield plain(f"{margin}{within}{number}. {call}", "bold")
+        yield from calls(step["inner"], f"{within}{number}.")
+        yield plain(textwrap.indent(shorten(step["observation"], 1200), f"{margin}   "))
+        for act in step["interventions"]:
+            did = act["action"] or f"failed ({shorten(act['note'], 200)})"
+            removed = f", {-act['removed']:+,} tokens" * bool(act["removed"])
+            yield plain(f"{margin}   supervisor: {act['trigger']} → {did}{removed}", "dim")
 
 
 def steps(parts: Sequence[Step], policy: Policy) -> View:

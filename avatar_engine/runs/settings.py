@@ -8,14 +8,19 @@ from pydantic import Field, field_validator
 from avatar_engine.core.answers import metric_named
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.supervision import Thresholds
 from avatar_engine.models import adapters
 from avatar_engine.models.budget import Limits
 from avatar_engine.models.endpoint import MANUAL, Endpoint, check_spec, check_url
 from avatar_engine.runs import training
 
 LIMITS = ("max_calls", "max_tokens", "max_cost", "max_time")
+SHORTHANDS = {"model": "actor", "student": "student"}
+SHORTHANDS |= {f"{role}_model": role for role in ("comparator", "judge", "supervisor")}
+"""The settings that name a role's model."""
 _VLLM_SHARE = 0.4  # the trainer needs the rest
-_USUAL = dict.fromkeys(("actor", "judge", "student"), (0.0, 1024)) | {"comparator": (0.7, 4096)}
+_USUAL = dict.fromkeys(("actor", "judge", "student"), (0.0, 1024))
+_USUAL |= {"comparator": (0.7, 4096), "supervisor": (0.0, 2048)}
 """Each role's temperature and output cap."""
 
 
@@ -25,6 +30,7 @@ class Roles(Data, frozen=True):
     judge: Endpoint = Endpoint()
     embedding: Endpoint = Endpoint()
     student: Endpoint = Endpoint()
+    supervisor: Endpoint = Endpoint()
 
 
 class Settings(Data, frozen=True):
@@ -65,6 +71,10 @@ class Settings(Data, frozen=True):
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     demos: int = Field(default=3, ge=0)
 
+    supervise: bool | None = None
+    supervisor_model: str | None = None
+    supervisor: Thresholds = Thresholds()
+
     constrained: bool | None = None
     student: str | None = None
     every: int | None = Field(default=None, ge=1)
@@ -74,7 +84,7 @@ class Settings(Data, frozen=True):
     rl: training.Rl = training.Rl()
     train: training.Train = training.Train()
 
-    _specs = field_validator("model", "student", "comparator_model", "judge_model")(check_spec)
+    _specs = field_validator(*SHORTHANDS)(check_spec)
     _url = field_validator("base_url")(check_url)
 
     @field_validator("metric")
@@ -94,6 +104,12 @@ class Settings(Data, frozen=True):
     @property
     def actor_model(self) -> str | None:
         return self.student_model or self.model or self.roles.actor.model
+
+    @property
+    def supervised(self) -> bool:
+        """Naming the supervisor's model is asking for it."""
+        named = bool(self.supervisor_model or self.roles.supervisor.model)
+        return named if self.supervise is None else self.supervise
 
     @property
     def limits(self) -> Limits:
@@ -132,9 +148,8 @@ class Settings(Data, frozen=True):
 
     def endpoints(self, default_url: str | None, judged: bool = False) -> dict[str, Endpoint]:
         """The roles that have a model. If the task is `judged`, some model will be the judge."""
-        specs = {"actor": self.model, "comparator": self.comparator_model}
-        specs |= {"judge": self.judge_model, "embedding": self.embedding_model}
-        specs |= {"student": self.student}
+        specs = {role: getattr(self, name) for name, role in SHORTHANDS.items()}
+        specs |= {"embedding": self.embedding_model}
         found = {}
         for role, spec in specs.items():
             own: Endpoint = getattr(self.roles, role)
@@ -143,6 +158,8 @@ class Settings(Data, frozen=True):
                 raise InputError(f"only the comparator can be manual. Give the {role} a model.")
             if own.model and (role != "embedding" or own.kind == "openai"):
                 found[role] = own
+        if self.supervise is False:
+            found.pop("supervisor", None)
         judges = ("comparator", "actor", "student")
         others = [e for role in judges if (e := found.get(role)) and e.name]
         if not judged:

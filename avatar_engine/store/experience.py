@@ -24,8 +24,8 @@ WITH chosen AS (
     ) <= 2
 )
 SELECT trajectory_id, run_id = $run, operation, query, score, coalesce(reply, ''), coalesce(
-    list((thought, tool, arguments, observation, s.error) ORDER BY step)
-    FILTER (step IS NOT NULL), []
+    list((thought, tool, arguments, observation, s.error, original) ORDER BY step)
+    FILTER (step IS NOT NULL AND parent_step IS NULL), []
 )
 FROM chosen LEFT JOIN steps s USING (trajectory_id, run_id) GROUP BY ALL ORDER BY trajectory_id
 """
@@ -67,5 +67,8 @@ def experience(
 def _stored(
     number: int, own: bool, how: str | None, query: str, score: float, reply: str, steps: list[Any]
 ) -> Stored:
-    made = (Step(a, b, json.loads(given), seen, error=error) for a, b, given, seen, error in steps)
+    made = (
+        Step(thought, tool, json.loads(given), seen, error=error, original=original)
+        for thought, tool, given, seen, error, original in steps
+    )
     return Stored(number, own, how, query, score, reply, tuple(made))

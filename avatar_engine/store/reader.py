@@ -12,7 +12,7 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.store.connection import reading
 
 DEFAULT_STORE = Path("stores", "avatar.duckdb")
-_VIEWS = "The views are runs, policies, comparisons, trajectories and steps."
+_VIEWS = "The views are runs, policies, comparisons, trajectories, steps and interventions."
 
 
 class Store:
@@ -54,10 +54,23 @@ class Store:
         return Policy.model_validate_json(rows[0]["policy"]) if rows else None
 
     def trajectory(self, trajectory_id: int) -> dict[str, Any] | None:
-        """A row of `trajectories`, with its rows of `steps` under that key."""
-        rows = self.query("SELECT * FROM trajectories WHERE trajectory_id = ?", [trajectory_id])
-        steps = "SELECT * FROM steps WHERE trajectory_id = ? ORDER BY step"
-        return rows[0] | {"steps": self.query(steps, [trajectory_id])} if rows else None
+        """A row of `trajectories`, with its `steps`, and with each step's `interventions` and the
+        `inner` steps of any agent that it called."""
+        rows, steps, acts = (
+            self.query(f"FROM {view} WHERE trajectory_id = ?", [trajectory_id])
+            for view in ("trajectories", "steps", "interventions")
+        )
+
+        def under(parent: int | None) -> list[dict[str, Any]]:
+            return [
+                step
+                | {"interventions": [act for act in acts if act["step"] == step["step"]]}
+                | {"inner": under(step["step"])}
+                for step in sorted(steps, key=lambda step: step["step"])
+                if step["parent_step"] == parent
+            ]
+
+        return rows[0] | {"steps": under(None)} if rows else None
 
 
 def _distinct(names: Sequence[str]) -> list[str]:

@@ -26,7 +26,7 @@ WITH best AS (
 )
 SELECT trajectory_id, run_id, same_source, query, expected, answer_ids, answer, score, tool_calls,
        coalesce(list((tool, arguments, observation) ORDER BY step)
-                FILTER (step IS NOT NULL AND s.error IS NULL), [])
+                FILTER (step IS NOT NULL AND s.error IS NULL AND parent_step IS NULL), [])
 FROM best LEFT JOIN steps s USING (trajectory_id, run_id)
 GROUP BY ALL ORDER BY score DESC, tool_calls, trajectory_id
 """

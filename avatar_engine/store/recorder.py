@@ -14,7 +14,7 @@ from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.trajectory import UNRANKED, Pattern, Trajectory
+from avatar_engine.core.trajectory import UNRANKED, Pattern, Step, Trajectory
 from avatar_engine.store.connection import writing
 
 
@@ -115,7 +115,13 @@ class Recorder:
             pattern=trajectory.pattern,
             output_tokens=trajectory.output_tokens,
         )
-        for position, step in enumerate(trajectory.steps, 1):
+        self._steps(number, trajectory.steps)
+
+    def _steps(self, number: int, steps: Sequence[Step]) -> None:
+        """The steps of any agents that were called are numbered after the caller's own."""
+        listed: list[tuple[Step, int | None]] = [(step, None) for step in steps]
+        for position, (step, parent) in enumerate(listed, 1):
+            listed += [(inner, position) for inner in step.inner]
             self._add(
                 "_steps",
                 trajectory_id=number,
@@ -131,7 +137,24 @@ class Recorder:
                 error=step.error,
                 raw=step.raw,
                 pattern=step.pattern,
+                original=step.original,
+                agent=step.agent,
+                parent_step=parent,
             )
+            for each in step.interventions:
+                self._add(
+                    "_interventions",
+                    trajectory_id=number,
+                    step=position,
+                    trigger=each.trigger,
+                    action=each.action,
+                    note=each.note or None,
+                    model_calls=each.usage.calls,
+                    tokens=each.usage.tokens,
+                    cost=each.usage.cost,
+                    removed=each.removed,
+                    saving=each.saving,
+                )
 
     def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
         """Say where stored trajectories first went wrong: each one's id, step and pattern."""

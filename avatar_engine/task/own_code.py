@@ -15,7 +15,7 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
-from avatar_engine.tools.tool import Tool, settled
+from avatar_engine.tools.tool import WITHIN, Tool, settled
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,7 @@ def read_tools(
     tools: list[Callable[..., Any]] = []
     for name, value in vars(module).items():
         listed = name in getattr(module, "__all__", ())
+        listed = listed or (inspect.isfunction(value) and hasattr(value, WITHIN))
         own = listed or getattr(value, "__module__", None) == module.__name__
         if name.startswith("_") or name == "metric" or not (own and inspect.isroutine(value)):
             continue

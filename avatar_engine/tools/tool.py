@@ -18,31 +18,41 @@ from pydantic import BaseModel, Field, PydanticUserError, ValidationError, creat
 from avatar_engine.core import workers
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
-from avatar_engine.core.trajectory import Fault
+from avatar_engine.core.trajectory import Fault, Step
 from avatar_engine.models import keys
 from avatar_engine.tools.sandbox import CodeError
 
 log = logging.getLogger(__name__)
 
+WITHIN = "_avatar_within"
+"""The attribute by which a function is known to be an actor."""
+
 _lock = threading.Lock()
 
 
 class Result(NamedTuple):
-    """`ids` are the nodes that a knowledge base's tool found."""
+    """`ids` are the nodes that a knowledge base's tool found, and `inner` an agent's steps."""
 
     text: str
     error: Fault | None = None
     ids: tuple[str, ...] = ()
+    inner: tuple[Step, ...] = ()
 
 
 class Tool:
-    """A user's tool is `own`. It runs under a time limit, and `version` follows its source."""
+    """A user's tool is `own`. It runs under a time limit, and `version` follows its source.
 
-    def __init__(self, function: Callable[..., Any], own: bool = False) -> None:
+    One that `delegates` to an actor runs like a built-in one: its models have their own limits.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], own: bool = False, delegates: bool = False
+    ) -> None:
         named = function.func if isinstance(function, partial) else function
         self.name: str = getattr(named, "__name__", "")
         self.description = inspect.getdoc(named) or ""
         self.own, self._function, self._warned = own, function, False
+        self.delegates = delegates
         if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name) or not self.description:
             raise InputError(
                 f"{self.name or function!r} cannot be a tool. Give a function that has a name in "
@@ -76,7 +86,7 @@ class Tool:
             for name, field in self._form.model_fields.items()
             if name in checked.model_fields_set
         }
-        if self.own:
+        if self.own and not self.delegates:
             return self._timed(given, seconds)
         try:
             return _result(self._function(**given))

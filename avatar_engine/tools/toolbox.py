@@ -11,7 +11,7 @@ from avatar_engine.models.roster import Roster
 from avatar_engine.tools import by_model, sandbox
 from avatar_engine.tools.browsing import Browser
 from avatar_engine.tools.retrieval import RetrievalTools
-from avatar_engine.tools.tool import Tool
+from avatar_engine.tools.tool import WITHIN, Tool
 
 Function = Callable[..., Any]
 
@@ -61,7 +61,13 @@ def for_agent(
         known |= _locked(Browser(kb, brief), PRIMITIVES)
         known |= _locked(RetrievalTools(kb), (*_RETRIEVAL, *_WITH_VECTORS))
     check_names((name for name in chosen if isinstance(name, str)), kb is not None)
-    return [Tool(known[c]) if isinstance(c, str) else Tool(c, own=True) for c in chosen]
+    return [Tool(known[c]) if isinstance(c, str) else _own(c, roster) for c in chosen]
+
+
+def _own(function: Function, roster: Roster) -> Tool:
+    """An actor's `as_tool` can be had `within` this job, on its budget and in its trace."""
+    within = getattr(function, WITHIN, None)
+    return Tool(within(roster) if within else function, own=True, delegates=bool(within))
 
 
 def for_code(kb: KnowledgeBase, roster: Roster, reranker: str | None) -> dict[str, Function]:

@@ -5,6 +5,7 @@ import re
 import time
 import zlib
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import takewhile
@@ -16,6 +17,7 @@ from avatar_engine.actors.agent.prompt import Prompter
 from avatar_engine.core import workers
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.data import digest
+from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.tokens import shorten
@@ -23,13 +25,22 @@ from avatar_engine.core.trajectory import RANKED, UNRANKED, Status, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Reply, TruncatedError
 from avatar_engine.models.model import Model, metered
+from avatar_engine.models.prompts import render
 from avatar_engine.models.roster import Roster
 from avatar_engine.runs.settings import Settings
+from avatar_engine.supervisor.decision import MOST_READ
+from avatar_engine.supervisor.scene import Scene
+from avatar_engine.supervisor.supervisor import Supervisor, with_reads
 from avatar_engine.tools.browsing import Browser
 from avatar_engine.tools.tool import Result, Tool
 
 _BATCH, _SHORT_BATCH = 32, 128
+_VERIFYING_STEPS = 8
 _prompter = lru_cache(maxsize=8)(Prompter)
+_caller: ContextVar[tuple[str | None, Scene | None, Supervisor | None]] = ContextVar(
+    "caller", default=(None, None, None)
+)
+"""While a tool that is an agent runs: its name, and its caller's scene and supervisor."""
 
 
 class Agent:
@@ -61,6 +72,8 @@ class Agent:
         prompter, settings = _prompter(policy), self._settings
         described = {note.name: note.description for note in policy.tools}
         schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
+        name, outer, inherited = _caller.get()
+        supervisor = inherited or self._supervisor(policy)
         return [
             Episode(
                 systems=list(dict.fromkeys([prompter(example.prompt), prompter.bare])),
@@ -71,9 +84,31 @@ class Agent:
                 sample=zlib.crc32(f"{settings.seed} {example.id}".encode()) if example.id else None,
                 adapter=policy.adapter,
                 moves=self.moves if settings.constrained and self.tools else None,
+                supervisor=supervisor and replace(supervisor, room=settings.max_observation),
+                name=name,
+                outer=outer,
             )
             for example in examples
         ]
+
+    def _supervisor(self, policy: Policy) -> Supervisor | None:
+        if policy.supervisor is None:
+            return None
+        model = self._roster.get("supervisor")
+        return Supervisor(policy.supervisor, model, model and partial(self._verified, model))
+
+    def _verified(self, model: Model, question: str) -> str:
+        """The supervisor's model checks a fact with this agent's tools, itself unsupervised."""
+        [episode] = self.episodes(
+            Policy(instructions=render(__file__, "verify")), [Example("", question)]
+        )
+        episode.supervisor, episode.moves, episode.sample = None, None, 0
+        episode.max_steps = _VERIFYING_STEPS
+        while episode.status is None:
+            self.turn(episode, model)
+        if episode.reply is None:
+            raise AvatarError(f"the verification gave no finding: {episode.error}")
+        return episode.reply
 
     def play(
         self,
@@ -130,7 +165,7 @@ class Agent:
             query=example.prompt,
             ids=(),
             answer=final_answer(episode.reply or ""),
-            steps=episode.steps,
+            steps=with_reads([turn.steps for turn in episode.turns]),
             status=episode.status,
             seconds=episode.seconds,
             reply=episode.reply,
@@ -168,13 +203,20 @@ class Agent:
             given = arguments["nodes"]
             names = map(str, [given] if isinstance(given, str) else given)
             arguments = {**arguments, "nodes": [n for x in names for n in episode.sets.get(x, [x])]}
+        if tool.delegates:
+            token = _caller.set((name, episode.scene, episode.supervisor))
+            try:
+                return tool(arguments, self._settings.tool_timeout)
+            finally:
+                _caller.reset(token)
         made.append(json.dumps([name, arguments]))
-        key = digest([turn, tool.version, *made])
+        room = MOST_READ if episode.supervisor else episode.room
+        key = digest([turn, tool.version, *made, *["whole"] * bool(episode.supervisor)])
         if tool.own and (known := replay.get(key)) is not None:
             return Result(*known)
         result = tool(arguments, self._settings.tool_timeout)
         if tool.own:
-            result = Result(shorten(result.text, episode.room), result.error)
+            result = Result(shorten(result.text, room), result.error)
             replay.put(key, result[:2])
         return result
 

@@ -12,6 +12,8 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Status, Step
 from avatar_engine.core.usage import Usage
 from avatar_engine.models.chat import Call, Message, Reply, Request
+from avatar_engine.supervisor.scene import Scene
+from avatar_engine.supervisor.supervisor import Supervisor
 from avatar_engine.tools.tool import Result
 
 Run = Callable[[str, Mapping[str, Any]], Result]
@@ -40,6 +42,8 @@ class Episode:
     `room` is the most characters of one observation or passage. `sets` holds the nodes that each
     result found, by its label. `moves` gives the replies that are valid next. A `nudge` is put to
     the model once, and then reads as its own thought; under `moves` it only bars an answer.
+
+    An agent that is another's tool has that tool's `name`, and its caller's scene as `outer`.
     """
 
     systems: list[str]
@@ -51,6 +55,9 @@ class Episode:
     sample: int | None = None
     adapter: Adapter | None = None
     moves: Callable[["Episode"], tuple[str, ...]] | None = None
+    supervisor: Supervisor | None = None
+    name: str | None = None
+    outer: Scene | None = None
     nudge: str = ""
     turns: list[Turn] = field(default_factory=list)
     sets: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -68,6 +75,10 @@ class Episode:
     @property
     def steps(self) -> tuple[Step, ...]:
         return tuple(step for turn in self.turns for step in turn.steps)
+
+    @property
+    def scene(self) -> Scene:
+        return Scene(self.query, self.steps, self.name, self.outer)
 
     def fork(self, sample: int) -> "Episode":
         return replace(
@@ -108,9 +119,10 @@ class Episode:
         elif over:
             self.end("step_limit", f"there was no answer after {self.max_steps} steps")
         else:
-            first, *others = reply.calls[:_CALLS_PER_TURN]
-            steps = [self._step(first, run, thought, spent)]
-            self.turns.append(Turn(reply.text, steps + [self._step(c, run) for c in others]))
+            self.turns.append(turn := Turn(reply.text, []))
+            for call in reply.calls[:_CALLS_PER_TURN]:
+                turn.steps.append(self._step(call, run, thought, spent))
+                thought, spent = "", 0
 
     def shrink(self) -> bool:
         """Halve the observations, or else drop the demos. False if nothing is left to cut."""
@@ -126,7 +138,7 @@ class Episode:
     def end(self, status: Status, error: str) -> None:
         self.status, self.error = status, error
 
-    def _step(self, call: Call, run: Run, thought: str = "", tokens: int = 0) -> Step:
+    def _step(self, call: Call, run: Run, thought: str, tokens: int) -> Step:
         started = time.perf_counter()
         names = [tool["function"]["name"] for tool in self.tools]
         arguments, problem = _arguments(call.arguments)
@@ -139,20 +151,24 @@ class Episode:
             )
         else:
             result = run(call.name, arguments)
-        seen = shorten(result.text, self.room)
-        if result.ids:
-            label = f"#{len(self.sets) + 1}"
-            self.sets[label], seen = result.ids, f"{label}\n{seen}"
-        return Step(
+        label = f"#{len(self.sets) + 1}\n" * bool(result.ids)
+        if label:
+            self.sets[label.strip()] = result.ids
+        step = Step(
             thought=thought,
             tool=call.name,
             arguments=arguments,
-            observation=seen,
+            observation=label + result.text,
             tokens=tokens,
             seconds=time.perf_counter() - started,
             error=result.error,
             raw=call.arguments if problem else None,
+            agent=self.name,
+            inner=result.inner,
         )
+        step = self.supervisor(self.scene, step) if self.supervisor else step
+        seen = shorten(step.observation.removeprefix(label), self.room)
+        return replace(step, observation=label + seen)
 
     def _messages(self, number: int, turn: Turn) -> list[Message]:
         """Only valid JSON and plain names are sent back: servers refuse a history with others."""

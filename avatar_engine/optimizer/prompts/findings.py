@@ -67,6 +67,13 @@ class Findings:
             used, failed = self._having(using(name)), self._having(Habit(None, None, using(name)))
             rates = f", {np.sum(used & self._missed)} of them misses and {failed.sum()} with errors"
             lines.append(f"`{name}` was called for {used.sum()} queries{rates * bool(used.any())}.")
+        fired = [{each.trigger for each in done.interventions} for _, done in self._cases]
+        for trigger in sorted(set().union(*fired)):
+            on = np.array([trigger in own for own in fired])
+            misses = np.sum(on & self._missed)
+            lines.append(
+                f"The supervisor's `{trigger}` fired for {on.sum()}, {misses} of them misses."
+            )
         return lines
 
     def _contrasts(self) -> Iterator[Finding]:
