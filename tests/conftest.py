@@ -36,7 +36,9 @@ def pytest_configure():
     threading.Thread(target=hub.serve_forever, daemon=True).start()
     os.environ["HF_ENDPOINT"] = f"http://127.0.0.1:{hub.server_port}"
     os.environ["OPENAI_BASE_URL"] = f"http://127.0.0.1:{hub.server_port}/v1"
+    os.environ["SERPER_BASE_URL"] = os.environ["HF_ENDPOINT"]
     os.environ.pop("OPENAI_API_KEY", None)
+    os.environ.pop("SERPER_API_KEY", None)
     os.environ["OMP_NUM_THREADS"] = "1"  # threads of several workers would spin on each other
 
 

@@ -159,3 +159,34 @@ pieces = st.sampled_from(
 def test_any_text_comes_back_within_the_limit_and_no_longer(observation, keep):
     shown = watch(long=1, keep=keep)("t", {}, observation)
     assert shown == observation or len(re.sub(r"\n\[Supervisor.*", "", shown)) <= keep + 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[" + " ".join(f"'town{n}'" for n in range(60)) + "]",
+        "rows = [\n" + "".join(f"    ['name{n}', 'b', None]\n" for n in range(30)) + "]",
+        json.dumps({"a": "x" * 200})[:-1] + ', "a": 2}',
+    ],
+)
+def test_what_only_looks_like_a_record_is_left_alone(text):
+    assert watch()("run", {}, text) == text
+
+
+def test_deep_records_open_tags_and_broken_escapes_are_taken_in_stride():
+    thread = []
+    for n in range(40):
+        thread = [{"id": n, "replies": thread}, {"id": -n, "replies": []}]
+    watched = ae.Supervisor(keep=0).watch("?")
+    assert watched("t", {}, thread).startswith("[\nid|replies\n39|[{id: 38")
+    assert watched("t", {}, "<p>a</p>" * 3 + "x<y " * 24_000).count("x<y") == 24_000
+    assert "\ud83d" not in watched("t", {}, json.dumps([{"text": "\ud83d"}] * 30))
+    watched.finish()
+    assert len(ae.open_store().query("FROM steps")) == 3
+
+
+def test_every_report_of_a_step_keeps_its_answer_and_can_be_had_whole():
+    work = f"<summary_of_work>\n{ARTICLE}</summary_of_work>"
+    watched, both = watch(), f"First: A.\n{work}\nSecond: B.\n{work}"
+    assert "\nSecond: B.\n" in watched("two", {}, both)
+    assert FILLER[80] in watched("two", {}, both) and FILLER[80] in watch(keep=0)("two", {}, both)

@@ -73,6 +73,25 @@ def test_from_the_command_line_to_the_store_and_bench(serve):
     assert "overuse" in avatar("bench", task, "run", "--baselines", names).stdout
 
 
+def test_options_override_a_runs_supervisor_and_asking_again_is_not_redundant(serve):
+    def twice(asked):
+        return reader(asked) if len(asked.results) != 1 else call("read", item=asked.number)
+
+    task = numbered(tools=[read])
+    run = with_model(task, serve(twice), supervise=True, epochs=0)
+    assert sql("SELECT DISTINCT pattern FROM steps") == [(None,)]
+    assert ae.load_actor(run, tools=[read], supervisor={"keep": 0}).policy.supervisor.keep == 0
+    plain, off = ae.bench(task, run, baselines=["react"], supervise=False).systems
+    assert plain.tokens == off.tokens > ae.bench(task, run, baselines=["react"]).systems[1].tokens
+
+
+def test_a_sub_agent_is_kept_when_its_caller_answers_at_once():
+    watched = ae.Supervisor(store=False).watch("Orm?")
+    watched.under("clerk", "Read about Orm.")("read", "Orm", ARTICLE, tokens=30)
+    done = watched.finish("Ilse", tokens=5)
+    assert (done.steps[0].tool, len(done.interventions), done.usage.tokens) == ("clerk", 1, 35)
+
+
 def test_it_learns_to_keep_more_when_it_cuts_answers(serve):
     def read(item: int) -> str:
         """The page about an item."""

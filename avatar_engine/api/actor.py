@@ -11,7 +11,7 @@ from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api.assembly import actor_for, roster_for
 from avatar_engine.api.knowledge import for_run
-from avatar_engine.api.options import layered, reused, supervised
+from avatar_engine.api.options import layered, learned, reused, supervised
 from avatar_engine.api.tasks import tools_file
 from avatar_engine.core.errors import AvatarError, InputError, suggest
 from avatar_engine.core.example import Example
@@ -143,12 +143,13 @@ def load_actor(
 ) -> Actor:
     """Load a run's best policy. The run's folder can be moved.
 
-    Pass `tools` again if the task was given them in Python. `settings`, such as `model` and
-    `base_url`, override the run's. A program whose task had answers reads them with a model.
+    Pass `tools` again if the task was given them in Python, or to replace any by name. `settings`,
+    such as `model` and `base_url`, override the run's. A program whose task had answers reads them
+    with a model.
     """
     folder = RunFolder(Path(run))
     record, policy = folder.record(), folder.policy()
-    chosen = layered(config, settings, reused(record))
+    chosen = layered(config, settings, reused(record) | learned(policy))
     roster = roster_for(chosen.deployed(), Budget(chosen.limits), saved_url=record.base_url)
     roster.adapters = folder.adapters
     kb = for_run(folder.knowledge(), record, policy, roster) if record.task.nodes else None
@@ -185,4 +186,4 @@ def _tools(
             f"this run's agent needs tools that were given in Python: {', '.join(missing)}. "
             "Use load_actor(run, tools=[...]), or put them in a tools.py in the run's folder."
         )
-    return [own[name] if name in task.own_tools else name for name in task.tools]
+    return [own.get(name, name) for name in task.tools]

@@ -15,6 +15,7 @@ from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api.knowledge import with_vectors
 from avatar_engine.api.options import supervised
+from avatar_engine.core.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import ActorKind
@@ -92,7 +93,7 @@ def decided(task: Task, settings: Settings) -> tuple[Task, Settings, ActorKind]:
     if settings.judge_model and task.metric != "judge":
         log.warning("--judge-model is not used, as the metric is not judge.")
     unseen = list(task.train[0].meta) if kind != "program" and not callable(task.metric) else []
-    if unseen:
+    if unseen := [name for name in unseen if name not in (CHAIN, MISSING, PERSONA)]:
         log.warning(
             "The model is not shown these columns: %s. See inputs in task.toml.",
             ", ".join(unseen),

@@ -10,7 +10,7 @@ from typing import Any
 from avatar_engine.actors.rollouts import rollout
 from avatar_engine.api.assembly import NEEDS_MODEL, roster_for, settled
 from avatar_engine.api.knowledge import NO_MODEL
-from avatar_engine.api.options import layered, reused
+from avatar_engine.api.options import layered, learned, reused
 from avatar_engine.api.systems import Baselines, System, saved_run
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core.errors import AvatarError, InputError, suggest
@@ -78,12 +78,16 @@ def bench(
         names = list(baselines or offered)
         reference = names[0] if baselines or task.on_answers else field.best_program()
 
-        systems: dict[Key, System] = {}
+        systems, others = dict[Key, System](), set[str]()
         for folder, record in zip(folders, records, strict=True):
-            its, models = layered(config, settings, reused(record)), roster
+            its, models = (
+                layered(config, settings, reused(record) | learned(folder.policy())),
+                roster,
+            )
             if record is not first:
                 models = roster_for(its, budget, saved_url=record.base_url)
                 stack.callback(models.close)
+            others |= {str(folder.path)} if its.actor_model != chosen.actor_model else set()
             systems["run", str(folder.path)] = saved_run(folder, task, examples, its, models)
         systems |= {("baseline", name): offered[name] for name in (reference, *names)}
         done, failure = _measure(systems, task, examples, roster)
@@ -94,6 +98,7 @@ def bench(
         {name: each for (kind, name), each in done.items() if kind == "run"},
         reference,
         [name for kind, name in systems if (kind, name) not in done],
+        others,
     )
     return result.model_copy(update={"error": failure, "spent": budget.total._asdict()})
 

@@ -110,6 +110,9 @@ def _loads(
     if "supervisor" in roster and kind == "agent":  # at most, it is asked about every step
         calls = rollouts * (turns - 1) * (1 if high else 0.25)
         loads["supervisor"] = (calls, calls * (saw + 800), calls * output("supervisor", 200))
+    if "user" in roster and kind == "agent":
+        calls = rollouts * (turns - 1 if high else 1)
+        loads["user"] = (calls, calls * (query + 200), calls * output("user", 40))
     if "judge" in roster:
         loads["judge"] = (rollouts, rollouts * (query + 250), rollouts * output("judge", 40))
     if "embedding" in roster and task.kb:

@@ -38,9 +38,12 @@ def layered(
 
 
 def supervised(policy: Policy, settings: Settings) -> Policy:
-    """A policy has thresholds if the settings ask for a supervisor, and keeps any that it has."""
-    limits = (policy.supervisor or settings.supervisor) if settings.supervised else None
-    return policy.but(supervisor=limits)
+    return policy.but(supervisor=settings.supervisor if settings.supervised else None)
+
+
+def learned(policy: Policy) -> dict[str, Any]:
+    """The settings that a policy has its own values for. Options still override them."""
+    return {"supervisor": policy.supervisor.model_dump()} if policy.supervisor else {}
 
 
 def reused(record: RunRecord) -> dict[str, Any]:

@@ -32,6 +32,7 @@ _FIXED = (
     "passages",
     "val_sample",
     "constrained",
+    "smart",
     "supervised",
     "supervisor",
     "student_model",

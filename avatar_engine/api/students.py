@@ -77,6 +77,11 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
     browses = (
         bool(task.kb) and not task.on_answers and all(t in PRIMITIVES for t in task.agent_tools)
     )
+    if settings.smart.on and not (task.on_answers and task.agent_tools):
+        raise InputError(
+            "--smart teaches when to do without a tool, so the task needs tools and answers in "
+            "words."
+        )
     if settings.constrained and not browses:
         raise InputError("constrained is for retrieval with the tools search, lookup and follow.")
     if settings.constrained and settings.teacher_model:

@@ -14,7 +14,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from avatar_engine.api.options import layered
+from avatar_engine.api.options import layered, learned
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
@@ -57,10 +57,10 @@ class Supervisor:
         config: str | Path | None = None,
         **settings: Any,
     ) -> None:
-        learned = RunFolder(Path(run)).policy().supervisor if run else None
+        saved = learned(RunFolder(Path(run)).policy()) if run else {}
         limits = {name: settings.pop(name) for name in Thresholds.model_fields if name in settings}
         given = {"supervisor_model": settings.pop("model", None), "supervisor": limits, **settings}
-        chosen = layered(config, given, {"supervisor": learned.model_dump()} if learned else None)
+        chosen = layered(config, given, saved)
         endpoints = chosen.endpoints(url_from_environment())
         self._roster = Roster(endpoints, Budget(chosen.limits))
         model, check = self._roster.get("supervisor"), verifier and _counted(verifier)
@@ -108,10 +108,11 @@ class Supervisor:
 class Watch:
     """One agent's work on one task. Get one from `Supervisor.watch`."""
 
-    def __init__(self, owner: Supervisor, scene: Scene, caller: "Watch | None" = None) -> None:
-        self._owner, self._scene, self._caller = owner, scene, caller
-        self._steps, self._inner, self._usage = list[Step](), list[Step](), Usage()
+    def __init__(self, owner: Supervisor, scene: Scene) -> None:
+        self._owner, self._scene = owner, scene
+        self._steps, self._usage = list[Step](), Usage()
         self._started, self._done = time.perf_counter(), list[Trajectory]()
+        self._called: list[Watch] = []
 
     def __call__(
         self,
@@ -129,7 +130,6 @@ class Watch:
         """
         given = observation if isinstance(observation, str) else _json(observation)
         named = arguments if isinstance(arguments, Mapping) else {"input": arguments}
-        inner, self._inner = tuple(self._inner), []
         step = Step(
             thought=_text(thought),
             tool=_text(tool),
@@ -138,7 +138,7 @@ class Watch:
             tokens=tokens,
             error="exception" if error else None,
             agent=self._scene.agent,
-            inner=inner,
+            inner=self._gathered(),
         )
         self._steps.append(step := self._owner._look(self._now, step))
         self._usage = self._usage.plus(Usage(1, tokens))
@@ -149,8 +149,10 @@ class Watch:
         return tuple(self._steps)
 
     def under(self, agent: str, task: str) -> "Watch":
-        """Begin a sub-agent's task. Once finished, its steps are within this agent's next one."""
-        return Watch(self._owner, Scene(_text(task), [], _text(agent), self._now), self)
+        """Begin a sub-agent's task. It ends with this agent's next step, which holds its steps."""
+        watch = Watch(self._owner, Scene(_text(task), [], _text(agent), self._now))
+        self._called.append(watch)
+        return watch
 
     def finish(
         self,
@@ -165,11 +167,12 @@ class Watch:
             raise InputError(f"a score is a number from 0 to 1, not {score!r}.")
         if self._done:
             return self._done[0]
+        if inner := self._gathered():  # it answered with what a sub-agent said
+            name, said = inner[0].agent or "", _text(answer)
+            self._steps.append(Step("", name, {}, said, agent=self._scene.agent, inner=inner))
         steps = supervisor.with_reads([[step] for step in self._steps])
         usage = self._usage.plus(Usage(1, tokens))
-        if self._caller:
-            self._caller._inner += steps
-            self._caller._usage = self._caller._usage.plus(usage)
+        self._usage = usage
         done = Trajectory(
             query=self._scene.task,
             ids=(),
@@ -182,9 +185,16 @@ class Watch:
         )
         done = replace(done, usage=reduce(Usage.plus, (x.usage for x in done.interventions), usage))
         self._done.append(done)
-        if self._caller is None:
+        if self._scene.outer is None:
             self._owner._keep(done)
         return done
+
+    def _gathered(self) -> tuple[Step, ...]:
+        """The steps of the sub-agents that were begun since the last step, finished or not."""
+        called, self._called = self._called, []
+        steps = tuple(step for watch in called for step in watch.finish().steps)
+        self._usage = reduce(Usage.plus, (watch._usage for watch in called), self._usage)
+        return steps
 
     @property
     def _now(self) -> Scene:

@@ -132,6 +132,7 @@ def saved_run(
     )
     if kind == "reader" and record.actor == "program":
         policy = policy.but(instructions=first_policy(task, "reader").instructions)
+    policy = supervised(policy, settings) if kind == "agent" else policy
     roster.adapters = folder.adapters
     if policy.adapter:
         roster.actor(policy.adapter)

@@ -12,7 +12,7 @@ from typing import Any
 from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.api import students
 from avatar_engine.api.assembly import actor_for, roster_for, settled
-from avatar_engine.api.options import layered, reused_whole
+from avatar_engine.api.options import layered, learned, reused_whole
 from avatar_engine.api.runs import Origin, Run, start
 from avatar_engine.api.tasks import as_task, task_of
 from avatar_engine.core.errors import InputError
@@ -104,7 +104,7 @@ def _stage(
 ) -> Run:
     started, folder = time.monotonic(), RunFolder(Path(run))
     record, policy = folder.record(), folder.policy()
-    chosen = layered(config, settings, reused_whole(record))
+    chosen = layered(config, settings, reused_whole(record) | learned(policy))
     if job == "rl" and chosen.student_model is None:
         raise InputError(
             f"{folder.path} has no student to train. Name a run that `avatar distill` or "
@@ -157,7 +157,7 @@ def export(run: Path, folder: Path, task: Task | str | None, store: Path | None)
         raise InputError(
             f"{run} has no agent's trajectories. Export the run that distilling it gives."
         )
-    settings = layered(None, {}, record.settings).graduated()
+    settings = layered(None, {"supervise": False}, record.settings).graduated()
     loaded = settled(task_of(record, task, settings.metric), record.task.on_answers)
     with closing(roster_for(settings, Budget(), saved_url=record.base_url)) as roster:
         agent = actor_for(
@@ -170,7 +170,7 @@ def export(run: Path, folder: Path, task: Task | str | None, store: Path | None)
         request = corpus.conversation(agent.episodes(policy, [example])[0], row)
         return request if endpoint.native else as_text(request, endpoint)
 
-    pool = Pool(Path(store or record.store), record, loaded, bool(settings.constrained))
+    pool = Pool(Path(store or record.store), record, loaded, settings)
     if not any(map(pool.lesson, pool.examples)):
         raise InputError(f"the store has no successful training trajectory of {run} to export.")
     return corpus.export(pool, written, folder)

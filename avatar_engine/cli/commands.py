@@ -114,6 +114,8 @@ def ask(
     else:
         output.show(views.calls(map(asdict, done.steps if explain else ())))
         output.show([plain(done.reply or "" if explain else done.answer)])
+        if explain and done.confidence is not None:
+            output.show([plain(f"Confidence in its own knowledge: {done.confidence:.0%}", "dim")])
         if len(done.ids) > 1 and not actor.policy.program:
             output.show([_nodes(actor, done.ids)])
 
@@ -196,7 +198,8 @@ def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -
 
 def _for_training(options: dict[str, Any]) -> dict[str, Any]:
     own = {"merge": options.pop("merge") or None, "log_with": options.pop("log_with")}
-    return options | {"train": own}
+    smart = {"chains": options.pop("smart", None), "indicators": options.pop("indicators", None)}
+    return options | {"train": own, "smart": {name: on or None for name, on in smart.items()}}
 
 
 def _go_on(verb: Callable[..., api.Run], run: Path, settings: dict[str, Any], json: bool) -> None:
@@ -263,6 +266,8 @@ def _wrote(folder: Path, said: str, details: dict[str, Any], json: bool, options
 
 def _reply(done: Trajectory, explain: bool) -> dict[str, Any]:
     reply = {"ids": done.ids, "answer": done.answer, "tool_calls": done.tool_calls}
+    if done.confidence is not None:
+        reply["confidence"] = done.confidence
     if done.status != "ok":
         reply |= {"status": done.status, "error": done.error}
     return reply | {"steps": done.steps} if explain else reply

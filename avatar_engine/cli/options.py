@@ -74,3 +74,11 @@ Supervise = Annotated[
 SupervisorModel = Annotated[
     str | None, Option(metavar="SPEC", help="Implies --supervise. [default: none; it uses rules]")
 ]
+UserModel = Annotated[
+    str | None, Option(metavar="SPEC", help="Plays the user for ask_user. [default: ask you]")
+]
+Smart = Annotated[bool, Option("--smart", help="Teach it to call tools only where it must.")]
+Indicators = Annotated[
+    bool,
+    Option("--indicators", help="--smart, with a marker on each step that gives a confidence."),
+]

@@ -32,7 +32,7 @@ def redundant(steps: Sequence[Step], answer: str) -> dict[int, int | None]:
     seen: dict[tuple[str, str, str], int] = {}
     for number, step in enumerate(steps):
         key = step.tool, repr(sorted(step.arguments.items())), unlabelled(step.given)
-        if not step.error and (first := seen.setdefault(key, number)) != number:
+        if not (step.error or step.cut) and (first := seen.setdefault(key, number)) != number:
             found[number] = first
     if _ONLY_LABELS.fullmatch(answer):
         used, asked = set(LABEL.findall(answer)), ""

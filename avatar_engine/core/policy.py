@@ -113,10 +113,14 @@ class ToolNote(Data, frozen=True):
 
 
 class Adapter(Data, frozen=True):
-    """LoRA weights for the model `base`. `id` is their hash, and names their folder in the run."""
+    """LoRA weights for the model `base`. `id` is their hash, and names their folder in the run.
+
+    With `indicators`, they were trained to open each turn with one of SMART's.
+    """
 
     id: str = Field(pattern="^[0-9a-f]+$")
     base: str
+    indicators: bool = False
 
 
 class Policy(Data, frozen=True):

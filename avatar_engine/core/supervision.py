@@ -11,6 +11,9 @@ from avatar_engine.core.usage import Usage
 Trigger = Literal["report", "error", "loop", "interval", "long"]
 Action = Literal["approve", "provide_guidance", "correct_observation", "run_verification"]
 
+CUT = "[Supervisor: shortened. Repeat the call for more.]"
+"""It marks an observation that has lost something."""
+
 
 class Thresholds(Data, frozen=True):
     """An observation of over `long` characters is tidied, and then cut down to `keep`.

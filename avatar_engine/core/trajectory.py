@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from avatar_engine.core.supervision import Intervention
+from avatar_engine.core.supervision import CUT, Intervention
 from avatar_engine.core.usage import Usage
 
 Status = Literal[
@@ -15,7 +15,17 @@ Pattern = Literal[
     "redundant_call", "aborted_execution", "insufficient_calls", "erroneous_reasoning"
 ]
 Operation = Literal[
-    "replay", "teach", "route", "explore", "label", "sample", "prune", "shorten", "correct", "hint"
+    "replay",
+    "follow",
+    "teach",
+    "route",
+    "explore",
+    "label",
+    "sample",
+    "prune",
+    "shorten",
+    "correct",
+    "hint",
 ]
 """How the flywheel made a trajectory."""
 
@@ -55,11 +65,16 @@ class Step:
     interventions: tuple[Intervention, ...] = ()
     agent: str | None = None
     inner: tuple["Step", ...] = ()
+    confidence: float | None = None
 
     @property
     def given(self) -> str:
         """What the tool gave."""
         return self.observation if self.original is None else self.original
+
+    @property
+    def cut(self) -> bool:
+        return self.original is not None and CUT in self.observation
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +84,9 @@ class Trajectory:
     `reply` is the model's whole last message, and `error` says why the status is not "ok".
     `ranks` are those of the right nodes, if known, in the whole knowledge base, from 1. `score` and
     `feedback` are filled in once the answer is judged, as is an agent's first error `pattern`.
+
+    `parts` are the measures that a judge's score is made of. `confidence` is the chance that a
+    student with indicators gave, at the start, to going on from its own knowledge.
     """
 
     query: str
@@ -85,6 +103,8 @@ class Trajectory:
     usage: Usage = field(default=Usage())
     output_tokens: int = 0
     pattern: Pattern | None = None
+    confidence: float | None = None
+    parts: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def tool_calls(self) -> int:

@@ -24,6 +24,9 @@ class Request:
 
     A model in this process replies with one of the `choices`, if there are any. `Model` fills in
     its role's temperature and adapter, and lowers `max_tokens` to its role's cap.
+
+    An `hf:` model starts its reply with one of the `openers`, and gives the first one's chance as
+    its `confidence`. Unless it samples, it takes that one only if the chance is at least `sure`.
     """
 
     messages: Sequence[Message]
@@ -34,6 +37,8 @@ class Request:
     temperature: float = 0.0
     choices: tuple[str, ...] = ()
     adapter: Lora | None = None
+    openers: tuple[str, ...] = ()
+    sure: float = 0.5
 
     @classmethod
     def of(cls, prompt: str, **options: Any) -> "Request":
@@ -50,8 +55,8 @@ class Call(NamedTuple):
 class Sampled(NamedTuple):
     """A reply as tokens, for training.
 
-    Under choices, `allowed` has the tokens that could have stood at each place, and `logprobs` are
-    among those. `entropy` is ARPO's. A back end may not know either of the last two.
+    Under choices, `allowed` has the tokens that could have stood at each place, or none where any
+    could, and `logprobs` are among those. `entropy` is ARPO's. A back end may lack the last two.
     """
 
     prompt: Sequence[int]
@@ -72,6 +77,7 @@ class Reply:
     prompt_tokens: int | None = None
     output_tokens: int | None = None
     cost: float = 0.0
+    confidence: float | None = None
     sampled: Sampled | None = field(default=None, compare=False, repr=False)
 
     @property

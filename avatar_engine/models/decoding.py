@@ -22,6 +22,7 @@ class _Reply:
     def __init__(self, job: Job, ends: Set[int]) -> None:
         self.job, self.slots, self._ends = job, list[int](), ends
         self.tokens, self.logprobs, self.entropy = list[int](), list[float](), 0.0
+        self.confidence: float | None = None
         seed = job.request.sample
         self.rng = np.random.default_rng(None if seed is None else [seed, *job.prompt[-64:]])
         self._take_forced()
@@ -40,6 +41,8 @@ class _Reply:
 
     def choose(self, logits: Any) -> None:
         scores, logprob = logits[self.allowed] if self.allowed else logits, 0.0
+        if self.job.openers and self.confidence is None:
+            scores = self._weighed(scores)
         if temperature := self.job.request.temperature:
             logprobs = (scores.float() / temperature).log_softmax(-1)
             total = logprobs.exp().cumsum(-1)
@@ -55,11 +58,21 @@ class _Reply:
         self._take_forced()
 
     def written(self) -> Written:
-        known = (self.logprobs, self.entropy) if self.job.request.temperature else (None, None)
-        return Written(self.tokens, not self.ended, *known)
+        if not self.job.request.temperature:
+            return Written(self.tokens, not self.ended, confidence=self.confidence)
+        return Written(self.tokens, not self.ended, self.logprobs, self.entropy, self.confidence)
+
+    def _weighed(self, scores: Any) -> Any:
+        """At the token where the openers part ways."""
+        first = self.allowed.index(self.job.openers[0][len(self.tokens)])
+        self.confidence, request = float(scores.float().softmax(-1)[first]), self.job.request
+        if not request.temperature:
+            scores[first] = torch.inf if self.confidence >= request.sure else -torch.inf
+        return scores
 
     def _take_forced(self) -> None:
-        while len(allowed := following(self.job.options, self.tokens)) == 1:
+        options = self.job.options or self.job.openers
+        while len(allowed := following(options, self.tokens)) == 1:
             self.tokens.append(allowed[0])
             self.logprobs.append(0.0)
         self.allowed = allowed

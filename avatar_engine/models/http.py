@@ -35,17 +35,18 @@ class Connections:
     A shared pool looks over all of its connections for every request, which is slow with dozens.
     """
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, name: str = "", key_header: str = "") -> None:
         self._url, key = endpoint.base_url or OPENAI_URL, endpoint.key()
         if self._url == OPENAI_URL and not key:
             raise InputError(
                 f"{endpoint.model} needs a key in OPENAI_API_KEY, or for your own server its "
                 "address, such as --base-url http://localhost:11434/v1."
             )
-        self.name = f"{endpoint.model} at {self._url}"
+        self.name = f"{name or endpoint.model} at {self._url}"
         self._headers = {"Content-Type": "application/json"}
         if key:
-            self._headers["Authorization"] = f"Bearer {key}"
+            self._headers[key_header or "Authorization"] = key if key_header else f"Bearer {key}"
+        self._variable = endpoint.api_key_env or "OPENAI_API_KEY"
         self._idle: list[httpx2.Client] = []
 
     def post(self, path: str, body: Mapping[str, Any], seconds: float) -> dict[str, Any]:
@@ -72,7 +73,8 @@ class Connections:
             self._idle.append(client)
         text = b"".join(parts).decode("utf-8", "replace")
         if response.status_code != 200:
-            raise failure(self.name, response.status_code, text, _wait(response.headers))
+            wait = _wait(response.headers)
+            raise failure(self.name, response.status_code, text, wait, self._variable)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError):
@@ -90,13 +92,15 @@ class Connections:
             self._idle.pop().close()
 
 
-def failure(name: str, status: int, body: str, wait: float | None) -> AvatarError:
+def failure(
+    name: str, status: int, body: str, wait: float | None, variable: str = "OPENAI_API_KEY"
+) -> AvatarError:
     """The message is the server's own, with what to do about it."""
     said = f"{name} answered {status}: {shorten(keys.scrub(_message(body)), 400).rstrip('.')}"
     if status == 402 or "insufficient_quota" in body:
         return ModelError(f"{said}. Its quota is used up (insufficient_quota): add credit.")
     if status in (401, 403):
-        return ModelError(f"{said}. Check the key in OPENAI_API_KEY, or the role's api_key_env.")
+        return ModelError(f"{said}. Check the key in {variable}.")
     if status in (404, 405) or status < 400:
         return ModelError(f"{said}. Check the model's name, and that --base-url ends in /v1.")
     # A 5xx about context can mean that parallel requests filled a cache that they share.

@@ -22,6 +22,7 @@ class Job(NamedTuple):
     cap: int
     options: Sequence[Tokens]
     request: Request
+    openers: Sequence[Tokens] = ()
 
 
 class Written(NamedTuple):
@@ -31,6 +32,7 @@ class Written(NamedTuple):
     cut: bool
     logprobs: Sequence[float] | None = None
     entropy: float | None = None
+    confidence: float | None = None
 
 
 def entropy(logprobs: Iterable[float], vocabulary: int) -> float:
@@ -66,7 +68,8 @@ class Local(ABC):
                 results[number] = ContextError(problem)
                 continue
             cap = max(map(len, options), default=cap if self.separate else int(min(cap, room)))
-            groups[request.adapter][number] = Job(prompt, cap, options, request)
+            openers = [self.template.reply(opener)[:-1] for opener in request.openers]
+            groups[request.adapter][number] = Job(prompt, cap, options, request, openers)
         late = TransientError(f"{self.name} ran out of time", wait=0)
         for adapter, jobs in groups.items():
             done = self.write([*jobs.values()], adapter, deadline)
@@ -80,10 +83,13 @@ class Local(ABC):
         if tokens in job.options:
             text = job.request.choices[job.options.index(tokens)]
             allowed = [following(job.options, tokens[:n]) for n in range(len(tokens))]
+        elif written.confidence is not None:
+            allowed = [following(job.openers, tokens[:n]) for n in range(len(tokens))]
         return Reply(
             text,
             cut=written.cut,
             prompt_tokens=len(job.prompt),
             output_tokens=len(tokens),
+            confidence=written.confidence,
             sampled=Sampled(job.prompt, tokens, allowed, written.logprobs, written.entropy),
         )

@@ -100,7 +100,8 @@ class Model:
     def key(self, request: Request) -> str:
         sample = request.sample if self.endpoint.temperature else None
         parts = [request.messages, request.tools, request.max_tokens, request.schema, sample]
-        return digest([self._identity, json.dumps(parts), *request.choices])
+        opening = (*request.openers, str(request.sure)) if request.openers else ()
+        return digest([self._identity, json.dumps(parts), *request.choices, *opening])
 
     def __call__(self, request: Request) -> Reply:
         reply = self._cached(request)

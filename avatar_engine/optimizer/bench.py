@@ -1,6 +1,6 @@
 """Several systems on the same queries, each against one reference."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 from pydantic import Field
@@ -65,6 +65,7 @@ def compare(
     runs: Results,
     reference: str,
     skipped: Sequence[str],
+    on_other_models: Collection[str],
 ) -> Bench:
     examples = task.split(split)
     base = _per_query(task, examples, baselines[reference]) if reference in baselines else {}
@@ -76,12 +77,12 @@ def compare(
         own = {} if baseline and name == reference else _per_query(task, examples, done)
         conduct = [behaviour.measures(t) for t in scored if any_model]
         spent, right = sum(t.usage.tokens for t in scored), sum(t.score or 0 for t in scored)
-        unaided = baselines.get(NO_TOOLS) if any_model else None
+        unaided = baselines.get(NO_TOOLS) if any_model and name not in on_other_models else None
         watching = sum(each.usage.tokens for t in scored for each in t.interventions)
         return System(
             name=name,
             baseline=baseline,
-            metrics=means(task, examples, done),
+            metrics=means(task, examples, done) | _parts(scored),
             gains={
                 metric: difference(v, base[metric]) for metric, v in own.items() if metric in base
             },
@@ -116,6 +117,12 @@ def compare(
 def means(task: Task, examples: Sequence[Example], done: Sequence[Trajectory]) -> dict[str, float]:
     found = _per_query(task, examples, done)
     return {metric: float(np.nanmean(values)) for metric, values in found.items()}
+
+
+def _parts(done: Sequence[Trajectory]) -> dict[str, float]:
+    """Each over the queries to which it applies."""
+    names = sorted({name for t in done for name in t.parts})
+    return {n: float(np.mean([t.parts[n] for t in done if n in t.parts])) for n in names}
 
 
 def difference(after: Array, before: Array) -> Difference:

@@ -16,10 +16,10 @@ from avatar_engine.runs import training
 
 LIMITS = ("max_calls", "max_tokens", "max_cost", "max_time")
 SHORTHANDS = {"model": "actor", "student": "student"}
-SHORTHANDS |= {f"{role}_model": role for role in ("comparator", "judge", "supervisor")}
+SHORTHANDS |= {f"{role}_model": role for role in ("comparator", "judge", "supervisor", "user")}
 """The settings that name a role's model."""
 _VLLM_SHARE = 0.4  # the trainer needs the rest
-_USUAL = dict.fromkeys(("actor", "judge", "student"), (0.0, 1024))
+_USUAL = dict.fromkeys(("actor", "judge", "student", "user"), (0.0, 1024))
 _USUAL |= {"comparator": (0.7, 4096), "supervisor": (0.0, 2048)}
 """Each role's temperature and output cap."""
 
@@ -31,6 +31,7 @@ class Roles(Data, frozen=True):
     embedding: Endpoint = Endpoint()
     student: Endpoint = Endpoint()
     supervisor: Endpoint = Endpoint()
+    user: Endpoint = Endpoint()
 
 
 class Settings(Data, frozen=True):
@@ -55,6 +56,7 @@ class Settings(Data, frozen=True):
     model: str | None = None
     comparator_model: str | None = None
     judge_model: str | None = None
+    user_model: str | None = None
     base_url: str | None = None
     roles: Roles = Roles()
     concurrency: int | None = Field(default=None, ge=1, le=1024)
@@ -79,6 +81,7 @@ class Settings(Data, frozen=True):
     student: str | None = None
     every: int | None = Field(default=None, ge=1)
     flywheel: training.Flywheel = training.Flywheel()
+    smart: training.Smart = training.Smart()
     lora: training.LoraShape = training.LoraShape()
     distill: training.Distill = training.Distill()
     rl: training.Rl = training.Rl()

@@ -17,6 +17,16 @@ class Flywheel(Data, frozen=True):
     attempts: int = Field(default=200, ge=0)
 
 
+class Smart(Data, frozen=True):
+    chains: bool = False
+    indicators: bool = False
+    sure: float = Field(default=0.5, ge=0, le=1)
+
+    @property
+    def on(self) -> bool:
+        return self.chains or self.indicators
+
+
 class LoraShape(Data, frozen=True):
     rank: int = Field(default=16, ge=1)
     alpha: int = Field(default=32, ge=1)

@@ -9,14 +9,19 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import GOOD, Step
 from avatar_engine.store.connection import reading
 
+SMART_RUN = "contains(coalesce(r.settings ->> 'smart', ''), 'true')"
+"""Whether the run `r` made chains. They fit its own student, and no other model."""
+
 # Of each kind, the best few rows for a query are enough. Other runs give only their successes,
 # and constrained ones none, since theirs may be luck.
-_ROWS = """
+_ROWS = f"""
 WITH chosen AS (
     SELECT t.* FROM trajectories t JOIN _runs r USING (run_id)
-    WHERE t.split = 'train' AND t.score IS NOT NULL AND r.actor = 'agent' AND (
+    WHERE t.split = 'train' AND t.score IS NOT NULL AND r.actor = 'agent'
+    AND t.operation IS DISTINCT FROM 'probe' AND (
         run_id = $run OR t.score >= $good AND (r.started_at < $started OR run_id = $parent)
         AND NOT coalesce((r.settings ->> 'constrained')::BOOLEAN, false)
+        AND (t.operation IN ('replay', 'follow', 'teach', 'label') OR NOT {SMART_RUN})
     ) AND t.query IN (SELECT unnest($queries::VARCHAR[]))
     QUALIFY row_number() OVER (
         PARTITION BY run_id = $run, t.query, t.score >= $good, t.operation

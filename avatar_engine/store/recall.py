@@ -8,16 +8,17 @@ from avatar_engine.core.policy import Move
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import GOOD
 from avatar_engine.store.connection import reading
+from avatar_engine.store.experience import SMART_RUN
 
 _MOST = 5000
 
 # Other runs count only if they ended before this one began, so a resumed epoch sees the same rows.
-_BEST = """
+_BEST = f"""
 WITH best AS (
     SELECT t.*, coalesce((r.record ->> '$.task.source') = $source, false) AS same_source
     FROM trajectories t JOIN _runs r USING (run_id)
     WHERE t.split = 'train' AND t.status = 'ok' AND t.score >= $good AND r.actor = $actor
-      AND NOT coalesce((r.settings ->> 'constrained')::BOOLEAN, false)
+      AND NOT coalesce((r.settings ->> 'constrained')::BOOLEAN, false) AND NOT {SMART_RUN}
       AND (run_id = $run AND t.epoch <= $epoch OR run_id <> $run AND r.finished_at < $started)
     QUALIFY row_number() OVER (
         PARTITION BY run_id, t.query ORDER BY score DESC, tool_calls, trajectory_id

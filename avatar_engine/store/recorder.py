@@ -114,6 +114,7 @@ class Recorder:
             operation=operation,
             pattern=trajectory.pattern,
             output_tokens=trajectory.output_tokens,
+            confidence=trajectory.confidence,
         )
         self._steps(number, trajectory.steps)
 
@@ -140,6 +141,7 @@ class Recorder:
                 original=step.original,
                 agent=step.agent,
                 parent_step=parent,
+                confidence=step.confidence,
             )
             for each in step.interventions:
                 self._add(

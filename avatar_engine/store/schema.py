@@ -83,11 +83,14 @@ MIGRATIONS = [
     ALTER TABLE _steps ADD original VARCHAR;
     ALTER TABLE _steps ADD agent VARCHAR;
     ALTER TABLE _steps ADD parent_step INTEGER;
+    ALTER TABLE _steps ADD confidence DOUBLE;
+    ALTER TABLE _trajectories ADD confidence DOUBLE;
     CREATE TABLE _interventions (
         trajectory_id BIGINT, run_id VARCHAR, step INTEGER, trigger VARCHAR, action VARCHAR,
         note VARCHAR, model_calls INTEGER, tokens BIGINT, cost DOUBLE, removed BIGINT, saving BIGINT
     );
     CREATE VIEW interventions AS SELECT * FROM _interventions;
+    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
     CREATE OR REPLACE VIEW steps AS SELECT * FROM _steps;
     """,
 ]

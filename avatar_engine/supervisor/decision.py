@@ -1,11 +1,12 @@
 """What to do about a step: by rules and templates, or by asking a model."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from avatar_engine.core.patterns import unlabelled
-from avatar_engine.core.supervision import Action, Thresholds, Trigger
+from avatar_engine.core.supervision import CUT, Action, Thresholds, Trigger
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.chat import Request
@@ -24,6 +25,7 @@ _PARAMETERS = {
     "correct_observation": "new_observation",
     "run_verification": "task",
 }
+_WORK = re.compile(rf"{SUMMARY}(.*?)(?:</summary_of_work>|\Z)", re.S)
 _RECENT = 8
 _SHOWN = 4000
 _STALE = 0.5
@@ -52,9 +54,11 @@ def by_rules(case: Case) -> Decision | None:
     """None if there is nothing to be done."""
     trigger, allowed, limits, scene, step, whole = case
     if trigger == "report" and SUMMARY in whole:
-        report, _, work = whole.partition(SUMMARY)
-        brief = limits.model_copy(update={"keep": max(1, limits.keep // 4)})
-        return _corrected(f"{report}{purify.purified(brief, scene, step, work).lstrip()}")
+        brief = limits.model_copy(update={"keep": -(-limits.keep // 4)})
+        shorter = _WORK.sub(
+            lambda work: purify.purified(brief, scene, step, work[1].strip()), whole
+        )
+        return _corrected(shorter)
     if trigger in ("report", "long") or (step.error and 0 < limits.keep < len(whole)):
         if trigger == "error":  # a traceback ends with its cause
             return _corrected(f"{whole[: limits.keep // 5]} … {whole[-limits.keep // 2 :]}")
@@ -92,7 +96,7 @@ def by_model(model: Model, case: Case) -> Decision | None:
     if action not in case.allowed:
         wrong = f"{action!r:.60} is not allowed for this trigger" if action else None
         return Decision(None, note=wrong or f"the reply was not understood: {reply.text!r:.200}")
-    name = _PARAMETERS.get(action)
+    name = _PARAMETERS.get(str(action))
     text = (given if isinstance(given, dict) else said).get(name or "")
     if name and not (isinstance(text, str) and text.strip()):
         return Decision(None, note=f"{action} came without its {name}")
@@ -102,7 +106,7 @@ def by_model(model: Model, case: Case) -> Decision | None:
 def _compressed(model: Model, case: Case) -> Decision | None:
     """What costs nothing comes first. The compressor does not know the task."""
     shorter, _ = purify.tidied(case.scene, case.whole)
-    if not 0 < case.limits.keep < len(shorter):
+    if not 0 < case.limits.keep < len(shorter) or purify.asked_again(case.scene, case.step):
         return by_rules(case)
     prompt = render(
         __file__, "compress", text=shorten(shorter, _room(model)), most=case.limits.keep
@@ -110,7 +114,7 @@ def _compressed(model: Model, case: Case) -> Decision | None:
     reply = model(Request.of(prompt, sample=0))
     if reply.cut or not 0 < len(reply.text.strip()) < len(shorter):
         return Decision(None, note="the compressed text was empty, cut short or no shorter")
-    return _corrected(f"{reply.text.strip()}\n{purify.CUT}")
+    return _corrected(f"{reply.text.strip()}\n{CUT}")
 
 
 def _corrected(text: str) -> Decision:

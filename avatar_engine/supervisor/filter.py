@@ -25,7 +25,7 @@ def triggers(limits: Thresholds, scene: Scene, step: Step) -> Iterator[Trigger]:
     if step.error:
         yield "error"
     if limits.window > 1 and run_length(scene, step) >= limits.window:
-        if not scene.count(trigger="loop"):
+        if not scene.interventions(trigger="loop"):
             yield "loop"
     elif limits.interval and (len(scene.steps) + 1) % limits.interval == 0:
         yield "interval"

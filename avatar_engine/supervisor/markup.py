@@ -21,8 +21,10 @@ def text_of(html: str) -> str:
     """Links keep their addresses, pictures their descriptions, and tables their rows."""
     page = _Page()
     with suppress(AssertionError):  # the parser's answer to some broken declarations
-        page.feed(html)
+        end = html.rfind(">") + 1  # on tags that never close, the parser takes quadratic time
+        page.feed(html[:end])
         page.close()
+        page.handle_data(html[end:])
         lines = (line.rstrip().removeprefix(" | ") for line in "".join(page.parts).splitlines())
         return "\n".join(filter(None, lines))
     return html

@@ -2,17 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from avatar_engine.core.patterns import unlabelled
-from avatar_engine.core.supervision import Thresholds
+from avatar_engine.core.supervision import CUT, Thresholds
 from avatar_engine.core.trajectory import Step
 from avatar_engine.supervisor import markup, passages, records
 from avatar_engine.supervisor.filter import same_call
 from avatar_engine.supervisor.scene import Scene
-
-CUT = "[Supervisor: shortened. Repeat the call for all of it.]"
-"""It ends whatever has lost something."""
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _BLOB = re.compile(r";base64,[A-Za-z0-9+/=]{200,}")
@@ -23,24 +20,30 @@ _OPENING = 40
 def tidied(scene: Scene, whole: str) -> tuple[str, bool]:
     """Without markup and repeats, and whether that may have lost something."""
     for number, past in enumerate(scene.steps, 1):
-        if unlabelled(past.given) == whole and CUT not in past.observation:
+        if unlabelled(past.given) == whole and not past.cut:
             return f"[Supervisor: the same result as call {number}.]", False
     if compact := records.compacted(whole):
         return compact, False
     plain = _BLOB.sub(";base64,…", markup.text_of(whole) if markup.is_html(whole) else whole)
-    lines = (records.compacted(line) or line.rstrip() for line in plain.split("\n"))
+    lines = (
+        (line[:1] in ("{", "[") and records.compacted(line)) or line.rstrip()
+        for line in plain.split("\n")
+    )
     return "\n".join(_unrepeated([*lines], scene.steps)), plain != whole
 
 
-def asked_again(scene: Scene, step: Step) -> bool:
-    """Whether the agent repeats a call because its result was cut, as it was told that it could."""
-    last = next((past for past in reversed(scene.steps) if same_call(past, step)), None)
-    return last is not None and CUT in last.observation
+def asked_again(scene: Scene, step: Step) -> int:
+    """How often in a row this call's result was cut. The agent was told that it could repeat it."""
+    earlier = (past for past in reversed(scene.steps) if same_call(past, step))
+    return len([*takewhile(lambda past: past.cut, earlier)])
 
 
 def purified(limits: Thresholds, scene: Scene, step: Step, whole: str) -> str:
+    """Asked for again, it is only tidied; and after that, left as it is."""
+    if (again := asked_again(scene, step)) > 1:
+        return whole
     shorter, lossy = tidied(scene, whole)
-    if 0 < limits.keep < len(shorter):
+    if 0 < limits.keep < len(shorter) and not again:
         about = " ".join([scene.task, step.thought, *map(str, step.arguments.values())])
         shorter, lossy = passages.selected(shorter, about, limits.keep), True
     return f"{shorter}\n{CUT}" if lossy else shorter

@@ -3,11 +3,11 @@
 import ast
 import json
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _UNCLEAR = re.compile(r'[{}\[\]|"\x00-\x1f\x85\u2028\u2029]|[,:](?:\s|$)|^\s|\s$|^$')
+_ODD_ESCAPE = re.compile(r"\\[^\\'nrtxuU]")  # Python would warn of it
 _LITERAL = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|true|false|null")
 
 
@@ -30,8 +30,10 @@ def _parsed(text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=_distinct, **numbers)
     except json.JSONDecodeError:
-        with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(ast.literal_eval(text)), **numbers)
+        value = None if _ODD_ESCAPE.search(text) else ast.literal_eval(text)
+        if "".join(repr(value).split()) != "".join(text.split()):
+            raise  # NumPy prints ['a' 'b'], which Python would read as one string
+        return json.loads(json.dumps(value), object_pairs_hook=_distinct, **numbers)
 
 
 def _distinct(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -40,12 +42,14 @@ def _distinct(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _written(value: Any) -> str:
+def _written(value: Any, tables: bool = True) -> str:
+    if isinstance(value, dict | list) and tables and (table := _table(value)):
+        return table
     if isinstance(value, dict):
-        parts = (f"{_written(key)}: {_written(item)}" for key, item in value.items())
-        return _table(value) or f"{{{', '.join(parts)}}}"
+        parts = (f"{_written(key)}: {_written(item, tables)}" for key, item in value.items())
+        return f"{{{', '.join(parts)}}}"
     if isinstance(value, list):
-        return _table(value) or f"[{', '.join(map(_written, value))}]"
+        return f"[{', '.join(_written(item, tables) for item in value)}]"
     if isinstance(value, _Number):
         return value
     bare = isinstance(value, str) and not (_UNCLEAR.search(value) or _LITERAL.fullmatch(value))
@@ -54,6 +58,7 @@ def _written(value: Any) -> str:
 
 def _table(value: Sequence[Any] | Mapping[str, Any]) -> str | None:
     """Records that mostly share their keys. Those of a list of lists are numbered by list."""
+    named: list[tuple[str, Any]]
     title, named = "", [("", item) for item in value]
     if isinstance(value, Mapping):
         title, named = "(key)", [(_written(key), item) for key, item in value.items()]
@@ -67,9 +72,7 @@ def _table(value: Sequence[Any] | Mapping[str, Any]) -> str | None:
         return None
     lines = [[title, *(".".join(map(_written, column)) for column in columns)]]
     for (name, _), row in zip(named, rows, strict=True):
-        lines.append([name, *(_written(row[c]) if c in row else "" for c in columns)])
-    if any("\n" in cell for line in lines for cell in line):
-        return None  # a table within a table would not read
+        lines.append([name, *(_written(row[c], False) if c in row else "" for c in columns)])
     return "\n".join(["[", *("|".join(line[not title :]) for line in lines), "]"])
 
 

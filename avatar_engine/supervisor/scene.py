@@ -19,7 +19,7 @@ class Scene(NamedTuple):
         """From the outermost agent down to this one."""
         return [*(self.outer.callers if self.outer else ()), self]
 
-    def count(self, *, trigger: str | None = None, action: str | None = None) -> int:
-        """Of the interventions so far."""
+    def interventions(self, *, trigger: str | None = None, action: str | None = None) -> int:
+        """How many there have been."""
         past = (each for step in self.steps for each in step.interventions)
         return sum(trigger in (None, x.trigger) and action in (None, x.action) for x in past)

@@ -9,6 +9,7 @@ from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.patterns import unlabelled
 from avatar_engine.core.supervision import Action, Intervention, Thresholds, Trigger
 from avatar_engine.core.trajectory import Step
+from avatar_engine.models import keys
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.model import Model, metered
 from avatar_engine.supervisor import decision, purify
@@ -41,8 +42,8 @@ class Supervisor:
     def __call__(self, scene: Scene, step: Step) -> Step:
         """The first trigger decides. Only if it lets the step pass does the next get its turn."""
         for trigger in triggers(self.limits, scene, step):
-            if trigger == "long" and purify.asked_again(scene, step):
-                break
+            if trigger == "report" and purify.asked_again(scene, step):
+                continue
             step = self._intervene(trigger, scene, step)
             if any(each.action != "approve" for each in step.interventions):
                 break
@@ -52,44 +53,47 @@ class Supervisor:
         whole, limits = unlabelled(step.observation), self.limits
         if limits.keep > self.room:
             limits = limits.model_copy(update={"keep": self.room})
-        allowed = [*self._allowed(trigger, scene)]
-        case = Case(
-            trigger, allowed, limits, scene, step, tokens.shorten(whole, decision.MOST_READ)
-        )
+        allowed, read = [*self._allowed(trigger, scene)], tokens.shorten(whole, decision.MOST_READ)
         with metered() as meter:
-            try:
-                made = (
-                    decision.by_model(self.model, case) if self.model else decision.by_rules(case)
-                )
-                text = self._applied(case, made) if made else whole
-            except BudgetError:
-                raise
-            except AvatarError as error:
-                if type(error) not in _warned:
-                    _warned.add(type(error))
-                    log.warning("The supervisor failed, and changed nothing: %s", error)
-                made, text = Decision(None, note=str(error)), whole
+            made, text = self._decided(Case(trigger, allowed, limits, scene, step, read), whole)
         before, after = (tokens.estimate(tokens.shorten(x, self.room)) for x in (whole, text))
-        slight = len(whole) <= self.room and after > (1 - _LEAST_SAVING) * before
+        slight = text == read or (len(whole) <= self.room and after > (1 - _LEAST_SAVING) * before)
         tidied = made and made.action == "correct_observation" and not meter.usage.calls
         if made is None or (tidied and slight):
             return step
-        done = Intervention(trigger, made.action, made.note, meter.usage, before - after)
+        done = Intervention(
+            trigger, made.action, keys.scrub(made.note), meter.usage, before - after
+        )
         step = replace(step, interventions=(*step.interventions, done))
         if made.action in (None, "approve"):
             return step
         label = step.observation.removesuffix(whole)
         return replace(step, observation=label + text, original=step.observation)
 
+    def _decided(self, case: Case, whole: str) -> tuple[Decision | None, str]:
+        """The decision, and the text that it leads to."""
+        try:
+            made = decision.by_model(self.model, case) if self.model else decision.by_rules(case)
+            return made, keys.scrub(self._applied(made, case.trigger, whole)) if made else whole
+        except BudgetError:
+            raise
+        except AvatarError as error:
+            if type(error) not in _warned:
+                _warned.add(type(error))
+                log.warning("The supervisor failed, and changed nothing: %s", error)
+            return Decision(None, note=str(error)), whole
+
     def _allowed(self, trigger: Trigger, scene: Scene) -> Iterator[Action]:
-        hints = self.limits.hints - scene.count(action="provide_guidance") * (trigger != "loop")
+        hints = self.limits.hints - scene.interventions(action="provide_guidance") * (
+            trigger != "loop"
+        )
         lacking = {"provide_guidance": hints <= 0, "run_verification": self.verifier is None}
         return (action for action in ALLOWED[trigger] if not lacking.get(action))
 
-    def _applied(self, case: Case, made: Decision) -> str:
-        whole, added = unlabelled(case.step.observation), made.text
+    def _applied(self, made: Decision, trigger: Trigger, whole: str) -> str:
+        added = made.text
         if made.action == "correct_observation":
-            rewritten = self.model is not None and case.trigger != "long"
+            rewritten = self.model is not None and trigger != "long"
             return f"{_CORRECTED}\n{added}" if rewritten else added
         if made.action == "run_verification":
             assert self.verifier is not None

@@ -10,9 +10,11 @@ from pathlib import Path
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
+from avatar_engine.core.answers import JUDGE
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.knowledge.nodes import Node
+from avatar_engine.task import smart_files
 from avatar_engine.task.config import TaskConfig, read_config
 from avatar_engine.task.splits import Located
 from avatar_engine.task.table import INPUT, Row, as_text, column_key, read_table
@@ -38,19 +40,25 @@ _WORKED = re.compile(r"(?:^|\n)#### ([^\n]+)\Z")
 
 @dataclass
 class ExampleFile:
-    """`metric` is the one that the file's form implies. `passages` came with its rows."""
+    """`metric` is the one that the file's form implies. `passages` came with its rows.
+
+    `tools` are the built-in ones that they ask for.
+    """
 
     located: list[Located]
     has_ids: bool
     ranks_nodes: bool
     metric: str | None = None
     passages: dict[str, Node] = field(default_factory=dict)
+    tools: tuple[str, ...] = ()
 
 
 def read_examples(path: Path, config: TaskConfig, nodes: Container[str] | None) -> ExampleFile:
     rows = _rows(path, config.columns.over(_EXAMPLE_COLUMNS), config.inputs, config)
     if not rows:
         raise InputError(f"{path} has no rows. Add queries or remove the file.")
+    if any(map(smart_files.is_smart, rows)):
+        return _smart(path, rows, nodes is not None)
     present = {role for row in rows for role in row.values}
     target = "answer_ids" if "answer_ids" in present else "supporting_ids"
     file = ExampleFile([], any(row.text("id") for row in rows), target == "answer_ids")
@@ -78,6 +86,19 @@ def read_examples(path: Path, config: TaskConfig, nodes: Container[str] | None) 
         file.located = [(where, e) for where, e in file.located if where not in blank]
     if OPTIONS in present and any(row.extra.get("image") for row in rows):
         log.warning("%s: the images are not read. The model sees only the text.", path)
+    return file
+
+
+def _smart(path: Path, rows: Sequence[Row], has_nodes: bool) -> ExampleFile:
+    tools = dict.fromkeys(t for row in rows for t in smart_files.tools(row, has_nodes))
+    file = ExampleFile([], False, False, JUDGE, tools=tuple(tools))
+    for number, row in enumerate(rows, 1):
+        query, answer, meta = smart_files.unpacked(row)
+        if answer:
+            example = Example(f"{path.stem}-{number}", query, answer=answer, meta=meta)
+            file.located.append((row.where, example))
+    if not file.located:
+        raise InputError(f'{path}: no output has a "### Final Response".')
     return file
 
 

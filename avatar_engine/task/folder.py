@@ -57,13 +57,15 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     }
     if not path.is_dir():
         splits["test"], splits["train"] = divide(splits["train"], 0.2)
+    own_names = {tool.__name__ for tool in tools}
+    implied = [name for name in files["train"].tools if name not in own_names]
     return Task(
         kb=kb,
         train=splits["train"],
         val=splits.get("val", ()),
         test=splits.get("test", ()),
         metric=metric,
-        tools=(*config.tools, *tools),
+        tools=(*(config.tools or implied), *tools),
         name=name,
         description=config.description,
         instructions=config.instructions,

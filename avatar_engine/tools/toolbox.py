@@ -9,9 +9,11 @@ from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.roster import Roster
 from avatar_engine.tools import by_model, sandbox
+from avatar_engine.tools.ask_user import User
 from avatar_engine.tools.browsing import Browser
 from avatar_engine.tools.retrieval import RetrievalTools
 from avatar_engine.tools.tool import WITHIN, Tool
+from avatar_engine.tools.web import Web
 
 Function = Callable[..., Any]
 
@@ -31,7 +33,7 @@ _RETRIEVAL = (
 )
 _WITH_VECTORS = ("get_relevant_chunk", "compute_query_node_similarity")
 _ON_NODES = (*PRIMITIVES, *_RETRIEVAL, *_WITH_VECTORS, "rerank", *by_model.NAMES[1:3])
-BUILT_IN = tuple(dict.fromkeys(("python", *_ON_NODES, *by_model.NAMES)))
+BUILT_IN = tuple(dict.fromkeys(("python", "web_search", "ask_user", *_ON_NODES, *by_model.NAMES)))
 
 _one_at_a_time = threading.RLock()  # indexes are built on first use, and only once
 
@@ -55,6 +57,7 @@ def for_agent(
     brief: bool = False,
 ) -> list[Tool]:
     known: dict[str, Function] = {"python": sandbox.python}
+    known |= {"web_search": Web(roster).web_search, "ask_user": User(roster).ask_user}
     models = by_model.ModelTools(kb, roster, reranker)
     known |= {name: getattr(models, name) for name in (*by_model.NAMES, "rerank")}
     if kb is not None:

@@ -144,8 +144,11 @@ class Course:
     def finish(self, notes: Sequence[str]) -> Stage:
         state, shop, adapter = self.state, self.shop, None
         if state.steps:
+            earlier = self.policy.adapter and self.policy.adapter.indicators
             adapter = Adapter(
-                id=self.student.save(shop.folder.adapters).name, base=self.student.spec.name
+                id=self.student.save(shop.folder.adapters).name,
+                base=self.student.spec.name,
+                indicators=bool(earlier if self.name == "rl" else shop.settings.smart.indicators),
             )
         if state.dropped:
             limit = shop.settings.train.max_length

@@ -16,12 +16,14 @@ from avatar_engine.train.crew import Crew
 from avatar_engine.train.distill import fine_tune
 from avatar_engine.train.flywheel.rounds import Flywheel
 from avatar_engine.train.rl import Curriculum
+from avatar_engine.train.smart.probing import Chains
 from avatar_engine.train.student import Spec, Student
 from avatar_engine.train.workshop import Workshop
 
 _WEIGHTS = {"distill": 3.0, "rl": 1.0}
 _LATER = 0.5  # each cycle gets this much of the time of the one before
 _FLYWHEEL = 0.25  # of a distillation's time
+_PROBING = 0.4  # of what is left then
 _VERDICT = 1.15
 
 
@@ -91,10 +93,12 @@ class Cycle:
         if name == "rl":
             running = course(settings.rl.seconds)
             return running.finish(Curriculum(running, self._reward).run())
-        flywheel = Flywheel(shop, policy)
+        flywheel, chains = Flywheel(shop, policy), Chains(shop, policy)
         if not under_way(name, shop, policy):  # more rows would upset the saved place among them
             guide = self._guide(_FLYWHEEL * seconds)
             flywheel.turn(guide, _FLYWHEEL * (end - budget.seconds))
+            if settings.smart.on:
+                chains.build(_PROBING * (end - budget.seconds))
         pool = shop.pool()
         if not (lessons := [(e, row) for e in pool.examples if (row := pool.lesson(e))]):
             raise AvatarError(
@@ -104,6 +108,8 @@ class Cycle:
         made = ", ".join(f"{k} {flywheel.worked[k]:,} of {n:,}" for k, n in flywheel.tried.items())
         notes = [f"Successes for {len(lessons):,} of {len(pool.examples):,} training queries."]
         notes[0] += f" The flywheel's: {made}." * bool(made)
+        if chains.probed:
+            notes.append(f"With no tools, it knew {chains.known:,} of {chains.probed:,} answers.")
         fine_tune(running := course(settings.distill.seconds), lessons)
         return running.finish(notes)
 

@@ -28,7 +28,7 @@ class Objective(NamedTuple):
 
 def chosen(turn: Sampled) -> list[int]:
     """The places where the model had a choice."""
-    return [n for n in range(len(turn.tokens)) if not turn.allowed or len(turn.allowed[n]) > 1]
+    return [n for n in range(len(turn.tokens)) if not turn.allowed or len(turn.allowed[n]) != 1]
 
 
 def read(turn: Sampled) -> list[int]:
@@ -56,7 +56,7 @@ def logprobs(model: Any, turns: Sequence[Sampled], temperature: float = 1.0) -> 
     for turn in turns:
         rows.append(row := prefixes.add(read(turn)))
         for n in chosen(turn):
-            if turn.allowed:
+            if turn.allowed and turn.allowed[n]:
                 limited[len(at)] = turn.allowed[n]
             at.append(places.setdefault(row.slots[len(turn.prompt) + n - 1], len(places)))
             targets.append(turn.tokens[n])

@@ -34,7 +34,7 @@ class Workshop:
     def pool(self) -> Pool:
         self.journal.save()
         record = self.journal.record
-        return Pool(Path(record.store), record, self.task, bool(self.settings.constrained))
+        return Pool(Path(record.store), record, self.task, self.settings)
 
     def rng(self, *purpose: object) -> np.random.Generator:
         """The same purpose gets the same numbers, so a resumed stage needs no saved state."""

@@ -4,7 +4,8 @@ import json
 import re
 import time
 import zlib
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -14,7 +15,7 @@ from typing import Any
 from avatar_engine.actors.agent.episode import Episode
 from avatar_engine.actors.agent.moves import Moves
 from avatar_engine.actors.agent.prompt import Prompter
-from avatar_engine.core import workers
+from avatar_engine.core import chains, workers
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError
@@ -31,6 +32,7 @@ from avatar_engine.runs.settings import Settings
 from avatar_engine.supervisor.decision import MOST_READ
 from avatar_engine.supervisor.scene import Scene
 from avatar_engine.supervisor.supervisor import Supervisor, with_reads
+from avatar_engine.tools.ask_user import Asker, asker
 from avatar_engine.tools.browsing import Browser
 from avatar_engine.tools.tool import Result, Tool
 
@@ -73,7 +75,9 @@ class Agent:
         described = {note.name: note.description for note in policy.tools}
         schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
         name, outer, inherited = _caller.get()
-        supervisor = inherited or self._supervisor(policy)
+        openers = dict.fromkeys([chains.REASONING, *map(chains.indicator, self.tools)])
+        marked = policy.adapter and policy.adapter.indicators and self.tools
+        supervisor = self._supervisor(policy, inherited)
         return [
             Episode(
                 systems=list(dict.fromkeys([prompter(example.prompt), prompter.bare])),
@@ -84,18 +88,23 @@ class Agent:
                 sample=zlib.crc32(f"{settings.seed} {example.id}".encode()) if example.id else None,
                 adapter=policy.adapter,
                 moves=self.moves if settings.constrained and self.tools else None,
-                supervisor=supervisor and replace(supervisor, room=settings.max_observation),
+                supervisor=supervisor,
+                openers=tuple(openers) if marked else (),
+                sure=settings.smart.sure,
+                persona=str(example.meta.get(chains.PERSONA) or ""),
                 name=name,
                 outer=outer,
             )
             for example in examples
         ]
 
-    def _supervisor(self, policy: Policy) -> Supervisor | None:
-        if policy.supervisor is None:
+    def _supervisor(self, policy: Policy, inherited: Supervisor | None) -> Supervisor | None:
+        limits = inherited.limits if inherited else policy.supervisor
+        if limits is None:
             return None
-        model = self._roster.get("supervisor")
-        return Supervisor(policy.supervisor, model, model and partial(self._verified, model))
+        model = inherited.model if inherited else self._roster.get("supervisor")
+        verifier = partial(self._verified, model) if model else None
+        return Supervisor(limits, model, verifier, self._settings.max_observation)
 
     def _verified(self, model: Model, question: str) -> str:
         """The supervisor's model checks a fact with this agent's tools, itself unsupervised."""
@@ -138,33 +147,27 @@ class Agent:
 
     def turn(self, episode: Episode, model: Model) -> Reply | None:
         """One reply and its calls. If the model gives none, the episode ends."""
-        started, reply = time.perf_counter(), None
-        with metered() as meter:
-            try:
-                reply, key = self._fitting(episode, model)
-                episode.advance(reply, partial(self._run, episode, [], key))
-            except ContextError as error:
-                dropped = isinstance(error, TruncatedError)
-                episode.end("truncated" if dropped else "context_error", str(error))
-            except OutageError as error:
-                status: Status = "refused" if isinstance(error, RefusedError) else "outage"
-                episode.end(status, str(error))
-        episode.usage = episode.usage.plus(meter.usage)
-        episode.seconds += time.perf_counter() - started
+        reply = None
+        episode.openers = episode.openers if model.role == "actor" else ()
+        with _charged(episode):
+            reply, key = self._fitting(episode, model)
+            episode.advance(reply, partial(self._run, episode, [], key))
         return reply
 
     def enact(self, episode: Episode, replies: Iterable[Reply]) -> None:
         """Take these replies as if the model had written them. Their calls are really made."""
         for reply in takewhile(lambda _: episode.status is None, replies):
             key = digest([episode.query, *(repr((s.tool, s.arguments)) for s in episode.steps)])
-            episode.advance(reply, partial(self._run, episode, [], key))
+            with _charged(episode):
+                episode.advance(reply, partial(self._run, episode, [], key))
 
     def _trajectory(self, episode: Episode, example: Example, k: int) -> Trajectory:
         assert episode.status is not None
+        said = episode.reply or ""
         done = Trajectory(
             query=example.prompt,
             ids=(),
-            answer=final_answer(episode.reply or ""),
+            answer=final_answer(chains.unmarked(said) if self._settings.smart.on else said),
             steps=with_reads([turn.steps for turn in episode.turns]),
             status=episode.status,
             seconds=episode.seconds,
@@ -172,6 +175,7 @@ class Agent:
             error=episode.error,
             usage=episode.usage,
             output_tokens=episode.output_tokens,
+            confidence=episode.confidence,
         )
         return _ranked(self.browser, done, episode, example, k) if self.browser else done
 
@@ -203,6 +207,8 @@ class Agent:
             given = arguments["nodes"]
             names = map(str, [given] if isinstance(given, str) else given)
             arguments = {**arguments, "nodes": [n for x in names for n in episode.sets.get(x, [x])]}
+        if name == "ask_user":
+            asker.set(Asker(episode.query, episode.persona, episode.steps))
         if tool.delegates:
             token = _caller.set((name, episode.scene, episode.supervisor))
             try:
@@ -219,6 +225,23 @@ class Agent:
             result = Result(shorten(result.text, room), result.error)
             replay.put(key, result[:2])
         return result
+
+
+@contextmanager
+def _charged(episode: Episode) -> Iterator[None]:
+    """Count a turn's time and model calls. If a call gets no reply, the episode ends."""
+    started = time.perf_counter()
+    with metered() as meter:
+        try:
+            yield
+        except ContextError as error:
+            dropped = isinstance(error, TruncatedError)
+            episode.end("truncated" if dropped else "context_error", str(error))
+        except OutageError as error:
+            status: Status = "refused" if isinstance(error, RefusedError) else "outage"
+            episode.end(status, str(error))
+    episode.usage = episode.usage.plus(meter.usage)
+    episode.seconds += time.perf_counter() - started
 
 
 def _ranked(

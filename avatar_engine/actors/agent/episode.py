@@ -44,6 +44,7 @@ class Episode:
     the model once, and then reads as its own thought; under `moves` it only bars an answer.
 
     An agent that is another's tool has that tool's `name`, and its caller's scene as `outer`.
+    `openers` and `sure` are a `Request`'s. `persona` is for a simulated user alone.
     """
 
     systems: list[str]
@@ -55,6 +56,9 @@ class Episode:
     sample: int | None = None
     adapter: Adapter | None = None
     moves: Callable[["Episode"], tuple[str, ...]] | None = None
+    openers: tuple[str, ...] = ()
+    sure: float = 0.5
+    persona: str = ""
     supervisor: Supervisor | None = None
     name: str | None = None
     outer: Scene | None = None
@@ -67,6 +71,7 @@ class Episode:
     usage: Usage = field(default=Usage())
     output_tokens: int = 0
     seconds: float = 0.0
+    confidence: float | None = None
 
     @property
     def last_chance(self) -> bool:
@@ -98,7 +103,14 @@ class Episode:
         added += _LAST_CHANCE * self.last_chance
         messages[-1] = {**messages[-1], "content": messages[-1]["content"] + added}
         choices = self.moves(self) if self.moves else ()
-        return Request(messages, self.tools, sample=self.sample, choices=choices)
+        return Request(
+            messages,
+            self.tools,
+            sample=self.sample,
+            choices=choices,
+            sure=self.sure,
+            openers=() if self.last_chance else self.openers,
+        )
 
     def advance(self, reply: Reply, run: Run) -> None:
         if self.nudge and not self.moves and (reply.calls or reply.text):
@@ -106,6 +118,7 @@ class Episode:
         thought, self.nudge = "\n".join(filter(None, [reply.reasoning, reply.text])), ""
         spent, over = reply.usage.tokens, self.last_chance
         self.output_tokens += reply.output_tokens or 0
+        self.confidence = self.confidence if self.turns else reply.confidence
         if reply.text and not reply.calls:
             self.status, self.reply = "ok", reply.text
             self.error = "the output cap cut the reply short" if reply.cut else None
@@ -119,9 +132,11 @@ class Episode:
         elif over:
             self.end("step_limit", f"there was no answer after {self.max_steps} steps")
         else:
-            self.turns.append(turn := Turn(reply.text, []))
+            turn = Turn(reply.text, [])
             for call in reply.calls[:_CALLS_PER_TURN]:
-                turn.steps.append(self._step(call, run, thought, spent))
+                step = self._step(call, run, thought, spent)
+                self.turns += [] if turn.steps else [turn]
+                turn.steps.append(replace(step, confidence=reply.confidence))
                 thought, spent = "", 0
 
     def shrink(self) -> bool:

@@ -10,7 +10,6 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.optimizer.epoch import Case
-from avatar_engine.supervisor.purify import CUT
 
 _LEAST = 2
 _LEAST_TERMS = 3
@@ -49,7 +48,7 @@ def _faults(example: Example, done: Trajectory, tools: Sequence[str]) -> Iterato
         for each in step.interventions if step.tool in tools else ():
             if each.trigger == "loop" and each.action != "approve":
                 yield _Fault(f"if `{step.tool}` gives nothing new, change the call or answer")
-            elif each.trigger == "long" and CUT in step.observation:
+            elif each.trigger == "long" and step.cut:
                 yield _Fault(f"ask `{step.tool}` for just what you need, as long results are cut")
     if feedback := done.feedback:
         yield _Fault("earlier answers got the feedback {}; avoid that", feedback, feedback[:8])

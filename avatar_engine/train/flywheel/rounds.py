@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from avatar_engine.core import workers
+from avatar_engine.core.chains import CHAIN
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
@@ -60,6 +61,7 @@ class Flywheel:
         self._guide, self._deadline = guide, time.monotonic() + seconds
         operations: dict[Operation, Callable[[Pool], Iterable[Draft]]] = {
             "replay": self._replay,
+            "follow": self._follow,
             "teach": self._teach,
             "route": self._route,
             "explore": self._explore,
@@ -138,6 +140,12 @@ class Flywheel:
                 self._shop.journal.drew_on([row.id])
                 yield Draft(example, scripts.pruned(row) or scripts.of(row.steps, row.reply), row)
 
+    def _follow(self, pool: Pool) -> Iterator[Draft]:
+        tools = {n: [*tool.parameters["properties"]] for n, tool in self._shop.agent.tools.items()}
+        for example in self._open(pool, "follow"):
+            if script := scripts.published(str(example.meta.get(CHAIN) or ""), tools):
+                yield Draft(example, script)
+
     def _teach(self, pool: Pool) -> Iterator[Draft]:
         if self._teacher:
             yield from (Draft(example, []) for example in self._paid(self._open(pool, "teach")))
@@ -178,7 +186,7 @@ class Flywheel:
         """A known success shows the first flawed step. Otherwise the teacher looks for it."""
         misses = self._misses(pool, "correct")
         known = [(e, row, right) for e, row in misses if (right := pool.lesson(e))]
-        known = [each for each in known if pool.solved(each[0])]
+        known = [each for each in known if pool.solved(each[0]) and each[2].operation != "chain"]
         self._shop.journal.relabel([(row.id, *scripts.first_flaw(row, r)) for _, row, r in known])
         yield from (Draft(e, scripts.of(right.steps, right.reply), row) for e, row, right in known)
         unsolved = [(example, row) for example, row in misses if not pool.solved(example)]
@@ -213,7 +221,7 @@ class Flywheel:
         for example, row in successes:
             if script := scripts.pruned(row):
                 yield Draft(example, script, row)
-            elif row.operation not in ("route", "explore"):
+            elif row.operation not in ("route", "explore", "chain"):
                 unsure.append((example, row))
         for example, row, step in self._reviews(review.redundant, unsure):
             steps, _ = scripts.without(row, {step - 1: None})
@@ -221,7 +229,9 @@ class Flywheel:
 
     def _shorten(self, pool: Pool) -> Iterator[Draft]:
         rows = [
-            (e, row) for e, row in self._successes(pool, "shorten") if row.operation != "shorten"
+            (e, row)
+            for e, row in self._successes(pool, "shorten")
+            if row.operation not in ("shorten", "chain")
         ]
         by_teacher = {row.id: script for _, row, script in self._reviews(review.shortened, rows)}
         for example, row in rows:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from avatar_engine.core import patterns, tokens
+from avatar_engine.core import chains, patterns, tokens
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.trajectory import Pattern, Step
 from avatar_engine.models.chat import Call, Reply
@@ -30,6 +30,22 @@ def of(steps: Sequence[Step], reply: str = "") -> Script:
     """Calls that were made together become a turn each."""
     calls = [calling(step.tool, step.arguments, step.thought) for step in steps]
     return [*calls, saying(reply)] if reply else calls
+
+
+def published(chain: str, tools: Mapping[str, Sequence[str]]) -> Script | None:
+    """A chain in SMART's form as calls of these tools, given with their parameters' names."""
+    links, final = chains.parse(chain)
+    script, said = Script(), list[str]()
+    for link in links:
+        if link.tool is None:
+            said.append(link.text)
+            continue
+        name = next((t for t in chains.TOOLS.get(link.tool, [link.tool]) if tools.get(t)), None)
+        if name is None:
+            return None
+        script.append(calling(name, {tools[name][0]: link.text}, "\n".join(said)))
+        said = []
+    return [*script, saying("\n".join([*said, f"Answer: {final}"]))] if final else None
 
 
 def without(row: Stored, dropped: Mapping[int, int | None]) -> tuple[list[Step], str]:

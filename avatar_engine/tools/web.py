@@ -1,0 +1,66 @@
+"""Web search through Serper."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.usage import Usage
+from avatar_engine.models import keys
+from avatar_engine.models.attempts import attempt
+from avatar_engine.models.chat import ModelError
+from avatar_engine.models.endpoint import Endpoint, check_url
+from avatar_engine.models.http import Connections
+from avatar_engine.models.roster import Roster
+
+_URL, _KEY, _ADDRESS = "https://google.serper.dev", "SERPER_API_KEY", "SERPER_BASE_URL"
+_RESULTS = 10
+_SECONDS = 30
+
+
+class Web:
+    """A search counts as a call in the budget, is retried like one, and is kept for resuming."""
+
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+
+    def web_search(self, query: str) -> str:
+        """Search the web. Gives the title, address and a snippet of up to 10 pages."""
+        if not query.strip():
+            raise InputError("the query is empty.")
+        key = digest(["web_search", query])
+        if (known := self._roster.replay.get(key)) is None:
+            self._roster.replay.put(key, known := keys.scrub(_listed(self._asked(query))))
+        return str(known)
+
+    def _asked(self, query: str) -> dict[str, Any]:
+        endpoint, connections = self._server
+
+        def send(seconds: float) -> tuple[dict[str, Any], Usage]:
+            return connections.post("/search", {"q": query, "num": _RESULTS}, seconds), Usage(1)
+
+        return attempt(send, Usage(1), "search", endpoint, self._roster.budget)
+
+    @cached_property
+    def _server(self) -> tuple[Endpoint, Connections]:
+        if not keys.read(_KEY):
+            raise ModelError(f"the tool web_search needs a key for serper.dev in {_KEY}.")
+        try:
+            url = check_url(os.environ.get(_ADDRESS) or _URL)
+        except ValueError as error:
+            raise ModelError(f"{_ADDRESS}: {error}.") from None
+        endpoint = Endpoint(base_url=url, api_key_env=_KEY, timeout=_SECONDS)
+        return endpoint, Connections(endpoint, "Serper", "X-API-KEY")
+
+
+def _listed(found: dict[str, Any]) -> str:
+    pages = found.get("organic")
+    pages = [found.get("answerBox"), *(pages[:_RESULTS] if isinstance(pages, list) else ())]
+    fields = ("title", "date", "link", "answer", "snippet")
+    lines = (
+        " - ".join(" ".join(str(page[name]).split()) for name in fields if page.get(name))
+        for page in pages
+        if isinstance(page, dict)
+    )
+    return "\n".join(filter(None, lines)) or "Nothing found."

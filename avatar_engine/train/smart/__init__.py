@@ -1,0 +1,1 @@
+"""SMART: teaching a student to call a tool only for what it does not know."""

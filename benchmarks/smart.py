@@ -1,0 +1,106 @@
+"""SMART on sums and products, some of which a small model can do in its head.
+
+python benchmarks/smart.py FOLDER [--seconds 100]
+
+The questions are generated, each with a chain that calls Python. The same student is trained on
+them three ways for the same time: to always call, never to call, and by SMART. The confidence at
+which it does without the tool is chosen on validation queries.
+"""
+
+import argparse
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+import avatar_engine as ae
+from avatar_engine.core.stats import paired
+
+WORDINGS = ["What is {}?", "Calculate {}.", "{} = ?", "How much is {}?"]
+SIZES = {"train": 500, "val": 100, "test": 200}
+
+
+def write_task(folder):
+    """Each operand has one to three digits. No calculation is in two splits."""
+    rng, sums = random.Random(0), {}
+    while len(sums) < sum(SIZES.values()):
+        a, b = (rng.randrange(2, rng.choice([13, 13, 30, 100, 1000])) for _ in range(2))
+        sign = rng.choice("+-*")
+        a, b = max(a, b), min(a, b)
+        sums[f"{a} {sign} {b}"] = {"+": a + b, "-": a - b, "*": a * b}[sign]
+    rows = [
+        {
+            "query": rng.choice(WORDINGS).format(written),
+            "answer": str(value),
+            "chain": f"- Step 1: Compute (tool: Code)\n{written}\n### Final Response\n{value}",
+        }
+        for written, value in rng.sample(sorted(sums.items()), len(sums))
+    ]
+    folder.mkdir(parents=True)
+    for split, size in SIZES.items():
+        taken, rows = rows[:size], rows[size:]
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in taken))
+    (folder / "task.toml").write_text('metric = "numeric"\ntools = ["python"]\nsynthetic = true\n')
+
+
+def answered(task, run, examples, **settings):
+    done = ae.load_actor(run, **settings).ask_many(examples)
+    return [task.judge(*case) for case in zip(examples, done, strict=True)]
+
+
+def calibration(done, unaided):
+    """Its confidence, against whether it is right when it is made to do without the tool."""
+    sure, right = np.array([t.confidence for t in done]), np.array([t.score for t in unaided])
+    bins, gap = np.minimum((sure * 5).astype(int), 4), 0
+    for number in np.unique(bins):
+        own = bins == number
+        gap += own.mean() * abs(sure[own].mean() - right[own].mean())
+        print(
+            f"  {own.sum():4} at confidence {sure[own].mean():.2f}: {right[own].mean():.2f} right"
+        )
+    ranked = np.mean(sure[right == 1][:, None] > sure[right == 0])
+    print(f"  expected calibration error {gap:.3f}, AUROC {ranked:.3f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--student", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--seconds", type=float, default=100, help="of fine-tuning, for each")
+    parser.add_argument("--split", default="test")
+    given = parser.parse_args()
+    if not (given.folder / "task").exists():
+        write_task(given.folder / "task")
+    task = ae.load_task(given.folder / "task")
+    small = replace(task, val=task.val[:8], test=())
+    arms = {
+        "smart": (small, {"smart": {"indicators": True}}),
+        "always": (small, {}),
+        "never": (replace(small, tools=()), {}),
+    }
+    runs = {name: given.folder / name for name in arms}
+    for name, (own, settings) in arms.items():
+        if not runs[name].exists():
+            settings |= {"distill": {"seconds": given.seconds}, "rl": {"rounds": 0}, "epochs": 0}
+            settings |= {"roles": {"student": {"max_output_tokens": 32}}, "max_steps": 2}
+            store = given.folder / f"{name}.duckdb"
+            ae.evolve(own, student=given.student, out=runs[name], store=store, **settings)
+
+    unaided = answered(task, runs["smart"], task.val, smart={"sure": 0})
+    wrong = np.array([t.confidence for t in unaided if not t.score])
+    sure = next(
+        (x for x in (0.5, 0.6, 0.7, 0.8, 0.9) if sum(wrong >= x) <= 0.01 * len(unaided)), 0.95
+    )
+    examples = task.split(given.split)
+    done = {name: answered(task, run, examples, smart={"sure": sure}) for name, run in runs.items()}
+    for name, own in done.items():
+        gain = paired([t.score for t in own], [t.score for t in done["always"]])
+        print(
+            f"{name:7} accuracy {np.mean([t.score for t in own]):.1%} ({100 * gain.mean:+.1f} "
+            f"[{100 * gain.low:+.1f}, {100 * gain.high:+.1f}], p {gain.p_value:.2f}), "
+            f"calls {np.mean([t.tool_calls for t in own]):.3f}"
+        )
+    print(f"SMART does without the tool from a confidence of {sure}.")
+    calibration(done["smart"], answered(task, runs["smart"], examples, smart={"sure": 0}))
