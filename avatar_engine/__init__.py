@@ -10,10 +10,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from avatar_engine.api.actor import Actor, load_actor
     from avatar_engine.api.bench import bench
+    from avatar_engine.api.diagnosing import diagnose
     from avatar_engine.api.estimate import estimate
+    from avatar_engine.api.exporting import export
+    from avatar_engine.api.importing import import_logs
     from avatar_engine.api.knowledge import retrieval_tools
+    from avatar_engine.api.reporting import write_report
     from avatar_engine.api.resuming import resume
     from avatar_engine.api.runs import Run, optimize
+    from avatar_engine.api.serving import serve
     from avatar_engine.api.store import open_store
     from avatar_engine.api.supervising import Supervisor
     from avatar_engine.api.tasks import load_task
@@ -21,15 +26,19 @@ if TYPE_CHECKING:
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
     from avatar_engine.core.trajectory import Trajectory
+    from avatar_engine.integrations.dspy_module import dspy_module
+    from avatar_engine.integrations.dspy_optimizer import DspyOptimizer
     from avatar_engine.integrations.smolagents import supervise
     from avatar_engine.knowledge.base import KnowledgeBase
     from avatar_engine.knowledge.nodes import Node
     from avatar_engine.store.reader import Store
     from avatar_engine.task.task import Task
+    from avatar_engine.tools.mcp_client import mcp_tools
 
 __all__ = [
     "Actor",
     "AvatarError",
+    "DspyOptimizer",
     "Example",
     "InputError",
     "KnowledgeBase",
@@ -40,17 +49,24 @@ __all__ = [
     "Task",
     "Trajectory",
     "bench",
+    "diagnose",
     "distill",
+    "dspy_module",
     "estimate",
     "evolve",
+    "export",
+    "import_logs",
     "load_actor",
     "load_task",
+    "mcp_tools",
     "open_store",
     "optimize",
     "resume",
     "retrieval_tools",
     "rl",
+    "serve",
     "supervise",
+    "write_report",
 ]
 
 _HOMES = {
@@ -64,14 +80,22 @@ _HOMES = {
     "api.supervising": ("Supervisor",),
     "api.tasks": ("load_task",),
     "api.training": ("evolve", "distill", "rl"),
+    "api.exporting": ("export",),
+    "api.serving": ("serve",),
+    "api.diagnosing": ("diagnose",),
+    "api.importing": ("import_logs",),
+    "api.reporting": ("write_report",),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),
     "core.trajectory": ("Trajectory",),
+    "integrations.dspy_module": ("dspy_module",),
+    "integrations.dspy_optimizer": ("DspyOptimizer",),
     "integrations.smolagents": ("supervise",),
     "knowledge.base": ("KnowledgeBase",),
     "knowledge.nodes": ("Node",),
     "store.reader": ("Store",),
     "task.task": ("Task",),
+    "tools.mcp_client": ("mcp_tools",),
 }
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -7,6 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
 
+import httpx2
 import pytest
 from hypothesis import settings
 from scripted import Server
@@ -39,6 +41,7 @@ def pytest_configure():
     os.environ["SERPER_BASE_URL"] = os.environ["HF_ENDPOINT"]
     os.environ.pop("OPENAI_API_KEY", None)
     os.environ.pop("SERPER_API_KEY", None)
+    os.environ.pop("AVATAR_API_KEY", None)
     os.environ["OMP_NUM_THREADS"] = "1"  # threads of several workers would spin on each other
 
 
@@ -114,6 +117,52 @@ def avatar(*args, status=0, env=None):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+class Serving:
+    """`avatar serve` on a free port."""
+
+    def __init__(self, *args, env=None, command=AVATAR):
+        self.process = subprocess.Popen(
+            [*command, "serve", *map(str, args), "--port", "0"],
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            env={**os.environ, **(env or {})},
+        )
+        self.said = ""
+        while "The routes are at" not in self.said:
+            line = self.process.stderr.readline()
+            assert line, self.said
+            self.said += line
+        self.url = re.search(r"(http://\S+)/docs", self.said)[1]
+        self.http = httpx2.Client(base_url=self.url, timeout=60)
+
+    def post(self, route, status=200, **body):
+        reply = self.http.post(f"/v1/{route}", json=body)
+        assert reply.status_code == status, reply.text
+        return reply.json()
+
+    def stop(self):
+        self.process.terminate()
+        self.said += self.process.communicate(timeout=60)[1]
+        assert self.process.returncode == 0, self.said
+        assert "Traceback" not in self.said
+
+
+@pytest.fixture
+def serving():
+    servers = []
+
+    def start(*args, **options):
+        servers.append(Serving(*args, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.http.close()
+        server.process.kill()
+        server.process.wait()
+        server.process.stderr.close()
 
 
 def avatar_json(*args):

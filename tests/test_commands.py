@@ -21,7 +21,8 @@ def test_a_new_user_can_follow_what_is_printed(model):
     done = avatar(*optimize)
     assert re.search(r"epoch 1 +accepted .* fixes \d+ of \d+ misses, breaks \d+", done.stderr)
     assert re.search(r"Test hit@1 on 27 synthetic queries: .* → ", done.stdout)
-    ask, bench, show, query = (avatar(*command).stdout for command in suggested(done.stdout))
+    ask, bench, show, query, export = (avatar(*each).stdout for each in suggested(done.stdout))
+    assert "avatar serve my-task-1-bundle" in export
     assert "Why Mara Voss won" in ask
     assert "From The Salt Road, follow `written_by`" in ask
     assert all(name in bench for name in ("bm25", "multi-vector", "fusion", "runs/my-task-1"))

@@ -133,7 +133,9 @@ def test_a_chain_that_was_cut_at_its_calls_is_one_example():
         [("Square it", "print(3**2)", "Code"), ("Read it", "Done.", None)],
         "9",
     )
-    write_jsonl(Path("t/train.jsonl"), [{"instruction": "a", "input": "b", "output": "c"}, *rows(1)])
+    write_jsonl(
+        Path("t/train.jsonl"), [{"instruction": "a", "input": "b", "output": "c"}, *rows(1)]
+    )
     with pytest.raises(ae.InputError, match="line 1: unlike the others"):
         ae.load_task("t")
 

@@ -5,17 +5,19 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+from pydantic import ValidationError
+
 from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api.assembly import actor_for, roster_for
 from avatar_engine.api.knowledge import for_run
-from avatar_engine.api.options import layered, learned, reused, supervised
+from avatar_engine.api.options import layered, learned, reused, supervised, usable
 from avatar_engine.api.tasks import tools_file
-from avatar_engine.core.errors import AvatarError, InputError, suggest
+from avatar_engine.core.errors import AvatarError, InputError, invalid, suggest
 from avatar_engine.core.example import Example
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import Policy, Rule
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
@@ -101,10 +103,14 @@ class Actor:
 
     def explain(self, query: str, node: str) -> tuple[Step, ...]:
         """The parts of any node's score for a query under a program, largest first."""
+        return self._why(query, [node])[0]
+
+    def _why(self, query: str, nodes: Sequence[str]) -> list[tuple[Step, ...]]:
         program = self._acts.program if isinstance(self._acts, Reader) else self._acts
         if not isinstance(program, ProgramActor):
             raise InputError("an agent gives nodes no scores. See the .steps of its answer.")
-        return program.score(self.policy, [query]).why(0, program.kb.nodes.position(node))
+        scored = program.score(self.policy, [query])
+        return [scored.why(0, program.kb.nodes.position(node)) for node in nodes]
 
     def _report(self, acts: Acts, query: str) -> Result:
         [done] = acts(self.policy, [self._bare(Example("0", query))], _REPORTED)
@@ -138,34 +144,78 @@ def load_actor(
     run: str | PathLike[str],
     *,
     tools: Sequence[Callable[..., Any]] = (),
+    program: Sequence[Mapping[str, Any]] | None = None,
     config: str | Path | None = None,
     **settings: Any,
 ) -> Actor:
-    """Load a run's best policy. The run's folder can be moved.
+    """Load the best policy of a run or a bundle. Its folder can be moved.
 
-    Pass `tools` again if the task was given them in Python, or to replace any by name. `settings`,
-    such as `model` and `base_url`, override the run's. A program whose task had answers reads them
-    with a model.
+    Pass `tools` again if the task was given them in Python, or to replace any by name. `program`
+    replaces the policy's signals, as in a bundle's program.py. `settings`, such as `model` and
+    `base_url`, override the run's. A program whose task had answers reads them with a model.
     """
-    folder = RunFolder(Path(run))
-    record, policy = folder.record(), folder.policy()
-    chosen = layered(config, settings, reused(record) | learned(policy))
-    roster = roster_for(chosen.deployed(), Budget(chosen.limits), saved_url=record.base_url)
-    roster.adapters = folder.adapters
-    kb = for_run(folder.knowledge(), record, policy, roster) if record.task.nodes else None
-    kind = record.actor
-    if record.task.reading and "actor" in roster:
-        kind, policy = "reader", policy.but(instructions=record.task.reading)
-    if kind != "program":
-        roster.actor(policy.adapter)
-    given = _tools(folder, record, tools)
-    policy = supervised(policy, chosen) if kind == "agent" else policy
+    return Loaded(RunFolder(Path(run)), config, settings, program).actor(tools)
 
-    def acts(models: Roster) -> Acts:
-        return actor_for(kind, kb, given, chosen, models, record.task.on_answers)
 
-    inputs = record.task.inputs
-    return Actor(policy, kb, inputs, acts(roster), lambda host: acts(roster.within(host)))
+class Loaded:
+    """A saved run, opened as far as can be done without loading a language model."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        config: str | Path | None,
+        settings: Mapping[str, Any],
+        program: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        record, policy = usable(folder), folder.policy()
+        policy = policy if program is None else _with_program(policy, program)
+        saved = reused(record) | learned(policy)
+        if folder.is_bundle and folder.merged.is_dir():
+            saved["model"] = f"hf:{folder.merged}"
+        chosen = layered(config, settings, saved)
+        roster = roster_for(chosen.deployed(), Budget(chosen.limits), saved_url=record.base_url)
+        roster.adapters = folder.adapters
+        self.kb = for_run(folder.knowledge(), folder, roster, policy) if record.task.nodes else None
+        self.kind = record.actor
+        if record.task.reading and "actor" in roster:
+            self.kind, policy = "reader", policy.but(instructions=record.task.reading)
+        self.policy = supervised(policy, chosen) if self.kind == "agent" else policy
+        self.folder, self.record, self.settings, self.roster = folder, record, chosen, roster
+
+    def actor(self, tools: Sequence[Callable[..., Any]] = (), warm: bool = False) -> Actor:
+        if self.kind != "program":
+            self.roster.actor(self.policy.adapter)
+        given = _tools(self.folder, self.record, tools)
+        acts = self.acts(given, self.roster)
+        if warm:
+            self.warm(acts)
+        inputs, within = self.record.task.inputs, self.roster.within
+        return Actor(
+            self.policy, self.kb, inputs, acts, lambda host: self.acts(given, within(host))
+        )
+
+    def acts(self, tools: Sequence[str | Callable[..., Any]], roster: Roster) -> Acts:
+        on_answers = self.record.task.on_answers
+        return actor_for(self.kind, self.kb, tools, self.settings, roster, on_answers)
+
+    def warm(self, acts: Acts) -> None:
+        program = acts.program if isinstance(acts, Reader) else acts
+        if isinstance(program, ProgramActor):
+            program.warm(self.policy, self.record.task.sample or "query")
+        if self.kb and (self.kind == "agent" or self.policy.shortlist):
+            self.kb.warm()
+
+
+def _with_program(policy: Policy, signals: Sequence[Mapping[str, Any]]) -> Policy:
+    if not (policy.program and signals):
+        raise InputError("program is for a run that has one, and needs at least one signal.")
+    try:
+        new = Policy.model_validate({"program": signals}).program
+    except ValidationError as error:
+        raise invalid("the program", error) from None
+    known = {rule.id: rule for rule in policy.playbook}
+    rules = (known.get(signal.id) or Rule.of(signal) for signal in new)
+    return policy.but(program=new, playbook=(*rules, *policy.advice))
 
 
 def _tools(
@@ -178,12 +228,13 @@ def _tools(
         try:
             saved, _ = read_tools(folder.tools, original.parent if original else None)
         except InputError as error:
-            hint = f" The task's folder is gone: copy what tools.py needs into {folder.path}."
+            home = folder.tools.parent
+            hint = f" The task's folder is gone: copy what tools.py needs into {home}."
             raise InputError(f"{error}.{hint * (not original)}") from None
         own = {Tool(tool).name: tool for tool in saved} | own
     if missing := [name for name in task.own_tools if name not in own]:
         raise InputError(
             f"this run's agent needs tools that were given in Python: {', '.join(missing)}. "
-            "Use load_actor(run, tools=[...]), or put them in a tools.py in the run's folder."
+            f"Use load_actor(run, tools=[...]), or put them in {folder.tools}."
         )
     return [own.get(name, name) for name in task.tools]

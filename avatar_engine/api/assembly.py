@@ -19,6 +19,7 @@ from avatar_engine.core.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import ActorKind
+from avatar_engine.core.signals import needs_vectors
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL, url_from_environment
@@ -41,6 +42,7 @@ from avatar_engine.store.recall import best_training_rows
 from avatar_engine.task.supports import with_supports
 from avatar_engine.task.task import Task
 from avatar_engine.tools import toolbox
+from avatar_engine.tools.tool import Tool
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +69,11 @@ def settled(task: Task, answering: bool) -> Task:
     return task
 
 
-def decided(task: Task, settings: Settings) -> tuple[Task, Settings, ActorKind]:
-    """Fill in whatever the user left to the task."""
-    has_model = settings.actor_model is not None
+def decided(
+    task: Task, settings: Settings, foreign: bool = False
+) -> tuple[Task, Settings, ActorKind]:
+    """Fill in whatever the user left to the task. A `foreign` actor brings its own model."""
+    has_model = foreign or settings.actor_model is not None
     advised = bool(settings.comparator_model or settings.roles.comparator.model)
     task = settled(task, has_model)
     actor = settings.actor or (
@@ -126,7 +130,7 @@ def actor_for(
 
 
 def editor_for(task: Task, actor: Acts, first: Policy, settings: Settings) -> Editor:
-    tools = actor.tools if isinstance(actor, Agent) else {}
+    tools: Mapping[str, Tool] = getattr(actor, "tools", {})
     limit = settings.max_prompt_tokens or prompt.size(first) + _LEARNED_TOKENS
     if prompt.size(first) > limit:
         raise InputError(
@@ -154,7 +158,7 @@ def _sparing(comparator: Comparator, budget: Budget) -> Comparator:
 class Assembly:
     """All that a run needs. Making it checks the models and tools, and calls none of them.
 
-    A student starts from the `inherited` policy, if there is one.
+    It starts from the `inherited` policy, if there is one. A `foreign` actor is not the engine's.
     """
 
     task: Task
@@ -162,6 +166,7 @@ class Assembly:
     kind: ActorKind
     roster: Roster
     inherited: Policy | None = None
+    foreign: Acts | None = None
 
     def __post_init__(self) -> None:
         task, settings, roster = self.task, self.settings, self.roster
@@ -175,19 +180,25 @@ class Assembly:
         self.kb, self.embedding_model = None, None
         if task.kb:
             self.kb, self.embedding_model = with_vectors(task.kb, settings.embedding_model, roster)
-        self.actor = actor_for(
+        self.actor = self.foreign or actor_for(
             self.kind, self.kb, task.agent_tools, settings, roster, bool(task.on_answers)
         )
         self._words = Policy()
-        if self.kind != "program":
+        if self.kind != "program" and not self.foreign:
             self._words = prompt.first_policy(task, self.kind, settings.constrained)
         self.first = supervised(self.inherited or self._words, settings)
         if self.kb and self.kind != "agent":
-            self.first = baselines(self.kb)["bm25"].but(instructions=self._words.instructions)
+            program = self.inherited or baselines(self.kb)["bm25"]
+            self.first = program.but(instructions=self._words.instructions)
+        signals = (*self.first.program, *self.first.shortlist)
+        if not self.embedding_model and any(needs_vectors(x.recipe) for x in signals):
+            raise InputError("the policy to start from uses vectors. Give it an embedding model.")
         self._editor = editor_for(task, self.actor, self._words, settings)
         self._retrieval = self._retrieval_comparator()
 
     def baselines(self) -> Mapping[str, Policy]:
+        if self.foreign or (self.inherited and not self.settings.student_model):
+            return {"given program" if self.foreign else "earlier policy": self.first}
         if self.kind == "agent" or self.kb is None:
             if self.kb and self.kb.vectors:
                 self.kb.vectors.of_nodes()  # here, where its progress shows

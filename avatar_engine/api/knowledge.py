@@ -5,12 +5,12 @@ from pathlib import Path
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.record import RunRecord
 from avatar_engine.core.signals import needs_vectors
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.embedding import DEFAULT_MODEL, ModelUnavailableError, OnnxEmbedder
 from avatar_engine.models.endpoint import url_from_environment
 from avatar_engine.models.roster import Roster
+from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import Settings
 from avatar_engine.tools.retrieval import RetrievalTools
 
@@ -45,14 +45,17 @@ def with_vectors(
         return kb.embedded_by(None), None
 
 
-def for_run(kb: KnowledgeBase, record: RunRecord, policy: Policy, roster: Roster) -> KnowledgeBase:
-    """Load the run's embedding model only if the policy uses it."""
+def for_run(kb: KnowledgeBase, folder: RunFolder, roster: Roster, policy: Policy) -> KnowledgeBase:
+    """Load the run's embedding model only if the policy uses it. A bundle has its own copy."""
+    record = folder.record()
     signals = (*policy.program, *policy.shortlist)
     wanted = record.actor == "agent" or any(needs_vectors(signal.recipe) for signal in signals)
     if not (wanted and (name := record.embedding_model)):
         return kb.embedded_by(None)
     if not name.startswith("openai:"):
-        return kb.embedded_by(OnnxEmbedder(name))
+        return kb.embedded_by(
+            OnnxEmbedder(str(own) if (own := folder.embedding).is_dir() else name)
+        )
     if "embedding" not in roster or roster.endpoints["embedding"].model != name:
         raise InputError(f"the run {record.id} needs the embedding model {name}. Name no other.")
     return kb.embedded_by(roster.embedder())

@@ -10,6 +10,7 @@ from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.models.endpoint import Endpoint
+from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import LIMITS, SHORTHANDS, Settings
 from avatar_engine.task.config import read_toml
 
@@ -44,6 +45,16 @@ def supervised(policy: Policy, settings: Settings) -> Policy:
 def learned(policy: Policy) -> dict[str, Any]:
     """The settings that a policy has its own values for. Options still override them."""
     return {"supervisor": policy.supervisor.model_dump()} if policy.supervisor else {}
+
+
+def usable(folder: RunFolder) -> RunRecord:
+    """The record of a run whose actor the engine can make again."""
+    if (record := folder.record()).job == "compile":
+        raise InputError(
+            f"{folder.path} optimized a DSPy program. Use the module that compile returned, or "
+            "compile again."
+        )
+    return record
 
 
 def reused(record: RunRecord) -> dict[str, Any]:

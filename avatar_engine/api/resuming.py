@@ -9,7 +9,7 @@ from typing import Any
 
 from avatar_engine.api import students
 from avatar_engine.api.assembly import Assembly, decided, roster_for, settled
-from avatar_engine.api.options import layered
+from avatar_engine.api.options import layered, usable
 from avatar_engine.api.runs import Run, carry_out, new_record
 from avatar_engine.api.tasks import source_of, task_of
 from avatar_engine.core.errors import InputError
@@ -19,6 +19,7 @@ from avatar_engine.optimizer.loop import over
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import Settings
+from avatar_engine.task.feedback import with_feedback
 from avatar_engine.task.task import Task
 from avatar_engine.train.rewards import Reward
 
@@ -55,7 +56,9 @@ def resume(
     Give `task` if it was built in Python or has moved, and `reward` if that was a function.
     """
     started, folder, watcher = time.monotonic(), RunFolder(Path(run)), Watcher(progress)
-    if folder.record().job != "optimize":  # read before a lock file is put into what may be no run
+    if folder.is_bundle:
+        raise InputError(f"a bundle cannot be resumed. Use: avatar optimize TASK --from {run}")
+    if usable(folder).job != "optimize":  # read before a lock file is put into what may be no run
         students.begin()
     with folder.exclusive(), watcher.bars():
         record, state = folder.record(), folder.checkpoint()
@@ -72,6 +75,7 @@ def resume(
 
         loaded = settled(task_of(record, task, chosen.metric), record.task.on_answers)
         loaded, chosen, kind = decided(loaded, chosen)
+        loaded, heard, _ = with_feedback(loaded, folder.feedback(), kind)
         if loaded.fingerprint != record.task.fingerprint or kind != record.actor:
             raise InputError(
                 f"the examples, metric or nodes of {loaded.name} have changed since this run "
@@ -88,7 +92,7 @@ def resume(
             )
             source = source_of(task) if task else record.task.source
             fresh = new_record(assembly, source, folder, Path(store or record.store).expanduser())
-            return carry_out(assembly, folder, _renewed(record, fresh), watcher, True, own)
+            return carry_out(assembly, folder, _renewed(record, fresh), watcher, True, own, heard)
 
 
 def _check_settings(chosen: Settings, record: RunRecord, measured: bool) -> None:

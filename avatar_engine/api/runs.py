@@ -6,27 +6,33 @@ import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
+from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.agent.prompt import first_policy
+from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api import students
 from avatar_engine.api.assembly import Assembly, decided, roster_for
 from avatar_engine.api.options import layered
+from avatar_engine.api.origin import Origin
+from avatar_engine.api.reporting import write_report
 from avatar_engine.api.tasks import as_task, source_of, tools_file
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Job, Outcome, RunRecord, TaskInfo
+from avatar_engine.core.trajectory import Case
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import url_from_environment
 from avatar_engine.models.manual import AwaitingReplyError
+from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.loop import Loop
@@ -36,6 +42,7 @@ from avatar_engine.runs.settings import Settings
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
+from avatar_engine.task.feedback import with_feedback
 from avatar_engine.task.splits import query_key
 from avatar_engine.task.task import SPLITS, Task
 from avatar_engine.tools.tool import Tool
@@ -75,6 +82,7 @@ class Run:
 def optimize(
     task: Task | str | Path,
     *,
+    from_run: str | PathLike[str] | None = None,
     out: str | Path | None = None,
     store: str | Path | None = None,
     config: str | Path | None = None,
@@ -84,25 +92,22 @@ def optimize(
     """Improve an actor on a task, and measure it once on the test split.
 
     `settings` (`model`, `epochs`, `max_calls` and so on) override those in the TOML file `config`.
-    On Ctrl-C or a failure it saves the best policy so far, then re-raises.
+    With `from_run`, it starts from that run's or bundle's policy and settings, and also learns
+    from the feedback on what it served. On Ctrl-C or a failure it saves the best policy so far,
+    then re-raises.
     """
     if settings.get("student"):
         raise InputError("optimize trains no student. Use evolve.")
-    started, chosen = time.monotonic(), layered(config, settings).without_student()
+    started, origin = (
+        time.monotonic(),
+        Origin.of(from_run, wants_feedback=True) if from_run else None,
+    )
+    chosen = layered(config, settings, origin and origin.settings(False)).without_student()
 
     def prepared() -> tuple[Task, Settings]:
         return as_task(task, chosen.metric), chosen
 
-    return start("optimize", task, prepared, out, store, progress, started)
-
-
-class Origin(NamedTuple):
-    """The run that a new one starts from, its policy if that carries over, and what to copy."""
-
-    folder: RunFolder
-    record: RunRecord
-    policy: Policy | None
-    inherit: Callable[[RunFolder], None]
+    return start("optimize", task, prepared, out, store, progress, started, origin)
 
 
 def start(
@@ -115,33 +120,40 @@ def start(
     started: float,
     origin: Origin | None = None,
     reward: Reward | str | None = None,
+    foreign: Callable[[Roster], Acts] | None = None,
 ) -> Run:
     watcher, store = Watcher(progress), Path(store or DEFAULT_STORE).expanduser()
     if out is not None:
         check_unused(Path(out).expanduser())
     with watcher.bars():
-        task, chosen, kind = decided(*prepared())
+        task, chosen, kind = decided(*prepared(), foreign is not None)
+        first = origin.first(task, kind, job) if origin else None
+        heard = origin.feedback(store) if origin else []
+        task, usable, counts = with_feedback(task, heard, kind)
         own = students.own_reward(chosen, job, reward)
         budget, url = Budget(chosen.limits, started), origin.record.base_url if origin else None
         with closing(roster_for(chosen, budget, task.metric == "judge", url)) as roster:
-            assembly = Assembly(task, chosen, kind, roster, origin.policy if origin else None)
+            assembly = Assembly(
+                task, chosen, kind, roster, first, foreign(roster) if foreign else None
+            )
             students.check(chosen, roster)
             prepare(store)  # a store that cannot be used should stop the run before it exists
             with RunFolder.create(out, task.name) as folder:
                 record = new_record(assembly, source_of(given), folder, store)
-                record = record.model_copy(update={"job": job, "base_url": record.base_url or url})
+                about = {"job": job, "base_url": record.base_url or url, "feedback": counts}
+                record = record.model_copy(update=about | {"parent": origin and origin.record.id})
                 if origin:
-                    record = record.model_copy(update={"parent": origin.record.id})
-                    origin.inherit(folder)
+                    origin.hand_down(folder, job)
                 folder.save_task(
                     task.kb,
                     map(query_key, [*task.train, *task.val]),
                     origin.folder if origin else None,
                 )
+                folder.save_feedback(heard)
                 folder.save(record, assembly.first)
             with folder.exclusive():
                 budget.keep_in(folder.ledger)
-                return carry_out(assembly, folder, record, watcher, False, own)
+                return carry_out(assembly, folder, record, watcher, False, own, usable)
 
 
 def carry_out(
@@ -151,6 +163,7 @@ def carry_out(
     watcher: Watcher,
     resumed: bool,
     reward: Reward | None,
+    heard: Sequence[Case],
 ) -> Run:
     roster, store = assembly.roster, Path(record.store)
     roster.adapters = folder.adapters
@@ -164,7 +177,7 @@ def carry_out(
     if resumed:
         journal.rewind(folder.checkpoint())
         watcher.resumed(journal.record)
-    again = f"avatar resume {shlex.quote(str(folder.path))}"
+    again = f" To go on: avatar resume {shlex.quote(str(folder.path))}" * (not assembly.foreign)
     try:
         journal.save()
         comparator = assembly.comparator(journal, folder.manual, store)
@@ -175,9 +188,8 @@ def carry_out(
                 Workshop(task, actor, roster, settings, folder, journal), reward
             )
         with trained as trainer:
-            Loop(task, actor, comparator, settings, journal, roster, trainer).run(
-                assembly.baselines
-            )
+            loop = Loop(task, actor, comparator, settings, journal, roster, trainer, heard)
+            loop.run(assembly.baselines)
     except AwaitingReplyError as error:
         journal.abandon("waiting", str(error))
     except (KeyboardInterrupt, Exception) as error:
@@ -187,8 +199,12 @@ def carry_out(
         else:
             journal.abandon("failed", keys.scrub(str(error)).rstrip(".") or type(error).__name__)
         best = f" The best policy so far is in {folder.path}." * bool(journal.record.baseline)
-        log.warning("Stopped.%s To go on: %s", best, again)
+        log.warning("Stopped.%s%s", best, again)
         raise
+    try:
+        write_report(folder.path)
+    except Exception as error:  # noqa: BLE001 - the run itself has succeeded
+        log.warning("The run is saved, but its report could not be written: %s", error)
     return Run(folder.path, journal.record, journal.policy)
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import reduce
-from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -20,7 +19,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord, TaskInfo
 from avatar_engine.core.supervision import Thresholds
-from avatar_engine.core.trajectory import Status, Step, Trajectory
+from avatar_engine.core.trajectory import LIVE, Status, Step, Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget, BudgetError
@@ -28,7 +27,6 @@ from avatar_engine.models.endpoint import url_from_environment
 from avatar_engine.models.model import count
 from avatar_engine.models.roster import Roster
 from avatar_engine.runs.folder import RunFolder
-from avatar_engine.runs.settings import Settings
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
@@ -68,7 +66,10 @@ class Supervisor:
         self._policy, self._lock = Policy(supervisor=chosen.supervisor), threading.Lock()
         self._recorder, self._finished = None, 0
         path = Path(store or DEFAULT_STORE).expanduser()
-        self._record = _record(chosen, self._policy, path)
+        name, task = f"supervised-{secrets.token_hex(4)}", TaskInfo.unknown("supervised")
+        self._record = RunRecord.watching(
+            "supervise", name, task, self._policy.id, path, settings=chosen.model_dump(mode="json")
+        )
         if store is not False:
             prepare(path)
             self._recorder = Recorder(path, self._record.id)
@@ -96,7 +97,7 @@ class Supervisor:
         with self._lock:
             self._finished += 1
             example = Example(str(self._finished), done.query)
-            self._recorder.trajectory(self._policy.id, 0, "live", example, done)
+            self._recorder.trajectory(self._policy.id, 0, LIVE, example, done)
             spent = {role: used._asdict() for role, used in self._roster.budget.spent.items()}
             now = {"spent": spent, "finished_at": datetime.now(UTC)}
             try:
@@ -223,22 +224,3 @@ def _json(value: object) -> str:
         return json.dumps(value, ensure_ascii=False, default=str)
     except (TypeError, ValueError, RecursionError):
         return json.dumps({"input": str(value)}, ensure_ascii=False)
-
-
-def _record(settings: Settings, policy: Policy, store: Path) -> RunRecord:
-    blank = {"description": "", "inputs": (), "sample": "", "nodes": 0, "edges": 0, "examples": {}}
-    about = {"name": "supervised", "metric": "score", "synthetic": False, "on_answers": True}
-    return RunRecord(
-        id=f"supervised-{secrets.token_hex(4)}",
-        status="finished",
-        started_at=datetime.now(UTC),
-        folder="",
-        store=str(store.resolve()),
-        task=TaskInfo.model_validate(blank | about),
-        settings=settings.model_dump(mode="json"),
-        versions={"avatar-engine": version("avatar-engine")},
-        embedding_model=None,
-        policy_id=policy.id,
-        actor="agent",
-        job="supervise",
-    )

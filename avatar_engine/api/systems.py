@@ -11,7 +11,7 @@ from avatar_engine.actors.program.baselines import baselines as programs
 from avatar_engine.actors.rollouts import Acts, rollout
 from avatar_engine.api.assembly import actor_for, editor_for
 from avatar_engine.api.knowledge import for_run, with_vectors
-from avatar_engine.api.options import supervised
+from avatar_engine.api.options import supervised, usable
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
@@ -109,7 +109,7 @@ def saved_run(
     folder: RunFolder, task: Task, examples: Sequence[Example], settings: Settings, roster: Roster
 ) -> System:
     """A program is given a reader if answers are wanted, and a reader loses it if ids are."""
-    record, policy = folder.record(), folder.policy()
+    record, policy = usable(folder), folder.policy()
     size = (len(task.kb.nodes), task.kb.edge_count) if task.kb else (0, 0)
     if record.actor != "agent" and task.kb is None:
         raise InputError(f"{folder.path} searches a knowledge base, and {task.name} has none.")
@@ -136,7 +136,7 @@ def saved_run(
     roster.adapters = folder.adapters
     if policy.adapter:
         roster.actor(policy.adapter)
-    kb = for_run(task.kb, record, policy, roster) if task.kb else None
+    kb = for_run(task.kb, folder, roster, policy) if task.kb else None
     return partial(
         _given,
         actor_for(kind, kb, task.agent_tools, settings, roster, bool(task.on_answers)),

@@ -59,7 +59,10 @@ def synth(source: str, out: Path, queries: int, seed: int, synonyms: str | None)
 def task_of(record: RunRecord, given: Task | str | Path | None, metric: str | None) -> Task:
     """A run's task: the one given, or else the one where it was."""
     if given is None and record.task.source is None:
-        raise InputError("this run's task was built in Python. Pass it again, with task=task.")
+        raise InputError(
+            "this run's task was built in Python, or this is a bundle. Give the task again, with "
+            "--task or task=task."
+        )
     try:
         return as_task(given or record.task.source or "", metric)
     except InputError as error:

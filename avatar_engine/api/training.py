@@ -1,7 +1,5 @@
 """Training a student: the whole cycle, or one stage of it from an earlier run."""
 
-import logging
-import shutil
 import time
 from collections.abc import Mapping
 from contextlib import closing
@@ -12,8 +10,9 @@ from typing import Any
 from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.api import students
 from avatar_engine.api.assembly import actor_for, roster_for, settled
-from avatar_engine.api.options import layered, learned, reused_whole
-from avatar_engine.api.runs import Origin, Run, start
+from avatar_engine.api.options import layered
+from avatar_engine.api.origin import Origin
+from avatar_engine.api.runs import Run, start
 from avatar_engine.api.tasks import as_task, task_of
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
@@ -24,13 +23,11 @@ from avatar_engine.models.model import as_text
 from avatar_engine.runs.folder import RunFolder, check_unused
 from avatar_engine.runs.settings import Settings
 from avatar_engine.store.experience import Stored
-from avatar_engine.task.splits import query_key
+from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.task.task import Task
 from avatar_engine.train import corpus
 from avatar_engine.train.flywheel.pool import Pool
 from avatar_engine.train.rewards import Reward
-
-log = logging.getLogger(__name__)
 
 Place = str | Path | None
 
@@ -38,6 +35,7 @@ Place = str | Path | None
 def evolve(
     task: Task | str | Path,
     *,
+    from_run: str | PathLike[str] | None = None,
     out: Place = None,
     store: Place = None,
     config: Place = None,
@@ -49,7 +47,10 @@ def evolve(
 
     The run's actor is the student with its adapter. `model`, if given, is the teacher. `reward`
     replaces RL's own: a function of an example and a trajectory, or "FILE.py:NAME".
+    `from_run` is as in `optimize`.
     """
+    if from_run:
+        return _stage("evolve", from_run, task, out, store, config, reward, progress, settings)
     started, chosen = time.monotonic(), layered(config, settings)
 
     def prepared() -> tuple[Task, Settings]:
@@ -102,9 +103,9 @@ def _stage(
     progress: bool,
     settings: Mapping[str, Any],
 ) -> Run:
-    started, folder = time.monotonic(), RunFolder(Path(run))
-    record, policy = folder.record(), folder.policy()
-    chosen = layered(config, settings, reused_whole(record) | learned(policy))
+    started, origin = time.monotonic(), Origin.of(run, wants_feedback=job == "evolve")
+    folder, record, policy, _ = origin
+    chosen = layered(config, settings, origin.settings(True))
     if job == "rl" and chosen.student_model is None:
         raise InputError(
             f"{folder.path} has no student to train. Name a run that `avatar distill` or "
@@ -118,25 +119,12 @@ def _stage(
 
     def prepared() -> tuple[Task, Settings]:
         loaded = task_of(record, task, chosen.metric)
-        if seen := folder.count_seen(map(query_key, loaded.test)):
-            log.warning(
-                "%s was optimized on %d of this task's test queries, so the test is optimistic.",
-                *(folder.path, seen),
-            )
         if record.actor == "agent" or not chosen.teacher_model:
             loaded = settled(loaded, record.task.on_answers)
         return _prepared(loaded, chosen, job, reward)
 
-    def inherit(new: RunFolder) -> None:
-        if policy.adapter:
-            shutil.copytree(folder.adapters / policy.adapter.id, new.adapters / policy.adapter.id)
-        if guide := policy if record.actor == "program" else folder.guide():
-            new.save_guide(guide)
-
-    first = policy.but(worked=(), shots=0) if record.actor == "agent" else None
-    origin = Origin(folder, record, first, inherit)
     source = task or record.task.source or ""
-    store = store or record.store
+    store = store if job == "evolve" else store or record.store
     return start(job, source, prepared, out, store, progress, started, origin, reward)
 
 
@@ -170,7 +158,7 @@ def export(run: Path, folder: Path, task: Task | str | None, store: Path | None)
         request = corpus.conversation(agent.episodes(policy, [example])[0], row)
         return request if endpoint.native else as_text(request, endpoint)
 
-    pool = Pool(Path(store or record.store), record, loaded, settings)
+    pool = Pool(Path(store or record.store or DEFAULT_STORE), record, loaded, settings)
     if not any(map(pool.lesson, pool.examples)):
         raise InputError(f"the store has no successful training trajectory of {run} to export.")
     return corpus.export(pool, written, folder)

@@ -5,11 +5,12 @@ import logging
 import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from avatar_engine.cli import deploying, exploring
 from avatar_engine.cli.options import (
     BaseUrl,
     Cache,
@@ -19,6 +20,7 @@ from avatar_engine.cli.options import (
     DryRun,
     EmbeddingModel,
     Epochs,
+    FromRun,
     Indicators,
     Json,
     JudgeModel,
@@ -44,6 +46,7 @@ from avatar_engine.cli.options import (
     TaskName,
     Teacher,
     UserModel,
+    dispatch,
 )
 
 app = typer.Typer(
@@ -54,13 +57,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-def _run(command: str, options: dict[str, Any]) -> None:
-    """Every option goes, under its own name, to the function of that name in `commands`."""
-    from avatar_engine.cli import commands
-
-    getattr(commands, command)(**options)
 
 
 def _version(asked: bool) -> None:
@@ -83,6 +79,7 @@ def _options(
 @app.command()
 def optimize(
     task: TaskName,
+    from_run: FromRun = None,
     out: Out = None,
     store: StorePath = None,
     epochs: Epochs = None,
@@ -117,13 +114,14 @@ def optimize(
     json: Json = False,
 ) -> None:
     """Improve a retrieval program, an agent or a prompt on a task, and test it."""
-    _run("optimize", locals())
+    dispatch("optimize", locals())
 
 
 @app.command()
 def evolve(
     task: TaskName,
     student: Student = None,
+    from_run: FromRun = None,
     out: Out = None,
     store: StorePath = None,
     epochs: Annotated[int | None, Option(min=0, help="[default: enough for 3 cycles]")] = None,
@@ -157,7 +155,7 @@ def evolve(
     json: Json = False,
 ) -> None:
     """Train a student on a task: epochs, with distillation and RL at intervals."""
-    _run("evolve", locals())
+    dispatch("evolve", locals())
 
 
 @app.command()
@@ -188,7 +186,7 @@ def distill(
     json: Json = False,
 ) -> None:
     """Fine-tune a student on what a run has learned, as a new run."""
-    _run("distill", locals())
+    dispatch("distill", locals())
 
 
 @app.command()
@@ -211,7 +209,7 @@ def rl(
     json: Json = False,
 ) -> None:
     """Train a run's student further by curriculum RL, as a new run."""
-    _run("rl", locals())
+    dispatch("rl", locals())
 
 
 @app.command()
@@ -239,13 +237,15 @@ def resume(
     json: Json = False,
 ) -> None:
     """Go on with a stopped run, repeating no paid call. Limits are totals for the whole run."""
-    _run("resume", locals())
+    dispatch("resume", locals())
 
 
 @app.command()
 def bench(
     task: TaskName,
-    runs: Annotated[list[Path] | None, Argument(metavar="[RUN]...", help="Run folders.")] = None,
+    runs: Annotated[
+        list[Path] | None, Argument(metavar="[RUN]...", help="Runs or bundles.")
+    ] = None,
     split: Annotated[str | None, Option(help="train, val or test. [default: test]")] = None,
     baselines: Annotated[
         str | None,
@@ -270,7 +270,7 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure runs beside the baselines, with paired intervals."""
-    _run("bench", locals())
+    dispatch("bench", locals())
 
 
 @app.command()
@@ -301,7 +301,7 @@ def ask(
     json: Json = False,
 ) -> None:
     """Answer a query, or a file of them, with a run's actor."""
-    _run("ask", locals())
+    dispatch("ask", locals())
 
 
 @app.command()
@@ -316,30 +316,7 @@ def doctor(
     json: Json = False,
 ) -> None:
     """Check the install, and try any models named: tool calls, JSON, window and output cap."""
-    _run("doctor", locals())
-
-
-@app.command()
-def query(
-    sql: Annotated[str, Argument(metavar="SQL", help="One SELECT statement.")],
-    store: StorePath = None,
-    json: Json = False,
-) -> None:
-    """Run a SELECT over the store of runs and trajectories."""
-    _run("query", locals())
-
-
-@app.command()
-def show(
-    what: Annotated[
-        str | None,
-        Argument(metavar="[WHAT]", help="A run folder, or a run's, policy's or trajectory's id."),
-    ] = None,
-    store: StorePath = None,
-    json: Json = False,
-) -> None:
-    """Print a run, a playbook or a trajectory; or list the runs."""
-    _run("show", locals())
+    dispatch("doctor", locals())
 
 
 @app.command()
@@ -351,7 +328,7 @@ def init(
     json: Json = False,
 ) -> None:
     """Write a small task to edit."""
-    _run("init", locals())
+    dispatch("init", locals())
 
 
 @app.command()
@@ -369,7 +346,11 @@ def synth(
     json: Json = False,
 ) -> None:
     """Make a task with synthetic queries from a knowledge base."""
-    _run("synth", locals())
+    dispatch("synth", locals())
+
+
+app.add_typer(deploying.app)
+app.add_typer(exploring.app)
 
 
 def main() -> None:

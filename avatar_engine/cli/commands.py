@@ -9,6 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
+from rich import filesize
 from rich.table import Table
 
 import avatar_engine as api
@@ -136,34 +137,23 @@ def doctor(config: Path | None, json: bool, **settings: Any) -> None:
         raise AvatarError(f"these checks failed: {', '.join(failed)}.")
 
 
-def query(sql: str, store: Path | None, json: bool) -> None:
-    rows = api.open_store(store).query(sql)
-    output.show_json(rows) if json else output.show(views.rows(rows))
+def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, json: bool) -> None:
+    from avatar_engine.runs.bundle import MANIFEST, Manifest
+
+    with output.kept_clean():
+        path = api.export(run, folder, merge=merge, include=include or ())
+    needs = Manifest.model_validate_json((path / MANIFEST).read_bytes()).needs
+    size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    if json:
+        return output.show_json({"folder": str(path), "bytes": size, "needs": needs})
+    parts = ", ".join(part.name + "/" * part.is_dir() for part in sorted(path.iterdir()))
+    lines = [f"Wrote {filesize.decimal(size)} to {path}: {parts}"]
+    lines += [f"It also needs {need}." for need in needs]
+    output.show(map(plain, [*lines, f"  avatar serve {shlex.quote(str(path))}"]))
 
 
-def show(what: str | None, store: Path | None, json: bool) -> None:
-    from avatar_engine.runs.folder import RunFolder
-
-    value: Any
-    if what is None:
-        value = api.open_store(store).query("FROM runs ORDER BY started_at")
-        view = views.runs(value)
-    elif Path(what).is_dir() or Path(what).name != what:
-        folder = RunFolder(what)
-        value = folder.record()
-        view = views.run(value, folder.policy())
-    elif value := (opened := api.open_store(store)).run(what):
-        view = views.run(value, opened.policy(value.policy_id))
-    elif value := opened.policy(what):
-        view = views.playbook(value)
-    elif what.isdecimal() and len(what) < 19 and (value := opened.trajectory(int(what))):
-        view = views.trajectory(value)
-    else:
-        raise InputError(
-            f"{what} is not a run folder, nor the id of a run, policy or trajectory in "
-            f"{opened.path}. `avatar show` lists the runs."
-        )
-    output.show_json(value) if json else output.show(view)
+def serve(run: Path, **options: Any) -> None:
+    api.serve(run, **options)
 
 
 def init(folder: Path, example: str, json: bool) -> None:
@@ -189,10 +179,13 @@ def synth(
 def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -> None:
     from avatar_engine.api.estimate import estimated
     from avatar_engine.api.options import layered
+    from avatar_engine.api.origin import Origin
     from avatar_engine.report import estimate
 
+    earlier = settings.pop("from_run")
+    saved = Origin.of(earlier, False).settings(evolving) if earlier else None
     with output.kept_clean():
-        guess = estimated(task, layered(settings.pop("config"), settings), evolving)
+        guess = estimated(task, layered(settings.pop("config"), settings, saved), evolving)
     output.show_json(guess) if json else output.show(estimate.view(guess))
 
 

@@ -1,9 +1,17 @@
 """The arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+
+def dispatch(command: str, options: dict[str, Any]) -> None:
+    """Every option goes, under its own name, to the function of that name in `commands`."""
+    from avatar_engine.cli import commands, store_commands
+
+    (getattr(store_commands, command, None) or getattr(commands, command))(**options)
+
 
 TaskName = Annotated[
     str, Argument(metavar="TASK", help="A folder, a file of examples or a ready task's name.")
@@ -19,7 +27,11 @@ EmbeddingModel = Annotated[
     ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
-RunPath = Annotated[Path, Argument(metavar="RUN", help="A run folder.")]
+RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder, or a bundle.")]
+FromRun = Annotated[
+    Path | None,
+    Option("--from", metavar="RUN", help="Start from its policy, and learn from its feedback."),
+]
 Config = Annotated[Path | None, Option(metavar="FILE", help="Settings, in TOML.")]
 Epochs = Annotated[int | None, Option(min=0, help="The most epochs. [default: 12]")]
 Metric = Annotated[

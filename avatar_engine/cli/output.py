@@ -1,18 +1,15 @@
 """Results on standard output."""
 
-import dataclasses
 import json
-import math
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from decimal import Decimal
 from typing import Any, TextIO
 
-from pydantic import BaseModel
 from rich.console import RenderableType
 from rich.text import Text
 
+from avatar_engine.core.data import jsonable
 from avatar_engine.report.terminal import console
 
 
@@ -26,7 +23,7 @@ def show(*views: Iterable[RenderableType]) -> None:
 
 
 def show_json(value: Any, file: TextIO | None = None) -> None:
-    print(json.dumps(_jsonable(value)), file=file, flush=True)
+    print(json.dumps(jsonable(value)), file=file, flush=True)
 
 
 @contextmanager
@@ -35,17 +32,3 @@ def kept_clean() -> Iterator[TextIO]:
     results = sys.stdout
     with redirect_stdout(sys.stderr):
         yield results
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json")
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _jsonable(dataclasses.asdict(value))
-    if isinstance(value, dict):
-        return {str(key): _jsonable(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_jsonable(item) for item in value]
-    if isinstance(value, float | Decimal):
-        return float(value) if math.isfinite(value) else None
-    return value if value is None or isinstance(value, int | str) else str(value)

@@ -1,8 +1,11 @@
 """The base of everything that is saved as JSON, and content hashes."""
 
+import dataclasses
 import hashlib
+import math
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,6 +22,20 @@ class Data(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 def encodable(text: str) -> str:
     """Without the lone surrogates that JSON escapes can give, and that UTF-8 cannot hold."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
+def jsonable(value: Any) -> Any:
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return jsonable(dataclasses.asdict(value))
+    if isinstance(value, dict):
+        return {str(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [jsonable(item) for item in value]
+    if isinstance(value, float | Decimal):
+        return float(value) if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int | str) else str(value)
 
 
 def digest(parts: Iterable[str | bytes]) -> str:

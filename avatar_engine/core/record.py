@@ -1,7 +1,9 @@
 """What is known about a run. It is saved in the run's folder and in the store."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import reduce
+from importlib.metadata import version
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -14,7 +16,9 @@ from avatar_engine.core.usage import Usage
 
 RUN_FORMAT = 1
 ActorKind = Literal["program", "reader", "agent"]
-Job = Literal["optimize", "evolve", "distill", "rl", "supervise"]
+Job = Literal["optimize", "evolve", "distill", "rl", "compile", "supervise", "serve", "import"]
+WATCHING = ("supervise", "serve", "import")
+"""These jobs only store trajectories. They have no folder, splits or search."""
 
 
 class TaskInfo(Data, frozen=True):
@@ -41,6 +45,13 @@ class TaskInfo(Data, frozen=True):
     own_tools: tuple[str, ...] = ()
     reading: str | None = None
 
+    @classmethod
+    def unknown(cls, name: str) -> "TaskInfo":
+        """Of another agent's trajectories."""
+        blank = {"description": "", "inputs": (), "sample": "", "nodes": 0, "edges": 0}
+        about = {"name": name, "metric": "score", "synthetic": False, "on_answers": True}
+        return cls.model_validate(blank | about | {"examples": {}})
+
 
 class Outcome(Data, frozen=True):
     """The starting baseline and the final policy on the test split, measured once at the end.
@@ -64,6 +75,7 @@ class RunRecord(Data, frozen=True):
     `spent` is by role. `drawn_on` holds the ids of the stored trajectories that were tried as
     demos or replayed. `base_url` is what OPENAI_BASE_URL said, for use where that is not set.
     `job` is the command that began it, and `parent` the id of the run that it began from.
+    `feedback` counts the served queries that it learned from, by what became of them.
     """
 
     format: Literal[1] = 1
@@ -92,6 +104,25 @@ class RunRecord(Data, frozen=True):
     job: Job = "optimize"
     parent: str | None = None
     stages: tuple[Stage, ...] = ()
+    feedback: dict[str, int] = Field(default_factory=dict)
+
+    @classmethod
+    def watching(
+        cls, job: Job, run_id: str, task: TaskInfo, policy_id: str, store: Path, **more: Any
+    ) -> "RunRecord":
+        usual: dict[str, Any] = {"settings": {}, "actor": "agent", "status": "finished"}
+        return cls(
+            id=run_id,
+            job=job,
+            task=task,
+            policy_id=policy_id,
+            started_at=datetime.now(UTC),
+            folder="",
+            store=str(store.resolve()),
+            versions={"avatar-engine": version("avatar-engine")},
+            embedding_model=None,
+            **usual | more,
+        )
 
     @property
     def total(self) -> Usage:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from avatar_engine.core.example import Example
 from avatar_engine.core.supervision import CUT, Intervention
 from avatar_engine.core.usage import Usage
 
@@ -33,6 +34,8 @@ GOOD = 0.8
 """A trajectory that scores this much can be learned from."""
 UNSCORED = ("truncated", "refused", "outage")
 """The server was at fault, so these say nothing about the policy."""
+LIVE = "live"
+"""The split of trajectories that were served, imported or watched."""
 RANKED = 20
 """How many of the best nodes a trajectory keeps."""
 UNRANKED = 10**9
@@ -114,6 +117,9 @@ class Trajectory:
     def interventions(self) -> list[Intervention]:
         """The supervisor's, on this agent and on any that it called."""
         return [each for step in _nested(self.steps) for each in step.interventions]
+
+
+Case = tuple[Example, Trajectory]
 
 
 def _nested(steps: Iterable[Step]) -> Iterator[Step]:

@@ -87,6 +87,10 @@ class KnowledgeBase:
             self._indexes[field, phrases] = TextIndex(self.nodes.column(field), phrases)
         return self._indexes[field, phrases]
 
+    def warm(self) -> None:
+        """Build or load the indexes that the tools use."""
+        _ = self.linker, self.graph, self.vectors and self.vectors.of_nodes()
+
     @cached_property
     def linker(self) -> Linker:
         return Linker(self.nodes, self.index().rarity)

@@ -20,7 +20,7 @@ class Vectors:
     """Embeds each field when it is first used. `ready` stands in for whole nodes' vectors."""
 
     def __init__(self, nodes: Nodes, embedder: Embedder, ready: Array | None = None) -> None:
-        self._nodes, self._embedder = nodes, embedder
+        self._nodes, self.embedder = nodes, embedder
         self._fields: dict[str, Array] = {}
         self._queries: dict[str, Array] = {}
         if ready is not None:
@@ -38,10 +38,10 @@ class Vectors:
             self._queries = {}
         known = self._queries
         if missing := [item for item in dict.fromkeys(texts) if item not in known]:
-            if self._embedder.paid:
-                vectors = embed_cached(self._embedder, missing, None)
+            if self.embedder.paid:
+                vectors = embed_cached(self.embedder, missing, None)
             else:
-                vectors = self._embedder.embed(missing)
+                vectors = self.embedder.embed(missing)
             known.update(zip(missing, vectors, strict=True))
         return np.stack([known[item] for item in texts])
 
@@ -77,6 +77,6 @@ class Vectors:
     def _matrix(self, texts: Sequence[str], label: str) -> Array:
         return cached_array(
             "vectors",
-            digest([self._embedder.key, *texts]),
-            lambda: embed_cached(self._embedder, texts, f"Embedding {label} (once)"),
+            digest([self.embedder.key, *texts]),
+            lambda: embed_cached(self.embedder, texts, f"Embedding {label} (once)"),
         )

@@ -15,8 +15,8 @@ _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 def found(endpoint: Endpoint) -> Lora | None:
     if not endpoint.adapter:
         return None
-    if endpoint.remote:
-        raise InputError("adapter is for hf: and vllm: models. On a server, use its name as model.")
+    if endpoint.kind == "dspy":
+        raise InputError("adapter is for hf: and vllm: models, and for openai: on a vLLM server.")
     return Lora(endpoint.adapter, version(Path(endpoint.adapter)))
 
 

@@ -3,7 +3,9 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +16,25 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.errors import AvatarError
 
 T = TypeVar("T")
+
+_DAMAGED = (OSError, ValueError, EOFError)
+_shipped: set[Path] = set()
+_used: ContextVar[set[Path] | None] = ContextVar("used", default=None)
+
+
+def also_in(folder: Path) -> None:
+    """Look for entries here first. A bundle brings its own, and they are only read."""
+    _shipped.add(folder.resolve())
+
+
+@contextmanager
+def noting() -> Iterator[set[Path]]:
+    """Gather the entries that this thread reads, each as ROOT/kind/key."""
+    token = _used.set(entries := set[Path]())
+    try:
+        yield entries
+    finally:
+        _used.reset(token)
 
 
 def cache_folder(kind: str) -> Path:
@@ -34,11 +55,21 @@ def cached(kind: str, key: str, write: Callable[[Path], None], read: Callable[[P
 
     An entry appears by a rename, so a killed process or a second one never leaves half of it.
     """
+
+    def use(entry: Path) -> T:
+        value = read(entry)
+        if (used := _used.get()) is not None:
+            used.add(entry)
+        return value
+
+    for root in tuple(_shipped):
+        with suppress(*_DAMAGED):
+            return use(root / kind / key)
     entry = cache_folder(kind) / key
     if entry.exists():
         try:
-            return read(entry)
-        except (OSError, ValueError, EOFError):
+            return use(entry)
+        except _DAMAGED:
             shutil.rmtree(entry, ignore_errors=True)
     with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
         draft = Path(scratch, key)
@@ -49,7 +80,7 @@ def cached(kind: str, key: str, write: Callable[[Path], None], read: Callable[[P
         except OSError:
             if not entry.exists():
                 raise
-    return read(entry)
+    return use(entry)
 
 
 def cached_array(kind: str, key: str, build: Callable[[], Array]) -> Array:

@@ -10,19 +10,25 @@ from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.http import failure
 
 
+def import_dspy(user: str) -> Any:
+    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing downloads it
+    try:
+        import dspy
+    except ImportError as error:
+        raise missing_extra(user, "dspy", error) from None
+    return dspy
+
+
 class DspyChat:
     """`extra` goes to `dspy.LM`."""
 
     window = None
 
     def __init__(self, endpoint: Endpoint) -> None:
-        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # or importing downloads it
-        try:
-            import dspy
-            from dspy import lm15
-            from dspy.utils import exceptions
-        except ImportError as error:
-            raise missing_extra(str(endpoint.model), "dspy", error) from None
+        dspy = import_dspy(str(endpoint.model))
+        from dspy import lm15
+        from dspy.utils import exceptions
+
         self._endpoint, self._forms, self._errors = endpoint, lm15, exceptions
         client = {"api_base": endpoint.base_url, "api_key": endpoint.key()}
         options: dict[str, Any] = {name: value for name, value in client.items() if value}

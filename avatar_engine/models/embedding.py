@@ -44,7 +44,10 @@ def unit(vectors: Array) -> Array:
 
 
 class OnnxEmbedder:
-    """A model on the Hugging Face hub, or a folder, with `tokenizer.json` and ONNX weights."""
+    """A model on the Hugging Face hub, or a folder, with `tokenizer.json` and ONNX weights.
+
+    `files` are what another folder needs to be this model, by their names there.
+    """
 
     paid = False
 
@@ -67,6 +70,9 @@ class OnnxEmbedder:
         self._first_token = pooling.is_file() and bool(
             json.loads(pooling.read_bytes()).get("pooling_mode_cls_token")
         )
+        self.files = {"tokenizer.json": tokenizer, "model.onnx": weights}
+        self.files |= {"1_Pooling/config.json": pooling} if pooling.is_file() else {}
+        self.files |= {data.name: data for data in weights.parent.glob(f"{weights.name}[._]data")}
         with weights.open("rb") as file:
             content = hashlib.file_digest(file, "sha256").digest()
         self.key = digest([content, tokenizer.read_bytes(), f"{_MAX_TOKENS} {self._first_token}"])

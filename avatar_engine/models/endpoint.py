@@ -71,6 +71,7 @@ class Endpoint(Data, frozen=True):
     tool_protocol: Literal["auto", "native", "text", "compact"] = "auto"
     json_schema: bool = False
     adapter: str | None = None
+    adapter_path: str | None = None
     device: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     extra: dict[str, JsonValue] = Field(default_factory=dict)

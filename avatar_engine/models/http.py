@@ -50,6 +50,16 @@ class Connections:
         self._idle: list[httpx2.Client] = []
 
     def post(self, path: str, body: Mapping[str, Any], seconds: float) -> dict[str, Any]:
+        text = self.post_for_text(path, body, seconds)
+        try:
+            content = json.loads(text)
+        except (ValueError, RecursionError):
+            content = None
+        if not isinstance(content, dict) or content.get("error"):
+            raise self.garbled(text)
+        return content
+
+    def post_for_text(self, path: str, body: Mapping[str, Any], seconds: float) -> str:
         try:
             client = self._idle.pop()
         except IndexError:
@@ -75,13 +85,7 @@ class Connections:
         if response.status_code != 200:
             wait = _wait(response.headers)
             raise failure(self.name, response.status_code, text, wait, self._variable)
-        try:
-            content = json.loads(text)
-        except (ValueError, RecursionError):
-            content = None
-        if not isinstance(content, dict) or content.get("error"):
-            raise self.garbled(text)
-        return content
+        return text
 
     def garbled(self, body: object) -> TransientError:
         said = shorten(keys.scrub(str(body)), 200)

@@ -31,7 +31,7 @@ class Roster:
     ) -> None:
         self.endpoints, self.concurrency = endpoints, concurrency or 8
         self.budget, self.replay = budget or Budget(), Replay()
-        self.adapters = Path()
+        self.adapters = Path("adapters")
         self._models: dict[str, Model] = {}
         self._backends: dict[str, Backend] = {}
         self._rerankers: dict[str, Reranker] = {}
@@ -69,7 +69,9 @@ class Roster:
 
     def _adapted(self, adapter: Adapter) -> Model | None:
         endpoint = self.endpoints["actor"]
-        if endpoint.remote or endpoint.name != adapter.base:
+        if Path(endpoint.name) == self.adapters.with_name("merged").absolute():
+            return None
+        if endpoint.kind == "dspy" or not (endpoint.name == adapter.base or endpoint.adapter_path):
             said = "%s is used as it is. The run's adapter is for hf:%s, and is not put on it."
             log.warning(said, endpoint.model, adapter.base)
             return None

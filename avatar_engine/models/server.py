@@ -12,6 +12,7 @@ import numpy as np
 from avatar_engine.core import tokens
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.usage import Usage
+from avatar_engine.models import adapters, server_adapter
 from avatar_engine.models.attempts import attempt
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import (
@@ -48,8 +49,20 @@ class ServerChat:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._connections = endpoint, Connections(endpoint)
         self._changed: set[str] = set()
+        self._adapter = adapters.found(endpoint)
+        if self._adapter:
+            server_adapter.load(self._connections, endpoint, self._adapter)
 
     def send(self, request: Request, seconds: float) -> Reply:
+        try:
+            return self._send(request, seconds)
+        except ModelError as error:
+            if not self._adapter or server_adapter.name(self._adapter) not in str(error):
+                raise
+        server_adapter.load(self._connections, self._endpoint, self._adapter)  # after a restart
+        raise TransientError(f"{self._connections.name} had lost the adapter", wait=0)
+
+    def _send(self, request: Request, seconds: float) -> Reply:
         body = self._body(request)
         try:
             content = self._connections.post("/chat/completions", body, seconds)
@@ -78,6 +91,10 @@ class ServerChat:
         body |= {cap: request.max_tokens, "temperature": request.temperature}
         if request.temperature and request.sample is not None:
             body["seed"] = request.sample % 2**31
+        if self._adapter:  # so the server is vLLM
+            body["model"] = server_adapter.name(self._adapter)
+        if self._adapter and request.choices:
+            body["structured_outputs"] = {"choice": request.choices}
         if request.tools:
             body["tools"] = request.tools
         elif request.schema and endpoint.json_schema:

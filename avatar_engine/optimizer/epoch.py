@@ -6,13 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
-from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.stage import StageName
-from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.trajectory import Case
 from avatar_engine.optimizer.memory import Memory
-
-Case = tuple[Example, Trajectory]
 
 
 @dataclass(frozen=True)

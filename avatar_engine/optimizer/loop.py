@@ -14,7 +14,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.stage import StageName
-from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.roster import Roster
@@ -47,7 +47,11 @@ def over(state: Checkpoint, settings: Settings) -> str | None:
 
 class Loop:
     """A stopped run goes on from its checkpoint. The reply cache carries it through the epoch
-    that was under way without paying again."""
+    that was under way without paying again.
+
+    `heard` are served trajectories with feedback. Those that became training examples get up to
+    half of each sample. Those that have only a score join the first epoch's cases.
+    """
 
     def __init__(
         self,
@@ -58,7 +62,9 @@ class Loop:
         journal: Journal,
         roster: Roster,
         trainer: Trainer | None = None,
+        heard: Sequence[Case] = (),
     ) -> None:
+        self._heard = heard
         self._task, self._actor, self._comparator = task, actor, comparator
         self._settings, self._journal, self._roster = settings, journal, roster
         self._rng = np.random.default_rng(settings.seed)
@@ -128,8 +134,10 @@ class Loop:
     def _epoch(self, state: Checkpoint, gate: Gate) -> Checkpoint:
         self._roster.budget.pause(0)
         self._journal.epoch = number = state.epoch + 1
-        examples = self._shuffled(self._task.train)[: self._settings.sample]
+        examples = self._sample()
         cases = list(zip(examples, self._run("train", gate.incumbent, examples), strict=True))
+        if number == 1:
+            cases += [case for case in self._heard if not (case[0].answer or case[0].answer_ids)]
         epoch = Epoch(number, cases, Memory(state.best, self._journal.comparisons), self._rng)
         tried, ended = self._compare(epoch, gate), None
         accepted = gate.incumbent is not epoch.policy
@@ -243,6 +251,12 @@ class Loop:
         if self._prompted:
             self._journal.save()
         return done
+
+    def _sample(self) -> list[Example]:
+        examples, size = self._shuffled(self._task.train), self._settings.sample
+        heard = {example.id for example, _ in self._heard}
+        first = set([e.id for e in examples if e.id in heard][: (size or 0) // 2])
+        return sorted(examples, key=lambda example: example.id not in first)[:size]
 
     def _shuffled(self, examples: Sequence[Example]) -> list[Example]:
         return [examples[n] for n in self._rng.permutation(len(examples))]

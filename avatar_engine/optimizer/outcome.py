@@ -48,7 +48,8 @@ def final_test(
     A program with no reader is also tested without its priors.
     """
     first, last = best[-1], best[0]
-    plain = next(p for p in best if prompted or all(x.recipe.tool != "prior" for x in p.program))
+    unaided = (p for p in best if prompted or all(x.recipe.tool != "prior" for x in p.program))
+    plain = next(unaided, last)  # a run that began from another may have had priors throughout
     done: dict[Policy, dict[int, Trajectory]] = {}
     for policy in dict.fromkeys([first, plain, last]):
         numbers = range(len(task.test)) if policy in (plain, last) else some

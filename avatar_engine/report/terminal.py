@@ -125,19 +125,23 @@ def stage_lines(stage: Stage) -> Iterator[Text]:
     yield from (plain(f"    {note}", "dim") for note in stage.notes)
 
 
+def change(comparison: Comparison) -> str:
+    added, removed = len(comparison.added), len(comparison.removed)
+    changes = [f"+{added} rule{'s' * (added != 1)}"] * bool(added)
+    changes += [f"{removed} dropped"] * bool(removed)
+    unchanged = "no edit" if comparison.candidate == comparison.incumbent else "new weights"
+    return _CHANGES.get(comparison.origin) or ", ".join(changes) or unchanged
+
+
 def epoch_line(comparison: Comparison) -> Text:
-    verdict, added, removed = comparison.verdict, len(comparison.added), len(comparison.removed)
-    line = plain(f"epoch {comparison.epoch}  ", "bold")
+    verdict, line = comparison.verdict, plain(f"epoch {comparison.epoch}  ", "bold")
     line += plain("accepted", "green") if verdict.accepted else plain("refused ", "yellow")
     by = {"model": " with the model's edits", "blind": " without contrast"}.get(
         comparison.origin, ""
     )
     if not verdict.examples:
         return line + plain(f"  {verdict.reason}{by and ' in the reply'}", "not bold")
-    changes = [f"+{added} rule{'s' * (added != 1)}"] * bool(added)
-    changes += [f"{removed} dropped"] * bool(removed)
-    change = _CHANGES.get(comparison.origin) or ", ".join(changes) or "new weights"
-    rest = f"  val {percent(verdict.before)} → {percent(verdict.after)}  {change}{by}"
+    rest = f"  val {percent(verdict.before)} → {percent(verdict.after)}  {change(comparison)}{by}"
     if comparison.evidence:
         rest += f": {comparison.evidence}"
     if comparison.prompt_tokens:
@@ -164,6 +168,9 @@ def _opening(record: RunRecord) -> Iterator[str]:
     sizes = ", ".join(f"{count:,} {split}" for split, count in task.examples.items())
     kind = "synthetic queries" if task.synthetic else "queries"
     yield f"{task.name}: {'; '.join([*has, f'{sizes} {kind}'])}"
+    if record.feedback:
+        fates = ", ".join(f"{count:,} {fate}" for fate, count in record.feedback.items())
+        yield f"Served queries with feedback: {fates}."
     scores = ", ".join(f"{name} {percent(x)}" for name, x in record.baselines.items())
     start = f" Starting from {record.baseline}." * (len(record.baselines) > 1)
     yield f"Validation {task.metric}: {scores}.{start}"

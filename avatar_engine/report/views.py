@@ -12,7 +12,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 
 from avatar_engine.core.policy import Policy, strongest
-from avatar_engine.core.record import RunRecord
+from avatar_engine.core.record import WATCHING, RunRecord
 from avatar_engine.core.signals import Code
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.tokens import shorten
@@ -54,7 +54,7 @@ def rows(found: Sequence[Mapping[str, Any]]) -> View:
 
 def runs(found: Sequence[Mapping[str, Any]]) -> View:
     for row in found:
-        line = f"{row['run_id']}  {row['status']}"
+        line = f"{row['run_id']}  {row['job']}  {row['status']}"
         if row["test_after"] is not None:
             before, after = percent(row["test_before"]), percent(row["test_after"])
             line += f"  test {row['metric']} {before} → {after}" + " (synthetic)" * row["synthetic"]
@@ -93,7 +93,8 @@ def playbook(policy: Policy, most: int | None = None) -> View:
 def run(record: RunRecord, policy: Policy | None) -> View:
     task = record.task
     yield plain(f"Run {record.id} on {task.name}: {record.status}", "bold")
-    yield plain(f"Folder {record.folder}\nStore {record.store}\n")
+    places = {"Folder": record.folder, "Store": record.store, "From the run": record.parent}
+    yield plain("".join(f"{name} {place}\n" for name, place in places.items() if place))
     if record.baselines:
         scores = ", ".join(f"{name} {percent(x)}" for name, x in record.baselines.items())
         yield plain(f"Validation {task.metric} of the baselines: {scores}")
@@ -125,7 +126,7 @@ def outcome(record: RunRecord) -> View:
         epochs = f"{record.epochs} epoch{'s' * (record.epochs != 1)}"
         yield plain(f"Stopped after {epochs}: {record.stopped_because}.")
     if test is None:
-        if record.status == "finished" and record.job != "supervise":
+        if record.status == "finished" and record.job not in WATCHING:
             why = "The test was not run" if task.examples["test"] else "The task has no test split"
             yield plain(f"{why}, so this run claims no gain.", "bold")
         return
@@ -147,7 +148,9 @@ def outcome(record: RunRecord) -> View:
 
 
 def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) -> View:
-    folder = shlex.quote(folder)
+    if (page := Path(folder, "report.html")).is_file():
+        yield plain(f"Report: {page}")
+    bundle, folder = shlex.quote(f"{Path(folder).name}-bundle"), shlex.quote(folder)
     yield plain("\nNext:", "bold")
     if record.status == "waiting":
         yield plain(f"  avatar resume {folder}")
@@ -166,6 +169,7 @@ def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) ->
         yield plain(f"  avatar rl {folder}")
     yield plain(f"  avatar show {folder}")
     yield plain(f'  avatar query "{sql}"{where}')
+    yield plain(f"  avatar export {folder} {bundle}")
 
 
 def check(found: Check) -> View:

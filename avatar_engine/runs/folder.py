@@ -1,4 +1,4 @@
-"""A run's folder: docs/reference.md lists its files."""
+"""A run's folder, or a bundle, which is a part of one: docs/reference.md lists its files."""
 
 import json
 import re
@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import TypeVar
 
 import filelock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, invalid
 from avatar_engine.core.policy import POLICY_FORMAT, Policy
 from avatar_engine.core.record import RUN_FORMAT, RunRecord
+from avatar_engine.core.trajectory import Case
 from avatar_engine.knowledge import saved
 from avatar_engine.knowledge.base import KnowledgeBase
+from avatar_engine.models import cache
+from avatar_engine.runs.bundle import BUNDLE_FORMAT, MANIFEST, Manifest
 from avatar_engine.runs.checkpoint import CHECKPOINT_FORMAT, Checkpoint
 
 Saved = TypeVar("Saved", bound=BaseModel)
@@ -31,6 +34,11 @@ class RunFolder:
         self.tools, self.manual = self.path / "tools.py", self.path / "manual"
         self.adapters, self.training = self.path / "adapters", self.path / "training"
         self.merged, self.stage = self.path / "merged", self.training / "stage.safetensors"
+        self.log, self.report = self.training / "log.jsonl", self.path / "report.html"
+        self.indexes, self.embedding = self.path / "indexes", self.path / "embedding"
+        self.is_bundle = (self.path / MANIFEST).is_file()
+        if self.is_bundle:
+            self.tools = self.path / "tools" / "tools.py"
 
     @classmethod
     @contextmanager
@@ -51,7 +59,7 @@ class RunFolder:
         except BaseException:
             for name in ("knowledge", "adapters", "training"):
                 shutil.rmtree(path / name, ignore_errors=True)
-            for name in ("run.json", "policy.json", "seen.json", "tools.py"):
+            for name in ("run.json", "policy.json", "seen.json", "feedback.json", "tools.py"):
                 (path / name).unlink(missing_ok=True)
                 (path / f".{name}").unlink(missing_ok=True)
             raise
@@ -102,13 +110,30 @@ class RunFolder:
             json.dumps(sorted({*map(_mark, queries), *(parent._seen() if parent else ())})),
         )
 
+    def save_feedback(self, cases: list[Case]) -> None:
+        if cases:
+            self._replace("feedback.json", TypeAdapter(list[Case]).dump_json(cases).decode())
+
+    def feedback(self) -> list[Case]:
+        """What was said of served trajectories when the run began."""
+        if not (path := self.path / "feedback.json").exists():
+            return []
+        try:
+            return TypeAdapter(list[Case]).validate_json(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise self._damaged(path.name, error) from None
+
     def record(self) -> RunRecord:
+        if self.is_bundle:
+            self._read(MANIFEST, Manifest, BUNDLE_FORMAT).check(self.path)
         return self._read("run.json", RunRecord, RUN_FORMAT)
 
     def policy(self) -> Policy:
         return self._read("policy.json", Policy, POLICY_FORMAT)
 
     def knowledge(self) -> KnowledgeBase:
+        if self.is_bundle:
+            cache.also_in(self.indexes)
         try:
             return saved.load(self.path / "knowledge")
         except (OSError, ValueError, KeyError) as error:
@@ -134,7 +159,7 @@ class RunFolder:
         if not path.is_file():
             raise InputError(
                 f"{self.path} is not a run folder: it has no {name}. "
-                "Name a folder that `avatar optimize` wrote."
+                "Name a folder that `avatar optimize` or `avatar export` wrote."
             )
         try:
             content = json.loads(path.read_bytes())

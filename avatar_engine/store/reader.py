@@ -1,14 +1,16 @@
 """Reading the store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
-from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.errors import AvatarError, InputError, missing_extra
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
+from avatar_engine.store import exporting, named, pruning
 from avatar_engine.store.connection import reading
 
 DEFAULT_STORE = Path("stores", "avatar.duckdb")
@@ -16,7 +18,7 @@ _VIEWS = "The views are runs, policies, comparisons, trajectories, steps and int
 
 
 class Store:
-    """A read-only handle. It holds the file only while a query runs, so runs can go on writing."""
+    """It holds the file only while a query runs, so runs can go on writing."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
@@ -27,15 +29,60 @@ class Store:
         return f"<Store {self.path}>"
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
-        """Run one SELECT, with `?` for each parameter. It cannot reach files or the network."""
+        """Run one SELECT, with `?` for each parameter, or a named query with its arguments.
+
+        It cannot write, or reach files or the network.
+        """
+        with self._result(sql, parameters) as (names, result):
+            return [dict(zip(names, row, strict=True)) for row in result.fetchall()]
+
+    def frame(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
+        """The same as a pandas data frame."""
+        try:
+            import pandas  # noqa: F401
+        except ImportError as error:
+            raise missing_extra("a data frame", "pandas", error) from None
+        with self._result(sql, parameters) as (_, result):
+            return result.df()
+
+    def save(self, file: str | Path, sql: str, parameters: Sequence[Any] = ()) -> int:
+        """Write the same to a new .csv, .jsonl or .parquet file. Returns the count of rows."""
+        path = exporting.checked(Path(file).expanduser())
+        with self._result(sql, parameters) as (names, result):
+            return exporting.write(path, names, result)
+
+    def prune(
+        self, *runs: str, older_than: float | None = None, dry_run: bool = False
+    ) -> list[dict[str, Any]]:
+        """Delete these runs, or all that ended over `older_than` days ago, and list them."""
+        if bool(runs) == (older_than is not None) or not 0 <= (older_than or 0) < 1e5:
+            raise InputError("name the runs to prune, or give --older-than DAYS.")
+        found = self.query(pruning.CHOSEN, [[*map(self.run_id, runs)], older_than])
+        if not dry_run:
+            pruning.delete(self.path, [row["run_id"] for row in found])
+        return found
+
+    def run_id(self, run: object) -> str:
+        """The id of a stored run, given that or its folder."""
+        name = named.saved_id(run)
+        if not self.query("FROM _runs WHERE run_id = ?", [name]):
+            raise InputError(f"there is no run {name} in {self.path}. `avatar show` lists them.")
+        return name
+
+    @contextmanager
+    def _result(
+        self, sql: str, parameters: Sequence[Any]
+    ) -> Iterator[tuple[list[str], duckdb.DuckDBPyConnection]]:
+        given: object = parameters
+        if query := named.find(sql):
+            sql, given = query.sql, query.bound(parameters, self.run_id)
         with reading(self.path) as db:
             try:
                 statements = db.extract_statements(sql)
                 if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
                     raise InputError(f"the store is read-only: give one SELECT statement. {_VIEWS}")
-                cursor = db.execute(sql, parameters)
-                names = _distinct([column[0] for column in cursor.description])
-                return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+                result = db.execute(sql, given)
+                yield _distinct([column[0] for column in result.description]), result
             except RuntimeError as error:  # how DuckDB reports Ctrl-C
                 if "interrupted" in str(error):
                     raise KeyboardInterrupt from None

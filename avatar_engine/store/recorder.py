@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,31 @@ from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.trajectory import UNRANKED, Pattern, Step, Trajectory
+from avatar_engine.core.trajectory import LIVE, UNRANKED, Pattern, Step, Trajectory
 from avatar_engine.store.connection import writing
+
+
+@dataclass(frozen=True)
+class Feedback:
+    """What was said of a served trajectory. A part that is None stays as it was."""
+
+    run_id: str
+    example_id: str
+    score: float | None = None
+    expected: str | None = None
+    answer_ids: tuple[str, ...] | None = None
+    rank: int | None = None
+    feedback: str | None = None
+
+
+_FEEDBACK = f"""
+UPDATE _trajectories t SET score = coalesce(f.score, t.score),
+    expected = coalesce(f.expected::VARCHAR, t.expected),
+    answer_ids = coalesce(f.answer_ids::VARCHAR[], t.answer_ids),
+    rank = if(f.answer_ids IS NULL, t.rank, f.rank),
+    feedback = coalesce(f.feedback::VARCHAR, t.feedback)
+FROM heard f WHERE t.run_id = f.run_id AND t.example_id = f.example_id AND t.split = '{LIVE}'
+"""
 
 
 class Recorder:
@@ -25,6 +49,7 @@ class Recorder:
         self._path, self._run_id = path, run_id
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._scored: set[tuple[str, str, str]] = set()
+        self._heard: dict[str, dict[str, Any]] = {}
 
     def policy(
         self, policy: Policy, epoch: int, origin: str, accepted: bool, val_score: float | None
@@ -76,14 +101,16 @@ class Recorder:
         trajectory: Trajectory,
         operation: str | None = None,
         parent: int | None = None,
+        asked_at: datetime | None = None,
     ) -> None:
         """A policy's own scored trajectory for an example is stored once, however often it is used.
 
-        One that training made has an `operation`, and perhaps a stored `parent`.
+        One that training made has an `operation`, and perhaps a stored `parent`. One that was
+        served has `asked_at`, and keeps its query and inputs apart.
         """
         if (key := (policy_id, split, example.id)) in self._scored and not operation:
             return
-        if trajectory.score is not None and not operation:
+        if trajectory.score is not None and not operation and split != LIVE:
             self._scored.add(key)
         number = len(self._rows["_trajectories"]) + 1  # `commit` moves it past the stored ones
         rank = min(trajectory.ranks, default=UNRANKED)
@@ -96,7 +123,9 @@ class Recorder:
             example_id=example.id,
             status=trajectory.status,
             score=trajectory.score,
-            query=trajectory.query,
+            query=example.query if asked_at else trajectory.query,
+            inputs=json.dumps(dict(example.inputs)) if asked_at and example.inputs else None,
+            asked_at=_utc(asked_at),
             answer=trajectory.answer,
             ids=trajectory.ids,
             answer_ids=example.answer_ids,
@@ -158,6 +187,11 @@ class Recorder:
                     saving=each.saving,
                 )
 
+    def feedback(self, given: Feedback) -> None:
+        known = self._heard.setdefault(given.example_id, asdict(given))
+        known |= {name: value for name, value in asdict(given).items() if value is not None}
+        known |= {"rank": given.rank} if given.answer_ids else {}
+
     def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
         """Say where stored trajectories first went wrong: each one's id, step and pattern."""
         if not flaws:
@@ -207,8 +241,12 @@ class Recorder:
                 _insert(db, table, batch)
             added = len(rows.get("_trajectories", ()))
             db.execute("UPDATE _meta SET last_trajectory = last_trajectory + ?", [added])
+            if self._heard:
+                db.register("heard", pa.Table.from_pylist(list(self._heard.values())))
+                db.execute(_FEEDBACK)
             db.commit()
             self._rows.clear()  # still inside, where Ctrl-C is held back
+            self._heard.clear()
 
     def _add(self, table: str, **row: Any) -> None:
         self._rows[table].append({"run_id": self._run_id, **row})
@@ -223,19 +261,20 @@ def _insert(db: duckdb.DuckDBPyConnection, table: str, batch: pa.Table) -> None:
     db.unregister("batch")
 
 
-def _run_row(record: RunRecord) -> dict[str, Any]:
-    def utc(moment: datetime | None) -> datetime | None:
-        return moment.replace(tzinfo=None) if moment else None
+def _utc(moment: datetime | None) -> datetime | None:
+    return moment.replace(tzinfo=None) if moment else None
 
+
+def _run_row(record: RunRecord) -> dict[str, Any]:
     metric, test = record.task.metric, record.test
     return {
         "run_id": record.id,
         "task": record.task.name,
         "status": record.status,
-        "started_at": utc(record.started_at),
-        "finished_at": utc(record.finished_at),
+        "started_at": _utc(record.started_at),
+        "finished_at": _utc(record.finished_at),
         "folder": record.folder,
-        "seed": record.settings["seed"],
+        "seed": record.settings.get("seed"),
         "metric": metric,
         "synthetic": record.task.synthetic,
         "epochs": record.epochs,

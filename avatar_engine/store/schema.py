@@ -93,7 +93,16 @@ MIGRATIONS = [
     CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
     CREATE OR REPLACE VIEW steps AS SELECT * FROM _steps;
     """,
+    """
+    ALTER TABLE _trajectories ADD inputs JSON;
+    ALTER TABLE _trajectories ADD asked_at TIMESTAMP;
+    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
+    CREATE OR REPLACE VIEW runs AS SELECT * EXCLUDE (record),
+        coalesce(record ->> 'job', 'optimize') AS job, record ->> 'parent' AS parent_id FROM _runs;
+    """,
 ]
+TABLES = ("_runs", "_policies", "_comparisons", "_trajectories", "_steps", "_interventions")
+"""Those whose rows belong to a run."""
 
 
 def is_current(db: duckdb.DuckDBPyConnection, path: Path) -> bool:

@@ -15,7 +15,7 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
-from avatar_engine.tools.tool import WITHIN, Tool, settled
+from avatar_engine.tools.tool import SCHEMA, WITHIN, Tool, settled
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,8 @@ def read_tools(
     module = run_module(path, home)
     tools: list[Callable[..., Any]] = []
     for name, value in vars(module).items():
+        if isinstance(value, list) and not name.startswith("_"):  # from mcp_tools
+            tools += [each for each in value if hasattr(each, SCHEMA) and each not in tools]
         listed = name in getattr(module, "__all__", ())
         listed = listed or (inspect.isfunction(value) and hasattr(value, WITHIN))
         own = listed or getattr(value, "__module__", None) == module.__name__

@@ -149,7 +149,7 @@ def _no_column(path: Path, role: str, name: str, found: Sequence[str]) -> InputE
 def _records(path: Path, required: Columns) -> Records:
     match path.suffix.lower():
         case ".jsonl" | ".json":
-            return _json_records(path, read_text(path))
+            return json_records(path, read_text(path))
         case ".csv" | ".tsv":
             return _delimited_records(path, read_text(path), required)
         case ".parquet":
@@ -157,7 +157,7 @@ def _records(path: Path, required: Columns) -> Records:
     raise InputError(f"{path}: cannot read this kind of file. Use one of {', '.join(SUFFIXES)}.")
 
 
-def _json_records(path: Path, content: str) -> Records:
+def json_records(path: Path, content: str) -> Records:
     """Objects one after another, or in one array, however they are laid out in lines."""
     decoder, space = json.JSONDecoder(), re.compile(r"\s*")
 

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 WITHIN = "_avatar_within"
 """The attribute by which a function is known to be an actor."""
+SCHEMA = "_avatar_schema"
+"""The attribute that holds the parameters of a function that checks its own arguments."""
 
 _lock = threading.Lock()
 
@@ -59,8 +61,9 @@ class Tool:
                 "ASCII letters, type hints and a docstring."
             )
         try:
-            self._form = _form(function, named)
-            self.parameters = _untitled(self._form.model_json_schema())
+            self._form = None if hasattr(function, SCHEMA) else _form(function, named)
+            given = self._form.model_json_schema() if self._form else getattr(function, SCHEMA)
+            self.parameters = _untitled(given)
         except (PydanticUserError, NameError, TypeError, ValueError) as error:
             raise InputError(
                 f"the tool {self.name} has a parameter that a model cannot fill in: "
@@ -76,16 +79,11 @@ class Tool:
 
     def __call__(self, arguments: Mapping[str, Any], seconds: float) -> Result:
         try:
-            checked = self._form.model_validate(arguments)
+            given = _checked(self._form, arguments) if self._form else arguments
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
             takes = ", ".join(self.parameters["properties"]) or "no arguments"
             return Result(f"Error: {'; '.join(problems)}. It takes {takes}.", "bad_arguments")
-        given = {
-            str(field.alias): getattr(checked, name)
-            for name, field in self._form.model_fields.items()
-            if name in checked.model_fields_set
-        }
         if self.own and not self.delegates:
             return self._timed(given, seconds)
         try:
@@ -115,6 +113,25 @@ class Tool:
                     _hint(error),
                 )
         return result
+
+
+def _checked(form: type[BaseModel], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    checked = form.model_validate(arguments)
+    return {
+        str(field.alias): getattr(checked, name)
+        for name, field in form.model_fields.items()
+        if name in checked.model_fields_set
+    }
+
+
+def described(
+    function: Callable[..., Any], name: str, description: str | None, schema: Mapping[str, Any]
+) -> Callable[..., Any]:
+    """Make a function of keyword arguments stand for a tool from elsewhere."""
+    function.__name__ = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
+    function.__doc__ = (description or "").strip() or name
+    setattr(function, SCHEMA, {"type": "object", "properties": {}, **schema})
+    return function
 
 
 def _hint(error: BaseException) -> str:
@@ -170,7 +187,8 @@ def _form(function: Callable[..., Any], named: Any) -> type[BaseModel]:
 def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
     """Titles only repeat the names, at a cost in tokens."""
     for part in (schema, *schema["properties"].values()):
-        part.pop("title", None)
+        if isinstance(part, dict):
+            part.pop("title", None)
     schema.pop("additionalProperties", None)
     return schema
 

@@ -62,7 +62,7 @@ class Course:
     ) -> None:
         self.name, self.shop, self.policy, self.student = name, shop, policy, student
         self._crew, self._path, self._key = crew, shop.folder.stage, _key(name, shop, policy)
-        self._log = Logbook(shop.folder.training / "log.jsonl")
+        self._log = Logbook(shop.folder.log)
         self._optimizer = torch.optim.AdamW(
             student.weights, betas=(0.9, 0.99), weight_decay=0, fused=student.device.type != "mps"
         )

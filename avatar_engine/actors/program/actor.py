@@ -62,6 +62,16 @@ class ProgramActor:
                     usage=scored.usage[row],
                 )
 
+    def warm(self, policy: Policy, query: str) -> None:
+        """Build or load every index that the policy can need, whatever its conditions."""
+        values = self.node_signals(policy, [self.read(query)])
+        signals = (*policy.program, *policy.shortlist)
+        for recipe in dict.fromkeys(signal.recipe for signal in signals):
+            if isinstance(recipe, s.NodeRecipe) and not isinstance(recipe, s.Costly):
+                values(recipe)
+        free = tuple(x for x in policy.program if not isinstance(x.recipe, s.Costly))
+        self.score(policy.but(program=free), [query])
+
     def score(self, policy: Policy, queries: Sequence[str]) -> "Scored":
         readings = [self.read(query) for query in queries]
         return Scored(self.kb, policy.program, readings, self.node_signals(policy, readings))

@@ -15,9 +15,9 @@ from avatar_engine.core import text, wording
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.signals import WHOLE
-from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.models.prompts import render
-from avatar_engine.optimizer.epoch import Case, Epoch
+from avatar_engine.optimizer.epoch import Epoch
 from avatar_engine.task.task import Task
 from avatar_engine.tools import sandbox
 

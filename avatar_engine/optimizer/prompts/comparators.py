@@ -40,7 +40,8 @@ class CountingComparator:
                 yield self._editor(epoch.policy, said, "evidence", rules)
 
     def _findings(self, epoch: Epoch) -> Findings:
-        return Findings(epoch.cases, self._editor.tools, self._labelled)
+        tools = {name: tool.description for name, tool in self._editor.tools.items()}
+        return Findings(epoch.cases, tools, self._labelled)
 
     def _taken(self, epoch: Epoch) -> set[str]:
         return epoch.memory.failed() | {rule.id for rule in epoch.policy.playbook}

@@ -8,8 +8,7 @@ from typing import NamedTuple
 from avatar_engine.core import answers, text
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
-from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.optimizer.epoch import Case
+from avatar_engine.core.trajectory import Case, Trajectory
 
 _LEAST = 2
 _LEAST_TERMS = 3

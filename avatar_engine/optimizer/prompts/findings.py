@@ -1,9 +1,10 @@
 """Counted evidence for agents: what separates success from failure, and on which queries."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN_PLUS
@@ -11,11 +12,10 @@ from bm25s.stopwords import STOPWORDS_EN_PLUS
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.core.policy import Contrast, Rule
+from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.models.embedding import unit
-from avatar_engine.optimizer.epoch import Case
 from avatar_engine.optimizer.prompts.faults import recurring
 from avatar_engine.optimizer.prompts.habits import Habit, habits, using
-from avatar_engine.tools.tool import Tool
 
 _LEAST = 2
 _LEAST_QUERIES = 3
@@ -26,6 +26,17 @@ _LEAST_FREEDOM = 0.1
 _FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS) - {"who", "when", "where", "why", "how", "not"}
 
 
+class Claim(NamedTuple):
+    """Among the queries that say `word`, if any, those with the habit do `better`, or worse.
+
+    With no habit, it is about the word itself.
+    """
+
+    word: str
+    habit: Habit | None
+    better: bool
+
+
 @dataclass(frozen=True)
 class Finding:
     """`misses` marks the failed trajectories that the rule would bear on."""
@@ -33,17 +44,42 @@ class Finding:
     rule: Rule
     merit: float
     misses: Array
+    claim: Claim | None = None
 
 
 class Findings:
-    def __init__(self, cases: Sequence[Case], tools: Mapping[str, Tool], labelled: bool) -> None:
+    """`tools` has each one's description. `habits_of` can see more than a rule could ask for."""
+
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        tools: Mapping[str, str],
+        labelled: bool = False,
+        habits_of: Callable[[Trajectory, Sequence[str]], set[Habit]] = habits,
+    ) -> None:
         self._cases = [case for case in cases if case[1].score is not None]
         self._tools, self._labelled = tools, labelled
         self._scores = np.array([done.score for _, done in self._cases], dtype=float)
         self._missed, self._all = self._scores < 1, np.ones(len(self._cases), bool)
-        self._habits = [habits(done, list(tools)) for _, done in self._cases]
+        self._habits = [habits_of(done, list(tools)) for _, done in self._cases]
         self._masks: dict[Habit, Array] = {}
         self._words = self._common_words()
+
+    def claims(self) -> list[Finding]:
+        """The findings that other trajectories could bear out or not."""
+        return [*self._contrasts(), *self._topics()]
+
+    def sides(self, claim: Claim) -> tuple[Array, Array]:
+        """The trajectories that should do better by a claim, and those that should do worse."""
+        word, habit = text.stem(claim.word), claim.habit
+        says = np.array([not word or word in own for own in self._stems])
+        scope, has = (says, self._having(habit)) if habit else (self._all, says)
+        scope = scope & self._having(habit.within) if habit and habit.within else scope
+        return scope & (has == claim.better), scope & (has != claim.better)
+
+    @cached_property
+    def _stems(self) -> list[set[str]]:
+        return [set(map(text.stem, text.words(example.text))) for example, _ in self._cases]
 
     def best(self, taken: set[str], count: int) -> list[Rule]:
         """The strongest findings whose ids are not taken, each about misses of its own."""
@@ -94,7 +130,16 @@ class Findings:
                     kept, broken = (has, lacks) if lead > 0 else (lacks, has)
                     # Of two rules that fit alike, the one that says what to do is clearer.
                     merit += 0.01 * (lead > 0) + 0.01 * (habit.within is None)
-                    yield self._finding(_when(word, said), kept, broken, merit)
+                    found = self._finding(_when(word, said), kept, broken, merit)
+                    yield replace(found, claim=Claim(word, habit, lead > 0))
+
+    def _topics(self) -> Iterator[Finding]:
+        for word, holds in self._words.items():
+            lead = self._lead(~holds, holds)
+            if lead > 0 and (merit := lead**2 / 2 - 0.5 * (1 + np.log(len(self._words)))) > 0:
+                said = f'Queries that say "{word}" fail more often.'
+                found = self._finding(said, ~holds, holds, merit)
+                yield replace(found, claim=Claim(word, None, False))
 
     def _faults(self) -> Iterator[Finding]:
         """What is wrong on its face, even where no trajectory did better."""
@@ -117,8 +162,8 @@ class Findings:
 
     def _hunches(self) -> Iterator[Finding]:
         """Tools that were never tried on a kind of query that mostly fails. These rank last."""
-        for name, tool in self._tools.items():
-            about = set(text.terms(f"{text.spoken(name)} {tool.description}"))
+        for name, description in self._tools.items():
+            about = set(text.terms(f"{text.spoken(name)} {description}"))
             used = self._having(using(name))
             for word, holds in (("", self._all), *self._words.items()):
                 missed, fits = holds & self._missed, text.stem(word) in about

@@ -7,8 +7,8 @@ from avatar_engine.core import text, tokens
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Proposal, Rule
 from avatar_engine.core.supervision import Thresholds
-from avatar_engine.core.trajectory import Step, Trajectory
-from avatar_engine.optimizer.epoch import Case, Epoch
+from avatar_engine.core.trajectory import Case, Step, Trajectory
+from avatar_engine.optimizer.epoch import Epoch
 from avatar_engine.supervisor.filter import run_length
 from avatar_engine.supervisor.scene import Scene
 from avatar_engine.supervisor.supervisor import Supervisor

@@ -1,0 +1,68 @@
+"""The run or bundle that a new run starts from."""
+
+import logging
+import shutil
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from avatar_engine.api.options import learned, reused, reused_whole, usable
+from avatar_engine.api.store import open_store
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.record import ActorKind, Job, RunRecord
+from avatar_engine.core.trajectory import Case
+from avatar_engine.runs.folder import RunFolder
+from avatar_engine.store import served
+from avatar_engine.task.splits import query_key
+from avatar_engine.task.task import Task
+
+log = logging.getLogger(__name__)
+
+
+class Origin(NamedTuple):
+    folder: RunFolder
+    record: RunRecord
+    policy: Policy
+    wants_feedback: bool
+
+    @classmethod
+    def of(cls, run: str | PathLike[str], wants_feedback: bool) -> "Origin":
+        folder = RunFolder(Path(run))
+        return cls(folder, usable(folder), folder.policy(), wants_feedback)
+
+    def settings(self, training: bool) -> dict[str, Any]:
+        saved = reused_whole(self.record) if training else reused(self.record)
+        saved.pop("epochs", None)
+        return saved | learned(self.policy)
+
+    def first(self, task: Task, kind: ActorKind, job: Job) -> Policy | None:
+        """The policy that carries over. A student learns from a program, and needs no demos."""
+        if seen := self.folder.count_seen(map(query_key, task.test)):
+            log.warning(
+                "%s was optimized on %d of this task's test queries, so the test is optimistic.",
+                *(self.folder.path, seen),
+            )
+        was_agent = self.record.actor == "agent"
+        if job != "optimize":
+            return self.policy.but(worked=(), shots=0) if was_agent else None
+        if was_agent != (kind == "agent"):
+            raise InputError(
+                f"{self.folder.path} holds the policy of a{'n' * was_agent} {self.record.actor}, "
+                f"which this {kind} cannot start from. Remove --actor, or --from."
+            )
+        return self.policy
+
+    def feedback(self, store: Path) -> list[Case]:
+        """What the earlier run had heard, and then what the store holds."""
+        stored = served.with_feedback(open_store(store), self.record) if store.is_file() else []
+        if self.wants_feedback and not stored:
+            log.warning("%s has no feedback on this run. Did it serve with another --store?", store)
+        return list({case[0].id: case for case in (*self.folder.feedback(), *stored)}.values())
+
+    def hand_down(self, new: RunFolder, job: Job) -> None:
+        if adapter := self.policy.adapter:
+            shutil.copytree(self.folder.adapters / adapter.id, new.adapters / adapter.id)
+        teaches = self.record.actor == "program" and job != "optimize"
+        if guide := self.policy if teaches else self.folder.guide():
+            new.save_guide(guide)

@@ -1,0 +1,78 @@
+"""Writing a bundle: the part of a run that its actor needs, with nothing left elsewhere."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from avatar_engine.actors.agent.prompt import Prompter
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.record import RunRecord
+from avatar_engine.deploy.listing import as_python
+from avatar_engine.runs.bundle import MANIFEST, Manifest
+from avatar_engine.runs.folder import RunFolder, check_unused
+from avatar_engine.tools.tool import Tool
+
+
+@contextmanager
+def drafted(folder: Path) -> Iterator[RunFolder]:
+    """The bundle appears only once it is whole."""
+    check_unused(folder, "folder")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=folder.parent, prefix=".")
+    except OSError as error:
+        raise InputError(f"cannot create {folder}: {error.strerror}. Choose another.") from None
+    with scratch:
+        (draft := Path(scratch.name, "bundle")).mkdir()
+        yield RunFolder(draft)
+        if folder.is_dir():
+            for part in sorted(draft.iterdir(), key=lambda part: part.name == "run.json"):
+                part.rename(folder / part.name)
+        else:
+            draft.rename(folder)
+
+
+def copy(files: Mapping[str, Path], folder: Path) -> None:
+    for name, source in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, folder / name, dirs_exist_ok=True)
+        else:
+            shutil.copyfile(source, folder / name)
+
+
+def finish(
+    draft: RunFolder,
+    record: RunRecord,
+    policy: Policy,
+    tools: Iterable[Tool],
+    needs: Sequence[str],
+) -> Manifest:
+    """Write the policy, the list of what the actor reads, and the forms that people read."""
+    draft.save(_portable(record), policy)
+    paths = (path.relative_to(draft.path) for path in draft.path.rglob("*") if path.is_file())
+    files = sorted(path.as_posix() for path in paths if path.parts[0] not in ("indexes", "tools"))
+    manifest = Manifest(run=record.id, policy=policy.id, files=tuple(files), needs=tuple(needs))
+    described = {note.name: note.description for note in policy.tools}
+    schemas = [tool.schema(described.get(tool.name)) for tool in tools]
+    written = {
+        MANIFEST: manifest.model_dump_json(indent=1),
+        "program.py": as_python(policy) if policy.program else "",
+        "prompt.txt": Prompter(policy)("") or record.task.reading or "",
+        "tools.json": json.dumps(schemas, indent=1, ensure_ascii=False) if schemas else "",
+    }
+    for name, content in written.items():
+        if content:
+            (draft.path / name).write_text(content.rstrip() + "\n", encoding="utf-8")
+    return manifest
+
+
+def _portable(record: RunRecord) -> RunRecord:
+    """Without the places of its task, run and store."""
+    settings = record.settings | {"rl": record.settings.get("rl", {}) | {"reward": None}}
+    task = record.task.model_copy(update={"source": None})
+    return record.model_copy(update={"folder": "", "store": "", "task": task, "settings": settings})

@@ -1,0 +1,133 @@
+"""A run as one HTML page that needs nothing else."""
+
+import base64
+import hashlib
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from avatar_engine.core.data import encodable
+from avatar_engine.core.policy import Policy, strongest
+from avatar_engine.core.record import RunRecord
+from avatar_engine.core.tokens import shorten
+from avatar_engine.report import charts
+from avatar_engine.report.terminal import change, percent
+from avatar_engine.store import browsing
+from avatar_engine.store.reader import Store
+from avatar_engine.store.whole import Whole
+
+_TEMPLATES = Path(__file__).with_name("templates")
+_CASES, _STEPS, _CHARACTERS = 400, 16, 500
+_CURVES = {"loss": "Loss", "reward": "Reward", "calls": "Calls per query"}
+_STAGES = {"distill": "fine-tuning", "rl": "RL"}
+
+
+def render(
+    record: RunRecord, policy: Policy, store: Store | None, log: Iterable[Mapping[str, Any]]
+) -> str:
+    """Without the `store`, it has no trajectories. `log` has the steps of training."""
+    script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
+    added = {rule.id: c.epoch for c in record.comparisons if c.verdict.accepted for rule in c.added}
+    page = _template().render(
+        run=record,
+        policy=policy,
+        rules=strongest(policy.playbook, len(policy.playbook)),
+        weights={signal.id: signal.weight for signal in policy.program},
+        added=added,
+        curve=_learning(record),
+        training=list(_training(log)),
+        costs=store.query("cost", [record.id]) if store else [],
+        browser=_browser(store, record) if store else None,
+        frame=charts,
+        style=(_TEMPLATES / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return encodable(page)
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_TEMPLATES),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"percent": percent, "shorten": shorten, "change": change}
+    environment.filters |= {"number": "{:,.0f}".format, "signed": lambda x: f"{100 * x:+.1f}"}
+    environment.globals["strongest"] = strongest
+    return environment.get_template("page.html")
+
+
+def _learning(record: RunRecord) -> charts.Chart | None:
+    """A proposal that was dropped early has no score on the whole split, and so no point."""
+    if record.baseline is None:
+        return None
+    points = [charts.Point(0, 100 * record.baselines[record.baseline], "kept", record.baseline)]
+    whole = max((c.verdict.examples for c in record.comparisons), default=0)
+    for number, c in enumerate(record.comparisons, 1):
+        if c.verdict.examples == whole > 0:
+            note = f"Epoch {c.epoch}: {change(c)}, {percent(c.verdict.after)} ({c.verdict.reason})"
+            kind = "kept" if c.verdict.accepted else "refused"
+            points.append(charts.Point(number, 100 * c.verdict.after, kind, note))
+    points.append(charts.Point(len(record.comparisons), 100 * (record.val or 0)))
+    levels = {name: 100 * score for name, score in record.baselines.items()}
+    return charts.chart(f"Validation {record.task.metric}", "proposals", points, levels)
+
+
+def _training(log: Iterable[Mapping[str, Any]]) -> Iterator[charts.Chart]:
+    """A resumed stage repeats its last few steps, and the later ones count."""
+    stages = defaultdict[str, list[Mapping[str, Any]]](list)
+    for step in {(s["epoch"], s["stage"], s["step"]): s for s in log}.values():
+        stages[step["stage"]].append(step)
+    for stage, steps in stages.items():
+        for name in ("loss",) if stage == "distill" else ("reward", "calls"):
+            if values := [step[name] for step in steps if name in step]:
+                title = f"{_CURVES[name]} in {_STAGES[stage]}"
+                yield charts.chart(title, "steps", charts.smoothed(values))
+
+
+def _browser(store: Store, record: RunRecord) -> dict[str, Any] | None:
+    cases, found, first = browsing.sample(store, record, _CASES, 4 * _CHARACTERS)
+    names = {first: record.baseline, record.policy_id: "the final policy" * bool(first)}
+    sizes = {(case["split"], case["outcome"]): case.pop("alike") for case in cases}
+    shown = {number: _trajectory(each, names) for number, each in found.items()}
+    counts = [[*key, size] for key, size in sizes.items()]
+    return {"cases": cases, "trajectories": shown, "counts": counts} if cases else None
+
+
+def _trajectory(found: Whole, names: Mapping[str | None, str | None]) -> dict[str, Any]:
+    row, (example, done) = found
+    steps = [
+        {
+            "thought": shorten(step.thought, _CHARACTERS),
+            "tool": step.tool,
+            "arguments": shorten(step.raw or json.dumps(step.arguments, ensure_ascii=False), 200),
+            "observation": shorten(step.observation, _CHARACTERS),
+            "failed": bool(step.error),
+        }
+        if step.contribution is None
+        else {"thought": shorten(step.thought, _CHARACTERS), "part": round(step.contribution, 2)}
+        for step in done.steps[:_STEPS]
+    ]
+    ranked = f" (ranked {row['rank']:,})" if row["rank"] else ""
+    right = example.answer or ", ".join(example.answer_ids[:5]) + ranked
+    named = names.get(row["policy_id"], f"a policy of epoch {row['epoch']}")
+    return {
+        "id": row["trajectory_id"],
+        "by": named or "",
+        "query": shorten(example.prompt, 2 * _CHARACTERS),
+        "answer": shorten(done.answer, _CHARACTERS),
+        "right": shorten(right, _CHARACTERS),
+        "score": done.score,
+        "note": shorten(done.error or done.feedback or "", _CHARACTERS),
+        "steps": steps,
+        "more": max(0, len(done.steps) - _STEPS),
+    }

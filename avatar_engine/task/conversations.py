@@ -1,0 +1,138 @@
+"""Conversations in the form of OpenAI's chat completions, with their rewards."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.trajectory import Step, Trajectory
+from avatar_engine.models import keys
+from avatar_engine.task.table import as_text, column_key, json_records
+
+_MESSAGES = ("messages", "traj", "trajectory", "conversation")
+_REWARDS = ("reward", "score", "success", "correct")
+_TASKS = ("task_id", "example_id", "query_id")
+_FAILED = re.compile(r'\s*(error\b|traceback \(|\{\s*"error":\s*["{t])', re.I)
+
+
+class Logged(NamedTuple):
+    """The example's id names the task, which several runs can share."""
+
+    example: Example
+    done: Trajectory
+    instructions: str = ""
+
+
+def failed(observation: str) -> bool:
+    return bool(_FAILED.match(observation))
+
+
+def read(path: Path, content: str, rewards: tuple[float, float]) -> Iterator[Logged]:
+    for where, given in json_records(path, content):
+        row = {column_key(name): value for name, value in given.items()}
+        if (messages := _first(row, _MESSAGES)) is None:
+            raise InputError(
+                f"{where}: there is no 'messages' (found: {', '.join([*given][:12]) or 'none'}). "
+                'Give each conversation as {"messages": [...], "reward": 1}.'
+            )
+        try:
+            done, instructions = _trajectory(
+                json.loads(messages) if isinstance(messages, str) else messages
+            )
+        except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+            cause = f"one has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{where}: these are not messages in OpenAI's form ({cause}). Each needs a role "
+                "and content, and each tool call a function with a name."
+            ) from None
+        task = as_text(_first(row, _TASKS)) or digest([done.query])[:12]
+        expected = _text(as_text(row.get("expected"))) or None
+        score = _score(where, _first(row, _REWARDS), rewards)
+        done = replace(done, score=score, feedback=_text(as_text(row.get("feedback"))) or None)
+        yield Logged(Example(task, done.query, answer=expected), done, instructions)
+
+
+def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
+    return next((row[name] for name in names if row.get(name) not in (None, "")), None)
+
+
+def _score(where: str, reward: Any, rewards: tuple[float, float]) -> float | None:
+    if reward is None:
+        return None
+    try:
+        value = float({"true": 1, "false": 0}.get(str(reward).strip().lower(), reward))
+    except (TypeError, ValueError, OverflowError):
+        raise InputError(f"{where}: the reward {str(reward)[:60]!r} is not a number.") from None
+    low, high = rewards
+    if math.isnan(value):
+        return None
+    if not low <= value <= high:
+        raise InputError(
+            f"{where}: the reward {value:g} is not from {low:g} to {high:g}. Give the worst and "
+            "the best possible reward with --reward-range LOW HIGH."
+        )
+    return (value - low) / (high - low)
+
+
+def _trajectory(messages: Sequence[Mapping[str, Any]]) -> tuple[Trajectory, str]:
+    """The first user message is the query. Later talk goes into the next step's thought."""
+    query, answer, system, talk = None, "", list[str](), list[str]()
+    steps: list[Step] = []
+    unanswered: list[tuple[object, int]] = []
+    for message in messages:
+        role, said = message["role"].strip().lower(), _text(message.get("content"))
+        if role in ("system", "developer"):
+            system.append(said)
+        elif role == "user" and query is None:
+            query = said
+        elif role == "user":
+            talk.append(f"User: {said}")
+        elif role == "assistant":
+            talk += filter(None, [_text(message.get("reasoning_content")), said])
+            answer, legacy = said or answer, message.get("function_call")
+            for call in message.get("tool_calls") or [{"function": legacy}] * bool(legacy):
+                unanswered.append((call.get("id"), len(steps)))
+                steps.append(_step("\n".join(talk), call["function"]))
+                talk = []
+        elif role in ("tool", "function") and unanswered:
+            own = [pair for pair in unanswered if pair[0] == message.get("tool_call_id")]
+            unanswered.remove(pair := (own or unanswered)[0])
+            step = steps[pair[1]]
+            error = step.error or ("exception" if failed(said) else None)
+            steps[pair[1]] = replace(step, observation=said, error=error)
+        else:
+            raise ValueError(
+                "a result has no call" if role in ("tool", "function") else f"the role {role!r}"
+            )
+    if query is None:
+        raise ValueError("none is from the user")
+    return Trajectory(query, (), answer, tuple(steps), reply="\n".join(talk)), "\n\n".join(system)
+
+
+def _step(thought: str, function: Mapping[str, Any]) -> Step:
+    name, given = _text(function["name"]), function.get("arguments") or "{}"
+    raw = _text(given) if isinstance(given, str) else _text(json.dumps(given, ensure_ascii=False))
+    try:
+        parsed = json.loads(raw, parse_constant=str)
+        arguments = json.loads(_text(json.dumps(parsed, ensure_ascii=False, allow_nan=False)))
+    except (ValueError, RecursionError):
+        arguments = None
+    if isinstance(arguments, dict):
+        return Step(thought, name, arguments, "")
+    return Step(thought, name, {}, "", error="malformed", raw=raw)
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content):
+        if any(part["type"] in ("tool_use", "tool_result") for part in content):
+            raise ValueError("tool calls are written as parts of the content")
+        content = "\n".join(str(part.get("text") or f"[{part['type']}]") for part in content)
+    if not isinstance(content, str | None):
+        content = json.dumps(content, ensure_ascii=False)
+    return keys.scrub(content or "")

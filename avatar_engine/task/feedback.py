@@ -1,0 +1,77 @@
+"""Adding served queries to a task, as far as the feedback on them gives their answers."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from avatar_engine.core import text
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.record import ActorKind
+from avatar_engine.core.trajectory import Case, Trajectory
+from avatar_engine.task.splits import check, query_key
+from avatar_engine.task.task import Task
+
+_ONE_IN = 4  # goes to validation, so that the gate can see a gain on new kinds of query
+
+
+def with_feedback(
+    task: Task, heard: Sequence[Case], kind: ActorKind
+) -> tuple[Task, list[Case], dict[str, int]]:
+    """The task, the cases that training may see, and a count of the queries by their fate.
+
+    The task's own examples are never changed, and a query keeps its split from run to run.
+    """
+    if not heard:
+        return task, [], {}
+    own, latest = {_key(example) for example in task.examples}, dict[str, Case]()
+    for given, done in heard:
+        example, key = _answered(task, given, done), _key(given)
+        if _has_answer(example) or key not in latest or not _has_answer(latest[key][0]):
+            latest[key] = example, replace(done, query=example.prompt)
+    train, val, usable, fates = list(task.train), list(task.val), list[Case](), Counter[str]()
+    for key, (example, done) in latest.items():
+        held_out = int(digest([key]), 16) % _ONE_IN == 0
+        if key in own:
+            fate = "already in the task"
+        elif _fits(task, example):
+            fate = f"added to {'val' if held_out else 'train'}"
+            (val if held_out else train).append(example)
+            usable += [] if held_out else [(example, done)]
+        elif kind == "agent" and done.score is not None and not _has_answer(example):
+            fate = "shown to the comparator"
+            usable.append((example, done))
+        else:
+            fate = "left out for want of a usable answer"
+        fates[fate] += 1
+    return replace(task, train=train, val=val), usable, dict(sorted(fates.items()))
+
+
+def _answered(task: Task, example: Example, done: Trajectory) -> Example:
+    """A full score says that the served answer was right."""
+    if done.score != 1 or _has_answer(example):
+        return example
+    if task.on_answers:
+        return replace(example, answer=done.answer or None)
+    return replace(example, answer_ids=done.ids[:1])
+
+
+def _fits(task: Task, example: Example) -> bool:
+    """A metric that reads further columns cannot score a served query."""
+    if not _has_answer(example) or (callable(task.metric) and task.train[0].meta):
+        return False
+    try:
+        nodes = task.kb.nodes if task.kb else None
+        check({"val": [("", example)]}, nodes, task.metric, task.on_answers)
+    except InputError:
+        return False
+    return bool(example.answer or not task.on_answers)
+
+
+def _has_answer(example: Example) -> bool:
+    return bool(example.answer or example.answer_ids)
+
+
+def _key(example: Example) -> str:
+    return " ".join(text.words(example.text)) or query_key(example)

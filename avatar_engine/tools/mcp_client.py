@@ -1,0 +1,147 @@
+"""The tools of an MCP server, as a task's tools."""
+
+import asyncio
+import atexit
+import json
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from os import PathLike
+from typing import Any
+
+from avatar_engine.core.errors import AvatarError, InputError, missing_extra, suggest
+from avatar_engine.models import keys
+from avatar_engine.tools.tool import Result, described, settled
+
+_PATIENCE_SECONDS = 60
+
+
+def mcp_tools(
+    server: str | Sequence[str | PathLike[str]],
+    *,
+    only: Sequence[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    api_key_env: str | None = None,
+) -> list[Callable[..., Any]]:
+    """The tools of an MCP server: its URL, or the command that starts it, as a list.
+
+    Give them to a `Task`, or keep the list under any public name in tools.py. `only` picks some by
+    name. `env` is added to a command's environment, and `api_key_env` holds a URL's bearer token.
+    """
+    link = _Link(server, env, api_key_env)
+    try:
+        listed = {tool.name: tool for tool in settled(link.tools(), _PATIENCE_SECONDS)}
+    except Exception as error:  # noqa: BLE001 - each transport has errors of its own
+        raise InputError(f"cannot list the tools of {link.name}: {_cause(error)}.") from None
+    if unknown := [name for name in only or () if name not in listed]:
+        raise InputError(
+            f"{link.name} has no tool {unknown[0]!r}.{suggest(unknown[0], listed)} It has "
+            f"{', '.join(listed)}."
+        )
+    return [_function(link, listed[name]) for name in only or listed]
+
+
+class _Link:
+    """One connection, on the tools' shared event loop. If it breaks, the next call reopens it."""
+
+    def __init__(
+        self, server: str | Sequence[Any], env: Mapping[str, str] | None, key_env: str | None
+    ) -> None:
+        try:
+            import mcp
+        except ImportError as error:
+            raise missing_extra("mcp_tools", "mcp", error) from None
+        self._mcp, self._options = mcp, dict[str, Any]()
+        self._target: Any = server
+        if isinstance(server, str) and server.startswith(("http://", "https://")):
+            self.name = f"the MCP server at {server.partition('?')[0].rpartition('@')[2]}"
+            self._options = {"auth": _bearer(key_env)} if key_env else {}
+        elif isinstance(server, str) or not server:
+            raise InputError('give mcp_tools a URL, or a command such as ["python", "server.py"].')
+        else:
+            command, *arguments = map(str, server)
+            self.name = f"the MCP server {command}"
+            parameters = mcp.StdioServerParameters(
+                command=command, args=arguments, env=dict(env or {})
+            )
+            self._target = parameters
+        self._holder: asyncio.Task[None] | None = None
+        self._opened: asyncio.Future[Any]
+        atexit.register(self._close_at_exit)
+
+    async def tools(self) -> list[Any]:
+        client, found, cursor = await self._client(), [], None
+        while True:
+            page = await client.list_tools(cursor=cursor)
+            found += page.tools
+            if not (cursor := page.next_cursor):
+                return found
+
+    async def call(self, name: str, arguments: Mapping[str, Any]) -> Result:
+        holder = None
+        try:
+            client, holder = await self._client(), self._holder
+            result = await client.call_tool(name, dict(arguments))
+        except Exception as error:  # noqa: BLE001 - each transport has errors of its own
+            if holder and "closed" in f"{type(error).__name__} {error}".lower():
+                holder.cancel()
+                await asyncio.wait([holder])
+            raise AvatarError(f"{self.name} failed: {_cause(error)}") from None
+        text = "\n".join(map(_text, result.content))
+        if not text and result.structured_content is not None:
+            text = json.dumps(result.structured_content, ensure_ascii=False)
+        return Result(keys.scrub(text) or "(empty)", "exception" if result.is_error else None)
+
+    async def _client(self) -> Any:
+        if self._holder is None or self._holder.done():
+            self._opened = asyncio.get_running_loop().create_future()
+            self._holder = asyncio.create_task(self._hold(self._opened))
+        return await asyncio.shield(self._opened)
+
+    async def _hold(self, opened: asyncio.Future[Any]) -> None:
+        """A client must be closed by the task that opened it."""
+        target = self._target
+        if not isinstance(target, str):  # a notebook's standard error is no file
+            target = self._mcp.stdio_client(target, errlog=sys.__stderr__ or sys.stderr)
+        try:
+            async with self._mcp.Client(target, **self._options) as client:
+                opened.set_result(client)
+                await asyncio.Event().wait()
+        except Exception as error:  # noqa: BLE001 - whoever waits for the client gets it
+            if not opened.done():
+                opened.set_exception(error)
+
+    def _close_at_exit(self) -> None:
+        async def close(holder: asyncio.Task[None]) -> None:
+            holder.cancel()
+            await asyncio.wait([holder])
+
+        with suppress(TimeoutError):
+            if self._holder:
+                settled(close(self._holder), 5)
+
+
+def _function(link: _Link, tool: Any) -> Callable[..., Any]:
+    async def call(**arguments: Any) -> Result:
+        return await link.call(tool.name, arguments)
+
+    return described(call, tool.name, tool.description, tool.input_schema)
+
+
+def _bearer(variable: str) -> Any:
+    from mcp.client.oauth import BearerAuth
+
+    if not (key := keys.read(variable)):
+        raise InputError(f"{variable} is not set. Put the MCP server's key in it.")
+    return BearerAuth(key)
+
+
+def _text(part: Any) -> str:
+    text = getattr(getattr(part, "resource", part), "text", None)
+    return f"[{part.type}]" if text is None else str(text)
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return keys.scrub(str(error)).rstrip(".") or type(error).__name__
