@@ -1,9 +1,9 @@
 """SMART on sums and products, some of which a small model can do in its head.
 
-python benchmarks/smart.py FOLDER [--seconds 100]
+python benchmarks/smart.py FOLDER [--seconds 400]
 
 The questions are generated, each with a chain that calls Python. The same student is trained on
-them three ways for the same time: to always call, never to call, and by SMART. The confidence at
+them three ways, for one pass: to always call, never to call, and by SMART. The confidence at
 which it does without the tool is chosen on validation queries.
 """
 
@@ -67,9 +67,10 @@ def calibration(done, unaided):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--student", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--seconds", type=float, default=100, help="of fine-tuning, for each")
+    parser.add_argument("--student", default="hf:HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--seconds", type=float, default=400, help="the most for each pass")
     parser.add_argument("--split", default="test")
+    parser.add_argument("--train", nargs="+", metavar="ARM", help="only train these")
     given = parser.parse_args()
     if not (given.folder / "task").exists():
         write_task(given.folder / "task")
@@ -82,16 +83,19 @@ if __name__ == "__main__":
     }
     runs = {name: given.folder / name for name in arms}
     for name, (own, settings) in arms.items():
-        if not runs[name].exists():
-            settings |= {"distill": {"seconds": given.seconds}, "rl": {"rounds": 0}, "epochs": 0}
+        if not runs[name].exists() and name in (given.train or arms):
+            settings |= {"distill": {"passes": 1, "seconds": given.seconds}}
+            settings |= {"rl": {"rounds": 0}, "epochs": 0}
             settings |= {"roles": {"student": {"max_output_tokens": 32}}, "max_steps": 2}
             store = given.folder / f"{name}.duckdb"
             ae.evolve(own, student=given.student, out=runs[name], store=store, **settings)
+    if given.train:
+        raise SystemExit
 
     unaided = answered(task, runs["smart"], task.val, smart={"sure": 0})
     wrong = np.array([t.confidence for t in unaided if not t.score])
     sure = next(
-        (x for x in (0.5, 0.6, 0.7, 0.8, 0.9) if sum(wrong >= x) <= 0.01 * len(unaided)), 0.95
+        (x for x in np.arange(50, 95, 5) / 100 if sum(wrong >= x) <= 0.01 * len(unaided)), 0.95
     )
     examples = task.split(given.split)
     done = {name: answered(task, run, examples, smart={"sure": sure}) for name, run in runs.items()}

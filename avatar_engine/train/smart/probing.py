@@ -19,6 +19,8 @@ from avatar_engine.train.smart import writing
 from avatar_engine.train.workshop import Workshop
 
 _AT_ONCE = 64
+_OPENINGS = (("Answer:",), ())
+"""How a probe's reply may open. Left to talk, a small model can lose an answer that it knows."""
 
 
 class Chains:
@@ -30,6 +32,8 @@ class Chains:
         self._plain = first_policy(shop.task, "plain")
         self._labelled = bool(answers.labels(shop.task.train))
         self.probed = self.known = 0
+        can_open = shop.roster.endpoints["actor"].kind == "hf"
+        self._openings: Sequence[tuple[str, ...]] = _OPENINGS if can_open else _OPENINGS[1:]
 
     def build(self, seconds: float) -> None:
         """A batch at a time, until the time or the budget is spent."""
@@ -48,12 +52,9 @@ class Chains:
 
     def _batch(self, examples: Sequence[Example], pool: Pool) -> None:
         shop, drafts = self._shop, list[tuple[Example, Script, Stored | None]]()
-        episodes = self._unaided.episodes(self._plain, examples)
-        keep = partial(shop.journal.made, self._policy, how="probe", parent=None)
         unknown = []
-        for example, done in zip(
-            examples, shop.finished(episodes, examples, None, keep), strict=True
-        ):
+        for example, done in zip(examples, self._probe(examples), strict=True):
+            shop.journal.made(self._policy, example, done, "probe", None)
             self.probed += done.score is not None
             if self._knows(example, done):
                 self.known += 1
@@ -69,6 +70,18 @@ class Chains:
             shop.agent.enact(episode, script)
         for (example, _, row), done in zip(drafts, shop.finished(episodes, chosen), strict=True):
             shop.journal.made(self._policy, example, done, "chain", row.id if row else None)
+
+    def _probe(self, examples: Sequence[Example]) -> list[Trajectory]:
+        """The first batch is tried with each opening, and the one that knows more is kept."""
+        tried = {}
+        for openers in self._openings:
+            episodes = self._unaided.episodes(self._plain, examples)
+            for episode in episodes:
+                episode.openers = openers
+            tried[openers] = self._shop.finished(episodes, examples)
+        best = max(tried, key=lambda openers: sum(map(self._knows, examples, tried[openers])))
+        self._openings = (best,)
+        return tried[best]
 
     def _step_by_step(self, rows: Sequence[Stored]) -> list[Script]:
         """The student is asked each step's question. It missed the whole, so one call stays."""
