@@ -41,7 +41,7 @@ class _Reply:
 
     def choose(self, logits: Any) -> None:
         scores, logprob = logits[self.allowed] if self.allowed else logits, 0.0
-        if self.job.openers and self.confidence is None:
+        if self.job.openers and self.allowed and self.confidence is None:
             scores = self._weighed(scores)
         if temperature := self.job.request.temperature:
             logprobs = (scores.float() / temperature).log_softmax(-1)
