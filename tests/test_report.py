@@ -47,7 +47,7 @@ def test_every_run_ends_with_a_report_to_browse(learned, opened, width):
         assert page.inner_text("#headline") == f"{before:.1f} → {after:.1f}"
         text = page.text_content("body")
         assert all(
-            rule.text in text and str(rule.evidence or "") in text
+            rule.text.replace("`", "") in text and str(rule.evidence or "") in text
             for rule in learned.policy.playbook
         )
         accepted = [c for c in learned.record.comparisons if c.verdict.accepted]

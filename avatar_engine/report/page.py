@@ -98,12 +98,16 @@ def _browser(store: Store, record: RunRecord) -> dict[str, Any] | None:
     cases, found, first = browsing.sample(store, record, _CASES, 4 * _CHARACTERS)
     names = {first: record.baseline, record.policy_id: "the final policy" * bool(first)}
     sizes = {(case["split"], case["outcome"]): case.pop("alike") for case in cases}
-    shown = {number: _trajectory(each, names) for number, each in found.items()}
+    ranked = (done for _, (_, done) in found.values() if done.ids and not record.task.on_answers)
+    nodes = {done.ids[0]: done.answer for done in ranked}  # the store has no other names
+    shown = {number: _trajectory(each, names, nodes) for number, each in found.items()}
     counts = [[*key, size] for key, size in sizes.items()]
     return {"cases": cases, "trajectories": shown, "counts": counts} if cases else None
 
 
-def _trajectory(found: Whole, names: Mapping[str | None, str | None]) -> dict[str, Any]:
+def _trajectory(
+    found: Whole, names: Mapping[str | None, str | None], nodes: Mapping[str, str]
+) -> dict[str, Any]:
     row, (example, done) = found
     steps = [
         {
@@ -118,7 +122,7 @@ def _trajectory(found: Whole, names: Mapping[str | None, str | None]) -> dict[st
         for step in done.steps[:_STEPS]
     ]
     ranked = f" (ranked {row['rank']:,})" if row["rank"] else ""
-    right = example.answer or ", ".join(example.answer_ids[:5]) + ranked
+    right = example.answer or ", ".join(nodes.get(n, n) for n in example.answer_ids[:5]) + ranked
     named = names.get(row["policy_id"], f"a policy of epoch {row['epoch']}")
     return {
         "id": row["trajectory_id"],

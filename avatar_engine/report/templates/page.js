@@ -68,7 +68,8 @@ function list() {
   const found = sampled.filter((each) => words.every((word) => each.text.includes(word)));
   const total = counts.filter((row) => fits(...row)).reduce((sum, row) => sum + row[2], 0);
   const among = sampled.length < total ? `a sample of ${sampled.length} from ` : "";
-  byId("count").textContent = `${found.length} of ${among}${total.toLocaleString("en")} queries`;
+  const matching = among && found.length === sampled.length ? "" : `${found.length} of `;
+  byId("count").textContent = `${matching}${among}${total.toLocaleString("en")} queries`;
   const buttons = found.map((each) => {
     const button = make("button", "", make("span", each.outcome, each.outcome),
       make("span", "quiet", each.split), make("span", "query", each.query));
