@@ -87,7 +87,8 @@ def test_conversations_are_stored_with_their_calls_talk_and_rewards():
 
 
 def test_react_logs_are_stored():
-    Path("log.txt").write_bytes(REACT.replace("\n", "\r\n").encode("utf-8-sig"))
+    saved = REACT.replace("\n", "\x1b[0m\r\n\x1b[32;1m").replace("Action 2", "Action\xa02")
+    Path("log.txt").write_bytes(saved.encode("utf-8-sig"))
     ae.import_logs("log.txt")
     assert sql("SELECT query, answer, expected, score FROM trajectories") == [
         ("Who built it?", "Ada", None, 1),

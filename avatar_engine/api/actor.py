@@ -171,7 +171,7 @@ class Loaded:
         policy = policy if program is None else _with_program(policy, program)
         saved = reused(record) | learned(policy)
         if folder.is_bundle and folder.merged.is_dir():
-            saved["model"] = f"hf:{folder.merged}"
+            saved["model"] = f"{saved['model'].partition(':')[0]}:{folder.merged}"
         chosen = layered(config, settings, saved)
         roster = roster_for(chosen.deployed(), Budget(chosen.limits), saved_url=record.base_url)
         roster.adapters = folder.adapters

@@ -49,9 +49,11 @@ def export(
         with closing(loaded.roster):
             loaded.warm(acts := loaded.acts([own.get(n, n) for n in names], loaded.roster))
         bundle.copy(dict(_parts(loaded, indexes)), draft.path)
-        if merge and policy.adapter:
+        if source.is_bundle and source.merged.is_dir():
+            bundle.copy({"merged": source.merged}, draft.path)
+        elif merge and policy.adapter:
             _merge(policy.adapter.base, source.adapters / policy.adapter.id, draft.merged)
-        needs += _models(loaded, merge)
+        needs += _models(loaded, draft.merged.is_dir())
         bundle.finish(draft, record, policy, getattr(acts, "tools", {}).values(), needs)
     return target
 
@@ -79,6 +81,7 @@ def _tool_files(
 def _saved_tools(path: Path) -> list[Callable[..., Any]]:
     """Running the copy shows whether it has all that it needs."""
     writes, sys.dont_write_bytecode, before = sys.dont_write_bytecode, True, list(sys.path)
+    home = path.parent.resolve()
     try:
         return read_tools(path)[0] if path.is_file() else []
     except InputError as error:
@@ -88,16 +91,16 @@ def _saved_tools(path: Path) -> list[Callable[..., Any]]:
         ) from None
     finally:
         sys.dont_write_bytecode, sys.path[:] = writes, before
+        for name, module in list(sys.modules.items()):  # the draft is about to be moved
+            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(home)):
+                del sys.modules[name]
 
 
 def _parts(loaded: Loaded, indexes: set[Path]) -> Iterator[tuple[str, Path]]:
     """Each place in the bundle, and what is copied there."""
     adapter, kb = loaded.policy.adapter, loaded.kb
-    for name in (
-        "seen.json",
-        *["knowledge"] * bool(kb),
-        *([f"adapters/{adapter.id}"] if adapter else []),
-    ):
+    names = ["seen.json", *["knowledge"] * bool(kb)]
+    for name in names + ([f"adapters/{adapter.id}"] if adapter else []):
         yield name, loaded.folder.path / name
     for entry in indexes:
         yield f"indexes/{entry.parent.name}/{entry.name}", entry

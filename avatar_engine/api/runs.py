@@ -98,10 +98,8 @@ def optimize(
     """
     if settings.get("student"):
         raise InputError("optimize trains no student. Use evolve.")
-    started, origin = (
-        time.monotonic(),
-        Origin.of(from_run, wants_feedback=True) if from_run else None,
-    )
+    started = time.monotonic()
+    origin = Origin.of(from_run, wants_feedback=True) if from_run else None
     chosen = layered(config, settings, origin and origin.settings(False)).without_student()
 
     def prepared() -> tuple[Task, Settings]:
@@ -133,9 +131,8 @@ def start(
         own = students.own_reward(chosen, job, reward)
         budget, url = Budget(chosen.limits, started), origin.record.base_url if origin else None
         with closing(roster_for(chosen, budget, task.metric == "judge", url)) as roster:
-            assembly = Assembly(
-                task, chosen, kind, roster, first, foreign(roster) if foreign else None
-            )
+            actor = foreign(roster) if foreign else None
+            assembly = Assembly(task, chosen, kind, roster, first, actor)
             students.check(chosen, roster)
             prepare(store)  # a store that cannot be used should stop the run before it exists
             with RunFolder.create(out, task.name) as folder:

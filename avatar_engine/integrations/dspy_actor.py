@@ -12,7 +12,7 @@ from avatar_engine.core import tokens, workers
 from avatar_engine.core.data import jsonable
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import RANKED, Status, Step, Trajectory
+from avatar_engine.core.trajectory import RANKED, Fault, Status, Step, Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ModelError
@@ -49,10 +49,8 @@ class DspyActor:
     ) -> None:
         self._dspy = dspy = import_dspy("DspyOptimizer")
         self._program, self._given, self._predictions = program, given, predictions
-        self._roster, self._context = (
-            roster,
-            dict(dspy.settings.config),
-        )  # threads do not inherit it
+        self._roster = roster
+        self._context = dict(dspy.settings.config)  # threads do not inherit it
         found = (
             tool
             for _, module in program.named_sub_modules()
@@ -161,7 +159,7 @@ def _tracer_class() -> Any:
             if step := self._open.pop(call_id, None):
                 said = f"Error: {type(exception).__name__}: {exception}" if exception else outputs
                 seen = tokens.shorten(written({"": said}), _KEPT_CHARACTERS)
-                error = "exception" if exception else None
-                self.steps.append(replace(step, observation=seen, error=error))  # type: ignore[arg-type]
+                error: Fault | None = "exception" if exception else None
+                self.steps.append(replace(step, observation=seen, error=error))
 
     return Tracer

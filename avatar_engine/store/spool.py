@@ -59,6 +59,7 @@ class Spool:
         self._claim.acquire()
         (self._folder / "run.json").write_text(record.model_dump_json(), encoding="utf-8")
         self._file: BinaryIO | None = None
+        self._failing = False
         self._files, self._lock, self._closed = 0, threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_moving, daemon=True)
         self._thread.start()
@@ -85,16 +86,15 @@ class Spool:
         self._claim.release()
 
     def _keep_moving(self) -> None:
-        failing = False
         while not self._closed.wait(_EVERY_SECONDS):
             try:
                 if self.waiting:
                     self._move()
-                failing = False
+                self._failing = False
             except (AvatarError, OSError) as error:
-                if not failing:
+                if not self._failing:
                     log.warning("Rows wait in %s for the store: %s", self._folder, error)
-                failing = True
+                self._failing = True
 
     def _move(self, **changes: object) -> None:
         with self._lock:
@@ -103,7 +103,8 @@ class Spool:
         if file:
             file.close()
         spent = {role: used._asdict() for role, used in self.budget.spent.items()}
-        _store(self.store, self.record.model_copy(update={"spent": spent, **changes}), paths)
+        record = self.record.model_copy(update={"spent": spent, **changes})
+        _store(self.store, record, paths, again=self._failing)
         with self._lock:
             self.waiting -= count
 
@@ -124,7 +125,7 @@ def recover(store: Path) -> None:
 
 
 def _store(store: Path, record: RunRecord, paths: Sequence[Path], again: bool = False) -> None:
-    """A file goes in whole or not at all. `again`: it may have gone in just before a kill."""
+    """A file goes in whole or not at all. `again`: it may have gone in just before a fault."""
     if not paths:
         Recorder(store, record.id).commit(record, wait=False)
     for path in paths:

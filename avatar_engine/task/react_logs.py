@@ -22,6 +22,7 @@ _MARK = re.compile(
     r"(?: \d+)?:|-+ BEGIN (CORRECT|INCORRECT|HALTED) AGENTS -+|#{10,}|BEGIN TRIAL|Trial summary:)",
     re.M | re.I,
 )
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CALL = re.compile(r"([\w-]+)\[(.*)\]", re.S)
 _VERDICT = re.compile(r"Answer is (IN)?CORRECT", re.I)
 _REFLECTIONS = "You have attempted to answer"  # Reflexion adds its notes to the question
@@ -31,6 +32,7 @@ Part = tuple[str, str]
 
 def read(path: Path, content: str) -> Iterator[Logged]:
     """The score is that of the section, of the last observation, or of the correct answer."""
+    content = _COLOUR.sub("", content).replace("\xa0", " ")
     marks, section, runs = list(_MARK.finditer(content)), "", list[tuple[str, list[Part]]]()
     for mark, end in zip(marks, [*(m.start() for m in marks[1:]), None], strict=False):
         kind, section = (mark[1] or "").lower(), (mark[2] or section).lower()
@@ -38,7 +40,7 @@ def read(path: Path, content: str) -> Iterator[Logged]:
             runs.append((section, []))
         if kind and runs:
             runs[-1][1].append((kind, keys.scrub(content[mark.end() : end].strip())))
-    if not runs:
+    if content.strip() and not runs:
         raise InputError(
             f"{path}: this is neither JSON nor a ReAct log, as no line starts with 'Question:'."
         )
