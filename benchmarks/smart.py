@@ -17,6 +17,7 @@ import numpy as np
 
 import avatar_engine as ae
 from avatar_engine.core.stats import paired
+from avatar_engine.runs.folder import RunFolder
 
 WORDINGS = ["What is {}?", "Calculate {}.", "{} = ?", "How much is {}?"]
 SIZES = {"train": 500, "val": 100, "test": 200}
@@ -46,7 +47,10 @@ def write_task(folder):
 
 
 def answered(task, run, examples, **settings):
-    done = ae.load_actor(run, **settings).ask_many(examples)
+    """With the trained adapter, whatever the gate said of it on a handful of queries."""
+    actor = ae.load_actor(run, **settings)
+    actor.policy = actor.policy.but(adapter=RunFolder(run).record().stages[-1].adapter)
+    done = actor.ask_many(examples)
     return [task.judge(*case) for case in zip(examples, done, strict=True)]
 
 

@@ -24,11 +24,14 @@ Observation 2: Answer is CORRECT
 
 Question: How tall is it?
 Thought: Measure.
-Action: measure
+Action: tape measure
 Action Input: {"what": "mill"}
 Observation: Error: no ruler
 Final Answer: 3 m
+
+> Finished chain.
 Correct answer: 4 m
+==========
 """
 
 
@@ -96,7 +99,7 @@ def test_react_logs_are_stored():
     ]
     assert sql("SELECT tool, arguments, observation, error FROM steps") == [
         ("Search", '{"input": "the mill"}', "A mill.\nIt was built by Ada.", None),
-        ("measure", '{"what": "mill"}', "Error: no ruler", "exception"),
+        ("tape measure", '{"what": "mill"}', "Error: no ruler", "exception"),
     ]
 
 

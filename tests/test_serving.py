@@ -1,7 +1,9 @@
 import asyncio
 import os
 import shutil
+import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -12,10 +14,11 @@ import duckdb
 import mcp
 import openai
 import pytest
-from conftest import avatar, avatar_json, learner, numbered_folder, quick, sql, with_model
+from conftest import AVATAR, avatar, avatar_json, learner, numbered_folder, quick, sql, with_model
 from scripted import advice, error
 
 import avatar_engine as ae
+from avatar_engine.task.feedback import with_feedback
 
 QUERY = "Who is the writer of Low Tide?"
 OTHER = [os.environ.get("AVATAR_SERVING_PYTHON", sys.executable), "-I", "-m", "avatar_engine"]
@@ -261,3 +264,48 @@ def test_a_run_to_start_from_must_fit(learned, serve):
     with pytest.raises(ae.InputError, match="policy of a program"):
         with_model("starter", server, from_run=learned, actor="agent")
     assert "no feedback" in avatar("optimize", "starter", "--from", learned.path).stderr
+
+
+def test_which_feedback_becomes_an_example():
+    def examples(*queries):
+        return [ae.Example(q, q, answer="a", inputs={"note": "n"}) for q in queries]
+
+    def heard(query, said, score, right=None):
+        return ae.Example(f"{query} {score}", query, answer=right), ae.Trajectory(
+            query, (), said, score=score
+        )
+
+    task = ae.Task(train=examples("Known?"), val=examples("Checked?"), test=examples("Held out?"))
+    cases = [
+        heard("held OUT", "a", 1),  # without its input
+        *(heard(f"What is 2{sign}3?", "0", 0, right) for sign, right in (("+", "5"), ("*", "6"))),
+        heard("What is 2+3?", "4", 0),
+        heard("Praised, then blamed", "42", 1),
+        heard("Praised, then blamed", "42", 0),
+        heard("Given, then blamed", "42", 0, "42"),
+    ]
+    larger, _, fates = with_feedback(task, cases, "agent")
+    added = {(e.query, e.answer) for e in larger.examples if e not in task.examples}
+    assert added == {("What is 2+3?", "5"), ("What is 2*3?", "6")}
+    assert (fates["already in the task"], fates["shown to the comparator"]) == (1, 2)
+
+
+def test_going_on_takes_the_tasks_new_instructions_and_notices_another_task(serve, caplog):
+    run = with_model(folder := numbered_folder(4, 4), server := serve(learner), epochs=0)
+    (folder / "task.toml").write_text('instructions = "Be exact."')
+    ae.optimize(folder, from_run=run, epochs=0)
+    assert server.requests[-1].system.startswith("Be exact.")
+    rows = [ae.Example(n, f"Another {n}", answer="a") for n in "12"]
+    ae.optimize(ae.Task(train=rows), from_run=run, epochs=0)
+    assert "another task (items)" in caplog.text
+
+
+def test_ctrl_c_ends_a_server_on_standard_input(learned):
+    command = [*AVATAR, "serve", learned.path, "--mcp"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
+        server.stdin.flush()
+        assert server.stdout.readline()
+        server.send_signal(signal.SIGINT)
+        assert server.wait(30) == 130
+    assert sql("SELECT status FROM runs") == [("finished",)]

@@ -186,7 +186,10 @@ class Assembly:
         self._words = Policy()
         if self.kind != "program" and not self.foreign:
             self._words = prompt.first_policy(task, self.kind, settings.constrained)
-        self.first = supervised(self.inherited or self._words, settings)
+        start = self.inherited or self._words
+        if not start.adapter:  # an adapter was trained on its own
+            start = start.but(instructions=self._words.instructions)
+        self.first = supervised(start, settings)
         if self.kb and self.kind != "agent":
             program = self.inherited or baselines(self.kb)["bm25"]
             self.first = program.but(instructions=self._words.instructions)

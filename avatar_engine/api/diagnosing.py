@@ -51,7 +51,7 @@ def diagnose(
         key = repr((tasks[number], done.query, done.steps, done.reply, done.ids, done.score))
         distinct[key] = diagnosis.Row(number, tasks[number], case)
     rows = list(distinct.values())
-    _check(rows, ids)
+    _check(rows, ", ".join(ids) + (f" where {where}" if where else ""))
     with closing(roster_for(chosen, Budget(chosen.limits))) as roster:
         if "comparator" in roster and roster.endpoints["comparator"].model == MANUAL:
             raise InputError("diagnose takes a model as its comparator, or none; not manual.")
@@ -70,11 +70,11 @@ def _run_ids(store: Store, runs: Sequence[str | PathLike[str]]) -> list[str]:
     return list(dict.fromkeys(ids))
 
 
-def _check(rows: Sequence[diagnosis.Row], ids: Sequence[str]) -> None:
+def _check(rows: Sequence[diagnosis.Row], source: str) -> None:
     if (tasks := len({row.task for row in rows})) < _LEAST_TASKS:
         raise InputError(
             f"a diagnosis needs scored trajectories of at least {_LEAST_TASKS} tasks, and there "
-            f"are {tasks} in {', '.join(ids)}. Give each conversation a reward, or send feedback."
+            f"are {tasks} in {source}. Test queries and those with no reward do not count."
         )
     if len(scores := {row.case[1].score for row in rows}) == 1:
         raise InputError(f"every score is {scores.pop():g}, so there is nothing to contrast.")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -65,7 +66,7 @@ def _read(file: Path, rewards: tuple[float, float]) -> list[Logged]:
         content = read_text(file)
     except OSError as error:
         raise InputError(f"{file}: {error.strerror or error}.") from None
-    if file.suffix.lower() in _SUFFIXES[:2] or content.lstrip().startswith("{"):
+    if file.suffix.lower() in _SUFFIXES[:2] or re.match(r"\s*(\[\s*)?\{", content):
         return list(conversations.read(file, content, rewards))
     return list(react_logs.read(file, content))
 

@@ -53,8 +53,13 @@ class Origin(NamedTuple):
             )
         return self.policy
 
-    def feedback(self, store: Path) -> list[Case]:
+    def feedback(self, store: Path, task: Task) -> list[Case]:
         """What the earlier run had heard, and then what the store holds."""
+        earlier = self.record.task.name
+        if task.name != earlier and not self.folder.count_seen(map(query_key, task.train)):
+            said = "%s was optimized on another task (%s), so its feedback is not used."
+            log.warning(said, self.folder.path, earlier)
+            return []
         stored = served.with_feedback(open_store(store), self.record) if store.is_file() else []
         if self.wants_feedback and not stored:
             log.warning("%s has no feedback on this run. Did it serve with another --store?", store)

@@ -126,7 +126,7 @@ def start(
     with watcher.bars():
         task, chosen, kind = decided(*prepared(), foreign is not None)
         first = origin.first(task, kind, job) if origin else None
-        heard = origin.feedback(store) if origin else []
+        heard = origin.feedback(store, task) if origin else []
         task, usable, counts = with_feedback(task, heard, kind)
         own = students.own_reward(chosen, job, reward)
         budget, url = Budget(chosen.limits, started), origin.record.base_url if origin else None

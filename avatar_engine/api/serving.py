@@ -63,7 +63,7 @@ def serve(
         spool = Spool(place, _record(loaded, place), loaded.policy, loaded.roster.budget)
         service = Service(actor, stack.enter_context(closing(spool)), max_queue)
         if listener is None:
-            return mcp_server.server(service).run()
+            return mcp_server.over_stdio(service)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         said = f"Serving {spool.record.task.name} at {url}/v1{f' and {url}/mcp' * mcp}"
         said += f"\nThe routes are at {url}/docs. Requests go to {place} as {spool.record.id}."

@@ -148,6 +148,8 @@ def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, jso
         return output.show_json({"folder": str(path), "bytes": size, "needs": needs})
     parts = ", ".join(part.name + "/" * part.is_dir() for part in sorted(path.iterdir()))
     lines = [f"Wrote {filesize.decimal(size)} to {path}: {parts}"]
+    if tools := sorted(file.name for file in path.glob("tools/*")):
+        lines.append(f"In tools/: {', '.join(tools)}")
     lines += [f"It also needs {need}." for need in needs]
     output.show(map(plain, [*lines, f"  avatar serve {shlex.quote(str(path))}"]))
 

@@ -1,14 +1,21 @@
 """What the commands that read and fill the store call and print."""
 
 import shlex
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import avatar_engine as api
 from avatar_engine.cli import output
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.record import WATCHING
 from avatar_engine.report import views
 from avatar_engine.report.terminal import plain
+
+_TRAFFIC = """
+SELECT status, count(*) AS trajectories, count(score) AS scored, avg(score) AS score
+FROM trajectories WHERE run_id = ? GROUP BY status ORDER BY trajectories DESC
+"""
 
 
 def query(
@@ -39,6 +46,8 @@ def show(what: str | None, store: Path | None, json: bool) -> None:
         view = views.run(value, folder.policy())
     elif value := (opened := api.open_store(store)).run(what):
         view = views.run(value, opened.policy(value.policy_id))
+        if value.job in WATCHING:
+            view = chain(view, views.rows(opened.query(_TRAFFIC, [value.id])))
     elif value := opened.policy(what):
         view = views.playbook(value)
     elif what.isdecimal() and len(what) < 19 and (value := opened.trajectory(int(what))):

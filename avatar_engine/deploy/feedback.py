@@ -30,6 +30,8 @@ class Scorer:
             score = self._on_ranks(places)
         elif score is None and expected:
             score = self._on_words(Example("", "", answer=expected), done.answer)
+        elif score is None:
+            raise RefusalError(400, "invalid_request", "this actor answers in words. Give answer.")
         return Feedback(
             run_id=run_id,
             example_id=verdict.id,

@@ -58,7 +58,7 @@ class Verdict(BaseModel, extra="forbid", coerce_numbers_to_str=True, allow_inf_n
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
-        if (self.score, self.answer, self.answer_ids) == (None, None, None):
+        if self.score is None and not ((self.answer or "").strip() or self.answer_ids):
             raise ValueError("give a score from 0 to 1, the right answer, or the right answer_ids")
         return self
 

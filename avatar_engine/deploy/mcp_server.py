@@ -10,6 +10,7 @@ from mcp.server.transport_security import TransportSecuritySettings
 from pydantic import ValidationError
 from starlette.applications import Starlette
 
+from avatar_engine.core import workers
 from avatar_engine.core.errors import invalid
 from avatar_engine.deploy.forms import Answer, Question, Receipt, RefusalError, Verdict
 from avatar_engine.deploy.service import Service
@@ -51,6 +52,11 @@ def server(service: Service) -> MCPServer:
             return await service.feedback(given)
 
     return made
+
+
+def over_stdio(service: Service) -> None:
+    """Until the input ends. Reading it cannot be interrupted, so that is left to another thread."""
+    workers.started(server(service).run).result()
 
 
 def over_http(service: Service, max_bytes: int) -> Starlette:

@@ -73,6 +73,8 @@ class Service:
     async def ask(self, question: Question) -> Answer:
         inputs = {keys.scrub(name): keys.scrub(text) for name, text in question.inputs.items()}
         try:
+            if inputs and not self.record.task.inputs:
+                raise InputError("this actor takes no inputs besides the query.")
             example = self._actor.check(Example("", keys.scrub(question.query), inputs=inputs))
             self.queue.put_nowait(job := _Job(example, question, datetime.now(UTC)))
         except InputError as error:

@@ -18,7 +18,7 @@ from avatar_engine.task.table import as_text, column_key, json_records
 _MESSAGES = ("messages", "traj", "trajectory", "conversation")
 _REWARDS = ("reward", "score", "success", "correct")
 _TASKS = ("task_id", "example_id", "query_id")
-_FAILED = re.compile(r'\s*(error\b|traceback \(|\{\s*"error":\s*["{t])', re.I)
+_FAILED = re.compile(r'\s*(error\b|\w+(error|exception):|traceback \(|\{\s*"error":\s*["{t])', re.I)
 
 
 class Logged(NamedTuple):
@@ -51,7 +51,7 @@ def read(path: Path, content: str, rewards: tuple[float, float]) -> Iterator[Log
                 f"{where}: these are not messages in OpenAI's form ({cause}). Each needs a role "
                 "and content, and each tool call a function with a name."
             ) from None
-        task = as_text(_first(row, _TASKS)) or digest([done.query])[:12]
+        task = _text(as_text(_first(row, _TASKS))) or digest([done.query])[:12]
         expected = _text(as_text(row.get("expected"))) or None
         score = _score(where, _first(row, _REWARDS), rewards)
         done = replace(done, score=score, feedback=_text(as_text(row.get("feedback"))) or None)

@@ -1,7 +1,7 @@
 """Adding served queries to a task, as far as the feedback on them gives their answers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from avatar_engine.core import text
@@ -13,6 +13,7 @@ from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.task.splits import check, query_key
 from avatar_engine.task.task import Task
 
+_WRONG = 0.5
 _ONE_IN = 4  # goes to validation, so that the gate can see a gain on new kinds of query
 
 
@@ -25,15 +26,11 @@ def with_feedback(
     """
     if not heard:
         return task, [], {}
-    own, latest = {_key(example) for example in task.examples}, dict[str, Case]()
-    for given, done in heard:
-        example, key = _answered(task, given, done), _key(given)
-        if _has_answer(example) or key not in latest or not _has_answer(latest[key][0]):
-            latest[key] = example, replace(done, query=example.prompt)
+    in_task = _in_task(task)
     train, val, usable, fates = list(task.train), list(task.val), list[Case](), Counter[str]()
-    for key, (example, done) in latest.items():
-        held_out = int(digest([key]), 16) % _ONE_IN == 0
-        if key in own:
+    for example, done in _latest(task, heard):
+        held_out = int(digest([_words(example.text)]), 16) % _ONE_IN == 0
+        if in_task(example):
             fate = "already in the task"
         elif _fits(task, example):
             fate = f"added to {'val' if held_out else 'train'}"
@@ -48,13 +45,39 @@ def with_feedback(
     return replace(task, train=train, val=val), usable, dict(sorted(fates.items()))
 
 
+def _in_task(task: Task) -> Callable[[Example], bool]:
+    """A held-out query is known by its words alone, with any inputs, unless training shares it."""
+    train, held_out = set(map(query_key, task.train)), [*task.val, *task.test]
+    bare = {_words(e.query) for e in held_out} - {_words(e.query) for e in task.train} - {""}
+    whole = {_words(e.text) for e in held_out}
+    return lambda e: query_key(e) in train or _words(e.text) in whole or _words(e.query) in bare
+
+
+def _latest(task: Task, heard: Sequence[Case]) -> Iterable[Case]:
+    """For each query, the last right answer, unless that was then served and found wrong."""
+    latest: dict[str, Case] = {}
+    for given, done in heard:
+        example, earlier = _answered(task, given, done), latest.get(key := query_key(given))
+        stands = earlier and _has_answer(earlier[0]) and not _refuted(earlier[0], done)
+        if _has_answer(example) or not stands:
+            latest[key] = example, replace(done, query=example.prompt)
+    return latest.values()
+
+
 def _answered(task: Task, example: Example, done: Trajectory) -> Example:
     """A full score says that the served answer was right."""
+    if _refuted(example, done):
+        return replace(example, answer=None, answer_ids=())
     if done.score != 1 or _has_answer(example):
         return example
     if task.on_answers:
         return replace(example, answer=done.answer or None)
     return replace(example, answer_ids=done.ids[:1])
+
+
+def _refuted(example: Example, done: Trajectory) -> bool:
+    same = example.answer == done.answer if example.answer else example.answer_ids == done.ids[:1]
+    return same and done.score is not None and done.score < _WRONG
 
 
 def _fits(task: Task, example: Example) -> bool:
@@ -73,5 +96,5 @@ def _has_answer(example: Example) -> bool:
     return bool(example.answer or example.answer_ids)
 
 
-def _key(example: Example) -> str:
-    return " ".join(text.words(example.text)) or query_key(example)
+def _words(query: str) -> str:
+    return " ".join(text.words(query)) or query.strip()

@@ -19,9 +19,11 @@ log = logging.getLogger(__name__)
 
 _MARK = re.compile(
     r"^[ \t]*(?:(Question|Thought|Action Input|Action|Observation|Final Answer|Correct answer)"
-    r"(?: \d+)?:|-+ BEGIN (CORRECT|INCORRECT|HALTED) AGENTS -+|#{10,}|BEGIN TRIAL|Trial summary:)",
+    r"(?: \d+)?:|-+ BEGIN (CORRECT|INCORRECT|HALTED) AGENTS -+|BEGIN TRIAL|Trial summary:"
+    r"|> (?:Finished|Entering new) .*chain)",
     re.M | re.I,
 )
+_RULE = re.compile(r"^[-=*#_]{5,}[ \t]*$", re.M)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CALL = re.compile(r"([\w-]+)\[(.*)\]", re.S)
 _VERDICT = re.compile(r"Answer is (IN)?CORRECT", re.I)
@@ -39,7 +41,8 @@ def read(path: Path, content: str) -> Iterator[Logged]:
         if kind == "question":
             runs.append((section, []))
         if kind and runs:
-            runs[-1][1].append((kind, keys.scrub(content[mark.end() : end].strip())))
+            said = _RULE.sub("", content[mark.end() : end]).strip()
+            runs[-1][1].append((kind, keys.scrub(said)))
     if content.strip() and not runs:
         raise InputError(
             f"{path}: this is neither JSON nor a ReAct log, as no line starts with 'Question:'."
@@ -86,7 +89,7 @@ def _logged(section: str, parts: Sequence[Part]) -> Logged:
 def _step(thought: str, action: str, call: re.Match[str] | None) -> Step:
     if call:
         return Step(thought, call[1], {"input": call[2]}, "")
-    if re.fullmatch(r"[\w-]+", action):
+    if re.fullmatch(r"[\w-]+( [\w-]+){0,3}", action):
         return Step(thought, action, {}, "")
     return Step(thought, "", {}, "", error="malformed", raw=action)
 
