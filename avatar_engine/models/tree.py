@@ -68,7 +68,9 @@ def enable(model: Any) -> bool:
     """
     usual, tree = model.config._attn_implementation, Tree()
     transformers.AttentionInterface.register(_NAME, _attend)
-    sequences = [[11, 12, 13, 14, 15, 16], [11, 12, 27, 28, 29, 30]]
+    # The lowest ids are special tokens, on which rounding in bfloat16 can look like a fault.
+    start = min(300, model.get_input_embeddings().num_embeddings - 31)
+    sequences = [[start + n for n in (11, 12, *range(last - 3, last + 1))] for last in (16, 30)]
     rows = [tree.add(tokens) for tokens in sequences]
     with torch.no_grad():
         wanted = model(input_ids=torch.tensor(sequences, device=model.device)).logits[:, -1].float()
