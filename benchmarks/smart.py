@@ -4,7 +4,7 @@ python benchmarks/smart.py FOLDER [--seconds 400]
 
 The questions are generated, each with a chain that calls Python. The same student is trained on
 them three ways, for one pass: to always call, never to call, and by SMART. The confidence at
-which it does without the tool is chosen on validation queries.
+which it does without the tool is the one that saves 30% of the calls on validation queries.
 """
 
 import argparse
@@ -20,18 +20,20 @@ from avatar_engine.core.stats import paired
 from avatar_engine.runs.folder import RunFolder
 
 WORDINGS = ["What is {}?", "Calculate {}.", "{} = ?", "How much is {}?"]
-SIZES = {"train": 500, "val": 100, "test": 200}
+SAVING = 0.3  # of the calls, on validation
 
 
-def write_task(folder):
-    """Each operand has one to three digits. No calculation is in two splits."""
-    rng, sums = random.Random(0), {}
-    while len(sums) < sum(SIZES.values()):
+def questions(rng, count, used):
+    """Each operand has one to three digits. No calculation is made twice."""
+    sums = {}
+    while len(sums) < count:
         a, b = (rng.randrange(2, rng.choice([13, 13, 30, 100, 1000])) for _ in range(2))
         sign = rng.choice("+-*")
         a, b = max(a, b), min(a, b)
-        sums[f"{a} {sign} {b}"] = {"+": a + b, "-": a - b, "*": a * b}[sign]
-    rows = [
+        if (written := f"{a} {sign} {b}") not in used:
+            sums[written] = {"+": a + b, "-": a - b, "*": a * b}[sign]
+    used.update(sums)
+    return [
         {
             "query": rng.choice(WORDINGS).format(written),
             "answer": str(value),
@@ -39,10 +41,15 @@ def write_task(folder):
         }
         for written, value in rng.sample(sorted(sums.items()), len(sums))
     ]
+
+
+def write_task(folder):
+    rng, used = random.Random(0), set()
+    rows = questions(rng, 800, used)
+    splits = {"train": rows[:500], "val": rows[500:], "test": questions(rng, 200, used)}
     folder.mkdir(parents=True)
-    for split, size in SIZES.items():
-        taken, rows = rows[:size], rows[size:]
-        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in taken))
+    for split, own in splits.items():
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in own))
     (folder / "task.toml").write_text('metric = "numeric"\ntools = ["python"]\nsynthetic = true\n')
 
 
@@ -97,10 +104,7 @@ if __name__ == "__main__":
         raise SystemExit
 
     unaided = answered(task, runs["smart"], task.val, smart={"sure": 0})
-    wrong = np.array([t.confidence for t in unaided if not t.score])
-    sure = next(
-        (x for x in np.arange(50, 95, 5) / 100 if sum(wrong >= x) <= 0.01 * len(unaided)), 0.95
-    )
+    sure = float(np.quantile([t.confidence for t in unaided], 1 - SAVING, method="higher"))
     examples = task.split(given.split)
     done = {name: answered(task, run, examples, smart={"sure": sure}) for name, run in runs.items()}
     for name, own in done.items():
@@ -110,5 +114,5 @@ if __name__ == "__main__":
             f"[{100 * gain.low:+.1f}, {100 * gain.high:+.1f}], p {gain.p_value:.2f}), "
             f"calls {np.mean([t.tool_calls for t in own]):.3f}"
         )
-    print(f"SMART does without the tool from a confidence of {sure}.")
+    print(f"SMART does without the tool from a confidence of {sure:.3f}.")
     calibration(done["smart"], answered(task, runs["smart"], examples, smart={"sure": 0}))
