@@ -1,9 +1,9 @@
 """`avatar serve` under load on loopback, while `avatar query` reads the same store.
 
-python benchmarks/serving.py TASK RUN [--clients 8] [--seconds 30]
+python benchmarks/serving.py TASK RUN [--clients 8] [--seconds 30] [--repeat]
 
-The queries are the task's. Each gets a number, so that nothing is answered from a cache. Beside it
-are the same actor called in this process, and the server's own route that does nothing.
+The queries are the task's. Unless they `--repeat`, each gets a number, so that it is new to every
+cache. Beside it are the same actor called in this process, and a route that does nothing.
 """
 
 import argparse
@@ -91,9 +91,12 @@ if __name__ == "__main__":
     parser.add_argument("run")
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--repeat", action="store_true", help="cycle through the test queries")
     given = parser.parse_args()
     examples = itertools.cycle(ae.load_task(given.task).examples)
     queries = (f"{example.query} {number}" for number, example in enumerate(examples))
+    if given.repeat:
+        queries = itertools.cycle(example.query for example in ae.load_task(given.task).test)
     with tempfile.TemporaryDirectory() as folder:
         rate = measure(given.run, queries, ["--store", str(Path(folder, "s.duckdb"))], given)
     (actor := ae.load_actor(given.run)).ask(next(queries))

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from avatar_engine import InputError, KnowledgeBase, Node, load_task, retrieval_tools
 from avatar_engine.core import text
+from avatar_engine.knowledge.vectors import _cosines
 from avatar_engine.models.embedding import OnnxEmbedder
 
 
@@ -219,3 +220,10 @@ def test_ready_vectors_stand_in_for_the_nodes_own(model):
     assert next(iter(tools.search("puppy", method="vector"))) == "a"
     with pytest.raises(InputError, match=r"3 numbers .* gives 384"):
         retrieval_tools(KnowledgeBase(nodes, vectors=dict.fromkeys("ab", np.ones(3))))
+
+
+@pytest.mark.parametrize(("queries", "nodes"), [(1, 70), (3, 5), (3, 64), (16, 70), (17, 70)])
+def test_cosines_are_the_same_in_any_batch(queries, nodes):
+    rng = np.random.default_rng(0)
+    a, b = (rng.normal(size=(count, 12)).astype("f4") for count in (queries, nodes))
+    assert np.allclose(_cosines(a, b), a @ b.T, atol=1e-5)

@@ -10,8 +10,10 @@ from typing import Any
 
 from avatar_engine.api.actor import Actor, Loaded
 from avatar_engine.core.errors import InputError, missing_extra
+from avatar_engine.core.example import Example
 from avatar_engine.core.record import RunRecord
-from avatar_engine.deploy.service import Deployed, Service
+from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.deploy.service import Deployed, Service, remembering
 from avatar_engine.models import keys
 from avatar_engine.report.terminal import Watcher, console, plain
 from avatar_engine.runs.folder import RunFolder, slug
@@ -75,10 +77,14 @@ def serve(
 def _deployed(actor: Actor, loaded: Loaded) -> Deployed:
     """A program that calls no model is fastest in batches on one thread. Others mostly wait."""
     plain_program = loaded.kind == "program" and not loaded.policy.shortlist
+
+    def ask(examples: Sequence[Example], k: int) -> list[Trajectory]:
+        return list(actor.ask_many(examples, k=k))
+
     return Deployed(
         kb=actor.kb,
         check=actor._bare,
-        ask=lambda examples, k: list(actor.ask_many(examples, k=k)),
+        ask=remembering(ask) if plain_program else ask,
         why=actor._why if loaded.kind != "agent" else None,
         workers=1 if plain_program else loaded.roster.concurrency,
         batch=_BATCH if plain_program else 1,

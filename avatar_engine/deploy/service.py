@@ -36,7 +36,30 @@ from avatar_engine.store.spool import Served, Spool
 log = logging.getLogger(__name__)
 
 _EXPLAINED = 5
+_GATHER_SECONDS = 0.004
 _REMEMBERED = 20_000
+_REUSED, _REUSED_CHARACTERS = 5_000, 2_000
+
+Ask = Callable[[Sequence[Example], int], list[Trajectory]]
+
+
+def remembering(ask: Ask) -> Ask:
+    """For one thread, and an actor that always gives the same answer to the same query."""
+    known = OrderedDict[tuple[str, int], Trajectory]()
+
+    def remembered(examples: Sequence[Example], k: int) -> list[Trajectory]:
+        new = {e.text: e for e in examples if (e.text, k) not in known}
+        fresh = dict(zip(new, ask(list(new.values()), k), strict=True))
+        done = [fresh.get(e.text) or replace(known[e.text, k], seconds=0.0) for e in examples]
+        for example, trajectory in zip(examples, done, strict=True):
+            if len(example.text) <= _REUSED_CHARACTERS:
+                known[example.text, k] = trajectory
+                known.move_to_end((example.text, k))
+        while len(known) > _REUSED:
+            known.popitem(last=False)
+        return done
+
+    return remembered
 
 
 @dataclass(frozen=True)
@@ -46,7 +69,7 @@ class Deployed:
 
     kb: KnowledgeBase | None
     check: Callable[[Example], Example]
-    ask: Callable[[Sequence[Example], int], list[Trajectory]]
+    ask: Ask
     why: Callable[[str, Sequence[str]], Sequence[Sequence[Step]]] | None
     workers: int
     batch: int
@@ -101,13 +124,16 @@ class Service:
         return Receipt(id=request, score=given.score)
 
     def _work(self) -> None:
+        crowd = 0
         while True:
             jobs = [self.queue.get()]
-            with suppress(queue.Empty):
+            with suppress(queue.Empty):  # under load, a moment's wait makes a much cheaper batch
                 while len(jobs) < self._actor.batch:
-                    jobs.append(self.queue.get_nowait())
+                    expected = len(jobs) < crowd
+                    jobs.append(self.queue.get(timeout=_GATHER_SECONDS if expected else 0))
             if wanted := [job for job in jobs if job.reply.set_running_or_notify_cancel()]:
                 self._answer(wanted)
+            crowd = len(jobs) + self.queue.qsize()
 
     def _answer(self, jobs: Sequence[_Job]) -> None:
         """If a batch fails, each query is tried alone, so that one cannot fail the others."""

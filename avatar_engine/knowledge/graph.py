@@ -53,6 +53,7 @@ class Graph:
             sizes, *np.divmod(self._fan_keys, self._width), (size, self._width)
         )
         self.degree = np.bincount(start, minlength=size)
+        self._leaving: dict[int, Array] = {}
 
     def __len__(self) -> int:
         return len(self._edges[0])
@@ -92,12 +93,17 @@ class Graph:
         found[found] = self._fan_keys[fan[found]] == keys[found]
         if widest is not None:
             found[found] = self._fan_sizes.data[fan[found]] <= widest
-        shape = (sets.shape[0], len(self._fan_keys))
-        return _matrix(sets.data[found], row[found], fan[found], shape) @ self._fans
+        starts = np.searchsorted(row[found], np.arange(sets.shape[0] + 1)).astype(np.int32)
+        parts = (sets.data[found].astype(np.float32), fan[found].astype(np.int32), starts)
+        taken = sparse.csr_array(parts, (sets.shape[0], len(self._fan_keys)))
+        taken.sort_indices()  # the order of the sums then does not depend on that of the sets
+        return taken @ self._fans
 
     def leaving(self, label: int) -> Array:
         """The nodes that have an edge with this label."""
-        return self._fan_keys[self._fan_sizes.indices == label] // self._width
+        if label not in self._leaving:
+            self._leaving[label] = self._fan_keys[self._fan_sizes.indices == label] // self._width
+        return self._leaving[label]
 
     def around(self, node: int) -> tuple[Array, Array]:
         """The label and the far end of each of a node's edges, ordered by label."""

@@ -14,6 +14,18 @@ from avatar_engine.models.cache import cached_array
 from avatar_engine.models.embedding import Embedder, embed_cached, unit
 
 _REMEMBERED_QUERIES = 50_000
+_FEW_QUERIES, _BLOCK = 16, 32
+
+
+def _cosines(queries: Array, nodes: Array) -> Array:
+    """For a few queries, BLAS spends most of its time repacking the nodes, unless they are few."""
+    whole = len(nodes) - len(nodes) % _BLOCK
+    if not (1 < len(queries) <= _FEW_QUERIES and whole):
+        return queries @ nodes.T
+    blocks = nodes[:whole].reshape(-1, _BLOCK, nodes.shape[1]) @ np.ascontiguousarray(queries.T)
+    scores = np.empty((len(queries), len(nodes)), blocks.dtype)
+    scores[:, :whole], scores[:, whole:] = blocks.reshape(whole, -1).T, queries @ nodes[whole:].T
+    return scores
 
 
 class Vectors:
@@ -52,7 +64,7 @@ class Vectors:
         return self._fields[field]
 
     def similarity(self, texts: Sequence[str], field: str = WHOLE) -> Array:
-        return self.of_texts(texts) @ self.of_nodes(field).T
+        return _cosines(self.of_texts(texts), self.of_nodes(field))
 
     def best_chunk(self, texts: Sequence[str], whole: Array | None = None) -> Array:
         """Multi-vector search: each node's best similarity over the chunks of its content.
@@ -62,7 +74,7 @@ class Vectors:
         long, starts, matrix = self._chunks
         scores = self.similarity(texts) if whole is None else whole.copy()
         if len(long):
-            scores[:, long] = np.maximum.reduceat(self.of_texts(texts) @ matrix.T, starts, axis=1)
+            scores[:, long] = np.maximum.reduceat(_cosines(self.of_texts(texts), matrix), starts, 1)
         return scores
 
     @cached_property

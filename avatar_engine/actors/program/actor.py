@@ -123,15 +123,20 @@ class Scored:
         self._described = [_describe(signal) for signal in program]
         self.scores = np.zeros((len(readings), len(kb.nodes)), np.float32)
         self._applied = conditions(program, readings) * s.weights(program).astype(np.float32)
-        self._values: dict[int, Array] = {}
+        self._values: dict[int, Array | sparse.csr_array] = {}
         recipes: dict[s.NodeRecipe, list[int]] = {}
         for column, signal in enumerate(program):
             if isinstance(signal.recipe, s.NodeRecipe) and self._applied[:, column].any():
                 recipes.setdefault(signal.recipe, []).append(column)
         for recipe, columns in recipes.items():
-            matrix = values(recipe)
+            matrix, weights = values.compact(recipe), self._applied[:, columns].sum(axis=1)
             self._values.update(dict.fromkeys(columns, matrix))
-            self.scores += self._applied[:, columns].sum(axis=1, keepdims=True) * matrix
+            if isinstance(matrix, np.ndarray):
+                for row in np.flatnonzero(weights):
+                    self.scores[row] += weights[row] * matrix[row]
+            else:
+                rows = rows_of(matrix)
+                self.scores[rows, matrix.indices] += weights[rows] * matrix.data
         self.usage = values.usage
         self._routes: Routes | None = None
         if any(map(opens, program)):
@@ -141,9 +146,11 @@ class Scored:
         """The parts of a node's score, largest first."""
         steps = self._route_steps(row, node)
         for column, values in self._values.items():
-            if abs(part := float(self._applied[row, column] * values[row, node])) > _NEGLIGIBLE:
+            weight = self._applied[row, column]
+            value = _at(values, row, node) if weight else 0
+            if abs(part := float(weight * value)) > _NEGLIGIBLE:
                 text, tool, arguments, rule = self._described[column]
-                seen = f"{values[row, node]:.3f} for {self._kb.nodes.ids[node]}"
+                seen = f"{value:.3f} for {self._kb.nodes.ids[node]}"
                 steps.append(Step(text, tool, arguments, seen, part, (rule,)))
         return tuple(sorted(steps, key=lambda step: -abs(step.contribution or 0)))
 
@@ -188,6 +195,13 @@ class Scored:
                 )
             )
         return steps
+
+
+def _at(matrix: Array | sparse.csr_array, row: int, column: int) -> Any:
+    if isinstance(matrix, np.ndarray):
+        return matrix[row, column]
+    own = slice(matrix.indptr[row], matrix.indptr[row + 1])
+    return matrix.data[own][matrix.indices[own] == column].sum()
 
 
 def _entries(matrix: sparse.csr_array | sparse.csc_array, line: int) -> Array:
