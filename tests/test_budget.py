@@ -119,7 +119,7 @@ def test_the_tests_share_covers_a_paid_judge_and_outlasts_a_resume(serve):
         lambda a: (
             json.dumps({"correct": "no idea" not in a.text})
             if a["model"] == "judge"
-            else coached(a)
+            else f"{coached(a)} indeed"  # an exact match would need no judge
         )
     )
     free = {"input_price": 0, "output_price": 0}

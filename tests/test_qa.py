@@ -145,12 +145,12 @@ def test_r2_the_gate_goes_by_the_sets_f1_where_accuracy_disagrees(serve):
 def test_a_model_judges_and_no_verdict_is_no_score(serve):
     def script(asked):
         if asked["model"] != "judge":
-            return learner(asked)
+            return f"{learner(asked)} indeed"  # an exact match would need no judge
         right, given = re.findall(r"<(?:reference|answer)>\n(.*)", asked.text)
         return (
             "Hm."
             if "1019" in right
-            else json.dumps({"reason": "so\ud83d", "correct": right == given})
+            else json.dumps({"reason": "so\ud83d", "correct": right in given})
         )
 
     run = with_model(numbered(metric="judge"), serve(script), judge_model="openai:judge", epochs=0)
@@ -372,5 +372,5 @@ def test_bench_keeps_to_its_budget_and_says_what_it_left(serve):
         "bench", numbered_folder(test=10), *model_options(server, "--max-calls", 15)
     ).stdout
     assert len(server.requests) == 15
-    assert re.search(r"tokens +tool calls", shown)
+    assert re.search(r"tokens +per correct +tool calls", shown)
     assert "Not reached within the budget: reflexion, avatar-c" in shown

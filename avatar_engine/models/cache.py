@@ -57,6 +57,8 @@ def cached(kind: str, key: str, write: Callable[[Path], None], read: Callable[[P
     """
 
     def use(entry: Path) -> T:
+        if not entry.is_dir():
+            raise FileNotFoundError(entry)
         value = read(entry)
         if (used := _used.get()) is not None:
             used.add(entry)

@@ -66,22 +66,27 @@ def enable(model: Any) -> bool:
 
     It does not for layers with a recurrent state, for instance.
     """
-    usual, tree = model.config._attn_implementation, Tree()
+    usual = model.config._attn_implementation
     transformers.AttentionInterface.register(_NAME, _attend)
     # The lowest ids are special tokens, on which rounding in bfloat16 can look like a fault.
     start = min(300, model.get_input_embeddings().num_embeddings - 31)
-    sequences = [[start + n for n in (11, 12, *range(last - 3, last + 1))] for last in (16, 30)]
-    rows = [tree.add(tokens) for tokens in sequences]
+    first, second, third = ([start + n for n in (11, 12, *range(k, k + 4))] for k in (13, 27, 20))
+
+    def branched(*sequences: list[int]) -> Any:
+        tree = Tree()
+        rows = [tree.add(tokens) for tokens in sequences]
+        ends = [row.slots[-1] for row in rows]
+        return logits(model, tree, rows, ends, Cache(len(tree))).float().log_softmax(-1)
+
     with torch.no_grad():
-        wanted = model(input_ids=torch.tensor(sequences, device=model.device)).logits[:, -1].float()
+        ids = torch.tensor([first, second], device=model.device)
+        wanted = model(input_ids=ids).logits[:, -1].float().log_softmax(-1)
         try:
             model.set_attn_implementation(_NAME)
-            got = logits(model, tree, rows, [r.slots[-1] for r in rows], Cache(len(tree))).float()
-            gap = (got.log_softmax(-1) - wanted.log_softmax(-1)).abs().mean()
-            if (
-                enabled(model)
-                and gap < 0.1 * (wanted[0].log_softmax(-1) - wanted[1].log_softmax(-1)).abs().mean()
-            ):
+            got = branched(first, second)
+            close = (got - wanted).abs().mean() < 0.1 * (wanted[0] - wanted[1]).abs().mean()
+            # A leak from one branch into the next can be smaller than rounding, but not nothing.
+            if enabled(model) and close and torch.equal(got[1], branched(third, second)[1]):
                 return True
         except Exception:  # noqa: BLE001 - an architecture can object in any way
             pass
