@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import PeftModel
+from ratios import record
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -112,4 +113,5 @@ if __name__ == "__main__":
         print(f"{name}: {speed:.2f} rows/s, loss {found[0]:.4f} → {found[-1]:.4f}")
     gap = max(abs(a - b) for a, b in zip(results["avatar"][0], results["trl"][0], strict=True))
     print(f"{seconds['trl'] / seconds['avatar']:.2f} times as fast in {student.model.dtype}")
+    record("Fine-tuning", seconds["avatar"], "s", "TRL's SFTTrainer", seconds["trl"])
     print(f"the largest difference in loss at any step: {gap:.4f}")

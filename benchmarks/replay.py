@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import NamedTuple, get_args
 
 from huggingface_hub import hf_hub_download
+from ratios import record
 from tokenizers import Tokenizer
 
 from avatar_engine.core.supervision import Thresholds, Trigger
@@ -150,11 +151,14 @@ def speed(logs):
         "json.dumps of such a step": (lambda _, x: json.dumps([x.arguments, x.given]), ordinary),
         "filter and intervention, on any step": (hook, cases),
     }
+    costs = []
     for name, (job, some) in jobs.items():
         started = time.process_time()
         for case in some * 5:
             job(*case)
-        print(f"{name}: {1000 * (time.process_time() - started) / (5 * len(some)):.4f} ms")
+        costs.append(1000 * (time.process_time() - started) / (5 * len(some)))
+        print(f"{name}: {costs[-1]:.4f} ms")
+    record("The supervisor's filter", costs[0], "ms", "json.dumps of the step", costs[1])
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ import argparse
 import math
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import duckdb
 from playwright.sync_api import sync_playwright
+from ratios import record, seconds
 
 import avatar_engine as ae
 from avatar_engine.runs.folder import RunFolder
@@ -35,23 +35,17 @@ def enlarge(store, run_id):
             db.execute(f"INSERT INTO {table} SELECT t.* REPLACE ({changes}) {copies}", given)
 
 
-def seconds(work, *arguments, **named):
-    started = time.perf_counter()
-    work(*arguments, **named)
-    return time.perf_counter() - started
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
-    record = RunFolder(run := parser.parse_args().run).record()
+    about, costs = RunFolder(run := parser.parse_args().run).record(), []
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
-        store, page = shutil.copy(record.store, folder), Path(folder, "report.html")
+        store, page = shutil.copy(about.store, folder), Path(folder, "report.html")
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         ae.write_report(run, page, store=store)  # imports are left out
         for large in (False, True):
             if large:
-                enlarge(store, record.id)
+                enlarge(store, about.id)
             count = sum(row["trajectories"] for row in ae.open_store(store).query("cost", [run]))
             written, tab = seconds(ae.write_report, run, page, store=store), browser.new_page()
             opened, filtered = seconds(tab.goto, page.as_uri()), seconds(tab.fill, "#words", "e")
@@ -59,3 +53,5 @@ if __name__ == "__main__":
                 f"{count:,} trajectories: {page.stat().st_size / 1e6:.1f} MB, written in "
                 f"{written:.2f} s, opened in {opened:.2f} s, filtered in {filtered:.2f} s"
             )
+            costs.append(written + opened)
+    record("Writing and opening a large run's report", costs[1], "s", "the small run's", costs[0])

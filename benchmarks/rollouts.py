@@ -20,9 +20,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from ratios import record
+
 import avatar_engine as avatar
 
 CONCURRENT, DELAY = 64, 0.2
+Reply = Callable[[dict[str, Any]], dict[str, Any]]
 
 
 def lookup(key: str) -> str:
@@ -43,7 +46,7 @@ def reply(body: dict[str, Any]) -> dict[str, Any]:
     return {"content": "\n\n".join(f"<{name}>\n{text}\n</{name}>" for name, text in fields.items())}
 
 
-def serve(delay: float, pipe: Connection, count: Any) -> None:
+def serve(delay: float, pipe: Connection, count: Any, reply: Reply) -> None:
     async def talk(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:
             while head := await reader.readuntil(b"\r\n\r\n"):
@@ -72,11 +75,11 @@ def serve(delay: float, pipe: Connection, count: Any) -> None:
 
 
 @contextmanager
-def server(delay: float) -> Iterator[tuple[str, Any]]:
+def server(delay: float, reply: Reply = reply) -> Iterator[tuple[str, Any]]:
     """Its address, and its count of requests."""
     context = multiprocessing.get_context("spawn")
     (ours, theirs), count = context.Pipe(), context.RawValue("i", 0)
-    process = context.Process(target=serve, args=(delay, theirs, count), daemon=True)
+    process = context.Process(target=serve, args=(delay, theirs, count, reply), daemon=True)
     process.start()
     try:
         yield f"http://127.0.0.1:{ours.recv()}/v1", count
@@ -126,14 +129,14 @@ def main() -> None:
         react(url, 5)
         pairs = [[cpu_ms(job, url, count, rollouts) for job in (engine, react)] for _ in range(3)]
     ours, theirs = map(median, zip(*pairs, strict=True))
-    print(f"CPU per two-call rollout, the median of 3 runs of {rollouts}:")
-    print(f"  avatar-engine {ours:.1f} ms, dspy.ReAct {theirs:.1f} ms, ratio {ours / theirs:.2f}")
+    record("CPU per rollout of two calls", ours, "ms", "dspy.ReAct", theirs)
     with server(DELAY) as (url, _):
         started = time.perf_counter()
         engine(url, 20 * CONCURRENT, CONCURRENT)
         rate, ideal = 20 * CONCURRENT / (time.perf_counter() - started), CONCURRENT / (2 * DELAY)
     print(f"{CONCURRENT} at a time, with replies after {1000 * DELAY:.0f} ms:")
     print(f"  {rate:.0f} rollouts a second, {rate / ideal:.0%} of the ideal {ideal:.0f}")
+    record(f"A rollout, {CONCURRENT} at a time", 1000 / rate, "ms", "the ideal", 1000 / ideal)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from ratios import record
 
 import avatar_engine as ae
 
@@ -104,4 +105,4 @@ if __name__ == "__main__":
     for query in itertools.islice(queries, 500):
         actor.ask(query)
     alone = 500 / (time.perf_counter() - started)
-    print(f"actor.ask in a loop, storing nothing: {alone:.0f} a second; ratio {rate / alone:.2f}")
+    record("A served query", 1000 / rate, "ms", "actor.ask, storing nothing", 1000 / alone)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from avatar_engine import InputError, KnowledgeBase, Node, load_task, retrieval_tools
 from avatar_engine.core import text
-from avatar_engine.knowledge.vectors import _cosines
+from avatar_engine.knowledge.node_vectors import cosines
 from avatar_engine.models.embedding import OnnxEmbedder
 
 
@@ -194,7 +194,7 @@ def test_only_changed_texts_are_embedded_again(model, monkeypatch, tmp_path):
 
     def vectors(*texts):
         nodes = [Node(str(n), text=content) for n, content in enumerate(texts)]
-        return KnowledgeBase(nodes).embedded_by(Counting()).vectors.of_nodes()
+        return KnowledgeBase(nodes).embedded_by(Counting()).vectors.of_nodes().matrix
 
     first, second = vectors("cats", "dogs"), vectors("cats", "mice")
     assert seen == ["cats", "dogs", "mice"]
@@ -207,7 +207,7 @@ def test_a_damaged_index_is_built_again(monkeypatch, tmp_path, damage):
     monkeypatch.setenv("AVATAR_CACHE", str(tmp_path / "cache"))
     nodes = Node("a", text="red apple"), Node("b", text="green pear")
     expected = without_vectors(*nodes).search("pear")
-    damage(next((tmp_path / "cache").glob("text/*/data.npy")))
+    damage(next((tmp_path / "cache").glob("text/*/weights.npy")))
     assert without_vectors(*nodes).search("pear") == expected
     shutil.rmtree(tmp_path / "cache")
     assert without_vectors(*nodes).search("pear") == expected
@@ -226,4 +226,4 @@ def test_ready_vectors_stand_in_for_the_nodes_own(model):
 def test_cosines_are_the_same_in_any_batch(queries, nodes):
     rng = np.random.default_rng(0)
     a, b = (rng.normal(size=(count, 12)).astype("f4") for count in (queries, nodes))
-    assert np.allclose(_cosines(a, b), a @ b.T, atol=1e-5)
+    assert np.allclose(cosines(a, b), a @ b.T, atol=1e-5)

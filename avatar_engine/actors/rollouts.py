@@ -44,6 +44,7 @@ def rollout(
     roster: Roster | None = None,
     keep: Keep = lambda example, done: None,
     among: int = 0,
+    k: int = RANKED,
 ) -> list[Trajectory]:
     """`keep` gets each trajectory, even if a later one stops the job, as many outages do.
 
@@ -52,7 +53,7 @@ def rollout(
     done: list[Trajectory] = []
     lost, has_tools = Counter[str](), bool(task.tools or task.kb)
     bearable = {status: share * max(among, len(examples)) for status, share in _BEARABLE.items()}
-    with progress(label, len(examples)) as advance, closing(actor(policy, examples)) as acted:
+    with progress(label, len(examples)) as advance, closing(actor(policy, examples, k)) as acted:
         for example, one in zip(examples, _judged(acted, task, examples, roster), strict=True):
             if one.reply is not None or (one.steps and one.status != "ok"):  # an agent's
                 said = final_answer(one.reply or "")

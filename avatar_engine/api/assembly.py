@@ -1,5 +1,6 @@
 """Putting together the models, actor and comparator that a task and its settings call for."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import ActorKind
 from avatar_engine.core.signals import needs_vectors
 from avatar_engine.knowledge.base import KnowledgeBase
+from avatar_engine.knowledge.cluster import Cluster
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL, url_from_environment
 from avatar_engine.models.manual import Manual
@@ -73,6 +75,11 @@ def decided(
     task: Task, settings: Settings, foreign: bool = False
 ) -> tuple[Task, Settings, ActorKind]:
     """Fill in whatever the user left to the task. A `foreign` actor brings its own model."""
+    if not task.train:
+        raise InputError(
+            f"{task.name} has no train file, such as train.jsonl, so it can only be benchmarked. "
+            "Add one, or name its test file instead of the folder, to have that split three ways."
+        )
     has_model = foreign or settings.actor_model is not None
     advised = bool(settings.comparator_model or settings.roles.comparator.model)
     task = settled(task, has_model)
@@ -94,6 +101,8 @@ def decided(
             f"the supervisor watches an agent's tool calls, and this {kind} makes none. Remove "
             "--supervise, or give the task tools and use --actor agent."
         )
+    if settings.ray and task.kb is None:
+        log.warning("--ray is not used: it shares out work on a knowledge base, and there is none.")
     if settings.judge_model and task.metric != "judge":
         log.warning("--judge-model is not used, as the metric is not judge.")
     unseen = list(task.train[0].meta) if kind != "program" and not callable(task.metric) else []
@@ -120,10 +129,13 @@ def actor_for(
     roster: Roster,
     on_answers: bool,
 ) -> Acts:
+    if settings.ray and kb:
+        kb = copy.copy(kb)
+        kb.cluster = Cluster(settings.ray, kb)
     if kind == "agent" or kb is None:
         made = toolbox.for_agent(tools, kb, roster, settings.reranker, bool(settings.constrained))
         return Agent(roster, made, settings, None if on_answers else kb)
-    program = ProgramActor(kb, roster, settings.reranker)
+    program = ProgramActor(kb, roster, settings.reranker, settings.pool)
     if kind == "program":
         return program
     return Reader(program, Agent(roster, (), settings), settings.passages)
@@ -203,8 +215,8 @@ class Assembly:
         if self.foreign or (self.inherited and not self.settings.student_model):
             return {"given program" if self.foreign else "earlier policy": self.first}
         if self.kind == "agent" or self.kb is None:
-            if self.kb and self.kb.vectors:
-                self.kb.vectors.of_nodes()  # here, where its progress shows
+            if self.kb:
+                self.kb.warm()  # here, where its progress shows
             if self.settings.student_model:
                 return {
                     "earlier student" if self.first.adapter else "untrained student": self.first

@@ -1,6 +1,7 @@
 """Benchmarking runs beside the baselines."""
 
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from os import PathLike
@@ -15,12 +16,13 @@ from avatar_engine.api.systems import Baselines, System, saved_run
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core.errors import AvatarError, InputError, suggest
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.trajectory import RANKED, Trajectory
 from avatar_engine.models.budget import Budget, BudgetError
 from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.bench import Bench, compare
+from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.runs.folder import RunFolder
+from avatar_engine.runs.folder import RunFolder, slug
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ def bench(
     *runs: str | PathLike[str],
     split: str | None = None,
     baselines: Sequence[str] | None = None,
+    out: str | Path | None = None,
     config: str | Path | None = None,
     progress: bool = True,
     **settings: Any,
@@ -41,7 +44,8 @@ def bench(
     """Measure the baselines and any runs on a split of a task; by default on its test split.
 
     The baselines use the first run's metric and models unless `settings` give others. `baselines`
-    picks some by name, and the first is then the reference.
+    picks some by name, and the first is then the reference. Each system's rankings are written to
+    the folder `out`; on a task with a leaderboard, by default to the first run's `rankings`.
     """
     if not all(isinstance(run, str | PathLike) for run in runs):
         raise InputError("give each run as an argument of its own: bench(task, run, other_run).")
@@ -58,6 +62,8 @@ def bench(
         split = split or ("test" if task.test else "val")
         if not (examples := task.split(split)):
             raise InputError(f"the task {task.name} has no {split} split. Try --split val.")
+        if out is not None and task.on_answers:
+            raise InputError(f"--out writes rankings, and {task.name} is answered in words.")
         if task.on_answers and not chosen.actor_model:
             raise InputError(f"{task.name}: answering in words needs a model. {NEEDS_MODEL}")
         embedding = chosen.embedding_model or task.embedding_model
@@ -90,7 +96,11 @@ def bench(
             others |= {str(folder.path)} if its.actor_model != chosen.actor_model else set()
             systems["run", str(folder.path)] = saved_run(folder, task, examples, its, models)
         systems |= {("baseline", name): offered[name] for name in (reference, *names)}
-        done, failure = _measure(systems, task, examples, roster)
+        if out is None and task.leaderboard:
+            out = (folders[0] if folders else RunFolder(".")).rankings
+        done, failure = _measure(systems, task, examples, roster, rankings.DEPTH if out else RANKED)
+    files = _written(Path(out).expanduser(), split, examples, done) if out else []
+    board = task.leaderboard if split == "test" else None
     result = compare(
         task,
         split,
@@ -100,17 +110,32 @@ def bench(
         [name for kind, name in systems if (kind, name) not in done],
         others,
     )
-    return result.model_copy(update={"error": failure, "spent": budget.total._asdict()})
+    more = {"error": failure, "spent": budget.total._asdict(), "files": tuple(map(str, files))}
+    if board:
+        more |= {"published": dict(board.published), "published_in": board.source}
+    return result.model_copy(update=more)
+
+
+def _written(
+    folder: Path, split: str, examples: Sequence[Example], done: Mapping[Key, list[Trajectory]]
+) -> list[Path]:
+    files, names = [], Counter[str]()
+    for (kind, name), each in done.items():
+        name = slug(Path(name).resolve().name if kind == "run" else name)
+        names[name] += 1
+        label = name if names[name] == 1 else f"{name}-{names[name]}"
+        files += rankings.write(folder, label, split, examples, each)
+    return files
 
 
 def _measure(
-    systems: Mapping[Key, System], task: Task, examples: Sequence[Example], roster: Roster
+    systems: Mapping[Key, System], task: Task, examples: Sequence[Example], roster: Roster, k: int
 ) -> tuple[dict[Key, list[Trajectory]], str | None]:
     """What was measured has been paid for, so it is returned along with any later failure."""
     done: dict[Key, list[Trajectory]] = {}
     try:
         for (kind, name), system in systems.items():
-            done[kind, name] = rollout(*system(), task, examples, name, roster)
+            done[kind, name] = rollout(*system(), task, examples, name, roster, k=k)
     except BudgetError as error:
         log.warning("Not every system was measured: %s.", error)
     except AvatarError as error:

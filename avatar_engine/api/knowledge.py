@@ -30,6 +30,10 @@ def with_vectors(
         return kb.embedded_by(None), None
     if "embedding" in roster:
         return kb.embedded_by(roster.embedder()), roster.endpoints["embedding"].model
+    if choice is None and kb.nodes.is_large and not kb.has_ready_vectors:
+        said = "Going on without vectors: %s nodes can take hours to embed. To do so, give %s."
+        log.warning(said, f"{len(kb.nodes):,}", f"--embedding-model {DEFAULT_MODEL}")
+        return kb.embedded_by(None), None
     name = choice or DEFAULT_MODEL
     if (folder := Path(name).expanduser()).is_dir():
         name = str(folder.resolve())

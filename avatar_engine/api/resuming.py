@@ -30,6 +30,7 @@ _FIXED = (
     "metric",
     "seed",
     "embedding_model",
+    "pool",
     "passages",
     "val_sample",
     "constrained",

@@ -17,14 +17,14 @@ from typing import Any
 
 from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.agent.prompt import first_policy
-from avatar_engine.actors.rollouts import Acts
+from avatar_engine.actors.rollouts import Acts, rollout
 from avatar_engine.api import students
 from avatar_engine.api.assembly import Assembly, decided, roster_for
 from avatar_engine.api.options import layered
 from avatar_engine.api.origin import Origin
 from avatar_engine.api.reporting import write_report
 from avatar_engine.api.tasks import as_task, source_of, tools_file
-from avatar_engine.core.errors import InputError
+from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Job, Outcome, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
@@ -36,6 +36,7 @@ from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.loop import Loop
+from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.folder import RunFolder, check_unused, slug
 from avatar_engine.runs.settings import Settings
@@ -198,11 +199,25 @@ def carry_out(
         best = f" The best policy so far is in {folder.path}." * bool(journal.record.baseline)
         log.warning("Stopped.%s%s", best, again)
         raise
+    if assembly.task.leaderboard and journal.record.test and not roster.budget.spent.get("actor"):
+        _enter(assembly, journal.policy, folder)
     try:
         write_report(folder.path)
     except Exception as error:  # noqa: BLE001 - the run itself has succeeded
         log.warning("The run is saved, but its report could not be written: %s", error)
     return Run(folder.path, journal.record, journal.policy)
+
+
+def _enter(assembly: Assembly, policy: Policy, folder: RunFolder) -> None:
+    """Write the files for the task's leaderboard. `bench` does so for an actor that costs money."""
+    task, name = assembly.task, folder.path.resolve().name
+    try:
+        for split, examples in task.leaderboard.splits.items() if task.leaderboard else ():
+            label = f"Ranking the {split} queries"
+            done = rollout(assembly.actor, policy, task, examples, label, k=rankings.DEPTH)
+            rankings.write(folder.rankings, name, split, examples, done)
+    except AvatarError as error:
+        log.warning("The run is saved, but not its rankings: %s. Use avatar bench.", error)
 
 
 def new_record(assembly: Assembly, source: str | None, folder: RunFolder, store: Path) -> RunRecord:

@@ -50,11 +50,14 @@ class Baselines:
             found |= {"react+supervisor": self._supervised} if self._settings.supervised else {}
         if self._settings.constrained:  # the others need a model that can write freely
             return found
-        found |= {NO_TOOLS: self._no_tools, "reflexion": self._reflexion, "avatar-c": self._blind}
+        found[NO_TOOLS] = self._no_tools
+        found |= {"reflexion": self._reflexion, "avatar-c": self._blind} if task.train else {}
         return found | ({"bm25+reader": self._reader} if task.kb and task.on_answers else {})
 
     def best_program(self) -> str:
         task, actor = self._task, self._actor("program", self._kb)
+        if not task.val:
+            return next(iter(programs(self._kb)))
         done = {n: rollout(actor, p, task, task.val, n) for n, p in programs(self._kb).items()}
         return max(done, key=lambda name: np.nanmean(task.values(task.val, done[name])))
 

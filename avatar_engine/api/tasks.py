@@ -10,12 +10,14 @@ from avatar_engine.task.config import read_config
 from avatar_engine.task.folder import read_task
 from avatar_engine.task.knowledge_files import read_knowledge
 from avatar_engine.task.ready import locate, new_folder
+from avatar_engine.task.stark.sources import PREFIX, Source
+from avatar_engine.task.stark.task import read_stark
 from avatar_engine.task.synth import synthesize
 from avatar_engine.task.task import Task
 
 
 def load_task(source: str | Path) -> Task:
-    """Read and check a task: a folder, a single file of examples, or a ready task's name."""
+    """Read and check a task: a folder, a single file of examples, a ready task or stark:NAME."""
     task = as_task(source)
     object.__setattr__(task, "source", source_of(source))
     return task
@@ -27,6 +29,8 @@ def as_task(task: Task | str | Path, metric: str | None = None) -> Task:
         return replace(task, metric=metric) if metric else task
     if not isinstance(task, str | Path):
         raise InputError(f"expected a Task, a path or a task's name, not a {type(task).__name__}.")
+    if str(task).startswith(PREFIX):
+        return read_stark(Source.of(str(task)), metric)
     return read_task(*locate(task), metric)
 
 
@@ -34,6 +38,8 @@ def source_of(task: Task | str | Path) -> str | None:
     """What finds the task again from any folder: its whole path, or a ready task's name."""
     if isinstance(task, Task):
         return task.source
+    if str(task).startswith(PREFIX):
+        return str(Source.of(str(task)))
     return str(path.resolve() if (path := Path(task).expanduser()).exists() else task)
 
 
@@ -51,7 +57,7 @@ def synth(source: str, out: Path, queries: int, seed: int, synonyms: str | None)
     if not folder.is_dir():
         raise InputError(f"{source} is a file. Name the folder that holds the nodes and edges.")
     config = read_config(folder)
-    kb = read_knowledge(folder, config.columns)
+    kb = read_knowledge(folder, config)
     with new_folder(out), Watcher(True).bars():
         return synthesize(kb, out, config, queries=queries, seed=seed, synonyms=synonyms)
 

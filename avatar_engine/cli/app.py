@@ -35,6 +35,7 @@ from avatar_engine.cli.options import (
     MovedStore,
     MovedTask,
     Out,
+    Ray,
     Reward,
     RunPath,
     Seed,
@@ -110,6 +111,7 @@ def optimize(
     reranker: Annotated[
         str | None, Option(metavar="NAME", help="A Hugging Face cross-encoder, for shortlists.")
     ] = None,
+    ray: Ray = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
@@ -151,6 +153,7 @@ def evolve(
     indicators: Indicators = False,
     merge: Merge = False,
     log_with: LogWith = None,
+    ray: Ray = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
@@ -233,6 +236,7 @@ def resume(
     clear_cache: Annotated[
         bool, Option("--clear-cache", help="First forget the run's saved replies.")
     ] = False,
+    ray: Ray = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
@@ -246,7 +250,7 @@ def bench(
     runs: Annotated[
         list[Path] | None, Argument(metavar="[RUN]...", help="Runs or bundles.")
     ] = None,
-    split: Annotated[str | None, Option(help="train, val or test. [default: test]")] = None,
+    split: Annotated[str | None, Option(help="Such as val. [default: test]")] = None,
     baselines: Annotated[
         str | None,
         Option(
@@ -266,6 +270,10 @@ def bench(
     max_cost: MaxCost = None,
     max_time: MaxTime = None,
     embedding_model: EmbeddingModel = None,
+    ray: Ray = None,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Write rankings here, as CSV and TREC files.")
+    ] = None,
     config: Config = None,
     json: Json = False,
 ) -> None:

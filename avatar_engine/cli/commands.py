@@ -214,6 +214,7 @@ def _show_run(run: api.Run, task: str, store: Path | None, json: bool) -> None:
     if run.record.status != "waiting":
         output.show([""], views.playbook(run.policy, _RULES_SHOWN))
     output.show(views.outcome(run.record), views.next_steps(run.record, str(run.path), task, store))
+    output.show(plain(f"For the leaderboard: {f}") for f in sorted(run.path.glob("rankings/*.csv")))
 
 
 def _ask_file(actor: api.Actor, file: Path, k: int, explain: bool, results: TextIO) -> None:

@@ -14,7 +14,7 @@ def dispatch(command: str, options: dict[str, Any]) -> None:
 
 
 TaskName = Annotated[
-    str, Argument(metavar="TASK", help="A folder, a file of examples or a ready task's name.")
+    str, Argument(metavar="TASK", help="A folder, a file of examples, a ready task or stark:NAME.")
 ]
 StorePath = Annotated[
     Path | None, Option(metavar="FILE", help="The DuckDB store. [default: stores/avatar.duckdb]")
@@ -93,4 +93,8 @@ Smart = Annotated[bool, Option("--smart", help="Teach it to call tools only wher
 Indicators = Annotated[
     bool,
     Option("--indicators", help="--smart, with a marker on each step that gives a confidence."),
+]
+Ray = Annotated[
+    str | None,
+    Option(metavar="ADDRESS", help="Share the work on a Ray cluster: HOST:PORT, auto or local."),
 ]

@@ -38,11 +38,11 @@ def jsonable(value: Any) -> Any:
     return value if value is None or isinstance(value, int | str) else str(value)
 
 
-def digest(parts: Iterable[str | bytes]) -> str:
+def digest(parts: Iterable[str | bytes | memoryview]) -> str:
     """A hash of a sequence, in which the boundaries between the parts count."""
     state = hashlib.sha256()
     for part in parts:
-        raw = part if isinstance(part, bytes) else part.encode("utf-8", "surrogatepass")
-        state.update(len(raw).to_bytes(8, "little"))
+        raw = part.encode("utf-8", "surrogatepass") if isinstance(part, str) else part
+        state.update(memoryview(raw).nbytes.to_bytes(8, "little"))
         state.update(raw)
     return state.hexdigest()[:32]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from math import log2
 
 import numpy as np
 
@@ -23,12 +24,20 @@ _WITHOUT_CUTOFF: dict[str, RankMetric] = {
 def rank_metric(name: str) -> RankMetric:
     if name in _WITHOUT_CUTOFF:
         return _WITHOUT_CUTOFF[name]
-    if match := re.fullmatch(r"(hit|recall)@([1-9][0-9]{0,8})", name):
+    if match := re.fullmatch(r"(hit|recall|ndcg)@([1-9][0-9]{0,8})", name):
         k = int(match[2])
         if match[1] == "hit":
             return lambda ranks: float(ranks[0] <= k)
+        if match[1] == "ndcg":
+            return lambda ranks: _discounted(ranks, k) / _discounted(range(1, len(ranks) + 1), k)
         return lambda ranks: sum(rank <= k for rank in ranks) / len(ranks)
-    raise InputError(f"unknown metric {name!r}. Use hit@K, recall@K, mrr, map or r-precision.")
+    raise InputError(
+        f"unknown metric {name!r}. Use hit@K, recall@K, ndcg@K, mrr, map or r-precision."
+    )
+
+
+def _discounted(ranks: Sequence[int], k: int) -> float:
+    return sum(1 / log2(1 + rank) for rank in ranks if rank <= k)
 
 
 def top(scores: Array, k: int) -> Array:

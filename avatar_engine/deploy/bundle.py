@@ -12,6 +12,7 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.deploy.listing import as_python
+from avatar_engine.knowledge.saved import share
 from avatar_engine.runs.bundle import MANIFEST, Manifest
 from avatar_engine.runs.folder import RunFolder, check_unused
 from avatar_engine.tools.tool import Tool
@@ -40,7 +41,8 @@ def copy(files: Mapping[str, Path], folder: Path) -> None:
     for name, source in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         if source.is_dir():
-            shutil.copytree(source, folder / name, dirs_exist_ok=True)
+            copier = share if name.startswith(("knowledge", "indexes")) else shutil.copyfile
+            shutil.copytree(source, folder / name, copy_function=copier, dirs_exist_ok=True)
         else:
             shutil.copyfile(source, folder / name)
 

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from math import isfinite
 
 import numpy as np
 
@@ -22,32 +23,31 @@ def _style(thousands: str, point: str) -> tuple[re.Pattern[str], dict[int, str |
 _STYLES = (_style(", '", "."), _style(". '", ","))
 
 
-def percentiles(values: Sequence[str]) -> Array | None:
-    """Each value's percentile less a half, and 0 for one that is missing; None for a text column.
+def percentiles(values: Sequence[str]) -> Array:
+    """Each value's percentile less a half, and 0 for one that is missing; none for a text column.
 
     A column is numeric if most of what is filled in is numbers in one style and with one unit,
     such as "£1,234.50" or "12,5 kg".
     """
-    filled = sum(value.casefold() not in _BLANKS for value in values)
-    numbers = max(
-        (_numbers(values, *style) for style in _STYLES), key=lambda x: np.isfinite(x).sum()
-    )
+    counts = Counter(values)
+    filled = sum(count for value, count in counts.items() if value.casefold() not in _BLANKS)
+    read = (_numbers(counts, *style) for style in _STYLES)
+    parsed = max(read, key=lambda each: sum(map(counts.__getitem__, each)))
+    if not parsed or sum(map(counts.__getitem__, parsed)) < _NUMERIC_SHARE * filled:
+        return np.empty(0, np.float32)
+    numbers = np.fromiter((parsed.get(value, np.nan) for value in values), float, len(values))
     known = np.sort(numbers[np.isfinite(numbers)])
-    if not len(known) or len(known) < _NUMERIC_SHARE * filled:
-        return None
     place = np.searchsorted(known, numbers) + np.searchsorted(known, numbers, "right")
     return np.where(np.isfinite(numbers), place / (2 * len(known)) - 0.5, 0).astype(np.float32)
 
 
 def _numbers(
-    values: Sequence[str], pattern: re.Pattern[str], plain: dict[int, str | int | None]
-) -> Array:
-    matches = [pattern.fullmatch(value) for value in values]
-    units = Counter(match.group(2, 4) for match in matches if match)
+    counts: Counter[str], pattern: re.Pattern[str], plain: dict[int, str | int | None]
+) -> dict[str, float]:
+    matches = [match for value in counts if (match := pattern.fullmatch(value))]
+    units = Counter[tuple[str, ...]]()
+    for match in matches:
+        units[match.group(2, 4)] += counts[match[0]]
     usual = max(units, key=units.__getitem__, default=None)
-    return np.array(
-        [
-            float(m[1] + m[3].translate(plain)) if m and m.group(2, 4) == usual else np.nan
-            for m in matches
-        ]
-    )
+    found = ((m[0], float(m[1] + m[3].translate(plain))) for m in matches if m.group(2, 4) == usual)
+    return {value: number for value, number in found if isfinite(number)}

@@ -1,8 +1,10 @@
 """The knowledge base: nodes and edges, with indexes that are built when first used."""
 
 import copy
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,26 +12,31 @@ import numpy as np
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.signals import WHOLE
-from avatar_engine.knowledge import networkx_form
+from avatar_engine.knowledge import networkx_form, node_table
+from avatar_engine.knowledge.edges import Edges
 from avatar_engine.knowledge.graph import Graph
 from avatar_engine.knowledge.linking import Linker
+from avatar_engine.knowledge.node_vectors import NodeVectors
 from avatar_engine.knowledge.nodes import Node, Nodes
 from avatar_engine.knowledge.text_index import TextIndex
 from avatar_engine.knowledge.vectors import Vectors
 from avatar_engine.models.cache import cached_array
-from avatar_engine.models.embedding import Embedder
+from avatar_engine.models.embedding import Embedder, unit
 
 if TYPE_CHECKING:
     import networkx
 
+    from avatar_engine.knowledge.cluster import Cluster
+
 _MENTION_STRENGTH = 0.5
-_MENTIONS_VERSION = "2"  # raise when linking changes
+_MENTIONS_VERSION = "3"  # raise when linking changes
 
 
 class KnowledgeBase:
     """Nodes, `(source, relation, target)` edges, and optionally a ready vector for each node.
 
-    Without edges, a node whose text names another node `mentions` it.
+    Without edges, a node whose text names another node `mentions` it. With `candidates`, only
+    nodes of those types can be answers.
     """
 
     def __init__(
@@ -37,18 +44,18 @@ class KnowledgeBase:
         nodes: Iterable[Node],
         edges: Iterable[tuple[str, str, str]] = (),
         vectors: Mapping[str, Sequence[float] | Array] | None = None,
+        *,
+        candidates: Sequence[str] = (),
     ) -> None:
-        self.nodes = Nodes(nodes)
+        built, _ = node_table.build(nodes, candidates)
+        self._hold(built, edge_array(built, edges), _matrix(built, vectors) if vectors else None)
+
+    def _hold(self, nodes: Nodes, edges: Edges, ready: NodeVectors | None) -> None:
+        self.nodes, self._edges, self._ready = nodes, edges, ready
         self.vectors: Vectors | None = None
-        self.ready_vectors = _matrix(self.nodes, vectors) if vectors else None
+        self.cluster: Cluster | None = None
+        self._home: Path | None = None
         self._indexes: dict[tuple[str, bool], TextIndex] = {}
-        codes: dict[str, int] = {}
-        at = self.nodes.position
-        rows = ((at(s), codes.setdefault(r, len(codes)), at(t)) for s, r, t in edges)
-        self._edges = np.fromiter(rows, dtype=(np.int64, 3))
-        self._relations = sorted(codes)
-        renumbered = np.argsort([codes[relation] for relation in self._relations])
-        self._edges[:, 1] = renumbered[self._edges[:, 1]]
 
     @classmethod
     def from_networkx(cls, graph: "networkx.Graph") -> "KnowledgeBase":
@@ -57,29 +64,43 @@ class KnowledgeBase:
         return cls(*networkx_form.read(graph))
 
     def to_networkx(self) -> "networkx.MultiDiGraph":
-        return networkx_form.write(self.nodes, self.edges(), self.ready_vectors)
+        return networkx_form.write(self.nodes, self.edges(), self.vectors_by_id() or {})
+
+    @property
+    def key(self) -> str:
+        """Changes whenever the content does."""
+        nodes, ready = self.nodes, self._ready.key if self._ready else ""
+        kinds = json.dumps([nodes.type_names, nodes.candidate_types, self._edges.relations])
+        columns = (nodes.ids.key, nodes.types_key, nodes.column(WHOLE).key)
+        return digest([*columns, kinds, self._edges.key, ready])
+
+    @property
+    def relations(self) -> Sequence[str]:
+        return self._edges.relations
 
     @property
     def edge_count(self) -> int:
-        return len(self.graph) if len(self._edges) else 0
+        return len(self._edges)
+
+    @property
+    def has_ready_vectors(self) -> bool:
+        return self._ready is not None
 
     def edges(self) -> Iterable[tuple[str, str, str]]:
         """The edges that were given, each once."""
         ids = self.nodes.ids
-        if not len(self._edges):
-            return ()
-        return ((ids[source], name, ids[target]) for source, name, target in self.graph.edges())
+        return ((ids[source], name, ids[target]) for source, name, target in self._edges)
 
     def vectors_by_id(self) -> dict[str, Array] | None:
-        """The ready vectors, in the form in which they were given."""
-        if self.ready_vectors is None:
+        """The ready vectors, at unit length."""
+        if self._ready is None:
             return None
-        return dict(zip(self.nodes.ids, self.ready_vectors, strict=True))
+        return dict(zip(self.nodes.ids, self._ready.of(np.arange(len(self.nodes))), strict=True))
 
     def embedded_by(self, embedder: Embedder | None) -> "KnowledgeBase":
         """The same knowledge base with vector search on, or off."""
         other = copy.copy(self)
-        other.vectors = Vectors(self.nodes, embedder, self.ready_vectors) if embedder else None
+        other.vectors = Vectors(self.nodes, embedder, self._ready) if embedder else None
         return other
 
     def index(self, field: str = WHOLE, phrases: bool = False) -> TextIndex:
@@ -89,7 +110,7 @@ class KnowledgeBase:
 
     def warm(self) -> None:
         """Build or load the indexes that the tools use."""
-        _ = self.linker, self.graph, self.vectors and self.vectors.of_nodes()
+        _ = self.linker, self.graph, self.vectors and self.vectors.of_nodes().warm()
 
     @cached_property
     def linker(self) -> Linker:
@@ -98,22 +119,39 @@ class KnowledgeBase:
     @cached_property
     def graph(self) -> Graph:
         if len(self._edges):
-            return Graph(self.nodes, self._edges, self._relations)
-        key = digest([_MENTIONS_VERSION, *self.nodes.names, *self.nodes.column(WHOLE)])
-        return Graph(self.nodes, cached_array("mentions", key, self._mentions), ["mentions"])
+            return Graph(self.nodes, self._edges)
+        key = digest([_MENTIONS_VERSION, self.nodes.column(WHOLE).key])
+        source, target = cached_array("mentions", key, self._mentions).T
+        block = (source, np.zeros(len(source), int), target)
+        return Graph(self.nodes, Edges.of([block], ["mentions"], len(self.nodes)))
 
     def _mentions(self) -> Array:
         rows = (
-            (source, 0, target)
+            (source, target)
             for source, content in enumerate(self.nodes.texts)
             for mention in self.linker.link(content)
             if mention.strength >= _MENTION_STRENGTH and source not in mention.nodes
             for target in mention.nodes
         )
-        return np.fromiter(rows, dtype=(np.int64, 3))
+        return np.fromiter(rows, dtype=(np.int32, 2))
 
 
-def _matrix(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> Array:
+def assembled(nodes: Nodes, edges: Edges, ready: NodeVectors | None = None) -> KnowledgeBase:
+    """From parts that are already in columns."""
+    kb = KnowledgeBase.__new__(KnowledgeBase)
+    kb._hold(nodes, edges, ready)
+    return kb
+
+
+def edge_array(nodes: Nodes, edges: Iterable[tuple[str, str, str]]) -> Edges:
+    codes: dict[str, int] = {}
+    at = nodes.position
+    rows = ((at(s), codes.setdefault(r, len(codes)), at(t)) for s, r, t in edges)
+    source, relation, target = np.fromiter(rows, dtype=(np.int32, 3)).T
+    return Edges.of([(source, relation, target)], list(codes), len(nodes))
+
+
+def _matrix(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> NodeVectors:
     if missing := [node_id for node_id in nodes.ids if node_id not in vectors]:
         raise InputError(f"node {missing[0]!r} has no vector. Give one to every node, or to none.")
     problem = "the nodes' vectors must be lists of finite numbers, all of one length."
@@ -123,4 +161,4 @@ def _matrix(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> Arr
         raise InputError(problem) from None
     if matrix.ndim != 2 or not np.isfinite(matrix).all():
         raise InputError(problem)
-    return matrix
+    return NodeVectors.ready(unit(matrix), len(nodes))

@@ -1,62 +1,54 @@
 """Typed, directed edges as sparse matrices, followed for many sets of nodes at once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from avatar_engine.core import text
-from avatar_engine.core.data import Array
+from avatar_engine.core.data import Array, digest
 from avatar_engine.core.signals import Hop
+from avatar_engine.knowledge.edges import Edges, Fans, fans
 from avatar_engine.knowledge.nodes import Nodes
+from avatar_engine.knowledge.sparse import gather, product, rows_of, spans
+from avatar_engine.knowledge.terms import places
+from avatar_engine.models.cache import cached_arrays
+
+_VERSION = "1"  # raise when `Fans` changes
+_MINED_EDGES = 20_000
 
 
 class Graph:
     """Every edge can be followed both ways, each way under its own `Hop`.
 
     Hops are numbered by *label*. A relation whose edges all have a reverse twin gets no inverse.
-    A *fan* is all the edges that leave one node under one label.
     """
 
-    def __init__(self, nodes: Nodes, edges: Array, relations: Sequence[str]) -> None:
-        """`edges` has a row (source position, index into `relations`, target position) each."""
-        self.relations = list(relations)
-        self._size = size = len(nodes)
-        source, relation, target = np.asarray(edges, dtype=np.int64).reshape(-1, 3).T
-        keys, first = np.unique((relation * size + source) * size + target, return_index=True)
-        self._edges = source, relation, target = source[first], relation[first], target[first]
-        twinned = np.isin((relation * size + target) * size + source, keys)
-        one_way = np.isin(relation, relation[~twinned])
-
-        start = np.concatenate([source, target[one_way]])
-        end = np.concatenate([target, source[one_way]])
-        way = np.concatenate([2 * relation, 2 * relation[one_way] + 1])
-        types = len(nodes.type_names)
-        kinds, label = np.unique(way * types + nodes.types[end], return_inverse=True)
+    def __init__(self, nodes: Nodes, edges: Edges) -> None:
+        self.relations, self._count = list(edges.relations), len(edges)
+        self._size, self._types = len(nodes), nodes.types
+        key = digest([_VERSION, edges.key, nodes.types_key])
+        self._fans = Fans(*cached_arrays("graph", key, Fans._fields, lambda: fans(nodes, edges)))
+        types = nodes.type_names if len(nodes.type_names) > 1 else [None]
         self.hops = [
-            Hop(
-                relation=relations[kind // types // 2],
-                inverse=bool(kind // types % 2),
-                to=nodes.type_names[kind % types] if types > 1 else None,
-            )
-            for kind in kinds.tolist()
+            Hop(relation=self.relations[relation], inverse=bool(inverse), to=types[kind])
+            for relation, inverse, kind in self._fans.kinds.tolist()
         ]
         self.labels = {hop: number for number, hop in enumerate(self.hops)}
-        self._width = max(1, len(self.hops))
-
-        self._fan_keys, fan, sizes = np.unique(
-            start * self._width + label, return_inverse=True, return_counts=True
-        )
-        self._fans = _matrix(np.ones(len(fan)), fan, end, (len(sizes), size))
-        self._fan_sizes = _matrix(
-            sizes, *np.divmod(self._fan_keys, self._width), (size, self._width)
-        )
-        self.degree = np.bincount(start, minlength=size)
+        self._width, self.degree = max(1, len(self.hops)), self._fans.degree
+        parts = (self._fans.sizes, self._fans.labels, self._fans.first)
+        self._fan_sizes = sparse.csr_array(parts, (self._size, self._width))
         self._leaving: dict[int, Array] = {}
 
     def __len__(self) -> int:
-        return len(self._edges[0])
+        return self._count
+
+    @cached_property
+    def prominence(self) -> Array:
+        """Each node's degree on a log scale, from 0 to 1."""
+        degree = np.log1p(self.degree, dtype=np.float32)
+        return degree / max(degree.max(), 1)
 
     @cached_property
     def phrases(self) -> frozenset[tuple[str, ...]]:
@@ -64,13 +56,9 @@ class Graph:
         names = (tuple(text.stems(text.spoken(name))) for name in self.relations)
         return frozenset(n[a:b] for n in names for a in range(len(n)) for b in range(a, len(n) + 1))
 
-    def edges(self) -> Iterator[tuple[int, str, int]]:
-        source, relation, target = (column.tolist() for column in self._edges)
-        return zip(source, (self.relations[code] for code in relation), target, strict=True)
-
     def sets(self, nodes: Array | Sequence[int]) -> sparse.csr_array:
         """One single-node set per row."""
-        return _matrix(np.ones(len(nodes)), np.arange(len(nodes)), nodes, (len(nodes), self._size))
+        return _rows(np.asarray(nodes, np.int32), np.ones(len(nodes), np.int32), self._size)
 
     def exits(self, sets: sparse.csr_array) -> tuple[Array, Array, Array]:
         """Every way out of every set: its row, the label, and the number of edges."""
@@ -87,70 +75,87 @@ class Graph:
         """
         row = rows_of(sets)
         label = np.broadcast_to(labels, sets.shape[0])[row]
-        keys = sets.indices.astype(np.int64) * self._width + label
-        fan = np.searchsorted(self._fan_keys, keys)
-        found = (label >= 0) & (fan < len(self._fan_keys))
-        found[found] = self._fan_keys[fan[found]] == keys[found]
+        fan = self._fan(sets.indices, label)
+        taken = np.flatnonzero(fan >= 0)
         if widest is not None:
-            found[found] = self._fan_sizes.data[fan[found]] <= widest
-        starts = np.searchsorted(row[found], np.arange(sets.shape[0] + 1)).astype(np.int32)
-        parts = (sets.data[found].astype(np.float32), fan[found].astype(np.int32), starts)
-        taken = sparse.csr_array(parts, (sets.shape[0], len(self._fan_keys)))
-        taken.sort_indices()  # the order of the sums then does not depend on that of the sets
-        return taken @ self._fans
+            taken = taken[self._fans.sizes[fan[taken]] <= widest]
+        # Sorted, so that the order of the sums does not depend on that of the sets.
+        taken = taken[np.argsort(row[taken] * len(self._fans.keys) + fan[taken])]
+        starts = self._fans.starts[fan[taken]]
+        sizes = self._fans.starts[fan[taken] + 1] - starts
+        counts = np.bincount(row[taken], minlength=sets.shape[0])
+        weights = _rows(np.arange(len(taken), dtype=np.int32), counts, len(taken), sets.data[taken])
+        return product(weights, _rows(gather(self._fans.ends, starts, sizes), sizes, self._size))
 
     def leaving(self, label: int) -> Array:
         """The nodes that have an edge with this label."""
         if label not in self._leaving:
-            self._leaving[label] = self._fan_keys[self._fan_sizes.indices == label] // self._width
+            self._leaving[label] = self._fans.keys[self._fans.labels == label] // self._width
         return self._leaving[label]
+
+    def leaves(self, nodes: Array, label: int) -> Array:
+        """Whether each node has an edge with this label."""
+        return self._fan(nodes.ravel(), label).reshape(nodes.shape) >= 0
 
     def around(self, node: int) -> tuple[Array, Array]:
         """The label and the far end of each of a node's edges, ordered by label."""
-        first, last = self._fan_sizes.indptr[node : node + 2]
-        bounds = self._fans.indptr[first : last + 1]
-        labels = np.repeat(self._fan_sizes.indices[first:last], np.diff(bounds))
-        return labels, self._fans.indices[bounds[0] : bounds[-1]]
+        first, last = self._fans.first[node : node + 2]
+        bounds = self._fans.starts[first : last + 1]
+        labels = np.repeat(self._fans.labels[first:last], np.diff(bounds))
+        return labels, self._fans.ends[bounds[0] : bounds[-1]]
 
     def paths(self, start: int, ends: Sequence[int], reach: int = 200) -> set[tuple[int, ...]]:
         """The label sequences, of up to three hops, that lead from `start` to any of `ends`.
 
-        The search meets in the middle, and goes through at most `reach` neighbours of the start,
-        those with the fewest edges.
+        The search meets in the middle. It goes through at most `reach` neighbours of the start,
+        those with the fewest edges, and stops before hubs.
         """
-        last: dict[int, set[int]] = {}
-        for end in ends:
-            for near in np.unique(self.around(end)[1])[: 10 * reach].tolist():
-                last.setdefault(near, set()).add(end)
-        final: dict[int, list[int]] = {}
-
-        def into_ends(node: int) -> list[int]:
-            if node not in final:
-                labels, others = self.around(node)
-                final[node] = sorted({int(x) for end in last[node] for x in labels[others == end]})
-            return final[node]
-
+        sides = [(*self.around(end), self._types[end]) for end in ends]
+        near = np.concatenate([others for _, others, _ in sides])
+        back = np.concatenate([self._back[labels, kind] for labels, _, kind in sides])
+        order = np.argsort(near, kind="stable")
+        near, back = near[order], back[order]
         near_an_end = np.zeros(self._size, bool)
-        near_an_end[list(last)] = True
-        found: set[tuple[int, ...]] = {(x,) for x in into_ends(start)} if start in last else set()
+        near_an_end[near] = True
+
+        def finished(nodes: Array, *before: Array) -> set[tuple[int, ...]]:
+            hit = np.flatnonzero(near_an_end[nodes])
+            first = near.searchsorted(nodes[hit])
+            counts = near.searchsorted(nodes[hit], "right") - first
+            steps = [*(np.repeat(each[hit], counts) for each in before), back[spans(first, counts)]]
+            shape = (self._width,) * len(steps)
+            distinct = np.unravel_index(np.unique(np.ravel_multi_index(steps, shape)), shape)
+            return set(zip(*(step.tolist() for step in distinct), strict=True))
+
         labels, others = self.around(start)
-        for edge in np.argsort(self.degree[others], kind="stable")[:reach].tolist():
-            first, middle = int(labels[edge]), int(others[edge])
-            if middle in last:
-                found.update((first, x) for x in into_ends(middle))
-            seconds, beyond = self.around(middle)
-            for hit in np.flatnonzero(near_an_end[beyond])[:reach].tolist():
-                found.update((first, int(seconds[hit]), x) for x in into_ends(int(beyond[hit])))
-        return found
+        found = finished(np.array([start], np.int32)) | finished(others, labels)
+        taken = np.argsort(self.degree[others], kind="stable")[:reach]
+        taken = taken[self.degree[others[taken]].cumsum() <= _MINED_EDGES]
+        first = self._fans.first[others[taken]]
+        fan = spans(first, self._fans.first[others[taken] + 1] - first)
+        sizes = self._fans.starts[fan + 1] - self._fans.starts[fan]
+        beyond = gather(self._fans.ends, self._fans.starts[fan], sizes)
+        firsts = np.repeat(labels[taken], self.degree[others[taken]])
+        return found | finished(beyond, firsts, np.repeat(self._fans.labels[fan], sizes))
+
+    @cached_property
+    def _back(self) -> Array:
+        """By label and type of the node that it left, the label that leads back to that node."""
+        relation, inverse, kind = self._fans.kinds.T
+        one_way = np.isin(relation, relation[inverse == 1])
+        table = np.full((len(self.relations), 2, self._types.max() + 1), -1)
+        table[relation, inverse, kind] = np.arange(len(relation))
+        return table[relation, inverse ^ one_way]
+
+    def _fan(self, nodes: Array, label: Array | int) -> Array:
+        keys = nodes.astype(np.int64) * self._width + label
+        return np.where(np.asarray(label) >= 0, places(self._fans.keys, keys), -1)
 
 
-def rows_of(matrix: sparse.csr_array) -> Array:
-    """The row of each stored entry."""
-    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
-
-
-def _matrix(
-    values: Array, rows: Array, columns: Array | Sequence[int], shape: tuple[int, int]
+def _rows(
+    columns: Array, sizes: Array, width: int, values: Array | None = None
 ) -> sparse.csr_array:
-    where = (np.asarray(rows, np.int32), np.asarray(columns, np.int32))
-    return sparse.csr_array((np.asarray(values, np.float32), where), shape)
+    starts = np.zeros(len(sizes) + 1, np.int32)
+    np.cumsum(sizes, out=starts[1:])
+    data = np.ones(len(columns), np.float32) if values is None else values.astype(np.float32)
+    return sparse.csr_array((data, columns, starts), (len(sizes), width))

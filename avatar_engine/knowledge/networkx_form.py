@@ -1,6 +1,6 @@
 """Knowledge bases from and to networkx graphs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from avatar_engine.core.data import Array
@@ -38,7 +38,9 @@ def read(graph: "networkx.Graph") -> tuple[list[Node], list[Edge], dict[str, Any
     return nodes, edges, vectors
 
 
-def write(nodes: Nodes, edges: Iterable[Edge], vectors: Array | None) -> "networkx.MultiDiGraph":
+def write(
+    nodes: Nodes, edges: Iterable[Edge], vectors: Mapping[str, Array]
+) -> "networkx.MultiDiGraph":
     import networkx
 
     graph = networkx.MultiDiGraph()
@@ -47,8 +49,8 @@ def write(nodes: Nodes, edges: Iterable[Edge], vectors: Array | None) -> "networ
         attributes: dict[str, Any] = {"type": node.type, "name": node.name, "text": node.text}
         if node.aliases:
             attributes["aliases"] = list(node.aliases)
-        if vectors is not None:
-            attributes["vector"] = vectors[position].tolist()
+        if vectors:
+            attributes["vector"] = vectors[node.id].tolist()
         graph.add_nodes_from([(node.id, {**node.fields, **attributes})])
     graph.add_edges_from((source, target, {"relation": name}) for source, name, target in edges)
     return graph

@@ -1,16 +1,25 @@
 """The nodes of a knowledge base, by column."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
-from avatar_engine.core.data import Array
+from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.signals import WHOLE
 from avatar_engine.knowledge.amounts import percentiles
+from avatar_engine.knowledge.columns import Lists, Rows, Texts
+from avatar_engine.models.cache import cached_array
 
+FIELD = "field:"
+"""Starts the name of a further field's column."""
+_LARGE = 100_000
+_AMOUNTS_VERSION = "1"  # raise when numbers are read in another way
 DEFAULT_TYPE = "node"
 
 
@@ -33,56 +42,80 @@ class Node:
 
 
 class Nodes:
-    """Nodes in ascending order of id (whole numbers by value), which is also the order of ties."""
+    """Nodes in ascending order of id (whole numbers by value), which is also the order of ties.
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        rows = sorted(nodes, key=lambda node: _id_order(node.id))
-        self.ids = [node.id for node in rows]
-        self.names = [node.name for node in rows]
-        self.texts = [node.text for node in rows]
-        self.aliases = [node.aliases for node in rows]
-        keys = sorted({key for node in rows for key in node.fields})
-        self.fields = {key: [node.fields.get(key, "") for node in rows] for key in keys}
-        self.type_names = sorted({node.type for node in rows})
-        codes = {name: code for code, name in enumerate(self.type_names)}
-        self.types = np.array([codes[node.type] for node in rows], dtype=np.int32)
-        self._positions = {node_id: position for position, node_id in enumerate(self.ids)}
-        if not rows:
-            raise InputError("the knowledge base has no nodes.")
-        if len(self._positions) < len(rows):
-            twice = next(i for p, i in enumerate(self.ids) if self._positions[i] != p)
-            raise InputError(f"two nodes have the id {twice!r}. Give each its own.")
+    `table` is as `node_table.build` makes it. Only nodes of the `candidate_types` are ranked, if
+    any are named.
+    """
+
+    def __init__(self, table: Any) -> None:
+        self.table, about = table, json.loads(table.schema.metadata[b"nodes"])
+        keys: dict[str, str] = about["keys"]
+        arrays = {name: table[name].chunk(0) for name in keys}
+        self.ids, self.names, self.texts = (
+            Texts(arrays[name], keys[name]) for name in ("id", "name", "text")
+        )
+        self.aliases = Lists(arrays["aliases"], keys["aliases"])
+        self.fields = {
+            name.removeprefix(FIELD): Texts(arrays[name], keys[name])
+            for name in sorted(keys)
+            if name.startswith(FIELD)
+        }
+        self.types: Array = arrays["type"].to_numpy()
+        self.types_key = keys["type"]
+        self.type_names: list[str] = about["types"]
+        self.candidate_types: list[str] = about["candidates"]
+        self._documents = _Documents(self)
+        self._positions: dict[str, int] = {}
+        self._masks: dict[str, Array] = {}
 
     def __len__(self) -> int:
-        return len(self.ids)
+        return len(self.types)
 
     def __contains__(self, node_id: object) -> bool:
-        return node_id in self._positions
+        return isinstance(node_id, str) and self._find(node_id) is not None
 
     def __getitem__(self, position: int) -> Node:
+        fields = ((key, values[position]) for key, values in self.fields.items())
         return Node(
             self.ids[position],
             self.type_names[self.types[position]],
             self.names[position],
             self.texts[position],
             self.aliases[position],
-            {key: values[position] for key, values in self.fields.items() if values[position]},
+            {key: value for key, value in fields if value},
         )
 
     def position(self, node_id: str) -> int:
-        try:
-            return self._positions[str(node_id)]
-        except KeyError:
-            raise InputError(f"no node has the id {node_id!r}.") from None
+        if (position := self._find(str(node_id))) is None:
+            raise InputError(f"no node has the id {node_id!r}.")
+        return position
+
+    @property
+    def is_large(self) -> bool:
+        """Too many to score in full, or to embed, as a matter of course."""
+        return len(self) > _LARGE
 
     def label(self, position: int) -> str:
         return self.names[position] or self.ids[position]
 
     def of_type(self, name: str) -> Array:
         """A mask, empty for a type that no node has."""
-        return self.types == (self.type_names.index(name) if name in self.type_names else -1)
+        if name not in self._masks:
+            code = self.type_names.index(name) if name in self.type_names else -1
+            self._masks[name] = self.types == code
+        return self._masks[name]
 
-    def column(self, name: str) -> Sequence[str]:
+    def is_candidate(self, position: int) -> bool:
+        return self.candidates is None or bool(self.candidates[position])
+
+    @cached_property
+    def candidates(self) -> Array | None:
+        """A mask, or None if every node is one."""
+        ranked = np.array([name in self.candidate_types for name in self.type_names])
+        return ranked[self.types] if ranked.any() and not ranked.all() else None
+
+    def column(self, name: str) -> Rows[str]:
         if name == WHOLE:
             return self._documents
         columns = {"name": self.names, "text": self.texts, **self.fields}
@@ -93,19 +126,41 @@ class Nodes:
     @cached_property
     def amounts(self) -> dict[str, Array]:
         """For each numeric field, where each node's value stands among all."""
-        found = ((name, percentiles(values)) for name, values in self.fields.items())
-        return {name: shares for name, shares in found if shares is not None}
+        found = {
+            name: cached_array("amounts", _AMOUNTS_VERSION + each.key, partial(percentiles, each))
+            for name, each in self.fields.items()
+        }
+        return {name: shares for name, shares in found.items() if len(shares)}
 
-    @cached_property
-    def _documents(self) -> list[str]:
-        return [_document(self[position]) for position in range(len(self))]
+    def _find(self, node_id: str) -> int | None:
+        if node_id not in self._positions:
+            position = bisect_left(self.ids, _id_order(node_id), key=_id_order)
+            if position == len(self) or self.ids[position] != node_id:
+                return None
+            self._positions[node_id] = position
+        return self._positions[node_id]
 
 
-def _document(node: Node) -> str:
-    after = node.text[len(node.name) :]
-    head = "" if node.text.startswith(node.name) and not after[:1].isalnum() else node.name
-    extras = (f"{key}: {value}" for key, value in node.fields.items())
-    return "\n".join(filter(None, [head, node.text, "; ".join(node.aliases), *extras]))
+class _Documents(Rows[str]):
+    """Each node's name, text, aliases and fields together."""
+
+    def __init__(self, nodes: Nodes) -> None:
+        self._names = list(nodes.fields)
+        self._columns: list[Rows[Any]] = [nodes.names, nodes.texts, nodes.aliases]
+        self._columns += nodes.fields.values()
+        super().__init__(len(nodes), digest([*self._names, *(c.key for c in self._columns)]))
+
+    def _one(self, row: int) -> str:
+        return self._joined(*(column[row] for column in self._columns))
+
+    def _run(self, start: int, stop: int) -> list[str]:
+        return [*map(self._joined, *(column[start:stop] for column in self._columns))]
+
+    def _joined(self, name: str, text: str, aliases: Sequence[str], *values: str) -> str:
+        after = text[len(name) : len(name) + 1]
+        head = "" if text.startswith(name) and not after.isalnum() else name
+        extras = (f"{k}: {value}" for k, value in zip(self._names, values, strict=True) if value)
+        return "\n".join(filter(None, [head, text, "; ".join(aliases), *extras]))
 
 
 def _id_order(node_id: str) -> tuple[bool, int, str, str]:

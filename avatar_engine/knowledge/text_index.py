@@ -1,57 +1,86 @@
 """Word matching over one column of text."""
 
-import json
-from collections.abc import Sequence
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
-from avatar_engine.models.cache import cached
+from avatar_engine.core.metrics import top
+from avatar_engine.knowledge import postings, terms
+from avatar_engine.knowledge.columns import Rows
+from avatar_engine.knowledge.postings import Postings
+from avatar_engine.models.cache import cached_array, cached_arrays
 
-_VERSION = "2"  # raise when tokenizing or weighting changes
+_VERSION = "3"  # raise when tokenizing or weighting changes
+_LEAD_POSTINGS = 250_000
+_SLOW_TO_BUILD = 50_000
+
+
+class _Term(NamedTuple):
+    documents: Array
+    weights: Array
+    times: int
+    idf: float
 
 
 class TextIndex:
-    """BM25 weights from bm25s, as a term-by-document matrix that scores queries in batches.
+    """Each method gives a row per query, and a column per document or per one of `among`.
 
     With `phrases`, the terms are pairs of adjacent words.
     """
 
     def __init__(self, documents: Sequence[str], phrases: bool = False) -> None:
-        self._phrases = phrases
-        key = digest([_VERSION, str(phrases), *documents])
-        self._terms, self._weights = cached(
-            "text", key, lambda folder: self._write(documents, folder), self._read
+        self._phrases, self._size = phrases, len(documents)
+        content = [documents.key] if isinstance(documents, Rows) else documents
+        self._key = digest([_VERSION, str(phrases), *content])
+        label = f"Indexing {'phrases' if phrases else 'words'} (once)"
+        shown = label if self._size > _SLOW_TO_BUILD else None
+        arrays = cached_arrays(
+            "text", self._key, Postings._fields, lambda: postings.build(documents, phrases, shown)
         )
-        self._size = len(documents)
-        self._counts = np.diff(self._weights.indptr)
-        self._idf = np.log1p((self._size - self._counts + 0.5) / (self._counts + 0.5))
+        self._postings = Postings(*arrays)
+        self._read = lru_cache(maxsize=1024)(self._terms)
 
-    def bm25(self, queries: Sequence[str]) -> Array:
-        return (self._bags(queries) @ self._weights).toarray()
+    def bm25(self, queries: Sequence[str], among: Array | None = None) -> Array:
+        return self._sums(queries, among, None)
 
-    def query_share(self, queries: Sequence[str]) -> Array:
+    def query_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
         """The share of each query's distinct terms that each document holds."""
-        counts = np.array([[max(1, len(set(self._split(query))))] for query in queries], "f4")
-        return (self._bags(queries).sign() @ self._present).toarray() / counts
+        counts = [[max(1, len(found) + unknown)] for found, unknown in map(self._read, queries)]
+        return self._sums(queries, among, lambda term: 1.0) / np.array(counts, "f4")
 
-    def rare_share(self, queries: Sequence[str]) -> Array:
+    def rare_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
         """The same, with terms weighted by rarity, and unknown ones left out."""
-        bags = self._rare_bags(queries)
-        return (bags @ self._present).toarray() / np.maximum(bags.sum(axis=1), 1e-9)[:, None]
+        totals = [[sum(term.idf for term in self._read(query)[0]) or 1] for query in queries]
+        return self._sums(queries, among, lambda term: term.idf) / np.array(totals, "f4")
 
-    def document_share(self, queries: Sequence[str]) -> Array:
+    def document_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
         """The share of each document's terms, weighted by rarity, that each query holds."""
-        return (self._rare_bags(queries) @ self._present).toarray() / self._document_mass
+        mass = self._document_mass if among is None else self._document_mass[among]
+        return self._sums(queries, among, lambda term: term.idf) / mass
+
+    def leaders(self, query: str, k: int) -> tuple[Array, Array]:
+        """About the best `k` documents, and their exact BM25 scores.
+
+        They are found by the query's rarer terms: the commonest cost most and tell least.
+        """
+        found = self._read(query)[0]
+        read = np.cumsum([len(term.documents) for term in found])
+        rare = max(1, int(read.searchsorted(_LEAD_POSTINGS, "right")))
+        scores = np.zeros(self._size, np.float32)
+        _add(scores, found[:rare], None, None)
+        best = np.sort(top(scores, k)).astype(np.int32)
+        scores = scores[best]
+        _add(scores, found[rare:], best, None)
+        return best, scores
 
     def rarity(self, phrase: str) -> float:
         """From 0 to 1, where 1 means that its terms are enough to single out one document."""
-        found = (self._terms.get(term) for term in set(self._split(phrase)))
-        counts = sorted(1 if term is None else int(self._counts[term]) for term in found)
+        found, unknown = self._read(phrase)
+        counts = [1] * unknown + [len(term.documents) for term in found]
         surprise = sum(np.log((self._size + 1) / count) for count in counts)
         return min(1.0, float(surprise / np.log(self._size + 1)))
 
@@ -59,51 +88,50 @@ class TextIndex:
         """A mask of the documents that hold every term of the phrase."""
         return self.query_share([phrase])[0] == 1
 
-    def _split(self, content: str) -> list[str]:
-        terms = text.terms(content)
-        return text.pairs(terms) if self._phrases else terms
+    def _terms(self, query: str) -> tuple[list[_Term], int]:
+        """The distinct terms that some document holds, rarest first, and how many none does."""
+        known, starts, documents, weights = self._postings
+        words = terms.codes(text.terms(query))
+        codes, times = np.unique(terms.pairs(words) if self._phrases else words, return_counts=True)
+        place = terms.places(known, codes)
+        place, times = place[place >= 0], times[place >= 0]
+        first, last = starts[place], starts[place + 1]
+        columns = (first, last, times, postings.idf(last - first, self._size))
+        found = [
+            _Term(documents[a:b], weights[a:b], count, idf)
+            for a, b, count, idf in zip(*(column.tolist() for column in columns), strict=True)
+        ]
+        return sorted(found, key=lambda term: len(term.documents)), len(codes) - len(found)
 
-    def _bags(self, queries: Sequence[str]) -> sparse.csr_array:
-        rows = [[self._terms[t] for t in self._split(q) if t in self._terms] for q in queries]
-        columns = np.array([term for row in rows for term in row], dtype=np.int32)
-        starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
-        bags = sparse.csr_array(
-            (np.ones(len(columns), np.float32), columns, starts), (len(rows), len(self._terms))
-        )
-        bags.sum_duplicates()
-        return bags
-
-    def _rare_bags(self, queries: Sequence[str]) -> sparse.csr_array:
-        bags = self._bags(queries)
-        bags.data[:] = self._idf[bags.indices]
-        return bags
-
-    @cached_property
-    def _present(self) -> sparse.csr_array:
-        return self._weights.sign()
+    def _sums(
+        self, queries: Sequence[str], among: Array | None, worth: Callable[[_Term], float] | None
+    ) -> Array:
+        among = None if among is None else np.asarray(among, np.int32)
+        scores = np.zeros((len(queries), self._size if among is None else len(among)), np.float32)
+        for row, query in zip(scores, queries, strict=True):
+            _add(row, self._read(query)[0], among, worth)
+        return scores
 
     @cached_property
     def _document_mass(self) -> Array:
-        return np.maximum(self._idf @ self._present, 1e-9).astype(np.float32)
+        def build() -> Array:
+            counts, mass = np.diff(self._postings.starts), np.zeros(self._size, np.float32)
+            rarity = postings.idf(counts, self._size).astype(np.float32)
+            np.add.at(mass, self._postings.documents, np.repeat(rarity, counts))
+            return np.maximum(mass, 1e-9)
 
-    def _write(self, documents: Sequence[str], folder: Path) -> None:
-        import bm25s
+        return cached_array("text", f"{self._key}-mass", build)
 
-        terms: dict[str, int] = {}
-        corpus = [[terms.setdefault(t, len(terms)) for t in self._split(d)] for d in documents]
-        weights = sparse.csr_array((len(terms), len(documents)), dtype=np.float32)
-        if terms:
-            model = bm25s.BM25()
-            model.index((corpus, terms), create_empty_token=False, show_progress=False)
-            data, indices, starts = (model.scores[key] for key in ("data", "indices", "indptr"))
-            weights = sparse.csr_array(sparse.csr_matrix((data, indices, starts), weights.shape))
-        for name in ("data", "indices", "indptr", "shape"):
-            np.save(folder / f"{name}.npy", getattr(weights, name))
-        (folder / "terms.json").write_text(json.dumps(list(terms)))
 
-    @staticmethod
-    def _read(folder: Path) -> tuple[dict[str, int], sparse.csr_array]:
-        terms = json.loads((folder / "terms.json").read_bytes())
-        parts = tuple(np.load(folder / f"{name}.npy") for name in ("data", "indices", "indptr"))
-        weights = sparse.csr_array(parts, tuple(np.load(folder / "shape.npy")))
-        return {term: row for row, term in enumerate(terms)}, weights
+def _add(
+    scores: Array, found: list[_Term], among: Array | None, worth: Callable[[_Term], float] | None
+) -> None:
+    """Add each term's BM25 weight, or else its `worth`, to the documents that hold it."""
+    for term in found:
+        if among is None:
+            weights = term.weights if term.times == 1 else term.times * term.weights
+            np.add.at(scores, term.documents, np.float32(worth(term)) if worth else weights)
+            continue
+        place = term.documents.searchsorted(among)
+        held = (term.documents.take(place, mode="clip") == among).nonzero()[0]
+        scores[held] += worth(term) if worth else term.times * term.weights[place[held]]

@@ -9,40 +9,29 @@ from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.signals import WHOLE
+from avatar_engine.knowledge.node_vectors import NodeVectors, cosines
 from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.models.cache import cached_array
-from avatar_engine.models.embedding import Embedder, embed_cached, unit
+from avatar_engine.models.embedding import Embedder, embed_cached
 
 _REMEMBERED_QUERIES = 50_000
-_FEW_QUERIES, _BLOCK = 16, 32
-
-
-def _cosines(queries: Array, nodes: Array) -> Array:
-    """For a few queries, BLAS spends most of its time repacking the nodes, unless they are few."""
-    whole = len(nodes) - len(nodes) % _BLOCK
-    if not (1 < len(queries) <= _FEW_QUERIES and whole):
-        return queries @ nodes.T
-    blocks = nodes[:whole].reshape(-1, _BLOCK, nodes.shape[1]) @ np.ascontiguousarray(queries.T)
-    scores = np.empty((len(queries), len(nodes)), blocks.dtype)
-    scores[:, :whole], scores[:, whole:] = blocks.reshape(whole, -1).T, queries @ nodes[whole:].T
-    return scores
 
 
 class Vectors:
     """Embeds each field when it is first used. `ready` stands in for whole nodes' vectors."""
 
-    def __init__(self, nodes: Nodes, embedder: Embedder, ready: Array | None = None) -> None:
+    def __init__(self, nodes: Nodes, embedder: Embedder, ready: NodeVectors | None = None) -> None:
         self._nodes, self.embedder = nodes, embedder
-        self._fields: dict[str, Array] = {}
+        self._fields: dict[str, NodeVectors] = {}
         self._queries: dict[str, Array] = {}
         if ready is not None:
-            width = self.of_texts(["width"]).shape[1]
-            if ready.shape[1] != width:
+            given, width = ready.matrix.shape[1], self.of_texts(["width"]).shape[1]
+            if given != width:
                 raise InputError(
-                    f"the nodes' vectors have {ready.shape[1]} numbers but the embedding model "
+                    f"the nodes' vectors have {given} numbers but the embedding model "
                     f"gives {width}. Set --embedding-model to the model that made them."
                 )
-            self._fields[WHOLE] = unit(ready)
+            self._fields[WHOLE] = ready
 
     def of_texts(self, texts: Sequence[str]) -> Array:
         """Queries' vectors are remembered in memory only, unless they were paid for."""
@@ -57,14 +46,18 @@ class Vectors:
             known.update(zip(missing, vectors, strict=True))
         return np.stack([known[item] for item in texts])
 
-    def of_nodes(self, field: str = WHOLE) -> Array:
+    def of_nodes(self, field: str = WHOLE) -> NodeVectors:
         if field not in self._fields:
+            column = self._nodes.column(field)
             label = "nodes" if field == WHOLE else f"each node's {field}"
-            self._fields[field] = self._matrix(self._nodes.column(field), label)
+            key = digest([self.embedder.key, column.key])
+            self._fields[field] = NodeVectors(self._matrix(column, key, label), key, len(column))
         return self._fields[field]
 
-    def similarity(self, texts: Sequence[str], field: str = WHOLE) -> Array:
-        return _cosines(self.of_texts(texts), self.of_nodes(field))
+    def similarity(
+        self, texts: Sequence[str], field: str = WHOLE, among: Array | None = None
+    ) -> Array:
+        return self.of_nodes(field).cosines(self.of_texts(texts), among)
 
     def best_chunk(self, texts: Sequence[str], whole: Array | None = None) -> Array:
         """Multi-vector search: each node's best similarity over the chunks of its content.
@@ -74,7 +67,7 @@ class Vectors:
         long, starts, matrix = self._chunks
         scores = self.similarity(texts) if whole is None else whole.copy()
         if len(long):
-            scores[:, long] = np.maximum.reduceat(_cosines(self.of_texts(texts), matrix), starts, 1)
+            scores[:, long] = np.maximum.reduceat(cosines(self.of_texts(texts), matrix), starts, 1)
         return scores
 
     @cached_property
@@ -84,11 +77,9 @@ class Vectors:
         long = np.flatnonzero([len(parts) > 1 for parts in pieces])
         flat = [part for node in long for part in pieces[node]]
         starts = np.cumsum([0, *(len(pieces[node]) for node in long)])[:-1]
-        return long, starts, self._matrix(flat, "passages") if flat else np.empty(0)
+        key = digest([self.embedder.key, *flat])
+        return long, starts, self._matrix(flat, key, "passages") if flat else np.empty(0)
 
-    def _matrix(self, texts: Sequence[str], label: str) -> Array:
-        return cached_array(
-            "vectors",
-            digest([self.embedder.key, *texts]),
-            lambda: embed_cached(self.embedder, texts, f"Embedding {label} (once)"),
-        )
+    def _matrix(self, texts: Sequence[str], key: str, label: str) -> Array:
+        said = f"Embedding {label} (once)"
+        return cached_array("vectors", key, lambda: embed_cached(self.embedder, texts, said))

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
+import filelock
 import numpy as np
 import platformdirs
 
@@ -20,6 +20,7 @@ T = TypeVar("T")
 _DAMAGED = (OSError, ValueError, EOFError)
 _shipped: set[Path] = set()
 _used: ContextVar[set[Path] | None] = ContextVar("used", default=None)
+_supply: ContextVar[Callable[[str, Path], bool] | None] = ContextVar("supply", default=None)
 
 
 def also_in(folder: Path) -> None:
@@ -35,6 +36,16 @@ def noting() -> Iterator[set[Path]]:
         yield entries
     finally:
         _used.reset(token)
+
+
+@contextmanager
+def supplied_by(fetch: Callable[[str, Path], bool]) -> Iterator[None]:
+    """Before an entry is made, `fetch("kind/key", folder)` may fill it from elsewhere."""
+    token = _supply.set(fetch)
+    try:
+        yield
+    finally:
+        _supply.reset(token)
 
 
 def cache_folder(kind: str) -> Path:
@@ -68,27 +79,38 @@ def cached(kind: str, key: str, write: Callable[[Path], None], read: Callable[[P
         with suppress(*_DAMAGED):
             return use(root / kind / key)
     entry = cache_folder(kind) / key
-    if entry.exists():
-        try:
+    with suppress(*_DAMAGED):
+        return use(entry)
+    with filelock.FileLock(entry.with_name(f".{key}.lock")):  # others wait, and do not repeat it
+        with suppress(*_DAMAGED):
             return use(entry)
-        except _DAMAGED:
-            shutil.rmtree(entry, ignore_errors=True)
-    with tempfile.TemporaryDirectory(dir=entry.parent, prefix=".") as scratch:
-        draft = Path(scratch, key)
-        draft.mkdir()
-        write(draft)
+        draft = entry.with_name(f".{key}")
+        for stale in (entry, draft):
+            shutil.rmtree(stale, ignore_errors=True)
         try:
+            draft.mkdir()
+            if not ((supply := _supply.get()) and supply(f"{kind}/{key}", draft)):
+                write(draft)
             draft.rename(entry)
-        except OSError:
-            if not entry.exists():
-                raise
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
     return use(entry)
 
 
+def cached_arrays(
+    kind: str, key: str, names: Sequence[str], build: Callable[[], Sequence[Array]]
+) -> list[Array]:
+    def write(folder: Path) -> None:
+        for name, array in zip(names, build(), strict=True):
+            np.save(folder / f"{name}.npy", array)
+
+    return cached(kind, key, write, lambda folder: [mapped(folder / f"{n}.npy") for n in names])
+
+
 def cached_array(kind: str, key: str, build: Callable[[], Array]) -> Array:
-    return cached(
-        kind,
-        key,
-        write=lambda folder: np.save(folder / "array.npy", build()),
-        read=lambda folder: np.asarray(np.load(folder / "array.npy", mmap_mode="r")),
-    )
+    return cached_arrays(kind, key, ["array"], lambda: [build()])[0]
+
+
+def mapped(path: Path) -> Array:
+    """Read-only, and read from the disk as it is used."""
+    return np.asarray(np.load(path, mmap_mode="r"))

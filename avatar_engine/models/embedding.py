@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -51,9 +52,10 @@ class OnnxEmbedder:
 
     paid = False
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, threads: int | None = None) -> None:
         import onnxruntime
 
+        self._threads = threads or _cores()
         tokenizer, weights = _find(name, ["tokenizer.json"]), _find(name, _WEIGHTS)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
@@ -80,13 +82,18 @@ class OnnxEmbedder:
     def embed(self, texts: Sequence[str]) -> Array:
         # One text per call: a quantized model scales its activations by the whole batch, so in
         # a batch a text's vector would depend on its neighbours. Threads supply the speed.
-        if len(texts) == 1:
-            return unit(self._one(texts[0])[None])
-        pool = ThreadPoolExecutor(_cores())
+        if len(texts) == 1 or self._threads == 1:
+            return unit(np.stack([*map(self._one, texts)]))
+        pool = ThreadPoolExecutor(self._threads)
         try:
             return unit(np.stack(list(pool.map(self._one, texts))))
         finally:
             pool.shutdown(cancel_futures=True)
+
+    def copy_to(self, folder: Path) -> None:
+        for name, source in self.files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, folder / name)
 
     def _one(self, text: str) -> Array:
         ids = np.array([self._encode(text[: 32 * _MAX_TOKENS]).ids], dtype=np.int64)

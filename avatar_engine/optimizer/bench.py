@@ -44,7 +44,10 @@ class System(Data, frozen=True):
 
 
 class Bench(Data, frozen=True):
-    """`reference` names a baseline. `skipped` systems were cut off by the budget or `error`."""
+    """`reference` names a baseline. `skipped` systems were cut off by the budget or `error`.
+
+    `files` hold the rankings. `published` are other systems' Hit@1, which was not measured here.
+    """
 
     task: str
     split: str
@@ -56,6 +59,9 @@ class Bench(Data, frozen=True):
     skipped: tuple[str, ...] = ()
     error: str | None = None
     spent: dict[str, int | float] = Field(default_factory=dict)
+    files: tuple[str, ...] = ()
+    published: dict[str, float] = Field(default_factory=dict)
+    published_in: str | None = None
 
 
 def compare(

@@ -31,8 +31,17 @@ def view(result: Bench) -> View:
         ]
         for x in result.systems
     )
+    quoted = (
+        [f"{name} (published)", *(percent(value) * (m == "hit@1") for m in (*metrics, *costs))]
+        for name, value in result.published.items()
+    )
     if result.systems:
-        yield table(["", *metrics, *costs], cells, range(1, len(metrics) + len(costs) + 1))
+        yield table(
+            ["", *metrics, *costs], [*cells, *quoted], range(1, len(metrics) + len(costs) + 1)
+        )
+    if result.systems and result.published:
+        said = f"Published figures are from {result.published_in}, on the official files."
+        yield plain(f"{said} They were not measured here.", "dim")
     if costs:
         spent = Usage(int(result.spent["calls"]), int(result.spent["tokens"]), result.spent["cost"])
         yield plain(f"Tokens and tool calls are means per query. In all: {spent}.", "dim")
@@ -59,6 +68,8 @@ def view(result: Bench) -> View:
                 ([m, *(interval(x.gains[m], star=True) for x in pair)] for m in shared),
             )
         yield plain("95% paired intervals; * marks a significant change.", "dim")
+    if result.files:
+        yield plain(f"\nRankings as CSV and TREC files, such as {result.files[0]}")
 
 
 def _behaviour(result: Bench) -> View:

@@ -36,6 +36,7 @@ class RunFolder:
         self.merged, self.stage = self.path / "merged", self.training / "stage.safetensors"
         self.log, self.report = self.training / "log.jsonl", self.path / "report.html"
         self.indexes, self.embedding = self.path / "indexes", self.path / "embedding"
+        self.rankings = self.path / "rankings"
         self.is_bundle = (self.path / MANIFEST).is_file()
         if self.is_bundle:
             self.tools = self.path / "tools" / "tools.py"
@@ -136,7 +137,9 @@ class RunFolder:
             cache.also_in(self.indexes)
         try:
             return saved.load(self.path / "knowledge")
-        except (OSError, ValueError, KeyError) as error:
+        except InputError:
+            raise
+        except (OSError, ValueError) as error:
             raise self._damaged("knowledge", error) from None
 
     def count_seen(self, queries: Iterable[str]) -> int:

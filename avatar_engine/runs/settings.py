@@ -50,6 +50,7 @@ class Settings(Data, frozen=True):
     priors: bool = True
     embedding_model: str | None = None
     reranker: str | None = None
+    pool: int | None = Field(default=None, ge=0)
     shortlist: int = Field(default=20, ge=2, le=50)
     passages: int = Field(default=5, ge=1, le=100)
 
@@ -61,6 +62,7 @@ class Settings(Data, frozen=True):
     roles: Roles = Roles()
     concurrency: int | None = Field(default=None, ge=1, le=1024)
     cache: bool = True
+    ray: str | None = Field(default=None, min_length=1, exclude=True)  # a run does not keep it
 
     max_calls: int | None = Field(default=None, ge=0)
     max_tokens: int | None = Field(default=None, ge=0)

@@ -66,6 +66,7 @@ class TaskConfig(Data, frozen=True):
     synthetic: bool = False
     embedding_model: str | None = None
     inputs: tuple[str, ...] = ()
+    candidates: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     columns: ColumnNames = ColumnNames()
     synth: Wording = Wording()
@@ -102,6 +103,6 @@ def read_config(folder: Path) -> TaskConfig:
     return config
 
 
-def write_config(folder: Path, **settings: str | bool | None) -> None:
+def write_config(folder: Path, **settings: object) -> None:
     lines = [f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in settings.items() if v]
     (folder / "task.toml").write_text("".join(lines), encoding="utf-8")

@@ -4,44 +4,50 @@ import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from avatar_engine.core.answers import judges_answers
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.knowledge.base import KnowledgeBase
+from avatar_engine.task import beir
 from avatar_engine.task.config import read_config
 from avatar_engine.task.example_files import ExampleFile, read_examples
-from avatar_engine.task.knowledge_files import find_table, read_knowledge
+from avatar_engine.task.knowledge_files import find_table, has_knowledge, read_knowledge
 from avatar_engine.task.own_code import read_tools
 from avatar_engine.task.splits import Located, asks_for_answers, check, divide, query_key
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
 
+_ABOUT = {"description", "instructions", "synthetic", "embedding_model"}
 _FILE_NAMES = {"train": ["train"], "val": ["val", "validation", "valid", "dev"], "test": ["test"]}
 
 
 def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     """A single file is split three ways, and uses the knowledge base and tools beside it."""
     folder = path if path.is_dir() else path.parent
-    config, paths = read_config(folder), _paths(path)
-    kb = read_knowledge(folder, config.columns) if find_table(folder, "nodes") else None
+    config = read_config(folder)
+    about: dict[str, Any] = {"name": name, **config.model_dump(include=_ABOUT)}
+    if path.is_dir() and beir.is_beir(path):
+        corpus = read_knowledge(path, config, "corpus")
+        judged: dict[str, Any] = beir.read_splits(path, corpus.nodes)
+        return Task(kb=corpus, metric=metric_name or config.metric, **judged, **about)
+    paths = _paths(path)
+    kb = read_knowledge(folder, config) if has_knowledge(folder) else None
     files = {s: read_examples(p, config, kb.nodes if kb else None) for s, p in paths.items()}
     if kb is None and any(file.ranks_nodes for file in files.values()):
-        kb = read_knowledge(folder, config.columns)  # which says what is missing
+        kb = read_knowledge(folder, config)  # which says what is missing
     kb = kb or _pooled(files)
     tools, own = read_tools(folder / "tools.py") if (folder / "tools.py").is_file() else ([], None)
-    metric = metric_name or own or config.metric or files["train"].metric
+    first = next(iter(files))
+    metric = metric_name or own or config.metric or files[first].metric
 
     examples = [example for file in files.values() for _, example in file.located]
-    ranks = files["train"].ranks_nodes
-    if (
-        not own
-        and not any(e.answer or e.answer_ids for _, e in files["train"].located)
-        and not ranks
-    ):
+    ranks = files[first].ranks_nodes
+    if not own and not any(e.answer or e.answer_ids for _, e in files[first].located) and not ranks:
         raise InputError(
-            f"{paths['train']}: there is no 'answer' or 'answer_ids' column. Give each query its "
+            f"{paths[first]}: there is no 'answer' or 'answer_ids' column. Give each query its "
             "answer, or the ids of the nodes that answer it, or name that column under [columns] "
             "in task.toml."
         )
@@ -58,20 +64,16 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     if not path.is_dir():
         splits["test"], splits["train"] = divide(splits["train"], 0.2)
     own_names = {tool.__name__ for tool in tools}
-    implied = [name for name in files["train"].tools if name not in own_names]
+    implied = [name for name in files[first].tools if name not in own_names]
     return Task(
         kb=kb,
-        train=splits["train"],
+        train=splits.get("train", ()),
         val=splits.get("val", ()),
         test=splits.get("test", ()),
         metric=metric,
         tools=(*(config.tools or implied), *tools),
-        name=name,
-        description=config.description,
-        instructions=config.instructions,
-        synthetic=config.synthetic,
-        embedding_model=config.embedding_model,
         on_answers=on_answers,
+        **about,
     )
 
 
@@ -81,7 +83,7 @@ def _paths(path: Path) -> dict[str, Path]:
     found = {split: find_table(path, *names) for split, names in _FILE_NAMES.items()}
     if found["train"] is None and (path / "run.json").exists():
         raise InputError(f"{path} is a run, not a task. Name the task first, then any runs.")
-    if found["train"] is None:
+    if found["train"] is None and (found["val"] or not found["test"]):
         raise InputError(
             f"{path} has no train file, such as train.jsonl or train.csv. Add one, name a file "
             "of examples instead of the folder, or make queries with `avatar synth`."

@@ -2,19 +2,23 @@
 
 import json
 import logging
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from avatar_engine.core import text
+from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
-from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.knowledge.networkx_form import DEFAULT_RELATION, Edge
+from avatar_engine.knowledge import node_table, saved
+from avatar_engine.knowledge.base import KnowledgeBase, assembled
+from avatar_engine.knowledge.node_vectors import NodeVectors, Spool
 from avatar_engine.knowledge.nodes import DEFAULT_TYPE, Node
-from avatar_engine.task.config import ColumnNames
-from avatar_engine.task.table import SUFFIXES, Row, as_text, read_table
+from avatar_engine.task import edge_files, graph_files
+from avatar_engine.task.config import ColumnNames, TaskConfig
+from avatar_engine.task.table import SUFFIXES, Row, as_text, stream_table
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +30,9 @@ _NODE_COLUMNS = {
     "aliases": ["aliases"],
     "vector": ["vector", "embedding"],
 }
-_EDGE_COLUMNS = {
-    "source": ["source", "head"],
-    "relation": ["relation", "type"],
-    "target": ["target", "tail"],
-}
+_VERSION = "1"  # raise when files are read in another way
+_BAD_VECTOR = "vector must be a list of numbers, as long as every other node's."
+_WORTH_KEEPING = 1 << 24
 
 
 def find_table(folder: Path, *stems: str) -> Path | None:
@@ -49,44 +51,85 @@ def find_table(folder: Path, *stems: str) -> Path | None:
     return found[0] if found else None
 
 
-def read_knowledge(folder: Path, names: ColumnNames) -> KnowledgeBase:
-    path = find_table(folder, "nodes")
-    if path is None:
+def has_knowledge(folder: Path) -> bool:
+    return bool(find_table(folder, "nodes") or graph_files.find(folder))
+
+
+def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> KnowledgeBase:
+    """Large files are read once, and opened from the cache until they change."""
+    listed, edges = find_table(folder, nodes), find_table(folder, "edges")
+    graph = None if edges and listed else graph_files.find(folder)
+    if listed and graph and graph.suffix.lower() in (".graphml", ".nt"):
+        raise InputError(f"{folder} has both {listed.name} and {graph.name}. Keep one.")
+    if listed:
+        read = partial(_from_tables, listed, edges, graph, config)
+    elif graph:
+        read = partial(graph_files.read_graph, graph, config.candidates)
+    else:
         raise InputError(
             f"{folder} has no nodes file, such as nodes.jsonl or nodes.csv, to retrieve from. "
             "`avatar init` writes a task to copy."
         )
-    rows = read_table(path, names.over(_NODE_COLUMNS), ["node_id", *names.chosen(_NODE_COLUMNS)])
-    if not rows:
-        raise InputError(f"{path} has no rows. Add a row for each node.")
-    by_id: dict[str, Row] = {}
-    for row in rows:
-        if not (node_id := row.text("node_id")):
-            raise row.error("the id is empty. Fill it in or remove the row.")
-        if (first := by_id.setdefault(node_id, row)) is not row:
-            raise row.error(
-                f"the id {node_id!r} is already used at {first.where}. Give each node its own id."
-            )
-    nodes = [_node(node_id, row) for node_id, row in by_id.items()]
-    edges = find_table(folder, "edges")
-    kb = KnowledgeBase(nodes, _edges(edges, names, by_id) if edges else (), _vectors(by_id))
-    if kb.nodes.fields and not any(row.text("name") or row.text("text") for row in rows):
+    files = [path for path in (listed, edges, graph) if path]
+    if sum(path.stat().st_size for path in files) < _WORTH_KEEPING:
+        return read()
+    return saved.once(
+        files, _VERSION + config.model_dump_json(include={"columns", "candidates"}), read
+    )
+
+
+def _from_tables(
+    path: Path, table: Path | None, triples: Path | None, config: TaskConfig
+) -> KnowledgeBase:
+    spool = Spool()
+    nodes, order = node_table.build(_nodes(path, config.columns, spool), config.candidates)
+    ready = NodeVectors.ready(spool.matrix(order), len(nodes)) if spool.width else None
+    if table:
+        edges = edge_files.read_edges(table, config.columns, nodes)
+    else:
+        edges = edge_files.checked(graph_files.triples(triples) if triples else (), nodes)
+    if nodes.fields and not nodes.texts.filled and nodes.names.key == nodes.ids.key:
         log.warning(
             '%s has no name column, so nodes go by their ids. Put name = "a column" under '
             "[columns] in task.toml.",
             path,
         )
-    _warn_of_twins(path, "types", kb.nodes.type_names)
-    if edges and not kb.edge_count:
-        log.warning("%s has no rows, so the task has no edges of its own.", edges)
-    elif edges:
-        _warn_of_twins(edges, "relations", kb.graph.relations)
-    return kb
+    _warn_of_twins(path, "types", nodes.type_names)
+    if (file := table or triples) and not len(edges):
+        log.warning("%s has no rows, so the task has no edges of its own.", file)
+    elif file:
+        _warn_of_twins(file, "relations", edges.relations)
+    return assembled(nodes, edges, ready)
+
+
+def _nodes(path: Path, names: ColumnNames, spool: Spool) -> Iterator[Node]:
+    required = ["node_id", *names.chosen(_NODE_COLUMNS)]
+    rows, seen, bare = partial(stream_table, path, names.over(_NODE_COLUMNS), required), set(), None
+    for row in rows():
+        if not (node_id := row.text("node_id")):
+            raise row.error("the id is empty. Fill it in or remove the row.")
+        if node_id in seen:
+            first = next(each for each in rows() if each.text("node_id") == node_id)
+            raise row.error(
+                f"the id {node_id!r} is already used at {first.where}. Give each node its own id."
+            )
+        seen.add(node_id)
+        if (vector := _vector(row, spool.width)) is None:
+            bare = bare or row
+        else:
+            spool.add(vector)
+        if bare and spool.width:
+            raise bare.error(_BAD_VECTOR)
+        yield _node(node_id, row)
+    if not seen:
+        raise InputError(f"{path} has no rows. Add a row for each node.")
 
 
 def write_knowledge(folder: Path, kb: KnowledgeBase) -> None:
-    write_rows(folder / "nodes.jsonl", (_node_row(kb, n) for n in range(len(kb.nodes))))
-    if edges := [dict(zip(_EDGE_COLUMNS, edge, strict=True)) for edge in kb.edges()]:
+    nodes, vectors = map(kb.nodes.__getitem__, range(len(kb.nodes))), kb.vectors_by_id() or {}
+    write_rows(folder / "nodes.jsonl", (_node_row(node, vectors.get(node.id)) for node in nodes))
+    if kb.edge_count:
+        edges = (dict(zip(edge_files.COLUMNS, edge, strict=True)) for edge in kb.edges())
         write_rows(folder / "edges.jsonl", edges)
 
 
@@ -103,13 +146,12 @@ def _warn_of_twins(path: Path, kind: str, names: Iterable[str]) -> None:
             return
 
 
-def _node_row(kb: KnowledgeBase, position: int) -> dict[str, Any]:
-    node = kb.nodes[position]
+def _node_row(node: Node, vector: Array | None) -> dict[str, Any]:
     row: dict[str, Any] = {"id": node.id, "type": node.type, "name": node.name, "text": node.text}
     if node.aliases:
         row["aliases"] = node.aliases
-    if kb.ready_vectors is not None:
-        row["vector"] = kb.ready_vectors[position].tolist()
+    if vector is not None:
+        row["vector"] = vector.tolist()
     return row | dict(node.fields)
 
 
@@ -126,34 +168,15 @@ def _node(node_id: str, row: Row) -> Node:
     )
 
 
-def _edges(path: Path, names: ColumnNames, ids: Container[str]) -> Iterator[Edge]:
-    required = ["source", "target", *names.chosen(_EDGE_COLUMNS)]
-    for row in read_table(path, names.over(_EDGE_COLUMNS), required):
-        source, target = row.need("source"), row.need("target")
-        for end, node_id in (("source", source), ("target", target)):
-            if node_id not in ids:
-                raise row.error(
-                    f"the edge's {end} {node_id!r} is not the id of any node. "
-                    "Add the node or remove the edge."
-                )
-        yield source, row.text("relation") or DEFAULT_RELATION, target
-
-
-def _vectors(rows: Mapping[str, Row]) -> dict[str, Any] | None:
-    if not any(row.values.get("vector") for row in rows.values()):
+def _vector(row: Row, width: int) -> Array | None:
+    value = row.values.get("vector")
+    if not isinstance(value, np.ndarray) and not value:
         return None
-    vectors, width = {}, None
-    for node_id, row in rows.items():
-        value = row.values.get("vector")
-        try:
-            vector = np.array(
-                value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value,
-                np.float32,
-            )
-        except (TypeError, ValueError):
-            vector = np.empty(0, np.float32)
-        width = width or vector.size
-        if not width or vector.shape != (width,) or not np.isfinite(vector).all():
-            raise row.error("vector must be a list of numbers, as long as every other node's.")
-        vectors[node_id] = vector
-    return vectors
+    try:
+        listed = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
+        vector = np.asarray(listed, np.float32)
+    except (TypeError, ValueError):
+        raise row.error(_BAD_VECTOR) from None
+    if not vector.size or vector.shape != (width or vector.size,) or not np.isfinite(vector).all():
+        raise row.error(_BAD_VECTOR)
+    return vector

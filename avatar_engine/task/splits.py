@@ -29,6 +29,12 @@ def divide(examples: Sequence[Example], share: float) -> tuple[list[Example], li
     )
 
 
+def apart(examples: Sequence[Example], *others: Sequence[Example]) -> list[Example]:
+    """Without the queries that the `others` also ask. Published splits can have a few."""
+    taken = {query_key(example) for split in others for example in split}
+    return [example for example in examples if query_key(example) not in taken]
+
+
 def check(
     splits: Mapping[str, Sequence[Located]],
     nodes: Nodes | None,
@@ -64,6 +70,11 @@ def check(
                     raise InputError(
                         f"{where}: the answer id {answer!r} is not the id of any node."
                         f"{suggest(answer, nodes.ids[:50_000])} Correct it or add the node."
+                    )
+                if nodes and not nodes.is_candidate(nodes.position(answer)):
+                    raise InputError(
+                        f"{where}: the answer {answer!r} is of a type that is not among the "
+                        "candidates. Add its type to them, or remove the answer."
                     )
 
 

@@ -85,7 +85,9 @@ def synthesize(
         write_rows(folder / f"{split}.jsonl", rows)
     write_knowledge(folder, kb)
     write_config(
-        folder, synthetic=True, **config.model_dump(include={"description", "embedding_model"})
+        folder,
+        synthetic=True,
+        **config.model_dump(include={"description", "embedding_model", "candidates"}),
     )
     return counts
 
@@ -103,6 +105,7 @@ class _Generator:
             for variant in (name, *kb.nodes.aliases[node], *synonyms.get(node, ())):
                 self._bearers[text.key(variant)].add(node)
         linked = kb.graph.degree > 0
+        linked &= True if kb.nodes.candidates is None else kb.nodes.candidates
         groups = (np.flatnonzero(kb.nodes.of_type(kind) & linked) for kind in kb.nodes.type_names)
         self._by_type = [group.tolist() for group in groups if len(group) > _MOST_ANSWERS] or [
             np.flatnonzero(linked).tolist()
@@ -219,4 +222,4 @@ def _uncapitalized(name: str) -> str:
 def _without(kb: KnowledgeBase, field: str) -> KnowledgeBase:
     nodes = (kb.nodes[position] for position in range(len(kb.nodes)))
     kept = [replace(n, fields={k: v for k, v in n.fields.items() if k != field}) for n in nodes]
-    return KnowledgeBase(kept, kb.edges(), kb.vectors_by_id())
+    return KnowledgeBase(kept, kb.edges(), kb.vectors_by_id(), candidates=kb.nodes.candidate_types)

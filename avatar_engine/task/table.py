@@ -9,8 +9,11 @@ import math
 import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
@@ -19,6 +22,7 @@ SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 INPUT = "input "
 """Starts the role of a column that task.toml lists among its inputs."""
 _HEADER_SEARCH_LINES = 20
+_PARQUET_ROWS, _SHORTEST_VECTOR = 4096, 32
 
 Columns = Mapping[str, Sequence[str]]
 """For each column that the caller knows, the names it may go by, in order of preference."""
@@ -79,7 +83,7 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | np.ndarray):
         return "; ".join(filter(None, map(as_text, value)))
     if isinstance(value, dict):
         return "; ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items())
@@ -91,33 +95,44 @@ def column_key(name: str) -> str:
 
 
 def read_table(path: Path, columns: Columns, required: Sequence[str]) -> list[Row]:
-    """Read the rows that are not empty. Case, spaces and hyphens in column names do not count."""
-    records = []
+    return list(stream_table(path, columns, required))
+
+
+def stream_table(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
+    """The rows that are not empty. Only Parquet is never held in memory as a whole."""
     try:
-        for where, record in _records(path, {role: columns[role] for role in required}):
-            if any(value not in (None, "") for value in record.values()):
-                records.append((where, record))
+        every = _records(path, {role: columns[role] for role in required})
+        records = (each for each in every if not all(map(_is_empty, each[1].values())))
+        first = list(islice(records, 1 if path.suffix.lower() == ".parquet" else None))
+        found = list(dict.fromkeys(name for _, record in first for name in record))
+        keys = {name: column_key(name) for name in found}
+        named = roles_of(path, found, columns, required if first else ())
+        roles = {keys[name]: role for name, role in named.items()}
+        for where, record in chain(first, records):
+            cells = {keys[name]: value for name, value in record.items()}
+            if len(cells) < len(record):
+                raise InputError(f"{where}: two columns have the same name. Rename one.")
+            values = {role: cells.pop(name) for name, role in roles.items() if name in cells}
+            yield Row(where, values, cells)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}.") from None
 
-    found = dict.fromkeys(name for _, record in records for name in record)
-    keys = {name: column_key(name) for name in found}
-    present = dict.fromkeys(keys.values())
-    roles = {}
+
+def roles_of(
+    path: Path, found: Sequence[str], columns: Columns, required: Sequence[str]
+) -> dict[str, str]:
+    """The role of each known column. Case, spaces and hyphens in its name do not count."""
+    free, roles = {column_key(name): name for name in found}, {}
     for role, names in columns.items():
-        free = (key for key in map(column_key, names) if key in present and key not in roles)
-        if name := next(free, None):
-            roles[name] = role
-        elif role in required and records:
-            raise _no_column(path, role, names[0], list(keys))
-    rows = []
-    for where, record in records:
-        cells = {keys[name]: value for name, value in record.items()}
-        if len(cells) < len(record):
-            raise InputError(f"{where}: two columns have the same name. Rename one.")
-        values = {role: cells.pop(name) for name, role in roles.items() if name in cells}
-        rows.append(Row(where, values, cells))
-    return rows
+        if key := next((key for key in map(column_key, names) if key in free), None):
+            roles[free.pop(key)] = role
+        elif role in required:
+            raise _no_column(path, role, names[0], found)
+    return roles
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
 
 
 def read_text(path: Path) -> str:
@@ -253,11 +268,31 @@ def _parquet_records(path: Path) -> Records:
     import pyarrow
     import pyarrow.parquet
 
+    number = 0
     try:
         with path.open("rb") as file:
-            records = pyarrow.parquet.read_table(file).to_pylist()
+            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+            for batch in table.iter_batches(_PARQUET_ROWS):
+                # Without the row labels that pandas adds.
+                names = [name for name in batch.schema.names if name != "__index_level_0__"]
+                if len(set(names)) < len(names):
+                    raise InputError(f"{path}: two columns have the same name. Rename one.")
+                for cells in zip(*(_cells(batch[name]) for name in names), strict=True):
+                    number += 1
+                    yield f"{path}, row {number}", dict(zip(names, cells, strict=True))
     except pyarrow.ArrowException as error:
         raise InputError(f"{path}: this is not a readable Parquet file ({error}).") from None
-    for number, record in enumerate(records, 1):
-        record.pop("__index_level_0__", None)  # the row labels that pandas adds
-        yield f"{path}, row {number}", record
+
+
+def _cells(column: Any) -> list[Any]:
+    """Vectors stay in NumPy: as Python floats they would take most of the time."""
+    from pyarrow import compute, types
+
+    if (
+        types.is_floating(getattr(column.type, "value_type", column.type))
+        and column.type.num_fields
+    ):
+        sizes = compute.list_value_length(column).unique().to_pylist()
+        if len(sizes) == 1 and (sizes[0] or 0) >= _SHORTEST_VECTOR:
+            return list(column.flatten().to_numpy(zero_copy_only=False).reshape(-1, sizes[0]))
+    return column.to_pylist()

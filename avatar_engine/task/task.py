@@ -2,9 +2,9 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,18 @@ from avatar_engine.tools.tool import Tool
 SPLITS = ("train", "val", "test")
 
 
+class Leaderboard(NamedTuple):
+    """The held-out splits that it takes rankings for, and the test Hit@1 given in `source`."""
+
+    splits: Mapping[str, Sequence[Example]]
+    published: Mapping[str, float]
+    source: str
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Task:
-    """Examples are checked on construction. A missing `val` is split off `train`.
+    """Examples are checked on construction. A missing `val` is split off `train`. A task with
+    only `test` can be benchmarked, but not learned from.
 
     `metric` is a name such as "recall@5" or "f1", or a function of an example and the answer that
     returns a score from 0 to 1, or a score and feedback. `tools` are your own typed functions and
@@ -47,6 +56,7 @@ class Task:
     synthetic: bool = False
     embedding_model: str | None = None
     on_answers: bool | None = None
+    leaderboard: Leaderboard | None = None
     source: str | None = field(default=None, init=False)  # of a loaded task, until it is changed
 
     def __post_init__(self) -> None:
@@ -64,7 +74,7 @@ class Task:
         if not self.val:
             val, train = divide(self.train, 0.25)
             self._set(train=train, val=val)
-        if not (self.train and self.val):
+        if not (self.train and self.val) and (self.val or not self.test):
             raise InputError(
                 f"the task {self.name} needs at least one training and one validation query."
             )
@@ -105,12 +115,15 @@ class Task:
             for split in SPLITS
             for e in self.split(split)
         )
-        return digest([self.metric_name, *rows, *(self.kb.nodes.ids if self.kb else ())])
+        return digest([self.metric_name, *rows, self.kb.nodes.ids.key if self.kb else ""])
 
     def split(self, name: str) -> Sequence[Example]:
-        if name not in SPLITS:
-            raise InputError(f"there is no split {name!r}. Use train, val or test.")
-        return getattr(self, name)
+        own = {each: getattr(self, each) for each in SPLITS}
+        splits = {**own, **(self.leaderboard.splits if self.leaderboard else {}), **own}
+        if name not in splits:
+            *some, last = splits
+            raise InputError(f"there is no split {name!r}. Use {', '.join(some)} or {last}.")
+        return splits[name]
 
     def judge(self, example: Example, trajectory: Trajectory) -> Trajectory:
         """For any metric but a model's judgement. An episode that gave no answer scores 0."""
@@ -167,7 +180,7 @@ class Task:
                 "F1 over the set, macro_f1, or token_f1 if you do mean word overlap."
             )
         if self.metric_name.startswith("f1:"):
-            label, known = self.metric_name[3:], {e.answer or "" for e in self.val}
+            label, known = self.metric_name[3:], {e.answer or "" for e in self.val or self.test}
             if answers.normal(label) not in map(answers.normal, known):
                 raise InputError(
                     f"no validation example has the answer {label!r}, so its F1 cannot be "

@@ -1,9 +1,9 @@
 """An agent's primitives over a knowledge base: search, look up, follow a relation."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
-from avatar_engine.core import text
+import numpy as np
+
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.metrics import top
 from avatar_engine.core.tokens import shorten
@@ -16,6 +16,7 @@ _NEIGHBOURS_SHOWN = 5
 _CHARACTERS = 3000
 _BRIEFLY_SHOWN = 2
 _NAME = 80
+_COMPARED = 100
 
 
 class Browser:
@@ -32,7 +33,10 @@ class Browser:
         scores = self._tools.match([query], "bm25")[0]
         scores /= max(scores.max(), 1e-9)
         if self.kb.vectors is not None:
-            scores += self._tools.match([query], "vector")[0]
+            if (among := self._tools.near(query, _COMPARED)) is not None:
+                among = np.union1d(among, top(scores, _COMPARED))
+            where = slice(None) if among is None else among
+            scores[where] += self._tools.match([query], "vector", among=among)[0]
         best = top(scores, max(1, min(k, _MOST_SHOWN)))
         return self._listing([self._nodes.ids[p] for p in best if scores[p] > 0])
 
@@ -64,16 +68,7 @@ class Browser:
         for candidate in (name, name.strip(" \t\"'`*[].")):
             if candidate in self._nodes:
                 return [candidate]
-        return self._by_name.get(text.key(name), [])
-
-    @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        nodes = self._nodes
-        for node, name, aliases in zip(nodes.ids, nodes.names, nodes.aliases, strict=True):
-            for key in {text.key(each) for each in (name, *aliases)} - {""}:
-                found.setdefault(key, []).append(node)
-        return found
+        return [self._nodes.ids[node] for node in self.kb.linker.called(name)]
 
     def _need(self, name: str) -> list[str]:
         if found := self.resolve(name):

@@ -29,22 +29,24 @@ class RetrievalTools:
             raise InputError("this needs an embedding model, and none is in use.")
         return self._kb.vectors
 
-    def match(self, queries: Sequence[str], method: str, field: str = WHOLE) -> Array:
-        """Score every node for each query, by one of the methods of `signals.Match`."""
+    def match(
+        self, queries: Sequence[str], method: str, field: str = WHOLE, among: Array | None = None
+    ) -> Array:
+        """Score every node, or those at the positions `among`, by a method of `signals.Match`."""
         index = self._kb.index
         match method:
             case "bm25" | "phrase":
-                return index(field, phrases=method == "phrase").bm25(queries)
+                return index(field, phrases=method == "phrase").bm25(queries, among)
             case "tokens":
-                return index(field).rare_share(queries)
+                return index(field).rare_share(queries, among)
             case "covered":
-                return index(field).document_share(queries)
+                return index(field).document_share(queries, among)
             case "exact":
-                return self._quoted_in(queries, field)
+                return self._quoted_in(queries, field, among)
             case "vector":
-                return self.vectors.similarity(queries, field)
+                return self.vectors.similarity(queries, field, among)
             case "chunks":
-                return self.vectors.best_chunk(queries)
+                return self.vectors.best_chunk(queries)[:, slice(None) if among is None else among]
         raise InputError(
             f"unknown method {method!r}. "
             "Use bm25, phrase, tokens, covered, exact, vector or chunks."
@@ -54,8 +56,17 @@ class RetrievalTools:
         self, query: str, k: int = 10, method: str = "bm25", field: str = WHOLE
     ) -> dict[str, float]:
         """The best `k` nodes with their scores, best first."""
-        scores = self.match([query], method, field)[0]
-        return {self._nodes.ids[p]: float(scores[p]) for p in top(scores, k) if scores[p] > 0}
+        among = self.near(query, k, field) if method == "vector" else None
+        scores = self.match([query], method, field, among)[0]
+        best = [p for p in top(scores, k).tolist() if scores[p] > 0]
+        return {self._nodes.ids[p if among is None else among[p]]: float(scores[p]) for p in best}
+
+    def near(self, query: str, k: int, field: str = WHOLE) -> Array | None:
+        """In a large knowledge base, positions among which the `k` nearest nodes should be."""
+        if not self._nodes.is_large:
+            return None
+        asked = self.vectors.of_texts([query])
+        return np.unique(self.vectors.of_nodes(field).nearest(asked, 2 * k)[0])
 
     def link_entities(self, query: str) -> list[str]:
         """The nodes that a text names, in reading order."""
@@ -126,7 +137,7 @@ class RetrievalTools:
 
     def get_node_embedding(self, nodes: Sequence[str]) -> Array:
         """A unit vector per node."""
-        return self.vectors.of_nodes()[self._positions(nodes)]
+        return self.vectors.of_nodes().of(self._positions(nodes))
 
     def compute_cosine_similarity(self, a: Array, b: Array) -> Array:
         """The similarity of each row of `a` to each row of `b`."""
@@ -143,7 +154,7 @@ class RetrievalTools:
 
     def compute_recall_score(self, string: str, nodes: Sequence[str]) -> list[float]:
         """The share of the string's words that each node's text holds."""
-        return self._kb.index().query_share([string])[0, self._positions(nodes)].tolist()
+        return self._kb.index().query_share([string], self._positions(nodes))[0].tolist()
 
     def debug_print(self, message: object) -> None:
         """Add a line to `debug_log`, which keeps its last 1,024 characters."""
@@ -153,10 +164,12 @@ class RetrievalTools:
         ids = [nodes] if isinstance(nodes, str) else nodes
         return np.array([self._nodes.position(node) for node in ids], dtype=int)
 
-    def _quoted_in(self, queries: Sequence[str], field: str) -> Array:
+    def _quoted_in(self, queries: Sequence[str], field: str, among: Array | None) -> Array:
         values = self._nodes.column(field)
-        scores = (self._kb.index(field).document_share(queries) > 0.999).astype(np.float32)
-        padded = [f" {text.key(query)} " for query in queries]
-        for row, node in zip(*np.nonzero(scores), strict=True):
-            scores[row, node] = f" {text.key(values[node])} " in padded[row]
+        scores = (self._kb.index(field).document_share(queries, among) > 0.999).astype(np.float32)
+        rows, columns = (each.tolist() for each in np.nonzero(scores))
+        padded = {row: f" {text.key(queries[row])} " for row in set(rows)}
+        nodes = columns if among is None else among[columns]
+        for row, column, node in zip(rows, columns, nodes, strict=True):
+            scores[row, column] = f" {text.key(values[node])} " in padded[row]
         return scores

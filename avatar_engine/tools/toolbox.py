@@ -61,10 +61,30 @@ def for_agent(
     models = by_model.ModelTools(kb, roster, reranker)
     known |= {name: getattr(models, name) for name in (*by_model.NAMES, "rerank")}
     if kb is not None:
-        known |= _locked(Browser(kb, brief), PRIMITIVES)
-        known |= _locked(RetrievalTools(kb), (*_RETRIEVAL, *_WITH_VECTORS))
+        local = _on_nodes(kb, brief)
+        known |= {n: _sent(kb, brief, n, f) for n, f in local.items()} if kb.cluster else local
     check_names((name for name in chosen if isinstance(name, str)), kb is not None)
     return [Tool(known[c]) if isinstance(c, str) else _own(c, roster) for c in chosen]
+
+
+def _on_nodes(kb: KnowledgeBase, brief: bool) -> dict[str, Function]:
+    primitives = _locked(Browser(kb, brief), PRIMITIVES)
+    return primitives | _locked(RetrievalTools(kb), (*_RETRIEVAL, *_WITH_VECTORS))
+
+
+def _sent(kb: KnowledgeBase, brief: bool, name: str, like: Function) -> Function:
+    @wraps(like)
+    def call(**named: Any) -> Any:
+        assert kb.cluster is not None
+        [result] = kb.cluster.map(_on_a_worker, None, [(brief, name, named)])
+        return result
+
+    return call
+
+
+def _on_a_worker(kb: KnowledgeBase, _: None, job: tuple[bool, str, dict[str, Any]]) -> Any:
+    brief, name, named = job
+    return _on_nodes(kb, brief)[name](**named)
 
 
 def _own(function: Function, roster: Roster) -> Tool:

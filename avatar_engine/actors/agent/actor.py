@@ -262,6 +262,7 @@ def _ranked(
 
     nodes, parts = browser.kb.nodes, re.split(r"[;\n]", done.answer)
     ids = list(dict.fromkeys(node for part in parts for node in named(part) or loosely(part)))
+    ids = [node for node in ids if nodes.is_candidate(nodes.position(node))]
     places = {node: rank for rank, node in enumerate(ids, 1)}
     ranks = (places.get(node, UNRANKED + n) for n, node in enumerate(example.answer_ids))
     return replace(

@@ -1,39 +1,50 @@
-"""Running a program: scores for every node, and the steps that say why the winner won."""
+"""Running a program over queries."""
 
 import time
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from functools import lru_cache, partial
-from typing import Any
+from itertools import chain
+from typing import TypeVar
 
 import numpy as np
-from scipy import sparse
 
+from avatar_engine.actors.program.leaders import USUAL_POOL, Leaders
 from avatar_engine.actors.program.node_signals import NodeSignals, Priors
 from avatar_engine.actors.program.reading import Reading, conditions, read
-from avatar_engine.actors.program.routes import BASE_SCORE, Routes, RouteSignals, mass, opens
+from avatar_engine.actors.program.scoring import Scored
 from avatar_engine.actors.program.shortlisted import Job, Shortlisted
 from avatar_engine.core import signals as s
-from avatar_engine.core import wording
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
-from avatar_engine.core.metrics import ranks_of, top
+from avatar_engine.core.metrics import ranks_of
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import RANKED, Step, Trajectory
+from avatar_engine.core.trajectory import RANKED, Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.knowledge.graph import rows_of
 from avatar_engine.models.roster import Roster
+
+J = TypeVar("J")
+R = TypeVar("R")
+Work = Callable[["ProgramActor", Policy, J], R]
 
 _CELLS_PER_BATCH = 3_000_000
 _QUERIES_PER_BATCH = 64  # their routes can end in thousands of nodes each
-_NEGLIGIBLE = 0.005
 _REMEMBERED = 20_000
 
 
 class ProgramActor:
+    """Only a `pool` of promising nodes is scored exactly for each query; or with 0, all nodes."""
+
     def __init__(
-        self, kb: KnowledgeBase, roster: Roster | None = None, reranker: str | None = None
+        self,
+        kb: KnowledgeBase,
+        roster: Roster | None = None,
+        reranker: str | None = None,
+        pool: int | None = None,
     ) -> None:
+        self._pool = USUAL_POOL * kb.nodes.is_large if pool is None else pool
+        self._leaders = Leaders(kb, self._pool) if self._pool else None
         self.kb, self.shortlisted = kb, Shortlisted(kb, roster or Roster({}), reranker)
         self.read = lru_cache(maxsize=_REMEMBERED)(lambda query: read(kb, query))
         self._priors = Priors(kb, ())
@@ -44,23 +55,23 @@ class ProgramActor:
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
     ) -> Generator[Trajectory, None, None]:
         """A trajectory per example. Its answer ids serve only to note their ranks afterwards."""
-        nodes = self.kb.nodes
-        for batch in self.batches(len(examples)):
-            started = time.perf_counter()
-            scored = self.score(policy, [examples[n].text for n in batch])
-            seconds = (time.perf_counter() - started) / len(batch)
-            for row, example in enumerate(examples[n] for n in batch):
-                scores = scored.scores[row]
-                best = top(scores, k).tolist()
-                yield Trajectory(
-                    query=example.text,
-                    ids=tuple(nodes.ids[position] for position in best),
-                    answer=nodes.label(best[0]),
-                    steps=scored.why(row, best[0]),
-                    seconds=seconds,
-                    ranks=ranks_of(scores, [nodes.position(i) for i in example.answer_ids]),
-                    usage=scored.usage[row],
-                )
+        jobs = [examples[batch.start : batch.stop] for batch in self.batches(len(examples))]
+        with closing(self.map(partial(_answered, k=k), policy, jobs)) as batches:
+            yield from chain.from_iterable(batches)
+
+    def map(
+        self, work: Work[J, R], policy: Policy, jobs: Sequence[J], here: bool = False
+    ) -> Generator[R, None, None]:
+        """`work(actor, policy, job)` for each job, in order; on the cluster, if there is one.
+
+        The first is done here, which builds the indexes for the others. So are all that may pay.
+        """
+        here = here or any(isinstance(signal.recipe, s.Costly) for signal in policy.program)
+        own = len(jobs) if here or self.kb.cluster is None else 1
+        yield from (work(self, policy, job) for job in jobs[:own])
+        if self.kb.cluster and jobs[own:]:
+            shared = (work, policy.model_dump_json(), self._pool)
+            yield from self.kb.cluster.map(_on_a_worker, shared, jobs[own:])
 
     def warm(self, policy: Policy, query: str) -> None:
         """Build or load every index that the policy can need, whatever its conditions."""
@@ -69,17 +80,20 @@ class ProgramActor:
         for recipe in dict.fromkeys(signal.recipe for signal in signals):
             if isinstance(recipe, s.NodeRecipe) and not isinstance(recipe, s.Costly):
                 values(recipe)
+                if values.is_rough(recipe):
+                    values.exact(recipe, 0, np.zeros(1, np.int32))
         free = tuple(x for x in policy.program if not isinstance(x.recipe, s.Costly))
         self.score(policy.but(program=free), [query])
 
-    def score(self, policy: Policy, queries: Sequence[str]) -> "Scored":
+    def score(self, policy: Policy, queries: Sequence[str]) -> Scored:
         readings = [self.read(query) for query in queries]
         return Scored(self.kb, policy.program, readings, self.node_signals(policy, readings))
 
     def node_signals(self, policy: Policy, readings: list[Reading]) -> NodeSignals:
         if policy.demos is not self._priors.demos:
             self._priors = Priors(self.kb, policy.demos)
-        return NodeSignals(self.kb, self._priors, readings, partial(self._costly, policy, readings))
+        costly = partial(self._costly, policy, readings)
+        return NodeSignals(self.kb, self._priors, readings, costly, self._leaders)
 
     def shortlists(self, policy: Policy, queries: Sequence[str]) -> list[Job]:
         by = (policy.shortlist, policy.shortlist_size)
@@ -88,9 +102,9 @@ class ProgramActor:
         listed, ids = self._listed, self.kb.nodes.ids
         new = [query for query in dict.fromkeys(queries) if query not in listed]
         for part in (new[batch.start : batch.stop] for batch in self.batches(len(new))):
-            scores = self.score(policy.but(program=policy.shortlist), part).scores
-            for query, row in zip(part, scores, strict=True):
-                listed[query] = tuple(ids[position] for position in top(row, policy.shortlist_size))
+            scored = self.score(policy.but(program=policy.shortlist), part)
+            for row, query in enumerate(part):
+                listed[query] = tuple(ids[node] for node in scored.best(row, policy.shortlist_size))
         return [(query, listed[query]) for query in queries]
 
     def _costly(
@@ -113,104 +127,31 @@ class ProgramActor:
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-class Scored:
-    """A program's scores for a batch of queries: a row per query and a column per node."""
-
-    def __init__(
-        self, kb: KnowledgeBase, program: s.Program, readings: list[Reading], values: NodeSignals
-    ) -> None:
-        self._kb, self._program = kb, program
-        self._described = [_describe(signal) for signal in program]
-        self.scores = np.zeros((len(readings), len(kb.nodes)), np.float32)
-        self._applied = conditions(program, readings) * s.weights(program).astype(np.float32)
-        self._values: dict[int, Array | sparse.csr_array] = {}
-        recipes: dict[s.NodeRecipe, list[int]] = {}
-        for column, signal in enumerate(program):
-            if isinstance(signal.recipe, s.NodeRecipe) and self._applied[:, column].any():
-                recipes.setdefault(signal.recipe, []).append(column)
-        for recipe, columns in recipes.items():
-            matrix, weights = values.compact(recipe), self._applied[:, columns].sum(axis=1)
-            self._values.update(dict.fromkeys(columns, matrix))
-            if isinstance(matrix, np.ndarray):
-                for row in np.flatnonzero(weights):
-                    self.scores[row] += weights[row] * matrix[row]
-            else:
-                rows = rows_of(matrix)
-                self.scores[rows, matrix.indices] += weights[rows] * matrix.data
-        self.usage = values.usage
-        self._routes: Routes | None = None
-        if any(map(opens, program)):
-            self._add_routes(RouteSignals(kb, readings))
-
-    def why(self, row: int, node: int) -> tuple[Step, ...]:
-        """The parts of a node's score, largest first."""
-        steps = self._route_steps(row, node)
-        for column, values in self._values.items():
-            weight = self._applied[row, column]
-            value = _at(values, row, node) if weight else 0
-            if abs(part := float(weight * value)) > _NEGLIGIBLE:
-                text, tool, arguments, rule = self._described[column]
-                seen = f"{value:.3f} for {self._kb.nodes.ids[node]}"
-                steps.append(Step(text, tool, arguments, seen, part, (rule,)))
-        return tuple(sorted(steps, key=lambda step: -abs(step.contribution or 0)))
-
-    def _add_routes(self, signals: RouteSignals) -> None:
-        routes, ends = signals.walk(self._program, range(len(self.scores)))
-        features, is_open = signals.features(routes, self._program)
-        self._routes, self._ends = routes[is_open], ends[is_open]
-        self._features = features.tocsr()[is_open]
-        self._mass = mass(BASE_SCORE + self._features @ s.weights(self._program))
-        mentions, first, group = np.unique(
-            self._routes.mention, return_index=True, return_inverse=True
+def _answered(
+    actor: ProgramActor, policy: Policy, examples: Sequence[Example], k: int
+) -> list[Trajectory]:
+    nodes, started, done = actor.kb.nodes, time.perf_counter(), []
+    scored = actor.score(policy, [example.text for example in examples])
+    seconds = (time.perf_counter() - started) / len(examples)
+    for row, example in enumerate(examples):
+        best = scored.best(row, k)
+        trajectory = Trajectory(
+            query=example.text,
+            ids=tuple(nodes.ids[position] for position in best),
+            answer=nodes.label(best[0]),
+            steps=scored.why(row, best[0]),
+            seconds=seconds,
+            ranks=ranks_of(scored.scores[row], [*map(nodes.position, example.answer_ids)]),
+            usage=scored.usage[row],
         )
-        shape = (len(mentions), len(group))
-        reached = sparse.csr_array((self._mass, (group, np.arange(len(group)))), shape) @ self._ends
-        rows = self._routes.query[first][rows_of(reached)]
-        np.add.at(self.scores, (rows, reached.indices), np.log1p(reached.data).astype(np.float32))
-        self._arrivals = self._ends.tocsc()
-
-    def _route_steps(self, row: int, node: int) -> list[Step]:
-        """For each named entity, the best of its routes to the node."""
-        if (routes := self._routes) is None:
-            return []
-        nodes = self._kb.nodes
-        arriving = _entries(self._arrivals, node)
-        arriving = arriving[routes.query[arriving] == row]
-        steps = []
-        for mention in dict.fromkeys(routes.mention[arriving].tolist()):
-            own = arriving[routes.mention[arriving] == mention]
-            if (part := float(np.log1p(self._mass[own].sum()))) <= _NEGLIGIBLE:
-                continue
-            best = own[self._mass[own].argmax()]
-            hops = [self._kb.graph.hops[label] for label in routes.labels[best] if label >= 0]
-            start, others = int(routes.start[best]), routes.size[best] - 1
-            steps.append(
-                Step(
-                    thought=f"From {nodes.label(start)}, follow {wording.route(hops)}",
-                    tool="follow_path",
-                    arguments={"start": nodes.ids[start], "hops": [vars(hop) for hop in hops]},
-                    observation=f"{nodes.ids[node]} and {others} more",
-                    contribution=part,
-                    rules=tuple(self._described[c][3] for c in _entries(self._features, best)),
-                )
-            )
-        return steps
+        done.append(trajectory)
+    return done
 
 
-def _at(matrix: Array | sparse.csr_array, row: int, column: int) -> Any:
-    if isinstance(matrix, np.ndarray):
-        return matrix[row, column]
-    own = slice(matrix.indptr[row], matrix.indptr[row + 1])
-    return matrix.data[own][matrix.indices[own] == column].sum()
+_workers_actor = lru_cache(maxsize=2)(ProgramActor)
+_workers_policy = lru_cache(maxsize=4)(Policy.model_validate_json)
 
 
-def _entries(matrix: sparse.csr_array | sparse.csc_array, line: int) -> Array:
-    return matrix.indices[matrix.indptr[line] : matrix.indptr[line + 1]]
-
-
-@lru_cache(maxsize=4096)
-def _describe(signal: s.Signal) -> tuple[str, str, dict[str, Any], str]:
-    arguments = signal.recipe.model_dump(
-        mode="json", exclude={"tool", "source"} if isinstance(signal.recipe, s.Code) else {"tool"}
-    )
-    return wording.rule(signal), signal.recipe.tool, arguments, signal.id
+def _on_a_worker(kb: KnowledgeBase, shared: tuple[Work[J, R], str, int], job: J) -> R:
+    work, policy, pool = shared
+    return work(_workers_actor(kb, pool=pool), _workers_policy(policy), job)

@@ -8,6 +8,8 @@ from avatar_engine.knowledge.base import KnowledgeBase
 def baselines(kb: KnowledgeBase) -> dict[str, Policy]:
     bm25, vector, chunks = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
     programs = {"bm25": [bm25]}
-    if kb.vectors is not None:
+    if kb.vectors is not None and kb.nodes.is_large:  # passages would have to be embedded
+        programs |= {"vector": [vector], "fusion": [bm25, vector]}
+    elif kb.vectors is not None:
         programs |= {"vector": [vector], "multi-vector": [chunks], "fusion": [bm25, vector, chunks]}
     return {name: Policy.of(program) for name, program in programs.items()}

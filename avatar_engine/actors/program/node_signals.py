@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import assert_never
+from itertools import compress
+from math import log1p
+from typing import TypeGuard, assert_never
 
 import numpy as np
 from scipy import sparse
 
+from avatar_engine.actors.program.leaders import Leaders, Leading
 from avatar_engine.actors.program.reading import Reading
 from avatar_engine.core import signals as s
 from avatar_engine.core import text
@@ -20,6 +23,7 @@ from avatar_engine.tools.retrieval import RetrievalTools
 _SPREAD_FROM = 10
 _WIDEST_SPREAD = 1000
 _SIMILAR_DEMOS = 10
+_UNBOUNDED = ("bm25", "phrase")
 
 
 class Priors:
@@ -34,15 +38,14 @@ class Priors:
 
     def values(self, prior: s.Prior, queries: list[str]) -> Array | sparse.csr_array:
         if prior.of == "degree":
-            degree = np.log1p(self._kb.graph.degree, dtype=np.float32)
-            return (degree / max(degree.max(), 1))[None]
+            return self._kb.graph.prominence
         if not self.demos:
             return np.zeros((1, len(self._kb.nodes)), np.float32)
         others = np.ones((len(queries), len(self.demos)), np.float32)
         for row, query in enumerate(queries):
             others[row, self._own.get(query, [])] = 0
         if prior.of == "past_answers":
-            return np.log1p(others @ self._answers) / np.float32(np.log1p(len(self.demos)))
+            return (sparse.csr_array(others) @ self._answers).log1p() / log1p(len(self.demos))
         if prior.of == "similar_words":
             similarity = np.sqrt(
                 self._index.query_share(queries) * self._index.document_share(queries)
@@ -71,7 +74,11 @@ class Priors:
 
 
 class NodeSignals:
-    """Values are about 0 to 1, so that weights can be compared. Each is computed once."""
+    """Values are about 0 to 1, so that weights can be compared. Each is computed once.
+
+    With `leaders`, a match is *rough*: only its leaders get values, by how far they lead. `exact`
+    then gives the true ones for the nodes that turn out to matter.
+    """
 
     def __init__(
         self,
@@ -79,23 +86,29 @@ class NodeSignals:
         priors: Priors,
         readings: list[Reading],
         costly: Callable[[s.Costly], tuple[Array, list[Usage]]],
+        leaders: Leaders | None,
     ) -> None:
         self._kb, self._priors, self._readings, self._costly = kb, priors, readings, costly
-        self.usage = [Usage()] * len(readings)
+        self.leaders, self.usage = leaders, [Usage()] * len(readings)
+        self._shape = (len(readings), len(kb.nodes))
         self._known: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
+        self._leading: dict[s.Match, tuple[Leading, Array]] = {}
         self._starts: dict[tuple[s.Match, int], sparse.csr_array] = {}
 
-    def __call__(self, recipe: s.NodeRecipe) -> Array:
-        """A read-only matrix with a row per query and a column per node."""
-        values = self.compact(recipe)
-        return values if isinstance(values, np.ndarray) else values.toarray()
+    def is_rough(self, recipe: s.NodeRecipe) -> TypeGuard[s.Match]:
+        return bool(self.leaders) and isinstance(recipe, s.Match) and recipe.method != "chunks"
 
-    def compact(self, recipe: s.NodeRecipe) -> Array | sparse.csr_array:
-        """The same matrix, left sparse if that is how the recipe gives it."""
+    def exact(self, match: s.Match, row: int, nodes: Array) -> Array:
+        said = getattr(self._readings[row], match.part)
+        scores = RetrievalTools(self._kb).match([said], match.method, match.field, nodes)[0]
+        return scores / self._lead(match)[1][row] if match.method in _UNBOUNDED else scores
+
+    def __call__(self, recipe: s.NodeRecipe) -> Array | sparse.csr_array:
+        """A read-only matrix, perhaps sparse, with a row per query and a column per node."""
         if recipe not in self._known:
             values = self._values(recipe)
             if isinstance(values, np.ndarray):
-                values = np.broadcast_to(values, (len(self._readings), len(self._kb.nodes)))
+                values = np.broadcast_to(values, self._shape)
             self._known[recipe] = values
         return self._known[recipe]
 
@@ -103,13 +116,13 @@ class NodeSignals:
         nodes = self._kb.nodes
         match recipe:
             case s.Match():
-                return self._match(recipe)
+                return self._rough(recipe) if self.is_rough(recipe) else self._match(recipe)
             case s.Spread():
                 return self._spread(recipe)
             case s.OfType(type=str(name)):
-                return nodes.of_type(name).astype(np.float32)
+                return nodes.of_type(name)
             case s.OfType():
-                return self._asked_types()[:, nodes.types]
+                return self._asked_types()
             case s.Amount():
                 return nodes.amounts.get(recipe.field, np.zeros(1, np.float32))
             case s.Prior():
@@ -119,29 +132,48 @@ class NodeSignals:
                 self.usage = list(map(Usage.plus, self.usage, usage))
                 return values
             case s.Named():
-                named = np.zeros((len(self._readings), len(nodes)), np.float32)
-                for row, reading in enumerate(self._readings):
-                    for mention in reading.mentions:
-                        named[row, list(mention.nodes)] = mention.strength
-                return named
+                return self._named()
         assert_never(recipe)
 
     def _match(self, match: s.Match) -> Array:
         texts = [getattr(reading, match.part) for reading in self._readings]
         if match.method == "chunks":
-            whole = self(s.Match(method="vector", part=match.part))
+            whole = None if self.leaders else self(s.Match(method="vector", part=match.part))
             return RetrievalTools(self._kb).vectors.best_chunk(texts, whole)
         scores = RetrievalTools(self._kb).match(texts, match.method, match.field)
-        if match.method in ("bm25", "phrase"):
+        if match.method in _UNBOUNDED:
             scores /= np.maximum(scores.max(axis=1, keepdims=True), 1e-9)
         return scores
 
+    def _lead(self, match: s.Match) -> tuple[Leading, Array]:
+        """Also returns what to divide each row's scores by."""
+        if match not in self._leading:
+            assert self.leaders is not None
+            found = self.leaders(match, [getattr(r, match.part) for r in self._readings])
+            peaks = np.maximum(found.scores.max(axis=1), 1e-9)
+            self._leading[match] = found, np.ones_like(peaks) if match.method == "vector" else peaks
+        return self._leading[match]
+
+    def _rough(self, match: s.Match) -> sparse.csr_array:
+        (nodes, scores), peaks = self._lead(match)
+        lead = (scores - np.maximum(scores.min(axis=1, keepdims=True), 0)) / peaks[:, None]
+        starts = np.append(0, (ahead := lead > 0).sum(axis=1).cumsum()).astype(np.int32)
+        return sparse.csr_array((lead[ahead], nodes[ahead], starts), self._shape)
+
+    def _named(self) -> sparse.csr_array:
+        rows = [{n: m.strength for m in r.mentions for n in m.nodes} for r in self._readings]
+        values = np.array([value for row in rows for value in row.values()], np.float32)
+        nodes = np.array([node for row in rows for node in row], np.int32)
+        return sparse.csr_array((values, nodes, np.cumsum([0, *map(len, rows)])), self._shape)
+
     def _asked_types(self) -> Array:
-        names = [set(text.terms(text.spoken(name))) for name in self._kb.nodes.type_names]
-        asked = np.zeros((len(self._readings), len(names)), np.float32)
-        for row, reading in enumerate(self._readings):
+        nodes = self._kb.nodes
+        names = [set(text.terms(text.spoken(name))) for name in nodes.type_names]
+        asked = np.zeros(self._shape, bool)
+        for row, reading in zip(asked, self._readings, strict=True):
             said = ([term in name for name in names] for term in text.terms(reading.query))
-            asked[row] = next(filter(any, said), 0)
+            for name in compress(nodes.type_names, next(filter(any, said), ())):
+                row |= nodes.of_type(name)
         return asked
 
     def _spread(self, spread: s.Spread) -> sparse.csr_array:
@@ -156,13 +188,21 @@ class NodeSignals:
     def _best_matches(self, source: s.Match, label: int) -> sparse.csr_array:
         """The best matches among the nodes that have this hop, weighted 1 down to 0."""
         if (source, label) not in self._starts:
-            able = self._kb.graph.leaving(label)
-            scores = self(source).take(able, axis=1)
+            graph = self._kb.graph
+            if self.is_rough(source):
+                able, scores = self._lead(source)[0]
+                scores = scores * graph.leaves(able, label)
+            else:
+                values, leaving = self(source), graph.leaving(label)
+                values = values if isinstance(values, np.ndarray) else values.toarray()
+                scores = values.take(leaving, axis=1)
+                able = np.broadcast_to(leaving, scores.shape)
             row, column, floor = _leaders(scores, _SPREAD_FROM)
             lead = scores[row, column] - floor
             weights = (lead / lead[np.searchsorted(row, row)]) ** 2
-            shape = (len(scores), len(self._kb.nodes))
-            self._starts[source, label] = sparse.csr_array((weights, (row, able[column])), shape)
+            starts = np.searchsorted(row, np.arange(len(scores) + 1))
+            parts = (weights, able[row, column], starts)
+            self._starts[source, label] = sparse.csr_array(parts, self._shape)
         return self._starts[source, label]
 
 

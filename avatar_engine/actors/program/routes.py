@@ -125,7 +125,7 @@ class RouteSignals:
         return features, is_open
 
     def walk(
-        self, program: s.Program, queries: range, also: Sequence[s.Path | s.Walk] = ()
+        self, program: s.Program, also: Sequence[s.Path | s.Walk] = ()
     ) -> tuple[Routes, sparse.csr_array]:
         """The routes that the program opens, or `also` would, and the nodes at their ends.
 
@@ -136,8 +136,7 @@ class RouteSignals:
         wanted = [*(signal.recipe for signal in program if opens(signal)), *also]
         paths = [recipe for recipe in wanted if isinstance(recipe, s.Path)]
         free = max((recipe.length for recipe in wanted if isinstance(recipe, s.Walk)), default=0)
-        query = self._starts.query
-        routes = self._starts[(query >= queries.start) & (query < queries.stop)]
+        routes = self._starts
         ends = graph.sets(routes.start)
         found = [(routes[:0], ends[:0])]
         for step in range(max([free, *(len(path.hops) for path in paths)])):

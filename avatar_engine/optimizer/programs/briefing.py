@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from avatar_engine.actors.program.actor import ProgramActor, Scored
+from avatar_engine.actors.program.actor import ProgramActor
+from avatar_engine.actors.program.scoring import Scored
 from avatar_engine.actors.program.shortlisted import MODEL_CALLS
 from avatar_engine.core import signals as s
 from avatar_engine.core import text, wording

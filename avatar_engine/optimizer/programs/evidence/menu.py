@@ -10,9 +10,7 @@ import numpy as np
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.core import signals as s
 from avatar_engine.core.example import Example
-from avatar_engine.core.metrics import top
 from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.tools.retrieval import RetrievalTools
 
 PATHS = 24
 SPREADS = 6
@@ -51,9 +49,9 @@ def menu(
         nodes += [s.Prior(of="degree")] * linked
     walks = [s.Walk(length=length) for length in range(1, s.MAX_HOPS + 1)]
     return Menu(
-        nodes=tuple(recipe for recipe in nodes if kb.vectors or not s.needs_vectors(recipe)),
+        nodes=tuple(recipe for recipe in nodes if _at_hand(kb, recipe)),
         openers=(*walks, *paths) if linked else (),
-        traits=tuple(t for t in _TRAITS if linked and (kb.vectors or not s.needs_vectors(t))),
+        traits=tuple(t for t in _TRAITS if linked and _at_hand(kb, t)),
     )
 
 
@@ -73,9 +71,9 @@ def mine_paths(actor: ProgramActor, misses: Sequence[Example]) -> list[s.Path]:
 
 def mine_spreads(kb: KnowledgeBase, misses: Sequence[Example]) -> list[tuple[s.Hop, ...]]:
     """The hops that most often lead from a good text match to the answer that was missed."""
-    votes, tools = Counter[tuple[int, ...]](), RetrievalTools(kb)
+    votes = Counter[tuple[int, ...]]()
     for example in misses[: _MINED_MISSES // 2] if len(kb.graph) else ():
-        for start in top(tools.match([example.text], "bm25")[0], 3).tolist():
+        for start in kb.index().leaders(example.text, 3)[0].tolist():
             votes.update(dict(_votes(kb, start, example, 2)))
     return [tuple(kb.graph.hops[x] for x in labels) for labels, _ in votes.most_common(SPREADS)]
 
@@ -84,6 +82,16 @@ def path(kb: KnowledgeBase, kind: int, labels: Iterable[int]) -> s.Path:
     types = kb.nodes.type_names
     hops = tuple(kb.graph.hops[label] for label in labels)
     return s.Path(start=types[kind] if len(types) > 1 else None, hops=hops)
+
+
+def _at_hand(kb: KnowledgeBase, recipe: s.Recipe) -> bool:
+    """The names and passages of a large knowledge base would take hours to embed."""
+    if isinstance(recipe, s.Spread):
+        return _at_hand(kb, recipe.source)
+    if not s.needs_vectors(recipe):
+        return True
+    costly = isinstance(recipe, s.Match) and (recipe.method, recipe.field) != ("vector", s.WHOLE)
+    return kb.vectors is not None and not (costly and kb.nodes.is_large)
 
 
 def _votes(
@@ -97,7 +105,7 @@ def _votes(
 
 
 def _fullest(kb: KnowledgeBase, fields: Iterable[str]) -> list[str]:
-    return nlargest(_MOST_FIELDS, fields, key=lambda name: sum(map(bool, kb.nodes.fields[name])))
+    return nlargest(_MOST_FIELDS, fields, key=lambda name: kb.nodes.fields[name].filled)
 
 
 def _matches(kb: KnowledgeBase) -> list[s.Match]:

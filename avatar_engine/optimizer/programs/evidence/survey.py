@@ -1,14 +1,18 @@
 """Gathering an epoch's evidence: what every recipe on the menu says about the nodes that matter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from avatar_engine.actors.program.actor import ProgramActor, Scored
+from avatar_engine.actors.program.actor import ProgramActor
+from avatar_engine.actors.program.node_signals import NodeSignals
 from avatar_engine.actors.program.reading import Reading
 from avatar_engine.actors.program.routes import Routes, RouteSignals
+from avatar_engine.actors.program.scoring import Scored
 from avatar_engine.core import signals as s
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
@@ -16,7 +20,7 @@ from avatar_engine.core.metrics import top
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.knowledge.graph import rows_of
+from avatar_engine.knowledge.sparse import rows_of
 from avatar_engine.optimizer.programs.evidence.cells import Cells
 from avatar_engine.optimizer.programs.evidence.menu import Menu
 
@@ -58,57 +62,104 @@ def survey(
     metric: str,
     rng: np.random.Generator,
 ) -> Evidence:
-    kb = actor.kb
     readings = [actor.read(example.text) for example in examples]
     in_use = (x.recipe for x in policy.program if isinstance(x.recipe, s.NodeRecipe))
-    values: dict[s.NodeRecipe, list[Array]] = {recipe: [] for recipe in (*menu.nodes, *in_use)}
-    route_signals = RouteSignals(kb, readings)
-    guide = (*policy.program, *_HUNCHES)
-    cells, routes, links, cell_count, route_count = [], [], [], 0, 0
+    recipes = tuple(dict.fromkeys([*menu.nodes, *in_use]))
+    batches = actor.batches(len(examples))
+    seeds = rng.integers(2**63, size=len(batches)).tolist()
+    jobs = [(examples[b.start : b.stop], seed) for b, seed in zip(batches, seeds, strict=True)]
+    look = partial(_look, recipes=recipes, openers=menu.openers)
+    costly = any(isinstance(recipe, s.Costly) for recipe in recipes)
+    mentions = np.cumsum([0, *(len(reading.mentions) for reading in readings)])
+    cells, values, routes, links, cell_count, route_count = [], [], [], [], 0, 0
     with progress("Contrasting answers with wrong winners", len(examples)) as advance:
-        for batch in actor.batches(len(examples)):
-            batch_readings = readings[batch.start : batch.stop]
-            node_signals = actor.node_signals(policy, batch_readings)
-            scores = Scored(kb, policy.program, batch_readings, node_signals).scores
-            found, ends = route_signals.walk(guide, batch, menu.openers)
-            owners = found.query - batch.start
-
-            chance = _chances(scores, owners, ends)
-            spread = scores.max(axis=1, keepdims=True) - scores.mean(axis=1, keepdims=True) + 1e-6
-            standing = scores / spread
-            for recipe in values:
-                chance[_champions(standing, node_signals.compact(recipe))] = 1
-            gold = _mark_gold(kb, [examples[n] for n in batch], scores, chance)
-            drawn = np.flatnonzero(rng.random(chance.shape, np.float32) < chance)
-            row, node = np.divmod(drawn, len(kb.nodes))
-
-            cells.append((row + batch.start, gold[row, node], 1 / chance[row, node]))
-            for recipe, parts in values.items():
-                parts.append(node_signals(recipe)[row, node])
-            numbers = np.full(chance.shape, -1, np.int32)
-            numbers[row, node] = np.arange(len(row))
-            route = rows_of(ends)
-            cell = numbers[owners[route], ends.indices]
-            links.append((route[cell >= 0] + route_count, cell[cell >= 0] + cell_count))
-            routes.append(found)
-            cell_count, route_count = cell_count + len(row), route_count + len(found)
+        for batch, part in zip(batches, actor.map(look, policy, jobs, costly), strict=True):
+            first, found = batch.start, part.routes
+            cells.append((part.query + first, part.gold, part.stands_for))
+            values.append(part.values)
+            links.append(part.links + np.array([[route_count], [cell_count]]))
+            routes.append(
+                replace(found, query=found.query + first, mention=found.mention + mentions[first])
+            )
+            cell_count, route_count = cell_count + len(part.query), route_count + len(found)
             advance(len(batch))
 
-    all_routes = Routes.join(routes)
-    route, cell = map(np.concatenate, zip(*links, strict=True))
+    all_routes, (route, cell) = Routes.join(routes), np.concatenate(links, axis=1)
     keys, arrival = np.unique(all_routes.mention[route] * cell_count + cell, return_inverse=True)
     query, is_gold, stands_for = map(np.concatenate, zip(*cells, strict=True))
     return Evidence(
-        kb=kb,
+        kb=actor.kb,
         menu=menu,
         readings=readings,
         cells=Cells(query, is_gold, stands_for.astype(float), metric),
-        values={recipe: np.concatenate(parts) for recipe, parts in values.items()},
-        route_signals=route_signals,
+        values=dict(zip(recipes, np.concatenate(values, axis=1), strict=True)),
+        route_signals=RouteSignals(actor.kb, readings),
         routes=all_routes,
         arrivals=sparse.csc_array((np.ones(len(cell)), (arrival, route)), (len(keys), route_count)),
         arrival_cells=keys % cell_count,
     )
+
+
+class _Part(NamedTuple):
+    """One batch's cells, with a row of `values` per recipe. `links` pairs routes with cells."""
+
+    query: Array
+    gold: Array
+    stands_for: Array
+    values: Array
+    routes: Routes
+    links: Array
+
+
+def _look(
+    actor: ProgramActor,
+    policy: Policy,
+    job: tuple[Sequence[Example], int],
+    recipes: Sequence[s.NodeRecipe],
+    openers: Sequence[s.Path | s.Walk],
+) -> _Part:
+    kb, (examples, seed) = actor.kb, job
+    readings = [actor.read(example.text) for example in examples]
+    signals = actor.node_signals(policy, readings)
+    scores = Scored(kb, policy.program, readings, signals).scores
+    found, ends = RouteSignals(kb, readings).walk((*policy.program, *_HUNCHES), openers)
+
+    chance = _chances(scores, found.query, ends)
+    standing = scores / _spread(scores, kb.nodes.candidates)
+    for recipe in recipes:
+        chance[_champions(standing, signals(recipe))] = 1
+    if kb.nodes.candidates is not None:
+        chance *= kb.nodes.candidates
+    gold = _mark_gold(kb, examples, scores, chance)
+    drawn = np.flatnonzero(np.random.default_rng(seed).random(chance.shape, np.float32) < chance)
+    row, node = np.divmod(drawn, len(kb.nodes))
+
+    numbers = np.full(chance.shape, -1, np.int32)
+    numbers[row, node] = np.arange(len(row))
+    values = np.array([_at_cells(signals, recipe, row, node, numbers) for recipe in recipes])
+    route = rows_of(ends)
+    cell = numbers[found.query[route], ends.indices]
+    links = np.array([route[cell >= 0], cell[cell >= 0]])
+    return _Part(row, gold[row, node], 1 / chance[row, node], values, found, links)
+
+
+def _at_cells(
+    signals: NodeSignals, recipe: s.NodeRecipe, row: Array, node: Array, numbers: Array
+) -> Array:
+    if signals.is_rough(recipe):
+        each = np.split(node, row.searchsorted(np.arange(1, len(numbers))))
+        return np.concatenate([signals.exact(recipe, n, nodes) for n, nodes in enumerate(each)])
+    matrix = signals(recipe)
+    if isinstance(matrix, np.ndarray):
+        return matrix[row, node].astype(np.float32)
+    values, cell = np.zeros(len(row), np.float32), numbers[rows_of(matrix), matrix.indices]
+    values[cell[cell >= 0]] = matrix.data[cell >= 0]
+    return values
+
+
+def _spread(scores: Array, candidates: Array | None) -> Array:
+    mean = scores.mean(axis=1, where=True if candidates is None else candidates)
+    return (scores.max(axis=1) - mean + 1e-6)[:, None]
 
 
 def _chances(scores: Array, owners: Array, ends: sparse.csr_array) -> Array:

@@ -1,0 +1,49 @@
+"""The best nodes by each kind of match, for knowledge bases too large to score in full."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from avatar_engine.core.data import Array
+from avatar_engine.core.signals import Match
+from avatar_engine.knowledge.base import KnowledgeBase
+from avatar_engine.tools.retrieval import RetrievalTools
+
+USUAL_POOL = 1000
+_FEWER_BY_VECTOR = 4
+_REMEMBERED_NODES = 25_000_000
+
+
+class Leading(NamedTuple):
+    """A row per text: nodes and their scores, in no order."""
+
+    nodes: Array
+    scores: Array
+
+
+class Leaders:
+    """They do not depend on the program, so they are kept for later rollouts and epochs."""
+
+    def __init__(self, kb: KnowledgeBase, pool: int) -> None:
+        self._kb, self.pool = kb, pool
+        self._known: dict[tuple[str, str, str], tuple[Array, Array]] = {}
+
+    def __call__(self, match: Match, texts: Sequence[str]) -> Leading:
+        """BM25 finds the leaders for the other ways of matching words too."""
+        kind = match.method if match.method in ("vector", "phrase") else "bm25"
+        if len(self._known) * self.pool > _REMEMBERED_NODES:
+            self._known = {}
+        known, field = self._known, match.field
+        if new := [text for text in dict.fromkeys(texts) if (kind, field, text) not in known]:
+            keys = ((kind, field, text) for text in new)
+            known.update(zip(keys, self._find(kind, field, new), strict=True))
+        return Leading(*map(np.stack, zip(*(known[kind, field, t] for t in texts), strict=True)))
+
+    def _find(self, kind: str, field: str, texts: list[str]) -> list[tuple[Array, Array]]:
+        if kind != "vector":
+            index = self._kb.index(field, phrases=kind == "phrase")
+            return [index.leaders(text, self.pool) for text in texts]
+        vectors, count = RetrievalTools(self._kb).vectors, -(-self.pool // _FEWER_BY_VECTOR)
+        found = vectors.of_nodes(field).nearest(vectors.of_texts(texts), count)
+        return list(zip(*found, strict=True))

@@ -1,0 +1,37 @@
+"""Work on sparse rows whose cost follows the entries, not the number of nodes."""
+
+import numpy as np
+from scipy import sparse
+
+from avatar_engine.core.data import Array
+
+_FEW = 64
+
+
+def rows_of(matrix: sparse.csr_array) -> Array:
+    """The row of each stored entry."""
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
+def spans(starts: Array, sizes: Array) -> Array:
+    """The ranges that have these starts and sizes, one after another."""
+    ends = sizes.cumsum()
+    return np.arange(ends[-1] if len(ends) else 0) + np.repeat(starts - (ends - sizes), sizes)
+
+
+def gather(values: Array, starts: Array, sizes: Array) -> Array:
+    if sizes.sum() <= _FEW * len(sizes):
+        return values[spans(starts, sizes)]
+    runs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+    return np.concatenate([values[start:end] for start, end in runs])
+
+
+def product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array:
+    """`left @ right`, for which SciPy would clear arrays as long as `right` is wide."""
+    if _FEW * (right.nnz + 1000) > right.shape[1]:
+        return left @ right
+    used, column = np.unique(right.indices, return_inverse=True)
+    parts = (right.data, column.astype(right.indptr.dtype), right.indptr)
+    found = left @ sparse.csr_array(parts, (right.shape[0], len(used)))
+    parts = (found.data, used[found.indices], found.indptr)
+    return sparse.csr_array(parts, (left.shape[0], right.shape[1]))

@@ -1,0 +1,61 @@
+"""BEIR's form: a corpus, queries, and a folder of judgements."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+
+from avatar_engine.core.example import Example
+from avatar_engine.knowledge.nodes import Nodes
+from avatar_engine.task.knowledge_files import find_table
+from avatar_engine.task.splits import apart, divide
+from avatar_engine.task.table import read_table
+
+log = logging.getLogger(__name__)
+
+_JUDGEMENTS = {"query": ["query-id"], "node": ["corpus-id"], "score": ["score"]}
+
+
+def is_beir(folder: Path) -> bool:
+    named = (find_table(folder, name) for name in ("corpus", "queries"))
+    return any(folder.glob("qrels/*.tsv")) and all(named)
+
+
+def read_splits(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
+    """Many sets have no training judgements: the dev ones stand in, or else a part of the test."""
+    path = find_table(folder, "queries")
+    assert path is not None
+    rows = read_table(path, {"id": ["_id", "id"], "query": ["text", "query"]}, ["id", "query"])
+    queries = {row.need("id"): row.text("query") for row in rows}
+    train, val, test = (
+        _judged(folder / "qrels" / f"{name}.tsv", queries, nodes)
+        for name in ("train", "dev", "test")
+    )
+    if not train:
+        train, val = val, []
+    if not train:
+        test, train = divide(test, 0.4)
+        log.warning("%s has only test queries, so 60%% of them are taken to learn from.", folder)
+    val = apart(val, test)
+    return {"train": apart(train, val, test), "val": val, "test": test}
+
+
+def _judged(path: Path, queries: Mapping[str, str], nodes: Nodes) -> list[Example]:
+    """Any grade above 0 counts as relevant."""
+    answers: dict[str, list[str]] = {}
+    lost = []
+    for row in read_table(path, _JUDGEMENTS, list(_JUDGEMENTS)) if path.is_file() else ():
+        query, node = row.need("query"), row.need("node")
+        try:
+            grade = float(row.need("score"))
+        except ValueError:
+            raise row.error("the score must be a number.") from None
+        if not queries.get(query):
+            raise row.error(f"no query has the id {query!r} and some text.")
+        if grade > 0 and node in nodes:
+            answers.setdefault(query, []).append(node)
+        elif grade > 0:
+            lost.append(row.where)
+    if lost:
+        said = "%s: the corpus lacks this document, so it is left out (%d in this file)."
+        log.warning(said, lost[0], len(lost))
+    return [Example(query, queries[query], tuple(ids)) for query, ids in answers.items()]

@@ -1,0 +1,1 @@
+"""The STaRK benchmark's files, as its makers publish them."""

@@ -1,0 +1,180 @@
+"""The optimizer beside GEPA, on a plain prompt.
+
+python benchmarks/versus_gepa.py machinery
+python benchmarks/versus_gepa.py quality TASK --model NAME --base-url URL --max-calls 2000
+
+`machinery` uses a scripted server, so it says nothing about quality. Its actor is right on 50% of
+the queries; after a good proposal on 80%, and after a bad one on 20%. `quality` needs a real
+model, and gives each optimizer the same first prompt and the same number of calls.
+"""
+
+import argparse
+import json
+import os
+import re
+import tempfile
+import time
+import zlib
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+import gepa
+import httpx2
+from gepa.adapters.default_adapter.default_adapter import EvaluationResult
+from gepa.utils.stop_condition import MaxCandidateProposalsStopper
+from ratios import record
+from rollouts import server
+
+import avatar_engine as ae
+from avatar_engine.actors.agent.prompt import first_policy
+from avatar_engine.core.answers import final_answer
+from avatar_engine.core.stats import paired
+
+SEEDS, TRAIN, VAL = 10, 100, 300
+RULES = {"good": "Look carefully.", "bad": "Guess wildly."}
+SILENT = SimpleNamespace(log=lambda message: None)
+asked = Counter()
+
+
+def scripted(body):
+    """The model `count` tells how many rollouts there were since it was last asked."""
+    model, said = body["model"], json.dumps(body["messages"])
+    if model == "count":
+        counts, _ = json.dumps(asked), asked.clear()
+        return {"content": counts}
+    if model in RULES:
+        edit = json.dumps({"diagnosis": "scripted", "add": [RULES[model]], "remove": []})
+        return {"content": edit if "diagnosis" in said else f"```\n{RULES[model]}\n```"}
+    level = 80 if RULES["good"] in said else 20 if RULES["bad"] in said else 50
+    asked.update(["all", *["proposal"] * (level != 50)])
+    item = re.findall(r"item (\d+)", said)[-1]
+    return {"content": f"Answer: w{item}x" if zlib.crc32(item.encode()) % 100 < level else "No."}
+
+
+class Chat:
+    """A bare HTTP client, which counts its calls."""
+
+    def __init__(self, url):
+        key = os.environ.get("OPENAI_API_KEY", "none")
+        self.http = httpx2.Client(base_url=url, timeout=300)
+        self.http.headers["Authorization"], self.calls = f"Bearer {key}", 0
+
+    def __call__(self, model, temperature=0):
+        def reply(prompt):
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            body = {"model": model, "messages": messages, "temperature": temperature}
+            self.calls += 1
+            found = self.http.post("chat/completions", json=body).raise_for_status().json()
+            return found["choices"][0]["message"]["content"] or ""
+
+        return reply
+
+
+def judged(task, example, reply):
+    return task.judge(example, ae.Trajectory(example.prompt, (), final_answer(reply), ())).score
+
+
+def ours(task, folder, url, actor, writer, **settings):
+    places = {"out": Path(folder, "run"), "store": Path(folder, "store.duckdb"), "base_url": url}
+    models = {"model": f"openai:{actor}", "comparator_model": f"openai:{writer}"}
+    return ae.optimize(replace(task, test=()), progress=False, **places, **models, **settings)
+
+
+def theirs(task, actor, writer, stop, seed=0):
+    def evaluate(row, reply):
+        feedback = f"The right answer is {row['example'].answer}."
+        return EvaluationResult(judged(task, row["example"], reply), feedback)
+
+    train, val = ([{"input": e.prompt, "example": e} for e in s] for s in (task.train, task.val))
+    first = {"prompt": first_policy(task, "plain").instructions}
+    models = {"task_lm": actor, "reflection_lm": writer, "evaluator": evaluate}
+    return gepa.optimize(first, train, val, stop_callbacks=stop, seed=seed, logger=SILENT, **models)
+
+
+def machinery():
+    made = [ae.Example(n, f"What is item {n}?", answer=f"w{n}x") for n in range(TRAIN + VAL)]
+    task = ae.Task(train=made[:TRAIN], val=made[TRAIN:])
+    with server(0, scripted) as (url, _):
+        os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_BASE=url, OPENAI_API_KEY="none")
+        os.environ["LITELLM_LOCAL_MODEL_COST_MAP"], chat = "True", Chat(url)
+
+        def engine(kind, seed):
+            with tempfile.TemporaryDirectory() as folder:
+                run = ours(task, folder, url, "actor", kind, epochs=1, demos=0, seed=seed)
+            return any(RULES[kind] in rule.text for rule in run.policy.playbook)
+
+        def peer(kind, seed, actor):
+            def proposed(state):
+                return proposals[0] > 0 or MaxCandidateProposalsStopper(20)(state)
+
+            def writer(prompt):
+                proposals[0] += 1
+                return chat(kind)(prompt)
+
+            proposals = [0]
+            return (
+                RULES[kind] in theirs(task, actor, writer, proposed, seed).best_candidate["prompt"]
+            )
+
+        optimizers = {
+            "avatar-engine": engine,
+            "GEPA": lambda kind, seed: peer(kind, seed, "openai/actor"),
+            "GEPA with a bare HTTP client": lambda kind, seed: peer(kind, seed, chat("actor")),
+        }
+        cpu = {}
+        for name, optimizer in optimizers.items():
+            optimizer("bad", 0)  # imports are left out
+            chat("count")("")
+            started, rollouts = time.process_time(), 0
+            for kind in RULES:
+                adopted = sum(optimizer(kind, seed) for seed in range(SEEDS))
+                counts = json.loads(chat("count")(""))
+                rollouts += counts["all"]
+                print(
+                    f"{name}, a {kind} proposal: adopted in {adopted} of {SEEDS} seeds, after "
+                    f"{counts['proposal'] / SEEDS:.0f} rollouts of it; "
+                    f"{counts['all'] / SEEDS - VAL:.0f} in all, beyond the first validation"
+                )
+            cpu[name] = 1000 * (time.process_time() - started) / rollouts
+    own = cpu.pop("avatar-engine")
+    for name, spent in cpu.items():
+        record("The optimizer's CPU per rollout", own, "ms", name, spent)
+
+
+def quality(given):
+    task, chat = ae.load_task(given.task), Chat(given.base_url)
+    if task.kb or task.tools or not task.test or task.metric == "judge":
+        raise SystemExit("Give a task with a test split, and no nodes, tools or judge.")
+    actor, writer, limit = given.model, given.comparator_model or given.model, given.max_calls
+    with tempfile.TemporaryDirectory() as folder:
+        endless = {"max_calls": limit, "epochs": limit, "patience": limit}
+        run = ours(task, folder, given.base_url, actor, writer, **endless)
+        done = zip(task.test, ae.load_actor(run).ask_many(task.test), strict=True)
+        own = [task.judge(*case).score or 0 for case in done]
+    found = theirs(task, chat(actor), chat(writer, 0.7), lambda state: chat.calls >= limit)
+    calls, system = chat.calls, {"role": "system", "content": found.best_candidate["prompt"]}
+    replies = (chat(actor)([system, {"role": "user", "content": e.prompt}]) for e in task.test)
+    peer = [judged(task, *case) for case in zip(task.test, replies, strict=True)]
+    gap = paired(own, peer)
+    print(
+        f"Test {task.metric_name} on {len(own)} queries: avatar-engine {fmean(own):.1%} after "
+        f"{run.record.total.calls} calls; GEPA {fmean(peer):.1%} after {calls}, as it finishes "
+        f"its last step. Difference {gap.mean:+.1%} [{gap.low:+.1%}, {gap.high:+.1%}]."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("machinery")
+    real = commands.add_parser("quality")
+    real.add_argument("task")
+    real.add_argument("--model", required=True, help="its name on the server")
+    real.add_argument("--comparator-model", help="the model that writes prompts, if another")
+    real.add_argument("--base-url", required=True)
+    real.add_argument("--max-calls", type=int, default=2000)
+    given = parser.parse_args()
+    machinery() if given.command == "machinery" else quality(given)
