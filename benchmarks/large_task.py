@@ -185,7 +185,7 @@ def write_edges(path, shape, share, ranges, rng):
 
 
 def queries(shape, ranges, names, keys, edges, language):
-    """Each gives key words of its answer, up to two relations of one or two hops, and filler."""
+    """Up to two relations of one or two hops, filler, and too few key words to do without those."""
     rng, kinds = language.rng, shape.candidates or list(shape.types)[:3]
 
     def step(node):
@@ -199,11 +199,12 @@ def queries(shape, ranges, names, keys, edges, language):
     while True:
         kind = kinds[rng.integers(len(kinds))]
         answer, parts = ranges[kind][rng.integers(len(ranges[kind]))], []
-        for relation, other in filter(None, (step(answer) for _ in range(rng.integers(3)))):
+        for relation, other in filter(None, (step(answer) for _ in range(rng.choice([0, 1, 1, 2, 2])))):
             if rng.random() < 0.25 and (further := step(other)):
                 relation, other = f"{relation} something {further[0]}", further[1]
             parts.append(f"is {relation} {names[other]}")
-        said = [*rng.choice(keys[answer], 5, replace=False), *skewed(rng, 2000, 8, 1.1)]
+        told = rng.choice(keys[answer], 2 if parts else 5, replace=False)
+        said = [*told, *skewed(rng, 2000, 10, 1.1)]
         parts.append("deals with " + " ".join(language.words.take(said).to_pylist()))
         yield {"query": f"Which {kind} {' and '.join(parts)}?", "answer_ids": [answer]}
 

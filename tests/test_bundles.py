@@ -63,7 +63,7 @@ def test_a_bundle_answers_with_no_task_run_store_cache_or_hub(task, model, tmp_p
         ".json",
         ".npy",
         ".onnx",
-        ".parquet",
+        ".arrow",
         ".py",
     }
 
@@ -146,7 +146,7 @@ def test_a_bundle_that_cannot_be_used_says_why(learned):
     with pytest.raises(ae.InputError, match="no adapter to merge"):
         ae.export(learned, "other", merge=True)
     assert everything(ae.export(bundle, "again")).count(b"PROGRAM = ") == 1
-    (bundle / "knowledge/edges.parquet").unlink()
+    (bundle / "knowledge/edges.npy").unlink()
     with pytest.raises(ae.InputError, match="has lost knowledge/edges"):
         ae.load_actor(bundle)
     (bundle / "bundle.json").write_text('{"format": 2}')

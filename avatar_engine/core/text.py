@@ -24,13 +24,15 @@ STOP_WORDS = frozenset(
     )
 )
 
-_stemmer = Stemmer.Stemmer("english")
+_stemmer = Stemmer.Stemmer("english", 0)  # without its own cache
 _stemmer_lock = threading.Lock()
 
 
 @lru_cache(maxsize=1 << 18)
 def fold(word: str) -> str:
     """Drop case and accents."""
+    if word.isascii():
+        return word.lower()
     bare = _ACCENTS.sub("", unicodedata.normalize("NFKD", word))
     return unicodedata.normalize("NFC", bare).casefold().translate(_STROKES)
 
