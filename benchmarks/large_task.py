@@ -199,7 +199,9 @@ def queries(shape, ranges, names, keys, edges, language):
     while True:
         kind = kinds[rng.integers(len(kinds))]
         answer, parts = ranges[kind][rng.integers(len(ranges[kind]))], []
-        for relation, other in filter(None, (step(answer) for _ in range(rng.choice([0, 1, 1, 2, 2])))):
+        for relation, other in filter(
+            None, (step(answer) for _ in range(rng.choice([0, 1, 1, 2, 2])))
+        ):
             if rng.random() < 0.25 and (further := step(other)):
                 relation, other = f"{relation} something {further[0]}", further[1]
             parts.append(f"is {relation} {names[other]}")

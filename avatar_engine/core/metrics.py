@@ -42,17 +42,27 @@ def _discounted(ranks: Sequence[int], k: int) -> float:
 
 def top(scores: Array, k: int) -> Array:
     """Positions of the `k` best scores, best first. A tie goes to the lower position."""
+    best = leading(scores, k)
+    return best[np.argsort(-scores[best], kind="stable")]
+
+
+def leading(scores: Array, k: int) -> Array:
+    """The same positions, in ascending order."""
     if k >= len(scores):
-        return np.argsort(-scores, kind="stable")
+        return np.arange(len(scores))
     # Partitioning is slow on the long runs of equal scores that sparse signals give; the k-th
-    # best of the maxima of blocks is a cheap lower bound that leaves few to sort.
-    blocks = np.maximum.reduceat(scores, np.arange(0, len(scores), max(1, len(scores) // (8 * k))))
-    floor = np.sort(blocks)[-k]
+    # best of the maxima of a few groups is a cheap lower bound that leaves few to sort.
+    groups = min(len(scores), max(4 * k, 512))
+    peaks = scores[: len(scores) - len(scores) % groups].reshape(-1, groups).max(axis=0)
+    floor = np.sort(peaks)[-k]
     above = np.flatnonzero(scores > floor)
-    best = above[np.argsort(-scores[above], kind="stable")][:k]
-    if len(best) < k:
-        best = np.concatenate([best, np.flatnonzero(scores == floor)[: k - len(best)]])
-    return best
+    if len(above) < k:
+        level = np.flatnonzero(scores == floor)
+    else:
+        values = scores[above]
+        floor = np.sort(values)[-k]
+        above, level = above[values > floor], above[values == floor]
+    return np.sort(np.concatenate([above, level[: k - len(above)]]))
 
 
 def ranks_of(scores: Array, positions: Sequence[int]) -> tuple[int, ...]:

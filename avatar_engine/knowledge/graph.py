@@ -1,7 +1,7 @@
 """Typed, directed edges as sparse matrices, followed for many sets of nodes at once."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from scipy import sparse
@@ -17,6 +17,7 @@ from avatar_engine.models.cache import cached_arrays
 
 _VERSION = "1"  # raise when `Fans` changes
 _MINED_EDGES = 20_000
+_TABLE_CELLS = 30_000_000
 
 
 class Graph:
@@ -39,7 +40,7 @@ class Graph:
         self._width, self.degree = max(1, len(self.hops)), self._fans.degree
         parts = (self._fans.sizes, self._fans.labels, self._fans.first)
         self._fan_sizes = sparse.csr_array(parts, (self._size, self._width))
-        self._leaving: dict[int, Array] = {}
+        self._fans_of = lru_cache(maxsize=max(16, _TABLE_CELLS // self._size))(self._fan_table)
 
     def __len__(self) -> int:
         return self._count
@@ -67,18 +68,30 @@ class Graph:
         return rows_of(counts), counts.indices, counts.data
 
     def follow(
-        self, sets: sparse.csr_array, labels: Array | int, widest: int | None = None
+        self,
+        sets: sparse.csr_array,
+        labels: Array | int,
+        widest: int | None = None,
+        most: int | None = None,
     ) -> sparse.csr_array:
         """Take each row one hop along its label. Values add up; label -1 leads nowhere.
 
-        With `widest`, fans of more edges than that are left alone.
+        With `widest`, fans of more edges than that are left alone. With `most`, a row follows no
+        more edges than that: those of its nodes with the largest values, and then the fewest edges.
         """
         row = rows_of(sets)
-        label = np.broadcast_to(labels, sets.shape[0])[row]
-        fan = self._fan(sets.indices, label)
+        if isinstance(labels, np.ndarray):
+            keys = sets.indices.astype(np.int64) * self._width + labels[row]
+            fan = np.where(labels[row] >= 0, places(self._fans.keys, keys), -1)
+        else:
+            fan = self._fans_of(labels)[sets.indices]
         taken = np.flatnonzero(fan >= 0)
         if widest is not None:
             taken = taken[self._fans.sizes[fan[taken]] <= widest]
+        if most is not None and (edges := self._fans.sizes[fan[taken]].astype(int)).sum() > most:
+            order = np.lexsort((fan[taken], edges, -sets.data[taken], row[taken]))
+            taken, spent = taken[order], np.append(0, edges[order].cumsum())
+            taken = taken[spent[1:] - spent[row[taken].searchsorted(row[taken])] <= most]
         # Sorted, so that the order of the sums does not depend on that of the sets.
         taken = taken[np.argsort(row[taken] * len(self._fans.keys) + fan[taken])]
         starts = self._fans.starts[fan[taken]]
@@ -89,13 +102,11 @@ class Graph:
 
     def leaving(self, label: int) -> Array:
         """The nodes that have an edge with this label."""
-        if label not in self._leaving:
-            self._leaving[label] = self._fans.keys[self._fans.labels == label] // self._width
-        return self._leaving[label]
+        return np.flatnonzero(self._fans_of(label) >= 0)
 
     def leaves(self, nodes: Array, label: int) -> Array:
         """Whether each node has an edge with this label."""
-        return self._fan(nodes.ravel(), label).reshape(nodes.shape) >= 0
+        return self._fans_of(label)[nodes] >= 0
 
     def around(self, node: int) -> tuple[Array, Array]:
         """The label and the far end of each of a node's edges, ordered by label."""
@@ -147,9 +158,11 @@ class Graph:
         table[relation, inverse, kind] = np.arange(len(relation))
         return table[relation, inverse ^ one_way]
 
-    def _fan(self, nodes: Array, label: Array | int) -> Array:
-        keys = nodes.astype(np.int64) * self._width + label
-        return np.where(np.asarray(label) >= 0, places(self._fans.keys, keys), -1)
+    def _fan_table(self, label: int) -> Array:
+        """Each node's fan under this label, or -1."""
+        table, own = np.full(self._size, -1, np.int32), np.flatnonzero(self._fans.labels == label)
+        table[self._fans.keys[own] // self._width] = own
+        return table
 
 
 def _rows(

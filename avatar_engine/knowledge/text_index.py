@@ -8,7 +8,7 @@ import numpy as np
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
-from avatar_engine.core.metrics import top
+from avatar_engine.core.metrics import leading
 from avatar_engine.knowledge import postings, terms
 from avatar_engine.knowledge.columns import Rows
 from avatar_engine.knowledge.postings import Postings
@@ -72,7 +72,7 @@ class TextIndex:
         rare = max(1, int(read.searchsorted(_LEAD_POSTINGS, "right")))
         scores = np.zeros(self._size, np.float32)
         _add(scores, found[:rare], None, None)
-        best = np.sort(top(scores, k)).astype(np.int32)
+        best = leading(scores, k).astype(np.int32)
         scores = scores[best]
         _add(scores, found[rare:], best, None)
         return best, scores

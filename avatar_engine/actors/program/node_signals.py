@@ -21,7 +21,7 @@ from avatar_engine.knowledge.text_index import TextIndex
 from avatar_engine.tools.retrieval import RetrievalTools
 
 _SPREAD_FROM = 10
-_WIDEST_SPREAD = 1000
+_WIDEST_SPREAD, _MOST_SPREAD = 1000, 5000
 _SIMILAR_DEMOS = 10
 _UNBOUNDED = ("bm25", "phrase")
 
@@ -93,7 +93,7 @@ class NodeSignals:
         self._shape = (len(readings), len(kb.nodes))
         self._known: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
         self._leading: dict[s.Match, tuple[Leading, Array]] = {}
-        self._starts: dict[tuple[s.Match, int], sparse.csr_array] = {}
+        self._spreads: dict[tuple[s.Match, tuple[int, ...]], sparse.csr_array] = {}
 
     def is_rough(self, recipe: s.NodeRecipe) -> TypeGuard[s.Match]:
         return bool(self.leaders) and isinstance(recipe, s.Match) and recipe.method != "chunks"
@@ -179,31 +179,38 @@ class NodeSignals:
     def _spread(self, spread: s.Spread) -> sparse.csr_array:
         graph = self._kb.graph
         labels = [graph.labels.get(hop, -1) for hop in spread.hops]
-        reached = self._best_matches(spread.source, labels[0])
-        for label in labels:
-            reached = graph.follow(reached, label, widest=_WIDEST_SPREAD)
-        reached.data = np.log1p(reached.data)
-        return reached
+        reached = self._reached(spread.source, tuple(labels))
+        return sparse.csr_array(
+            (np.log1p(reached.data), reached.indices, reached.indptr), self._shape
+        )
+
+    def _reached(self, source: s.Match, labels: tuple[int, ...]) -> sparse.csr_array:
+        if (source, labels) not in self._spreads:
+            *before, last = labels
+            sets = (
+                self._reached(source, tuple(before)) if before else self._best_matches(source, last)
+            )
+            most = _MOST_SPREAD if self.leaders else None
+            self._spreads[source, labels] = self._kb.graph.follow(sets, last, _WIDEST_SPREAD, most)
+        return self._spreads[source, labels]
 
     def _best_matches(self, source: s.Match, label: int) -> sparse.csr_array:
         """The best matches among the nodes that have this hop, weighted 1 down to 0."""
-        if (source, label) not in self._starts:
-            graph = self._kb.graph
-            if self.is_rough(source):
-                able, scores = self._lead(source)[0]
-                scores = scores * graph.leaves(able, label)
-            else:
-                values, leaving = self(source), graph.leaving(label)
-                values = values if isinstance(values, np.ndarray) else values.toarray()
-                scores = values.take(leaving, axis=1)
-                able = np.broadcast_to(leaving, scores.shape)
-            row, column, floor = _leaders(scores, _SPREAD_FROM)
-            lead = scores[row, column] - floor
-            weights = (lead / lead[np.searchsorted(row, row)]) ** 2
-            starts = np.searchsorted(row, np.arange(len(scores) + 1))
-            parts = (weights, able[row, column], starts)
-            self._starts[source, label] = sparse.csr_array(parts, self._shape)
-        return self._starts[source, label]
+        graph = self._kb.graph
+        if self.is_rough(source):
+            able, scores = self._lead(source)[0]
+            scores = scores * graph.leaves(able, label)
+        else:
+            values, leaving = self(source), graph.leaving(label)
+            values = values if isinstance(values, np.ndarray) else values.toarray()
+            scores = values.take(leaving, axis=1)
+            able = np.broadcast_to(leaving, scores.shape)
+        row, column, floor = _leaders(scores, _SPREAD_FROM)
+        lead = scores[row, column] - floor
+        weights = (lead / lead[np.searchsorted(row, row)]) ** 2
+        starts = np.searchsorted(row, np.arange(len(scores) + 1))
+        parts = (weights, able[row, column], starts)
+        return sparse.csr_array(parts, self._shape)
 
 
 def _leaders(scores: Array, k: int) -> tuple[Array, Array, Array]:

@@ -12,7 +12,7 @@ from avatar_engine.actors.program.routes import BASE_SCORE, Routes, RouteSignals
 from avatar_engine.core import signals as s
 from avatar_engine.core import wording
 from avatar_engine.core.data import Array
-from avatar_engine.core.metrics import top
+from avatar_engine.core.metrics import leading, top
 from avatar_engine.core.trajectory import Step
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.sparse import product, rows_of
@@ -95,7 +95,7 @@ class Scored:
         others = scores.copy()
         for match, weight in weights.items():
             _add(scores, weight, self._values(match), row)
-        pool = np.sort(top(scores, self._values.leaders.pool)).astype(np.int32)
+        pool = leading(scores, self._values.leaders.pool).astype(np.int32)
         pool = pool[np.isfinite(scores[pool])]
         exact = {match: self._values.exact(match, row, pool) for match in weights}
         final = sum((weights[match] * values for match, values in exact.items()), others[pool])
