@@ -11,10 +11,9 @@ from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
-from avatar_engine.api.assembly import actor_for, roster_for
+from avatar_engine.api.acting import actor_for, roster_for
 from avatar_engine.api.knowledge import for_run
 from avatar_engine.api.options import layered, learned, reused, supervised, usable
-from avatar_engine.api.tasks import tools_file
 from avatar_engine.core.errors import AvatarError, InputError, invalid, suggest
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Rule
@@ -26,6 +25,7 @@ from avatar_engine.models.chat import OutageError, RefusedError
 from avatar_engine.models.roster import Roster
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.task.own_code import read_tools
+from avatar_engine.task.ready import tools_file
 from avatar_engine.tools.tool import WITHIN, Result, Tool
 
 T = TypeVar("T")

@@ -1,19 +1,17 @@
 """Putting together the models, actor and comparator that a task and its settings call for."""
 
-import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from avatar_engine.actors.agent import prompt
-from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.program.baselines import baselines
 from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
+from avatar_engine.api.acting import actor_for
 from avatar_engine.api.knowledge import with_vectors
 from avatar_engine.api.options import supervised
 from avatar_engine.core.chains import CHAIN, MISSING, PERSONA
@@ -21,10 +19,8 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import ActorKind
 from avatar_engine.core.signals import needs_vectors
-from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.knowledge.cluster import Cluster
 from avatar_engine.models.budget import Budget
-from avatar_engine.models.endpoint import MANUAL, url_from_environment
+from avatar_engine.models.endpoint import MANUAL
 from avatar_engine.models.manual import Manual
 from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.advisor import Advisor
@@ -43,7 +39,6 @@ from avatar_engine.runs.settings import Settings
 from avatar_engine.store.recall import best_training_rows
 from avatar_engine.task.supports import with_supports
 from avatar_engine.task.task import Task
-from avatar_engine.tools import toolbox
 from avatar_engine.tools.tool import Tool
 
 log = logging.getLogger(__name__)
@@ -53,13 +48,6 @@ NEEDS_MODEL = (
 )
 _LEARNED_TOKENS = 1500
 _PROMPT_TIME = 0.04
-
-
-def roster_for(
-    settings: Settings, budget: Budget, judged: bool = False, saved_url: str | None = None
-) -> Roster:
-    endpoints = settings.endpoints(url_from_environment() or saved_url, judged)
-    return Roster(endpoints, budget, settings.concurrency)
 
 
 def settled(task: Task, answering: bool) -> Task:
@@ -119,26 +107,6 @@ def decided(
         "patience": settings.patience or (4 if advised else 2),
     }
     return task, settings.model_copy(update=usual), kind
-
-
-def actor_for(
-    kind: ActorKind,
-    kb: KnowledgeBase | None,
-    tools: Sequence[str | Callable[..., Any]],
-    settings: Settings,
-    roster: Roster,
-    on_answers: bool,
-) -> Acts:
-    if settings.ray and kb:
-        kb = copy.copy(kb)
-        kb.cluster = Cluster(settings.ray, kb)
-    if kind == "agent" or kb is None:
-        made = toolbox.for_agent(tools, kb, roster, settings.reranker, bool(settings.constrained))
-        return Agent(roster, made, settings, None if on_answers else kb)
-    program = ProgramActor(kb, roster, settings.reranker, settings.pool)
-    if kind == "program":
-        return program
-    return Reader(program, Agent(roster, (), settings), settings.passages)
 
 
 def editor_for(task: Task, actor: Acts, first: Policy, settings: Settings) -> Editor:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.actors.rollouts import rollout
-from avatar_engine.api.assembly import NEEDS_MODEL, roster_for, settled
+from avatar_engine.api.acting import roster_for
+from avatar_engine.api.assembly import NEEDS_MODEL, settled
 from avatar_engine.api.knowledge import NO_MODEL
 from avatar_engine.api.options import layered, learned, reused
 from avatar_engine.api.systems import Baselines, System, saved_run

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.api.assembly import roster_for
+from avatar_engine.api.acting import roster_for
 from avatar_engine.api.options import layered
 from avatar_engine.api.store import open_store
 from avatar_engine.core.errors import InputError

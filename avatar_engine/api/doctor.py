@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.api.assembly import roster_for
+from avatar_engine.api.acting import roster_for
 from avatar_engine.api.options import layered
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.models.budget import Budget

@@ -7,7 +7,8 @@ from typing import Any
 
 from avatar_engine.actors.agent import prompt
 from avatar_engine.api import students
-from avatar_engine.api.assembly import decided, roster_for, settled
+from avatar_engine.api.acting import roster_for
+from avatar_engine.api.assembly import decided, settled
 from avatar_engine.api.options import layered
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core import tokens

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.api.actor import Loaded
-from avatar_engine.api.tasks import tools_file
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.signals import Rerank
@@ -18,6 +17,7 @@ from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.task.own_code import read_tools
+from avatar_engine.task.ready import tools_file
 from avatar_engine.tools.tool import Tool
 
 

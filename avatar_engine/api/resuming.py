@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.api import students
-from avatar_engine.api.assembly import Assembly, decided, roster_for, settled
+from avatar_engine.api.acting import roster_for
+from avatar_engine.api.assembly import Assembly, decided, settled
 from avatar_engine.api.options import layered, usable
 from avatar_engine.api.runs import Run, carry_out, new_record
 from avatar_engine.api.tasks import source_of, task_of

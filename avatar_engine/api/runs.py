@@ -19,11 +19,12 @@ from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.agent.prompt import first_policy
 from avatar_engine.actors.rollouts import Acts, rollout
 from avatar_engine.api import students
-from avatar_engine.api.assembly import Assembly, decided, roster_for
+from avatar_engine.api.acting import roster_for
+from avatar_engine.api.assembly import Assembly, decided
 from avatar_engine.api.options import layered
 from avatar_engine.api.origin import Origin
 from avatar_engine.api.reporting import write_report
-from avatar_engine.api.tasks import as_task, source_of, tools_file
+from avatar_engine.api.tasks import as_task, source_of
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Job, Outcome, RunRecord, TaskInfo
@@ -44,6 +45,7 @@ from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.task.feedback import with_feedback
+from avatar_engine.task.ready import tools_file
 from avatar_engine.task.splits import query_key
 from avatar_engine.task.task import SPLITS, Task
 from avatar_engine.tools.tool import Tool

@@ -9,7 +9,8 @@ import numpy as np
 from avatar_engine.actors.agent.prompt import first_policy
 from avatar_engine.actors.program.baselines import baselines as programs
 from avatar_engine.actors.rollouts import Acts, rollout
-from avatar_engine.api.assembly import actor_for, editor_for
+from avatar_engine.api.acting import actor_for
+from avatar_engine.api.assembly import editor_for
 from avatar_engine.api.knowledge import for_run, with_vectors
 from avatar_engine.api.options import supervised, usable
 from avatar_engine.core.errors import InputError

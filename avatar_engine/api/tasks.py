@@ -43,15 +43,6 @@ def source_of(task: Task | str | Path) -> str | None:
     return str(path.resolve() if (path := Path(task).expanduser()).exists() else task)
 
 
-def tools_file(source: str | None) -> Path | None:
-    try:
-        path = locate(source)[0] if source else None
-    except InputError:
-        return None
-    file = path and (path if path.is_dir() else path.parent) / "tools.py"
-    return file if file and file.is_file() else None
-
-
 def synth(source: str, out: Path, queries: int, seed: int, synonyms: str | None) -> dict[str, int]:
     folder, _ = locate(source)
     if not folder.is_dir():

@@ -9,7 +9,8 @@ from typing import Any
 
 from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.api import students
-from avatar_engine.api.assembly import actor_for, roster_for, settled
+from avatar_engine.api.acting import actor_for, roster_for
+from avatar_engine.api.assembly import settled
 from avatar_engine.api.options import layered
 from avatar_engine.api.origin import Origin
 from avatar_engine.api.runs import Run, start

@@ -37,6 +37,15 @@ def locate(source: str | Path) -> tuple[Path, str]:
     return _prepared(_HOME / source), str(source)
 
 
+def tools_file(source: str | None) -> Path | None:
+    try:
+        path = locate(source)[0] if source else None
+    except InputError:
+        return None
+    file = path and (path if path.is_dir() else path.parent) / "tools.py"
+    return file if file and file.is_file() else None
+
+
 def copy_ready(target: Path, name: str = "starter") -> list[str]:
     names = [each for each in ready_tasks() if not (_HOME / each / "prepare.py").exists()]
     if name not in names:
