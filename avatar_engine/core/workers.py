@@ -1,5 +1,6 @@
 """Running blocking work on threads, which never keep the process alive."""
 
+import os
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
@@ -7,6 +8,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def started(work: Callable[[], R]) -> Future[R]:

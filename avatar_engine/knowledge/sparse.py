@@ -13,6 +13,12 @@ def rows_of(matrix: sparse.csr_array) -> Array:
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
+def cells_of(matrix: sparse.csr_array) -> Array:
+    """Where each stored entry would be in the dense matrix, flattened."""
+    starts = np.arange(matrix.shape[0]) * matrix.shape[1]
+    return np.repeat(starts, np.diff(matrix.indptr)) + matrix.indices
+
+
 def spans(starts: Array, sizes: Array) -> Array:
     """The ranges that have these starts and sizes, one after another."""
     ends = sizes.cumsum()

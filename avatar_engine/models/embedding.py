@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import sqlite3
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ import numpy as np
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.progress import progress
+from avatar_engine.core.workers import cores
 from avatar_engine.models.cache import cache_folder
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
@@ -55,7 +55,7 @@ class OnnxEmbedder:
     def __init__(self, name: str, threads: int | None = None) -> None:
         import onnxruntime
 
-        self._threads = threads or _cores()
+        self._threads = threads or cores()
         tokenizer, weights = _find(name, ["tokenizer.json"]), _find(name, _WEIGHTS)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
@@ -133,10 +133,6 @@ def embed_cached(embedder: Embedder, texts: Sequence[str], label: str | None) ->
     return np.frombuffer(b"".join(found[text] for text in texts), np.float32).reshape(
         len(texts), -1
     )
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _encoder(path: Path) -> Callable[[str], Any]:

@@ -15,6 +15,7 @@ from avatar_engine.actors.program.reading import Reading, conditions, read
 from avatar_engine.actors.program.scoring import Scored
 from avatar_engine.actors.program.shortlisted import Job, Shortlisted
 from avatar_engine.core import signals as s
+from avatar_engine.core import workers
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.metrics import ranks_of
@@ -31,6 +32,7 @@ Work = Callable[["ProgramActor", Policy, J], R]
 _CELLS_PER_BATCH = 3_000_000
 _QUERIES_PER_BATCH = 64  # their routes can end in thousands of nodes each
 _REMEMBERED = 20_000
+_MOST_THREADS = 3  # a third of the work holds the interpreter's lock
 
 
 class ProgramActor:
@@ -62,16 +64,19 @@ class ProgramActor:
     def map(
         self, work: Work[J, R], policy: Policy, jobs: Sequence[J], here: bool = False
     ) -> Generator[R, None, None]:
-        """`work(actor, policy, job)` for each job, in order; on the cluster, if there is one.
+        """`work(actor, policy, job)` for each job, in order. A cluster or threads may share them.
 
         The first is done here, which builds the indexes for the others. So are all that may pay.
         """
         here = here or any(isinstance(signal.recipe, s.Costly) for signal in policy.program)
-        own = len(jobs) if here or self.kb.cluster is None else 1
+        own = len(jobs) if here or not (self.kb.cluster or self._leaders) else 1
         yield from (work(self, policy, job) for job in jobs[:own])
         if self.kb.cluster and jobs[own:]:
             shared = (work, policy.model_dump_json(), self._pool)
             yield from self.kb.cluster.map(_on_a_worker, shared, jobs[own:])
+        elif jobs[own:]:
+            threads = min(workers.cores(), _MOST_THREADS)
+            yield from workers.each(partial(work, self, policy), jobs[own:], threads)
 
     def warm(self, policy: Policy, query: str) -> None:
         """Build or load every index that the policy can need, whatever its conditions."""

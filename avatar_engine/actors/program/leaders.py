@@ -1,10 +1,14 @@
 """The best nodes by each kind of match, for knowledge bases too large to score in full."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from avatar_engine.core import workers
 from avatar_engine.core.data import Array
 from avatar_engine.core.signals import Match
 from avatar_engine.knowledge.base import KnowledgeBase
@@ -28,6 +32,15 @@ class Leaders:
     def __init__(self, kb: KnowledgeBase, pool: int) -> None:
         self._kb, self.pool = kb, pool
         self._known: dict[tuple[str, str, str], tuple[Array, Array]] = {}
+
+    def prepare(self, match: Match, texts: Sequence[str]) -> Future[Leading] | None:
+        """A lone query is embedded and its nearest found on another core, beside the other work."""
+        vectors = self._kb.vectors
+        if match.method != "vector" or len(texts) > 1 or not vectors or vectors.embedder.paid:
+            return None
+        if (match.method, match.field, texts[0]) in self._known:
+            return None
+        return workers.started(partial(copy_context().run, self, match, texts))
 
     def __call__(self, match: Match, texts: Sequence[str]) -> Leading:
         """BM25 finds the leaders for the other ways of matching words too."""

@@ -1,6 +1,7 @@
 """The value of each node recipe, for a batch of queries and the whole knowledge base."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from itertools import compress
 from math import log1p
@@ -21,7 +22,7 @@ from avatar_engine.knowledge.text_index import TextIndex
 from avatar_engine.tools.retrieval import RetrievalTools
 
 _SPREAD_FROM = 10
-_WIDEST_SPREAD, _MOST_SPREAD = 1000, 5000
+_WIDEST_SPREAD, _MOST_SPREAD = 1000, 2000
 _SIMILAR_DEMOS = 10
 _UNBOUNDED = ("bm25", "phrase")
 
@@ -93,10 +94,21 @@ class NodeSignals:
         self._shape = (len(readings), len(kb.nodes))
         self._known: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
         self._leading: dict[s.Match, tuple[Leading, Array]] = {}
+        self._coming: dict[s.Match, Future[Leading] | None] = {}
         self._spreads: dict[tuple[s.Match, tuple[int, ...]], sparse.csr_array] = {}
 
     def is_rough(self, recipe: s.NodeRecipe) -> TypeGuard[s.Match]:
         return bool(self.leaders) and isinstance(recipe, s.Match) and recipe.method != "chunks"
+
+    def expect(self, recipes: Iterable[s.NodeRecipe]) -> None:
+        """Begin what can go on in the background."""
+        sources = (each.source if isinstance(each, s.Spread) else each for each in recipes)
+        for match in dict.fromkeys(sources):
+            if self.leaders and self.is_rough(match):
+                self._coming[match] = self.leaders.prepare(match, self._texts(match))
+
+    def _texts(self, match: s.Match) -> list[str]:
+        return [getattr(reading, match.part) for reading in self._readings]
 
     def exact(self, match: s.Match, row: int, nodes: Array) -> Array:
         said = getattr(self._readings[row], match.part)
@@ -136,7 +148,7 @@ class NodeSignals:
         assert_never(recipe)
 
     def _match(self, match: s.Match) -> Array:
-        texts = [getattr(reading, match.part) for reading in self._readings]
+        texts = self._texts(match)
         if match.method == "chunks":
             whole = None if self.leaders else self(s.Match(method="vector", part=match.part))
             return RetrievalTools(self._kb).vectors.best_chunk(texts, whole)
@@ -149,7 +161,8 @@ class NodeSignals:
         """Also returns what to divide each row's scores by."""
         if match not in self._leading:
             assert self.leaders is not None
-            found = self.leaders(match, [getattr(r, match.part) for r in self._readings])
+            coming = self._coming.get(match)
+            found = coming.result() if coming else self.leaders(match, self._texts(match))
             peaks = np.maximum(found.scores.max(axis=1), 1e-9)
             self._leading[match] = found, np.ones_like(peaks) if match.method == "vector" else peaks
         return self._leading[match]

@@ -40,6 +40,7 @@ class Scored:
         for column, signal in enumerate(program):
             if isinstance(signal.recipe, s.NodeRecipe) and self._applied[:, column].any():
                 self._recipes.setdefault(signal.recipe, []).append(column)
+        values.expect(self._recipes)
         rough: dict[s.Match, Array] = {}
         for recipe, columns in self._recipes.items():
             weights = self._applied[:, columns].sum(axis=1)

@@ -20,7 +20,7 @@ from avatar_engine.core.metrics import top
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.knowledge.sparse import rows_of
+from avatar_engine.knowledge.sparse import cells_of
 from avatar_engine.optimizer.programs.evidence.cells import Cells
 from avatar_engine.optimizer.programs.evidence.menu import Menu
 
@@ -124,7 +124,9 @@ def _look(
     scores = Scored(kb, policy.program, readings, signals).scores
     found, ends = RouteSignals(kb, readings).walk((*policy.program, *_HUNCHES), openers)
 
-    chance = _chances(scores, found.query, ends)
+    sizes = np.diff(ends.indptr)
+    reached = np.repeat(found.query * len(kb.nodes), sizes) + ends.indices
+    chance = _chances(scores, reached, sizes)
     standing = scores / _spread(scores, kb.nodes.candidates)
     for recipe in recipes:
         chance[_champions(standing, signals(recipe))] = 1
@@ -137,9 +139,9 @@ def _look(
     numbers = np.full(chance.shape, -1, np.int32)
     numbers[row, node] = np.arange(len(row))
     values = np.array([_at_cells(signals, recipe, row, node, numbers) for recipe in recipes])
-    route = rows_of(ends)
-    cell = numbers[found.query[route], ends.indices]
-    links = np.array([route[cell >= 0], cell[cell >= 0]])
+    cell = numbers.take(reached)
+    kept = np.flatnonzero(cell >= 0)
+    links = np.array([ends.indptr.searchsorted(kept, "right") - 1, cell[kept]])
     return _Part(row, gold[row, node], 1 / chance[row, node], values, found, links)
 
 
@@ -152,8 +154,9 @@ def _at_cells(
     matrix = signals(recipe)
     if isinstance(matrix, np.ndarray):
         return matrix[row, node].astype(np.float32)
-    values, cell = np.zeros(len(row), np.float32), numbers[rows_of(matrix), matrix.indices]
-    values[cell[cell >= 0]] = matrix.data[cell >= 0]
+    values, cell = np.zeros(len(row), np.float32), numbers.take(cells_of(matrix))
+    kept = np.flatnonzero(cell >= 0)
+    values[cell[kept]] = matrix.data[kept]
     return values
 
 
@@ -162,15 +165,14 @@ def _spread(scores: Array, candidates: Array | None) -> Array:
     return (scores.max(axis=1) - mean + 1e-6)[:, None]
 
 
-def _chances(scores: Array, owners: Array, ends: sparse.csr_array) -> Array:
+def _chances(scores: Array, reached: Array, sizes: Array) -> Array:
     """Each node's chance of becoming a cell: sure for winners and the ends of narrow routes."""
     size = scores.shape[1]
     chance = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), -30))
     chance *= _SAMPLED / 2 / chance.sum(axis=1, keepdims=True)
     chance += 1 if size <= 4 * _WINNERS else _SAMPLED / 2 / size
-    route = rows_of(ends)
-    shares = (1.5 / np.diff(ends.indptr)[route]).astype(np.float32)
-    np.maximum.at(chance.reshape(-1), owners[route] * size + ends.indices, shares)
+    shares = (1.5 / np.maximum(sizes, 1)).astype(np.float32)
+    np.maximum.at(chance.reshape(-1), reached, np.repeat(shares, sizes))
     for row, row_scores in enumerate(scores):
         chance[row, top(row_scores, _WINNERS)] = 1
     return np.minimum(chance, 1, out=chance)
@@ -179,15 +181,12 @@ def _chances(scores: Array, owners: Array, ends: sparse.csr_array) -> Array:
 def _champions(standing: Array, values: Array | sparse.csr_array) -> tuple[Array, Array]:
     """The query and node of whoever would win if a recipe were given a large weight."""
     if isinstance(values, np.ndarray):
-        return np.arange(len(standing)), (standing + values).argmax(axis=1)
-    row, sizes = rows_of(values), np.diff(values.indptr)
-    total = standing[row, values.indices] + values.data
-    if not len(row):
-        return row, row
-    best = np.maximum.reduceat(total, values.indptr[:-1][sizes > 0])
-    winners = np.flatnonzero(total == np.repeat(best, sizes[sizes > 0]))
-    first = winners[np.diff(row[winners], prepend=-1) > 0]
-    return row[first], values.indices[first]
+        best = [(own + added).argmax() for own, added in zip(standing, values, strict=True)]
+        return np.arange(len(standing)), np.array(best)
+    total, bounds = standing.take(cells_of(values)) + values.data, values.indptr.tolist()
+    rows = np.flatnonzero(np.diff(values.indptr))
+    best = [bounds[row] + total[bounds[row] : bounds[row + 1]].argmax() for row in rows]
+    return rows, values.indices[best]
 
 
 def _mark_gold(
