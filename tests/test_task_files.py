@@ -125,7 +125,7 @@ def test_bad_json(task, content, said):
         ("task.toml", b'[columns]\ntext = "body"', "no 'body' column"),
         ("task.toml", b'inputs = ["user"]', "no 'user' column"),
         ("train.jsonl", b"", "both train.csv and train.jsonl"),
-        ("train.csv", b"query,answer_ids\ncaf\xe9,dunmere", "line 2: the text is not UTF-8"),
+        ("train.csv", b"query,answer_ids\ncaf\xe9,a\ncaf\xc3\xa9,b", "line 2: .* not UTF-8"),
         ("tools.py", b"x = 1\nimport nothing_like_it", "tools.py, line 2: ModuleNotFoundError"),
     ],
 )

@@ -16,6 +16,7 @@ from avatar_engine.api.knowledge import for_run
 from avatar_engine.api.options import layered, learned, reused, supervised, usable
 from avatar_engine.core.errors import AvatarError, InputError, invalid, suggest
 from avatar_engine.core.example import Example
+from avatar_engine.core.limits import check_length
 from avatar_engine.core.policy import Policy, Rule
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
@@ -130,6 +131,7 @@ class Actor:
             raise InputError("a query must be a string. For several, use ask_many.")
         if not example.text.strip():
             raise InputError("the query is empty. Give some text.")
+        check_length(example)
         order = [name for name in self.inputs if name in example.inputs]
         if self.inputs and (odd := [name for name in example.inputs if name not in order]):
             raise InputError(

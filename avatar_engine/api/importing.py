@@ -20,7 +20,7 @@ from avatar_engine.store.reader import DEFAULT_STORE, Store
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.task import conversations, react_logs
 from avatar_engine.task.conversations import Logged
-from avatar_engine.task.table import read_text
+from avatar_engine.task.text_files import read_text
 
 log = logging.getLogger(__name__)
 

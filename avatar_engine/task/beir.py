@@ -6,9 +6,8 @@ from pathlib import Path
 
 from avatar_engine.core.example import Example
 from avatar_engine.knowledge.nodes import Nodes
-from avatar_engine.task.knowledge_files import find_table
 from avatar_engine.task.splits import apart, divide
-from avatar_engine.task.table import read_table
+from avatar_engine.task.table import find_table, read_table
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,8 @@ from pydantic import Field, ValidationError, field_validator
 from avatar_engine.core.answers import metric_named
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError, invalid
-from avatar_engine.task.table import Columns, read_text
+from avatar_engine.task.rows import Columns
+from avatar_engine.task.text_files import read_text
 from avatar_engine.tools.toolbox import check_names
 
 
@@ -88,7 +89,9 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    except tomllib.TOMLDecodeError as error:
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: this is not valid TOML: {error}.") from None
 
 

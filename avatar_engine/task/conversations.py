@@ -13,7 +13,8 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step, Trajectory
 from avatar_engine.models import keys
-from avatar_engine.task.table import as_text, column_key, json_records
+from avatar_engine.task.rows import as_text, column_key
+from avatar_engine.task.text_files import json_records
 
 _MESSAGES = ("messages", "traj", "trajectory", "conversation")
 _REWARDS = ("reward", "score", "success", "correct")

@@ -17,12 +17,14 @@ from avatar_engine.knowledge.edges import Edges
 from avatar_engine.knowledge.networkx_form import DEFAULT_RELATION, Edge
 from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.config import ColumnNames
-from avatar_engine.task.table import Columns, roles_of, stream_table
+from avatar_engine.task.references import References
+from avatar_engine.task.rows import Columns
+from avatar_engine.task.table import roles_of, stream_table
 
 COLUMNS = {
-    "source": ["source", "head"],
-    "relation": ["relation", "type"],
-    "target": ["target", "tail"],
+    "source": ["source", "head", "from", "source_id", "subject"],
+    "relation": ["relation", "type", "relationship", "predicate", "label"],
+    "target": ["target", "tail", "to", "target_id", "object"],
 }
 _LARGE_FILE = 1 << 20
 _ROWS, _BYTES = 1 << 22, 1 << 26
@@ -30,7 +32,7 @@ _ROWS, _BYTES = 1 << 22, 1 << 26
 
 def read_edges(path: Path, names: ColumnNames, nodes: Nodes) -> Edges:
     columns, required = names.over(COLUMNS), ["source", "target", *names.chosen(COLUMNS)]
-    if path.stat().st_size > _LARGE_FILE:
+    if path.is_file() and path.stat().st_size > _LARGE_FILE:
         relations: list[str] = []
         try:
             batches = _batches(path, columns, required)
@@ -45,14 +47,18 @@ def read_edges(path: Path, names: ColumnNames, nodes: Nodes) -> Edges:
 
 
 def checked(rows: Iterable[tuple[str, Edge]], nodes: Nodes) -> Edges:
-    def edges() -> Iterator[Edge]:
-        for where, (source, relation, target) in rows:
-            for end, node in (("source", source), ("target", target)):
-                if node not in nodes:
-                    raise _unknown(where, end, node)
-            yield source, relation or DEFAULT_RELATION, target
+    named = References(nodes)
 
-    return edge_array(nodes, edges())
+    def node(where: str, end: str, written: str) -> str:
+        if (found := named(where, written)) not in nodes:
+            raise _unknown(where, end, written)
+        return found
+
+    edges = (
+        (node(where, "source", source), relation or DEFAULT_RELATION, node(where, "target", target))
+        for where, (source, relation, target) in rows
+    )
+    return edge_array(nodes, edges)
 
 
 class _NotPlainError(Exception):
@@ -96,7 +102,8 @@ def _blocks(
         found = pc.index_in(ends, nodes.ids.array)
         if found.null_count:
             first = pc.index(found.is_null(), True).as_py()
-            if (node := ends[first].as_py()) in ("", *COLUMNS["source"]) or not node.isascii():
+            node = ends[first].as_py()
+            if node in ("", *COLUMNS["source"]) or not node.isascii() or node in References(nodes):
                 raise _NotPlainError
             end = "source" if first < size else "target"
             raise _unknown(f"{path}, row {done + first % size + 1}", end, node)

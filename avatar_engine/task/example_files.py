@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
@@ -16,13 +16,16 @@ from avatar_engine.core.example import Example
 from avatar_engine.knowledge.nodes import Node
 from avatar_engine.task import smart_files
 from avatar_engine.task.config import TaskConfig, read_config
+from avatar_engine.task.references import References
+from avatar_engine.task.rows import INPUT, Row, as_text, column_key, literal_list
 from avatar_engine.task.splits import Located
-from avatar_engine.task.table import INPUT, Row, as_text, column_key, read_table
+from avatar_engine.task.table import holds_lists, read_table
 
 log = logging.getLogger(__name__)
 
 OPTIONS = "options"
-_MOST_BLANK = 0.03
+_MOST_BLANK, _NEARLY_ALL = 0.03, 0.8
+_BETWEEN_IDS = "|;,\n，；、"
 _QUERY_COLUMNS = {
     "id": ["id", "query_id", "qid", "_id"],
     "query": ["query", "question", "problem", "prompt", "input", "text"],
@@ -32,7 +35,8 @@ _EXAMPLE_COLUMNS = {
     **_QUERY_COLUMNS,
     "answer_ids": ["answer_ids", "answer_id"],
     "supporting_ids": ["supporting_ids"],
-    "answer": ["answer", "answers", "label", "output"],
+    "answers": ["answers"],
+    "answer": ["answer", "label", "output", "target", "expected"],
 }
 _LETTERED = re.compile(r"\(?([A-Za-z])[).:]\s*(.*)", re.S)
 _WORKED = re.compile(r"(?:^|\n)#### ([^\n]+)\Z")
@@ -53,12 +57,20 @@ class ExampleFile:
     tools: tuple[str, ...] = ()
 
 
-def read_examples(path: Path, config: TaskConfig, nodes: Container[str] | None) -> ExampleFile:
-    rows = _rows(path, config.columns.over(_EXAMPLE_COLUMNS), config.inputs, config)
+def read_examples(
+    path: Path, config: TaskConfig, nodes: References | None, in_words: bool = False
+) -> ExampleFile:
+    """Unless the answers are known to be `in_words`, a column of node ids is taken for them."""
+    columns = dict(config.columns.over(_EXAMPLE_COLUMNS))
+    columns |= {"answers": []} if config.columns.answer else {}
+    rows = _rows(path, columns, config.inputs, config)
     if not rows:
         raise InputError(f"{path} has no rows. Add queries or remove the file.")
     if any(map(smart_files.is_smart, rows)):
         return _smart(path, rows, nodes is not None)
+    if nodes and not (in_words or config.columns.answer):
+        rows = _with_answer_ids(path, rows, nodes)
+    rows = [_with_alternatives(row, holds_lists(path)) for row in rows]
     present = {role for row in rows for role in row.values}
     target = "answer_ids" if "answer_ids" in present else "supporting_ids"
     file = ExampleFile([], any(row.text("id") for row in rows), target == "answer_ids")
@@ -66,7 +78,8 @@ def read_examples(path: Path, config: TaskConfig, nodes: Container[str] | None) 
     for number, row in enumerate(rows, 1):
         query, inputs = _asked(row, config.inputs)
         answer, *aliases = _answers(row) or [""]
-        ids = row.items(target, "|;,", whole=nodes or ())
+        ids = row.items(target, _BETWEEN_IDS, nodes or ())
+        ids = tuple(nodes(row.where, node) for node in ids) if nodes else ids
         if "answer" in row.values and not (answer or ids or file.ranks_nodes):
             blank.append(row.where)
         if worked := _WORKED.search(answer):  # GSM8K: the working, then the number
@@ -87,6 +100,54 @@ def read_examples(path: Path, config: TaskConfig, nodes: Container[str] | None) 
     if OPTIONS in present and any(row.extra.get("image") for row in rows):
         log.warning("%s: the images are not read. The model sees only the text.", path)
     return file
+
+
+def _with_answer_ids(path: Path, rows: list[Row], nodes: References) -> list[Row]:
+    """Answers that are nearly all ids; or with no answers, the one other column that is."""
+    present = {role for row in rows for role in row.values}
+    if present & {"answer_ids", "supporting_ids", OPTIONS}:
+        return rows
+    said = present & {"answer", "answers"}
+    cells = [Row(row.where, row.values if said else row.extra, {}) for row in rows]
+
+    def holds_ids(name: str) -> bool:
+        try:
+            lists = [row.items(name, _BETWEEN_IDS, nodes) for row in cells]
+        except InputError:
+            return False
+        known = sum(bool(items) and all(item in nodes for item in items) for items in lists)
+        return known >= _NEARLY_ALL * len(rows)
+
+    found = [name for name in said or rows[0].extra if holds_ids(name)]
+    if len(found) != 1:
+        return rows
+    log.warning(
+        "%s: %s read as the ids of the right nodes. If that is wrong, name the column of "
+        "answer_ids or of the answer under [columns] in task.toml.",
+        *(path, "the answers are" if said else f"the column {found[0]} is"),
+    )
+
+    def rest(given: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in given.items() if name != found[0]}
+
+    return [
+        Row(row.where, rest(row.values) | {"answer_ids": own.values.get(found[0])}, rest(row.extra))
+        for row, own in zip(rows, cells, strict=True)
+    ]
+
+
+def _with_alternatives(row: Row, has_lists: bool) -> Row:
+    """Where a cell cannot be a list, one may be written out; under `answers`, with `|` or `;`."""
+    if not row.values.keys() & {"answer", "answers"}:
+        return row
+    value = row.values.get("answer", row.values.get("answers"))
+    if isinstance(value, str) and not has_lists:
+        listed = literal_list(value)
+        if "answer" not in row.values:
+            value = list(row.items("answers", "|;\n"))
+        elif listed and value[0] == "[" and all(isinstance(item, str) for item in listed):
+            value = listed
+    return Row(row.where, {**row.values, "answer": value}, row.extra)
 
 
 def _smart(path: Path, rows: Sequence[Row], has_nodes: bool) -> ExampleFile:

@@ -10,12 +10,14 @@ from avatar_engine.core.answers import judges_answers
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.task import beir
+from avatar_engine.task import beir, workbooks
 from avatar_engine.task.config import read_config
 from avatar_engine.task.example_files import ExampleFile, read_examples
-from avatar_engine.task.knowledge_files import find_table, has_knowledge, read_knowledge
+from avatar_engine.task.knowledge_files import has_knowledge, read_knowledge
 from avatar_engine.task.own_code import read_tools
+from avatar_engine.task.references import References
 from avatar_engine.task.splits import Located, asks_for_answers, check, divide, query_key
+from avatar_engine.task.table import find_table
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -33,13 +35,16 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         corpus = read_knowledge(path, config, "corpus")
         judged: dict[str, Any] = beir.read_splits(path, corpus.nodes)
         return Task(kb=corpus, metric=metric_name or config.metric, **judged, **about)
-    paths = _paths(path)
-    kb = read_knowledge(folder, config) if has_knowledge(folder) else None
-    files = {s: read_examples(p, config, kb.nodes if kb else None) for s, p in paths.items()}
+    home = path if workbooks.is_workbook(path) and has_knowledge(path) else folder
+    paths, whole = _paths(path)
+    kb = read_knowledge(home, config) if has_knowledge(home) else None
+    tools, own = read_tools(folder / "tools.py") if (folder / "tools.py").is_file() else ([], None)
+    named = metric_name or config.metric
+    nodes, in_words = References(kb.nodes) if kb else None, bool(named and judges_answers(named))
+    files = {split: read_examples(each, config, nodes, in_words) for split, each in paths.items()}
     if kb is None and any(file.ranks_nodes for file in files.values()):
         kb = read_knowledge(folder, config)  # which says what is missing
     kb = kb or _pooled(files)
-    tools, own = read_tools(folder / "tools.py") if (folder / "tools.py").is_file() else ([], None)
     first = next(iter(files))
     metric = metric_name or own or config.metric or files[first].metric
 
@@ -61,7 +66,7 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         split: [e for _, e in file.located] if file.has_ids or not ranks else _merged(file.located)
         for split, file in files.items()
     }
-    if not path.is_dir():
+    if whole:
         splits["test"], splits["train"] = divide(splits["train"], 0.2)
     own_names = {tool.__name__ for tool in tools}
     implied = [name for name in files[first].tools if name not in own_names]
@@ -77,10 +82,16 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     )
 
 
-def _paths(path: Path) -> dict[str, Path]:
-    if not path.is_dir():
-        return {"train": path}
+def _paths(path: Path) -> tuple[dict[str, Path], bool]:
+    """Each split's table, and whether that is one table for all three."""
+    if not (path.is_dir() or workbooks.is_workbook(path)):
+        return {"train": path}, True
     found = {split: find_table(path, *names) for split, names in _FILE_NAMES.items()}
+    if not any(found.values()):
+        if one := find_table(path, "queries", "questions", "examples"):
+            return {"train": one}, True
+        if not path.is_dir():
+            return {"train": path}, True
     if found["train"] is None and (path / "run.json").exists():
         raise InputError(f"{path} is a run, not a task. Name the task first, then any runs.")
     if found["train"] is None and (found["val"] or not found["test"]):
@@ -88,7 +99,7 @@ def _paths(path: Path) -> dict[str, Path]:
             f"{path} has no train file, such as train.jsonl or train.csv. Add one, name a file "
             "of examples instead of the folder, or make queries with `avatar synth`."
         )
-    return {split: file for split, file in found.items() if file}
+    return {split: file for split, file in found.items() if file}, False
 
 
 def _pooled(files: Mapping[str, ExampleFile]) -> KnowledgeBase | None:

@@ -12,7 +12,8 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.networkx_form import Edge, read
 from avatar_engine.knowledge.nodes import DEFAULT_TYPE, Node
-from avatar_engine.task.table import as_text, read_text
+from avatar_engine.task.rows import as_text
+from avatar_engine.task.text_files import read_text
 
 _HEADERS = ({"head", "source", "subject"}, {"relation", "predicate"}, {"tail", "target", "object"})
 _TERM = r"(<[^<>\s]*>|_:[\w-]+)"
@@ -25,7 +26,7 @@ _NAMES = ("label", "prefLabel", "name", "title")
 def find(folder: Path) -> Path | None:
     found = sorted(
         path
-        for path in folder.iterdir()
+        for path in (folder.iterdir() if folder.is_dir() else ())
         if path.is_file()
         and (path.suffix.lower() in (".graphml", ".nt") or path.stem.lower() == "triples")
     )

@@ -18,7 +18,10 @@ from avatar_engine.knowledge.node_vectors import NodeVectors, Spool
 from avatar_engine.knowledge.nodes import DEFAULT_TYPE, Node
 from avatar_engine.task import edge_files, graph_files
 from avatar_engine.task.config import ColumnNames, TaskConfig
-from avatar_engine.task.table import SUFFIXES, Row, as_text, stream_table
+from avatar_engine.task.references import unrounded
+from avatar_engine.task.rows import Row, as_text
+from avatar_engine.task.table import find_table, stream_table
+from avatar_engine.task.workbooks import file_of
 
 log = logging.getLogger(__name__)
 
@@ -30,25 +33,9 @@ _NODE_COLUMNS = {
     "aliases": ["aliases"],
     "vector": ["vector", "embedding"],
 }
-_VERSION = "1"  # raise when files are read in another way
+_VERSION = "2"  # raise when files are read in another way
 _BAD_VECTOR = "vector must be a list of numbers, as long as every other node's."
 _WORTH_KEEPING = 1 << 24
-
-
-def find_table(folder: Path, *stems: str) -> Path | None:
-    """The one table in a folder that goes by any of these names."""
-    found = sorted(
-        path
-        for path in folder.iterdir()
-        if path.stem.lower() in stems and path.is_file() and path.suffix.lower() in SUFFIXES
-    )
-    if len(found) > 1:
-        raise InputError(f"{folder} has both {found[0].name} and {found[1].name}. Keep one.")
-    if not found:
-        for path in folder.iterdir():
-            if path.stem.lower() in stems and path.suffix.lower() in (".xlsx", ".xls", ".txt"):
-                raise InputError(f"{path}: save this file as one of {', '.join(SUFFIXES)}.")
-    return found[0] if found else None
 
 
 def has_knowledge(folder: Path) -> bool:
@@ -56,7 +43,7 @@ def has_knowledge(folder: Path) -> bool:
 
 
 def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> KnowledgeBase:
-    """Large files are read once, and opened from the cache until they change."""
+    """`folder` may be a workbook. Large files are read once, and then opened from the cache."""
     listed, edges = find_table(folder, nodes), find_table(folder, "edges")
     graph = None if edges and listed else graph_files.find(folder)
     if listed and graph and graph.suffix.lower() in (".graphml", ".nt"):
@@ -70,7 +57,7 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
             f"{folder} has no nodes file, such as nodes.jsonl or nodes.csv, to retrieve from. "
             "`avatar init` writes a task to copy."
         )
-    files = [path for path in (listed, edges, graph) if path]
+    files = [file_of(path) for path in (listed, edges, graph) if path]
     if sum(path.stat().st_size for path in files) < _WORTH_KEEPING:
         return read()
     return saved.once(
@@ -106,7 +93,7 @@ def _nodes(path: Path, names: ColumnNames, spool: Spool) -> Iterator[Node]:
     required = ["node_id", *names.chosen(_NODE_COLUMNS)]
     rows, seen, bare = partial(stream_table, path, names.over(_NODE_COLUMNS), required), set(), None
     for row in rows():
-        if not (node_id := row.text("node_id")):
+        if not (node_id := unrounded(row.where, row.text("node_id"))):
             raise row.error("the id is empty. Fill it in or remove the row.")
         if node_id in seen:
             first = next(each for each in rows() if each.text("node_id") == node_id)
@@ -163,7 +150,7 @@ def _node(node_id: str, row: Row) -> Node:
         type=row.text("type") or DEFAULT_TYPE,
         name=name if name or content else node_id,
         text=content,
-        aliases=row.items("aliases", "|;"),
+        aliases=row.items("aliases", "|;\n"),
         fields=fields,
     )
 

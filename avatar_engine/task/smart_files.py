@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from avatar_engine.core import chains
-from avatar_engine.task.table import Row, as_text
+from avatar_engine.task.rows import Row, as_text
 
 _INPUT = re.compile(r"\s*### Task\s*\n(.*?)\n\s*### Reasoning Steps(.*)", re.S)
 

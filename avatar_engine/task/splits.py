@@ -6,6 +6,7 @@ from avatar_engine.core import answers
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.example import Example
+from avatar_engine.core.limits import check_length
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.own_code import UserMetric
@@ -55,6 +56,7 @@ def check(
                     f"{where}: the id {example.id!r} is already used at {first}. "
                     "Give each query its own id."
                 )
+            check_length(example, f"{where}: ")
             other_split, first = queries.setdefault(query_key(example), (split, where))
             if other_split != split:
                 raise InputError(

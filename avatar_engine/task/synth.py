@@ -21,8 +21,8 @@ from avatar_engine.core.progress import progress
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.task.config import TaskConfig, Wording, write_config
 from avatar_engine.task.knowledge_files import write_knowledge, write_rows
+from avatar_engine.task.rows import column_key
 from avatar_engine.task.synth_wording import Writer
-from avatar_engine.task.table import column_key
 
 log = logging.getLogger(__name__)
 

@@ -1,97 +1,42 @@
-"""The one reader of tabular input: JSON Lines, JSON, CSV, TSV and Parquet."""
+"""The one reader of tabular input: JSON Lines, JSON, CSV, TSV, Parquet and Excel."""
 
-import ast
-import codecs
-import csv
-import io
-import json
-import math
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from avatar_engine.core.data import encodable
+from avatar_engine.core import limits
 from avatar_engine.core.errors import InputError
+from avatar_engine.task import workbooks
+from avatar_engine.task.grids import delimited_records
+from avatar_engine.task.rows import Columns, Records, Row, column_key, no_column
+from avatar_engine.task.text_files import json_records, read_text, too_long
 
-SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
-INPUT = "input "
-"""Starts the role of a column that task.toml lists among its inputs."""
-_HEADER_SEARCH_LINES = 20
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", workbooks.SUFFIX)
 _PARQUET_ROWS, _SHORTEST_VECTOR = 4096, 32
-
-Columns = Mapping[str, Sequence[str]]
-"""For each column that the caller knows, the names it may go by, in order of preference."""
-Records = Iterator[tuple[str, Mapping[str, Any]]]
+_OWN_IDS = ("id", "node_id")
+_WHOLE = re.compile(r"\d+\.0")
 
 
-@dataclass(frozen=True, slots=True)
-class Row:
-    """`values` holds the known columns, under the caller's names, and `extra` all the others."""
-
-    where: str
-    values: Mapping[str, Any]
-    extra: Mapping[str, Any]
-
-    def error(self, problem: str) -> InputError:
-        return InputError(f"{self.where}: {problem}")
-
-    def text(self, column: str) -> str:
-        return as_text(self.values.get(column))
-
-    def need(self, column: str) -> str:
-        if value := self.text(column):
-            return value
-        raise self.error(f"{column} is empty. Fill it in or remove the row.")
-
-    def items(self, column: str, separators: str, whole: Container[str] = ()) -> tuple[str, ...]:
-        """A list, given as one, as JSON or Python text, or joined by one of `separators`.
-
-        Text that is found in `whole` is a single item, whatever it contains.
-        """
-        value = self.values.get(column)
-        if not isinstance(value, list | tuple):
-            value = as_text(value)
-            if value in whole:
-                return (value,)
-            if value.startswith("["):
-                value = self._literal(column, value)
-            else:
-                separator = next((mark for mark in separators if mark in value), None)
-                value = value.split(separator) if separator else [value]
-        return tuple(dict.fromkeys(filter(None, map(as_text, value))))
-
-    def _literal(self, column: str, value: str) -> list[Any]:
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                if isinstance(parsed := parse(value), list):
-                    return parsed
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
-        raise self.error(f'{column} is not a valid list: {value[:60]!r}. Write it as ["a", "b"].')
+def find_table(place: Path, *stems: str) -> Path | None:
+    """The one table in a folder, or sheet in a workbook, that goes by any of these names."""
+    if workbooks.is_workbook(place):
+        found = [sheet for sheet in workbooks.sheets(place) if column_key(sheet.name) in stems]
+    else:
+        named = sorted(p for p in place.iterdir() if p.stem.lower() in stems and p.is_file())
+        found = [path for path in named if path.suffix.lower() in SUFFIXES]
+        others = [path for path in named if path.suffix.lower() in (".xls", ".ods", ".txt")]
+        if others and not found:
+            raise InputError(f"{others[0]}: save this file as one of {', '.join(SUFFIXES)}.")
+    if len(found) > 1:
+        raise InputError(f"{place} has both {found[0].name} and {found[1].name}. Keep one.")
+    return found[0] if found else None
 
 
-def as_text(value: Any) -> str:
-    """A cell as text. A whole number reads the same whether it was stored as 17 or 17.0."""
-    if isinstance(value, str) and value.isascii():
-        return value.strip()
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    if isinstance(value, list | tuple | np.ndarray):
-        return "; ".join(filter(None, map(as_text, value)))
-    if isinstance(value, dict):
-        return "; ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items())
-    return encodable(str(value).replace("\xa0", " ").strip())
-
-
-def column_key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", as_text(name).casefold())
+def holds_lists(path: Path) -> bool:
+    """Whether a cell can be a real list, so that text which looks like one is meant as text."""
+    return path.suffix.lower() in (".jsonl", ".json", ".parquet")
 
 
 def read_table(path: Path, columns: Columns, required: Sequence[str]) -> list[Row]:
@@ -105,14 +50,21 @@ def stream_table(path: Path, columns: Columns, required: Sequence[str]) -> Itera
         records = (each for each in every if not all(map(_is_empty, each[1].values())))
         first = list(islice(records, 1 if path.suffix.lower() == ".parquet" else None))
         found = list(dict.fromkeys(name for _, record in first for name in record))
+        if len(found) > limits.COLUMNS:
+            raise InputError(f"{path}: there are over {limits.COLUMNS:,} columns.")
         keys = {name: column_key(name) for name in found}
         named = roles_of(path, found, columns, required if first else ())
         roles = {keys[name]: role for name, role in named.items()}
+        floats = [role for name, role in named.items() if role in _OWN_IDS and _floats(first, name)]
         for where, record in chain(first, records):
+            if sum(len(x) for x in record.values() if isinstance(x, str)) > limits.ROW_CHARACTERS:
+                raise too_long(where)
             cells = {keys[name]: value for name, value in record.items()}
             if len(cells) < len(record):
                 raise InputError(f"{where}: two columns have the same name. Rename one.")
             values = {role: cells.pop(name) for name, role in roles.items() if name in cells}
+            for role in floats:
+                values[role] = str(values.get(role) or "").removesuffix(".0")
             yield Row(where, values, cells)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}.") from None
@@ -127,7 +79,7 @@ def roles_of(
         if key := next((key for key in map(column_key, names) if key in free), None):
             roles[free.pop(key)] = role
         elif role in required:
-            raise _no_column(path, role, names[0], found)
+            raise no_column(path, role, names[0], found)
     return roles
 
 
@@ -135,133 +87,23 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 
-def read_text(path: Path) -> str:
-    raw = path.read_bytes()
-    encoding = "utf-8-sig"
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    try:
-        content = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8 "
-            '(in Excel, "CSV UTF-8").'
-        ) from None
-    if "\0" in content:
-        raise InputError(f"{path}: this is not UTF-8 text. Save the file as UTF-8.")
-    return content.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _no_column(path: Path, role: str, name: str, found: Sequence[str]) -> InputError:
-    hint = f'Rename the column, or put {role} = "its name" under [columns] in task.toml.'
-    return InputError(
-        f"{path}: there is no {name!r} column (found: {', '.join(found[:12]) or 'none'}). "
-        + ("It is one of the task's inputs." if role.startswith(INPUT) else hint)
-    )
+def _floats(records: Sequence[tuple[str, Mapping[str, Any]]], name: str) -> bool:
+    """Whether every id is written as a data frame writes a whole number: 17.0."""
+    cells = (record.get(name) for _, record in records)
+    return all(isinstance(cell, str) and _WHOLE.fullmatch(cell) for cell in cells)
 
 
 def _records(path: Path, required: Columns) -> Records:
+    if workbooks.is_workbook(workbooks.file_of(path)):
+        return workbooks.records(path, required)
     match path.suffix.lower():
         case ".jsonl" | ".json":
             return json_records(path, read_text(path))
         case ".csv" | ".tsv":
-            return _delimited_records(path, read_text(path), required)
+            return delimited_records(path, read_text(path), required)
         case ".parquet":
             return _parquet_records(path)
     raise InputError(f"{path}: cannot read this kind of file. Use one of {', '.join(SUFFIXES)}.")
-
-
-def json_records(path: Path, content: str) -> Records:
-    """Objects one after another, or in one array, however they are laid out in lines."""
-    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
-
-    def skip(position: int) -> int:
-        return space.match(content, position).end()  # type: ignore[union-attr]
-
-    position, line, counted = skip(0), 1, 0
-    if in_array := content.startswith("[", position):
-        position = skip(position + 1)
-    while position < len(content) and not (in_array and content[position] == "]"):
-        line, counted = line + content.count("\n", counted, position), position
-        where = f"{path}, line {line}"
-        try:
-            record, position = decoder.raw_decode(content, position)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "a value is too large or nested too deeply")
-            raise InputError(f"{where}: this row is not valid JSON ({cause}).") from None
-        if not isinstance(record, dict):
-            raise InputError(f'{where}: a row must be a JSON object, such as {{"id": "a"}}.')
-        yield where, record
-        position = skip(position)
-        if content.startswith(",", position):
-            position = skip(position + 1)
-    if in_array and content[position:].strip() != "]":
-        raise InputError(f"{path}, after line {line}: the JSON array does not end with the file.")
-
-
-def _delimited_records(path: Path, content: str, required: Columns) -> Records:
-    if not content.strip():
-        return
-    csv.field_size_limit(max(csv.field_size_limit(), min(len(content), 2**31 - 1)))
-    lines = io.StringIO(content, newline="\n").readlines()
-    skipped, delimiter = _find_header(path, lines, required)
-    # Tab-separated files are often written with no quoting at all, so a quote may be just text.
-    quoted = delimiter != "\t" or _quotes_balance(lines[skipped:])
-    reader = csv.reader(
-        lines[skipped:],
-        delimiter=delimiter,
-        strict=True,
-        skipinitialspace=True,
-        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
-    )
-    line = skipped + 1
-    try:
-        header = [name.strip() for name in next(reader)]
-        if len(set(names := list(filter(None, header)))) < len(names):
-            raise InputError(f"{path}, line {line}: two columns have the same name. Rename one.")
-        line = skipped + reader.line_num + 1
-        for cells in reader:
-            where, cells = f"{path}, line {line}", [cell.strip() for cell in cells]
-            if any(cells[len(header) :]):
-                raise InputError(
-                    f"{where}: {len(cells)} cells under {len(header)} column names. "
-                    f"Put quotes around any cell that contains {delimiter!r}."
-                )
-            if cells != header:
-                yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, line {line}: {error}. Check that every quote in this row is closed, "
-            "and that quotes inside a cell are doubled."
-        ) from None
-
-
-def _find_header(path: Path, lines: Sequence[str], required: Columns) -> tuple[int, str]:
-    """The first line, and the delimiter, that give every required column."""
-    delimiters = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-
-    def absent(header: Sequence[str]) -> list[str]:
-        keys = set(map(column_key, header))
-        return [role for role, names in required.items() if keys.isdisjoint(map(column_key, names))]
-
-    for number, line in enumerate(lines[:_HEADER_SEARCH_LINES]):
-        for delimiter in delimiters:
-            if not absent(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
-                return number, delimiter
-    first = [name.strip('" ') for name in re.split("[,;\t|]", lines[0].strip()[:200])]
-    role = next(iter(absent(first) or required))
-    raise _no_column(path, role, required[role][0], first)
-
-
-def _quotes_balance(lines: Sequence[str]) -> bool:
-    try:
-        for _ in csv.reader(lines, delimiter="\t", strict=True):
-            pass
-    except csv.Error:
-        return False
-    return True
 
 
 def _parquet_records(path: Path) -> Records:

@@ -18,8 +18,8 @@ from avatar_engine.task.stark.sources import (
     QUERIES,
     Source,
 )
-from avatar_engine.task.table import read_text
 from avatar_engine.task.task import Leaderboard, Task
+from avatar_engine.task.text_files import read_text
 
 log = logging.getLogger(__name__)
 

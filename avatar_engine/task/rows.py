@@ -1,0 +1,122 @@
+"""A table's row, and its cells as text and as lists."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from avatar_engine.core.data import encodable
+from avatar_engine.core.errors import InputError
+
+INPUT = "input "
+"""Starts the role of a column that task.toml lists among its inputs."""
+Columns = Mapping[str, Sequence[str]]
+"""For each column that the caller knows, the names it may go by, in order of preference."""
+Records = Iterator[tuple[str, Mapping[str, Any]]]
+
+_CLOSING = {"[": "]", "(": ")", "{": "}"}
+_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*+,?""")
+_LONGEST_LITERAL = 1_000_000  # Python's parser takes hundreds of bytes for each character
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """`values` holds the known columns, under the caller's names, and `extra` all the others."""
+
+    where: str
+    values: Mapping[str, Any]
+    extra: Mapping[str, Any]
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.where}: {problem}")
+
+    def text(self, column: str) -> str:
+        return as_text(self.values.get(column))
+
+    def need(self, column: str) -> str:
+        if value := self.text(column):
+            return value
+        raise self.error(f"{column} is empty. Fill it in or remove the row.")
+
+    def items(self, column: str, separators: str, known: Container[str] = ()) -> tuple[str, ...]:
+        """A list, given as one, as JSON or Python text, or joined by one of `separators`.
+
+        Of the ways to divide a text, one that gives only `known` items is preferred.
+        """
+        value = self.values.get(column)
+        if not isinstance(value, list | tuple):
+            value = self._divided(column, separators, known)
+        return tuple(dict.fromkeys(filter(None, map(as_text, value))))
+
+    def _divided(self, column: str, separators: str, known: Container[str]) -> Sequence[Any]:
+        if not (value := self.text(column)) or value in known:
+            return [value]
+        if (listed := literal_list(value)) is not None:
+            return listed
+        if value[0] == "[" and value[-1] != "]":
+            raise self.error(f'{column} is not a valid list: {value[:60]!r}. Write ["a", "b"].')
+        bare = value[1:-1] if _CLOSING.get(value[0]) == value[-1] else value
+        ways = [bare.split(mark) for mark in separators if mark in bare]
+        for way in (*ways, re.split(f"[{re.escape(separators)}]", bare), bare.split()):
+            if all(item in known for item in filter(None, map(as_text, way))):
+                return way
+        return ways[0] if ways else [bare if value[0] == "[" else value]
+
+
+def literal_list(text: str) -> list[Any] | None:
+    """A list as JSON, Python or NumPy write it, or a tuple or set; None for any other text."""
+    if not text or _CLOSING.get(text[0]) != text[-1] or len(text) > _LONGEST_LITERAL:
+        return None
+    with suppress(ValueError, RecursionError):
+        return parsed if isinstance(parsed := json.loads(text), list) and _flat(parsed) else None
+    unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+        # NumPy puts no commas between strings, and Python would join those into one.
+        parsed = ast.literal_eval("[" + _QUOTED.sub(r"\1,", text[1:-1]) + "]")
+        return parsed if _flat(parsed) and "_" not in _QUOTED.sub("", text) else None
+    return None
+
+
+def _flat(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, str | int | float | None) for item in items)
+
+
+def as_text(value: Any) -> str:
+    """A cell as text. A whole number reads the same whether it was stored as 17 or 17.0."""
+    if isinstance(value, str) and value.isascii():
+        return value.strip()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, list | tuple | np.ndarray):
+        return "; ".join(filter(None, map(as_text, value)))
+    if isinstance(value, dict):
+        return "; ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items())
+    return encodable(str(value).replace("\xa0", " ").strip())
+
+
+def column_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", as_text(name).casefold())
+
+
+def absent(header: Sequence[str], required: Columns) -> list[str]:
+    """The roles that none of these column names has."""
+    keys = set(map(column_key, header))
+    return [role for role, names in required.items() if keys.isdisjoint(map(column_key, names))]
+
+
+def no_column(path: Path, role: str, name: str, found: Sequence[str]) -> InputError:
+    hint = f'Rename the column, or put {role} = "its name" under [columns] in task.toml.'
+    return InputError(
+        f"{path}: there is no {name!r} column (found: {', '.join(found[:12]) or 'none'}). "
+        + ("It is one of the task's inputs." if role.startswith(INPUT) else hint)
+    )

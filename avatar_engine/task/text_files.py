@@ -1,0 +1,104 @@
+"""Turning a file into text, and JSON text into rows."""
+
+import codecs
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from avatar_engine.core import limits
+from avatar_engine.core.errors import InputError
+from avatar_engine.task.rows import Records
+
+log = logging.getLogger(__name__)
+
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_SAVE = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
+_SAMPLE = 200_000
+
+
+def read_text(path: Path) -> str:
+    raw = path.read_bytes()
+    encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
+    try:
+        content = raw.decode(encoding)
+    except UnicodeDecodeError:
+        content = "\0"
+    if "\0" in content:
+        content = _guessed(path, raw)
+    return content.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _guessed(path: Path, raw: bytes) -> str:
+    """An older encoding has no mark, so the user is shown what was made of it."""
+    import chardet
+
+    lines = raw.split(b"\n")
+    odd = [n for n, line in enumerate(lines) if not line.isascii()]
+    bad = [n for n in odd if lines[n].decode(errors="ignore").encode() != lines[n]]
+    if b"\0" not in raw and 2 * len(bad) <= len(odd):
+        raise InputError(f"{path}, line {bad[0] + 1}: unlike the rest, this is not UTF-8. {_SAVE}")
+    sample = raw if b"\0" in raw else b"\n".join(lines[n] for n in odd)
+    encoding = chardet.detect(sample[:_SAMPLE])["encoding"]
+    try:
+        content = raw.decode(encoding or "")
+    except (UnicodeError, LookupError):
+        content = "\0"
+    if "\0" in content:
+        raise InputError(f"{path}: this is not text in any known encoding. {_SAVE}")
+    if first := re.search(r"[^\x00-\x7f]", content):
+        shown = content[max(0, first.start() - 20) : first.start() + 20]
+        said = "%s is not UTF-8. Read as %s, it has %r. If that is wrong: %s"
+        log.warning(said, path, encoding, " ".join(shown.split()), _SAVE)
+    return content
+
+
+def json_records(path: Path, content: str) -> Records:
+    """Objects one after another, or in one array, however they are laid out in lines."""
+    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
+
+    def skip(position: int) -> int:
+        return space.match(content, position).end()  # type: ignore[union-attr]
+
+    position, line, counted = skip(0), 1, 0
+    if in_array := content.startswith("[", position):
+        position = skip(position + 1)
+    while position < len(content) and not (in_array and content[position] == "]"):
+        line, counted = line + content.count("\n", counted, position), position
+        where = f"{path}, line {line}"
+        try:
+            record, position = decoder.raw_decode(content, start := position)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "a value is too large or nested too deeply")
+            raise InputError(f"{where}: this row is not valid JSON ({cause}).") from None
+        if not isinstance(record, dict):
+            raise InputError(f'{where}: a row must be a JSON object, such as {{"id": "a"}}.')
+        if position - start > limits.ROW_CHARACTERS:
+            raise too_long(where)
+        brackets = content.count("[", start, position) + content.count("{", start, position)
+        if brackets > limits.NESTING and _too_deep(record):
+            raise InputError(f"{where}: this row is nested over {limits.NESTING} deep. Flatten it.")
+        yield where, record
+        position = skip(position)
+        if content.startswith(",", position):
+            position = skip(position + 1)
+    if in_array and content[position:].strip() != "]":
+        raise InputError(f"{path}, after line {line}: the JSON array does not end with the file.")
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: this row has over {limits.ROW_CHARACTERS:,} characters. Split it into several."
+    )
+
+
+def _too_deep(record: dict[str, Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(limits.NESTING):
+        inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
+        level = [x for x in inner if isinstance(x, dict | list)]
+    return bool(level)
