@@ -179,6 +179,22 @@ def test_a_server_without_tools_gets_the_text_protocol(serve, caplog):
     assert "written as text" in caplog.text
 
 
+@pytest.mark.parametrize("wanted", ["a thought_signature", "the `reasoning_content`"])
+def test_a_server_that_wants_its_reasoning_back_gets_the_text_protocol(serve, wanted):
+    def script(asked):
+        if "tools" in asked:
+            return error(400, f"{wanted} is missing") if asked.results else call("find", item=1)
+        return f"w{asked.number}x"
+
+    assert with_model(numbered(tools=[find]), serve(script), epochs=0).record.val == 1
+
+
+def test_thinking_that_is_only_in_the_total_is_charged(serve):
+    usage = {"prompt_tokens": 21, "completion_tokens": 1, "total_tokens": 81}
+    run = with_model(numbered(), serve(lambda asked: {"content": "x", "usage": usage}), epochs=0)
+    assert run.record.total.tokens == 810
+
+
 def test_refused_options_are_changed_once(serve):
     def script(asked):
         if "max_tokens" in asked:

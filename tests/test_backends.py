@@ -29,6 +29,7 @@ from scripted import Raw, call, error
 import avatar_engine as ae
 from avatar_engine.core import workers
 from avatar_engine.models.chat import ContextError, Request
+from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.roster import Roster
 from avatar_engine.runs.settings import Settings
 
@@ -203,6 +204,21 @@ def test_embeddings_from_a_server_are_ordered_charged_and_kept(serve):
     assert quick(task, **settings).record.baselines["vector"] == 1
     with pytest.raises(ae.AvatarError, match="expected"):
         quick("starter", **settings | {"base_url": serve(lambda asked: embeddings(asked, 1)).url})
+
+
+@pytest.mark.parametrize("status", [400, 413, 422])
+def test_a_batch_that_is_too_large_is_halved_and_only_a_long_text_is_cut(serve, status):
+    def script(asked):
+        if len(asked["input"]) > 3:
+            return Raw(status, {"message": "batch size 9 > maximum allowed batch size 3"})
+        if max(map(len, asked["input"])) > 500:
+            return Raw(400, {"message": "This model's maximum context length is 128 tokens"})
+        return Raw(200, {"data": [{"embedding": [len(text), 100]} for text in asked["input"]]})
+
+    endpoint = Endpoint(model="openai:vectors", base_url=serve(script).url)
+    sizes = [400, 401, 800, 402, 403, 404, 405, 406]
+    vectors = Roster({"embedding": endpoint}).embedder().embed(["x" * size for size in sizes])
+    assert 100 * vectors[:, 0] / vectors[:, 1] == pytest.approx([400, 401, 400, *sizes[3:]])
 
 
 def checks(*options):

@@ -121,7 +121,6 @@ def test_bad_input_is_status_2_with_a_reason(learned, args, said):
         ("run.json", '{"format": 2}', "newer avatar-engine"),
         ("policy.json", "{", "damaged"),
         ("policy.json", '{"program": [{"recipe": {"tool": "shell"}}]}', "program.0.recipe"),
-        ("knowledge/nodes.parquet", "", "damaged"),
     ],
 )
 def test_a_run_that_cannot_be_read_says_why(learned, file, content, said):

@@ -18,9 +18,11 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.loop import over
 from avatar_engine.report.terminal import Watcher
+from avatar_engine.runs.checkpoint import Checkpoint
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import Settings
 from avatar_engine.task.feedback import with_feedback
+from avatar_engine.task.ready import tools_file
 from avatar_engine.task.task import Task
 from avatar_engine.train.rewards import Reward
 
@@ -71,18 +73,14 @@ def resume(
             folder.replies.unlink(missing_ok=True)
         tested = record.test is not None or not record.task.examples["test"]
         searched = over(state, chosen) if state else record.baseline
-        if record.status == "finished" and tested and searched:
+        if record.status == "finished" and tested and searched and not folder.unfinished.exists():
             log.warning("This run is over: %s.", record.stopped_because)
             return Run(folder.path, record, folder.policy())
 
         loaded = settled(task_of(record, task, chosen.metric), record.task.on_answers)
         loaded, chosen, kind = decided(loaded, chosen)
         loaded, heard, _ = with_feedback(loaded, folder.feedback(), kind)
-        if loaded.fingerprint != record.task.fingerprint or kind != record.actor:
-            raise InputError(
-                f"the examples, metric or nodes of {loaded.name} have changed since this run "
-                "began. Start a new run."
-            )
+        _check_task(loaded, kind, record, folder)
         own = students.own_reward(chosen, record.job, reward)
         budget = Budget(chosen.limits, started)
         budget.keep_in(folder.ledger)
@@ -93,6 +91,7 @@ def resume(
                 loaded, chosen, kind, roster, folder.policy() if record.parent else None
             )
             source = source_of(task) if task else record.task.source
+            _warn_of_edits(assembly, source, folder, state)
             fresh = new_record(assembly, source, folder, Path(store or record.store).expanduser())
             return carry_out(assembly, folder, _renewed(record, fresh), watcher, True, own, heard)
 
@@ -103,6 +102,29 @@ def _check_settings(chosen: Settings, record: RunRecord, measured: bool) -> None
         raise InputError(f"{changed[0]} cannot change within a run. Start a new one.")
     if chosen.actor_model != saved.actor_model and measured and record.actor != "program":
         raise InputError("the actor's model cannot change once it is measured. Start a new run.")
+
+
+def _check_task(task: Task, kind: str, record: RunRecord, folder: RunFolder) -> None:
+    same = task.fingerprint == record.task.fingerprint and kind == record.actor
+    if not same or (task.kb and task.kb.key != folder.knowledge().key):
+        raise InputError(
+            f"the examples, metric, nodes or edges of {task.name} have changed since this run "
+            "began. Undo that, or start a new run from this one's policy with "
+            f"--from {folder.path}."
+        )
+
+
+def _warn_of_edits(
+    assembly: Assembly, source: str | None, folder: RunFolder, state: Checkpoint | None
+) -> None:
+    """These are allowed: a run may have stopped because of a fault in tools.py."""
+    if state is None:
+        return
+    tools = tools_file(source)
+    if tools and folder.tools.is_file() and tools.read_bytes() != folder.tools.read_bytes():
+        log.warning("tools.py has changed. It is used from here on, and stored scores stay.")
+    if state.best[-1].instructions != assembly.first.instructions:
+        log.warning("The task's instructions have changed. This run keeps those it began with.")
 
 
 def _renewed(record: RunRecord, fresh: RunRecord) -> RunRecord:

@@ -39,7 +39,7 @@ from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.loop import Loop
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.runs.folder import RunFolder, check_unused, slug
+from avatar_engine.runs.folder import RunFolder, check_free, slug
 from avatar_engine.runs.settings import Settings
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
@@ -125,7 +125,7 @@ def start(
 ) -> Run:
     watcher, store = Watcher(progress), Path(store or DEFAULT_STORE).expanduser()
     if out is not None:
-        check_unused(Path(out).expanduser())
+        check_free(Path(out).expanduser())
     with watcher.bars():
         task, chosen, kind = decided(*prepared(), foreign is not None)
         first = origin.first(task, kind, job) if origin else None
@@ -167,6 +167,7 @@ def carry_out(
 ) -> Run:
     roster, store = assembly.roster, Path(record.store)
     roster.adapters = folder.adapters
+    folder.unfinished.touch()
     if assembly.settings.cache:
         roster.replay.keep_in(folder.replies)
     if record.task.own_tools and (tools := tools_file(record.task.source)):
@@ -207,6 +208,7 @@ def carry_out(
         write_report(folder.path)
     except Exception as error:  # noqa: BLE001 - the run itself has succeeded
         log.warning("The run is saved, but its report could not be written: %s", error)
+    folder.unfinished.unlink()
     return Run(folder.path, journal.record, journal.policy)
 
 

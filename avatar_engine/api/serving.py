@@ -33,6 +33,7 @@ def serve(
     store: str | Path | None = None,
     max_queue: int = 256,
     max_bytes: int = 1_000_000,
+    max_rate: int = 5000,
     tools: Sequence[Callable[..., Any]] = (),
     config: str | Path | None = None,
     **settings: Any,
@@ -49,8 +50,8 @@ def serve(
             from avatar_engine.deploy import mcp_server
     except ImportError as error:
         raise missing_extra("serving", "mcp" if mcp else "serve", error) from None
-    if min(max_queue, max_bytes) < 1:
-        raise InputError("max_queue and max_bytes must be at least 1.")
+    if min(max_queue, max_bytes, max_rate) < 1:
+        raise InputError("max_queue, max_bytes and max_rate must be at least 1.")
     key, place = keys.read(guard.KEY), Path(store or DEFAULT_STORE).expanduser()
     with ExitStack() as stack:
         listener = None
@@ -71,7 +72,7 @@ def serve(
         said += f"\nThe routes are at {url}/docs. Requests go to {place} as {spool.record.id}."
         console(stderr=True).print(plain(said), soft_wrap=True)
         extra = mcp_server.over_http(service, max_bytes) if mcp else None
-        return app.run(app.application(service, key, max_bytes, extra), listener)
+        return app.run(app.application(service, key, max_bytes, max_rate, extra), listener)
 
 
 def _deployed(actor: Actor, loaded: Loaded) -> Deployed:

@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -369,6 +370,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="replace")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         app(prog_name="avatar")
     except (KeyboardInterrupt, SystemExit) as ended:
@@ -381,10 +383,14 @@ def main() -> None:
     except Exception as error:
         from avatar_engine.core.errors import AvatarError, InputError
 
-        if os.environ.get("AVATAR_DEBUG") or not isinstance(error, AvatarError | OSError):
+        expected = isinstance(error, AvatarError | OSError | MemoryError)
+        if os.environ.get("AVATAR_DEBUG") or not expected:
             raise
-        full = getattr(error, "errno", None) == errno.ENOSPC
-        _say(f"error: {error}{'. Free some disk space and try again.' * full}")
+        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        said = f"{error}{'. Free some disk space and try again.' * full}"
+        if isinstance(error, MemoryError):
+            said = "out of memory. Free some, or give large tables as Parquet, which is streamed."
+        _say(f"error: {said}")
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 

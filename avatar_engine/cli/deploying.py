@@ -56,6 +56,7 @@ def serve(
     store: StorePath = None,
     max_queue: Annotated[int, Option(min=1, metavar="N", help="Requests that may wait.")] = 256,
     max_bytes: Annotated[int, Option(min=1, metavar="N", help="Of a request.")] = 1_000_000,
+    max_rate: Annotated[int, Option(min=1, metavar="N", help="Requests a second.")] = 5000,
     model: Model = None,
     supervise: Supervise = None,
     supervisor_model: SupervisorModel = None,

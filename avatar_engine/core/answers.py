@@ -15,6 +15,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.metrics import rank_metric
+from avatar_engine.core.text import spaced
 
 JUDGE = "judge"
 REPORTED = ("exact_match", "f1")
@@ -29,8 +30,8 @@ _OTHER_NAMES = {
 }
 _MOST_LABELS = 100
 _MARKS = [  # at the start of a line, or failing that anywhere
-    re.compile(r"^[ \t>*#_-]*(?:final )?answer\**\s*:\**", re.I | re.M),
-    re.compile(r"\banswer\**:\**", re.I),
+    re.compile(r"^[ \t>*#_-]*(?:final )?answer\**\s*[:：]\**", re.I | re.M),
+    re.compile(r"\banswer\**[:：]\**", re.I),
 ]
 _THEN_REASONS = re.compile(r"([^\n]{0,100}[^\n:])\n[ \t]*\n")
 _TAGGED = re.compile(r"<answer>(.*?)</answer>", re.S)
@@ -98,7 +99,7 @@ def normal(answer: str) -> str:
     answer = re.sub(r"(?<=\w)-(?![\w-])|(?<![\w-])-(?=\d)", "−", answer)
     answer = re.sub(r"(?<=\d)\.(?=\d)", "·", answer)
     kept = (c for c in answer if c in "+#−·" or unicodedata.category(c)[0] not in "PS")
-    words = "".join(kept).split()
+    words = spaced("".join(kept)).split()
     return " ".join([w for w in words if w not in ("a", "an", "the")] or words) or answer.strip()
 
 

@@ -1,10 +1,11 @@
-"""How large users' input can be. docs/safety.md lists every limit."""
+"""How large and slow users' input can be. docs/safety.md lists every limit."""
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 
 ROW_CHARACTERS = 20_000_000
 QUERY_CHARACTERS = 1_000_000
+METRIC_SECONDS = 120.0
 NESTING = 100
 COLUMNS = 20_000
 WORKBOOK_BYTES = 1 << 30

@@ -9,8 +9,10 @@ from itertools import pairwise
 
 import Stemmer
 
-# Scripts written without spaces give a word per character; the phrase index pairs them up.
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff"
+# Scripts written without spaces give a word per character; the phrase index pairs them up. So does
+# Korean, whose particles are joined to its words.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff"
+_UNSPACED += "\uac00-\ud7a3\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003134f"
 _MARKS = "\u0300-\u036f\u0591-\u05bd\u064b-\u065f\u0900-\u0963\u0966-\u0dff"
 WORD = re.compile(f"[{_UNSPACED}]|(?:[^\\W_{_UNSPACED}]+|[{_MARKS}]+)+")
 _ACCENTS = re.compile("[\u0300-\u036f]")
@@ -45,6 +47,11 @@ def stem(word: str) -> str:
 
 def words(text: str) -> list[str]:
     return [fold(word) for word in WORD.findall(text)]
+
+
+def spaced(text: str) -> str:
+    """With spaces around each character that counts as a word."""
+    return text if text.isascii() else re.sub(f"[{_UNSPACED}]", r" \g<0> ", text)
 
 
 def stems(text: str) -> list[str]:

@@ -28,7 +28,7 @@ _GRACE_SECONDS = 60
 
 
 def application(
-    service: Service, key: str | None, max_bytes: int, mcp: Starlette | None = None
+    service: Service, key: str | None, max_bytes: int, max_rate: int, mcp: Starlette | None = None
 ) -> ASGIApp:
     record, registry = service.record, CollectorRegistry()
     app = FastAPI(
@@ -61,7 +61,7 @@ def application(
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    return Measured(Guard(app, key, max_bytes), service, registry)
+    return Measured(Guard(app, key, max_bytes, max_rate), service, registry)
 
 
 def listening(host: str, port: int, key: str | None) -> socket.socket:

@@ -1,7 +1,9 @@
-"""What a request must pass before it is parsed: the key, the host and the size."""
+"""What a request must pass before it is parsed: the key, the host, the rate and the size."""
 
+import asyncio
 import hmac
 import ipaddress
+import time
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -12,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from avatar_engine.deploy.forms import RefusalError
 
 KEY = "AVATAR_API_KEY"
+_BODY_SECONDS = 60
 _OPEN = ("/health", "/docs", "/openapi.json")
 
 
@@ -26,19 +29,23 @@ def refused(error: RefusalError) -> JSONResponse:
     """In the form of OpenAI's errors."""
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     said = {"message": str(error), "type": kind, "param": None, "code": error.code}
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-    return JSONResponse({"error": said}, error.status, headers.get(error.status))
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    headers |= {"Retry-After": "1"} if error.code in ("queue_full", "rate_limit_exceeded") else {}
+    return JSONResponse({"error": said}, error.status, headers)
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, max_bytes: int) -> None:
-        self._app, self._key, self._max_bytes = app, key, max_bytes
+    def __init__(self, app: ASGIApp, key: str | None, max_bytes: int, max_rate: int) -> None:
+        self._app, self._key, self._max_bytes, self._max_rate = app, key, max_bytes, max_rate
+        self._allowed, self._last = float(max_rate), time.monotonic()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         try:
             self._admit(scope["path"], Headers(scope=scope))
+            if scope["method"] == "POST":
+                self._count()
             unread = [{"type": "http.request", "body": await self._body(Request(scope, receive))}]
         except RefusalError as error:
             return await refused(error)(scope, receive, send)
@@ -62,13 +69,27 @@ class Guard:
             if not right or scheme.lower() != "bearer":
                 raise RefusalError(401, "invalid_api_key", "send Authorization: Bearer KEY.")
 
+    def _count(self) -> None:
+        """All clients share one allowance, which holds a second's worth."""
+        earned = ((now := time.monotonic()) - self._last) * self._max_rate
+        self._allowed, self._last = min(self._max_rate, self._allowed + earned), now
+        if self._allowed < 1:
+            said = f"the limit is {self._max_rate:,} requests a second (--max-rate)."
+            raise RefusalError(429, "rate_limit_exceeded", said)
+        self._allowed -= 1
+
     async def _body(self, request: Request) -> bytes:
         body = bytearray()
-        async for part in request.stream():
-            body += part
-            if len(body) > self._max_bytes:
-                said = f"a request can have up to {self._max_bytes:,} bytes (--max-bytes)."
-                raise RefusalError(413, "request_too_large", said)
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for part in request.stream():
+                    body += part
+                    if len(body) > self._max_bytes:
+                        said = f"a request can have up to {self._max_bytes:,} bytes (--max-bytes)."
+                        raise RefusalError(413, "request_too_large", said)
+        except TimeoutError:
+            said = f"send the whole request within {_BODY_SECONDS} seconds."
+            raise RefusalError(408, "timeout", said) from None
         return bytes(body)
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from avatar_engine.knowledge.cluster import Cluster
 
 _MENTION_STRENGTH = 0.5
-_MENTIONS_VERSION = "3"  # raise when linking changes
+_MENTIONS_VERSION = "4"  # raise when linking changes
 
 
 class KnowledgeBase:

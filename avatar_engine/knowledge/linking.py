@@ -14,7 +14,7 @@ from avatar_engine.knowledge.columns import BATCH
 from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.models.cache import cached_arrays
 
-_VERSION = "1"  # raise when names are indexed in another way
+_VERSION = "2"  # raise when names are indexed in another way
 _MOST_COMPARED = 64
 _QUALIFIER = re.compile(r"\s+\([^()]*\)$")
 _MOST_NAMESAKES = 8

@@ -14,7 +14,7 @@ from avatar_engine.knowledge.columns import Rows
 from avatar_engine.knowledge.postings import Postings
 from avatar_engine.models.cache import cached_array, cached_arrays
 
-_VERSION = "3"  # raise when tokenizing or weighting changes
+_VERSION = "4"  # raise when tokenizing or weighting changes
 _LEAD_POSTINGS = 250_000
 _SLOW_TO_BUILD = 50_000
 

@@ -120,6 +120,7 @@ def failure(
 def _message(body: str) -> str:
     try:
         error = json.loads(body)
+        error = error[0] if isinstance(error, list) and error else error
         error = error.get("error", error)
         return str(error if isinstance(error, str) else error["message"])
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):

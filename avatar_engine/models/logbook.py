@@ -26,7 +26,7 @@ class Logbook:
     def add(self, entry: object) -> None:
         if self._path is not None:
             line = b"\n" + json.dumps(entry).encode()  # starts afresh after a half-written one
-            with self._lock, self._path.open("ab", buffering=0) as file:
+            with self._lock, self._path.open("ab") as file:
                 file.write(line)
 
 

@@ -132,7 +132,7 @@ class Model:
             if self.endpoint.tool_protocol == "native":
                 raise ModelError(f'{error} Set tool_protocol = "text" {self._where}.') from None
             self._native = False
-            self._warn("tools", "the server takes no tool calls, so they are written as text.")
+            self._warn("tools", "the server refuses our tool calls, so they are written as text.")
         except ContextError as error:
             if window or not error.window:
                 raise

@@ -35,7 +35,8 @@ log = logging.getLogger(__name__)
 
 _NO_TOOLS = re.compile(
     r"not support tools|enable-auto-tool-choice|--jinja|tool-call-parser"
-    r"|(tools?|tool use|(function|tool) calling)\W+(is |are )?(not |un)supported",
+    r"|(tools?|tool use|(function|tool) calling)\W+(is |are )?(not |un)supported"
+    r"|thought_signature|reasoning_content",  # these want their own hidden reasoning back
     re.I,
 )
 _BATCH_TEXTS, _BATCH_TOKENS, _EMBEDDED_CHARACTERS = 256, 100_000, 2000
@@ -120,31 +121,39 @@ class ServerEmbedder:
         self._endpoint, self._budget, self._connections = endpoint, budget, Connections(endpoint)
         self.key = digest([self._connections.name, json.dumps(endpoint.extra)])
         self._width: int | None = None
+        self._most = _BATCH_TEXTS
 
     def embed(self, texts: Sequence[str]) -> Array:
         cut = [text[:_EMBEDDED_CHARACTERS].strip() or "-" for text in texts]  # "" is refused
         return unit(np.concatenate([self._batch(batch) for batch in _batches(cut)]))
 
     def _batch(self, texts: list[str]) -> Array:
+        """A refused batch is halved. Only a text that is too long by itself is cut."""
+        if len(texts) > (size := self._most):
+            parts = [self._batch(texts[n : n + size]) for n in range(0, len(texts), size)]
+            return np.concatenate(parts)
         most = sum(tokens.at_most(text) + 2 for text in texts)
         usage = Usage(1, most, self._endpoint.cost(most, 0))
         try:
             return attempt(
                 partial(self._once, texts), usage, "embedding", self._endpoint, self._budget
             )
-        except ContextError:
-            if (longest := max(map(len, texts))) < 100:
+        except (ContextError, RefusedError) as error:
+            if half := len(texts) // 2:
+                self._most = half if "batch" in str(error) else self._most
+                return np.concatenate([self._batch(texts[:half]), self._batch(texts[half:])])
+            if isinstance(error, RefusedError) or len(texts[0]) < 100:
                 raise
-            return self._batch([text[: longest // 2] for text in texts])
+            return self._batch([texts[0][: len(texts[0]) // 2]])
 
     def _once(self, texts: list[str], seconds: float) -> tuple[Array, Usage]:
         body = {"model": self._endpoint.name, "input": texts, **self._endpoint.extra}
         content = self._connections.post("/embeddings", body, seconds)
         try:
-            rows = sorted(content["data"], key=lambda row: row["index"])
+            rows = sorted(content["data"], key=lambda row: row.get("index") or 0)
             vectors = np.array([row["embedding"] for row in rows], np.float32)
             count, width = vectors.shape
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, AttributeError, ValueError):
             raise self._connections.garbled(content) from None
         self._width = self._width or width
         if (count, width) != (len(texts), self._width) or not np.isfinite(vectors).all():
@@ -179,13 +188,16 @@ def _reply(content: Mapping[str, Any]) -> Reply:
         given = call["function"].get("arguments") or "{}"
         name = str(call["function"].get("name") or "")
         calls.append(Call(name, given if isinstance(given, str) else json.dumps(given)))
+    read, wrote, total = (_count(content, f"{n}_tokens") for n in ("prompt", "completion", "total"))
+    if read and total:  # some servers count thinking in the total alone
+        wrote = max(wrote or 0, total - read)
     return Reply(
         text=str(text),
         calls=tuple(calls),
         reasoning=str(message.get("reasoning") or message.get("reasoning_content") or ""),
         cut=choice.get("finish_reason") == "length",
-        prompt_tokens=_count(content, "prompt_tokens"),
-        output_tokens=_count(content, "completion_tokens"),
+        prompt_tokens=read,
+        output_tokens=wrote,
     )
 
 

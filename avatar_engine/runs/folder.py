@@ -1,6 +1,7 @@
 """A run's folder, or a bundle, which is a part of one: docs/reference.md lists its files."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -25,6 +26,10 @@ from avatar_engine.runs.checkpoint import CHECKPOINT_FORMAT, Checkpoint
 
 Saved = TypeVar("Saved", bound=BaseModel)
 RUNS = Path("runs")
+_LOCK = ".lock"
+_FIRST = ["knowledge", "adapters", "training", "policy.json", "seen.json", "feedback.json"]
+_FIRST += ["tools.py", "run.json"]
+"""What a run writes before it begins. Until then, its run.json is empty."""
 
 
 class RunFolder:
@@ -37,6 +42,7 @@ class RunFolder:
         self.log, self.report = self.training / "log.jsonl", self.path / "report.html"
         self.indexes, self.embedding = self.path / "indexes", self.path / "embedding"
         self.rankings = self.path / "rankings"
+        self.unfinished = self.path / ".unfinished"  # until the store and every file are written
         self.is_bundle = (self.path / MANIFEST).is_file()
         if self.is_bundle:
             self.tools = self.path / "tools" / "tools.py"
@@ -46,24 +52,24 @@ class RunFolder:
     def create(cls, out: str | Path | None, task: str) -> Iterator["RunFolder"]:
         """A folder that no other run has or can take: `out`, or the next free `runs/TASK-N`.
 
-        If filling it fails, it is left empty.
+        If filling it fails, it is left empty. If that is killed, the next run can take it.
         """
-        if out is None:
-            folders = (RUNS / f"{slug(task)}-{number}" for number in count(1))
-            path = next(folder for folder in folders if not folder.exists() and _lock(folder))
+        if out is not None:
+            check_free(Path(out).expanduser())
+        numbered = (RUNS / f"{slug(task)}-{number}" for number in count(1))
+        for path in filter(_is_free, numbered if out is None else [Path(out).expanduser()]):
+            if lock := _claimed(path):
+                break
         else:
-            check_unused(path := Path(out).expanduser())
-            if not _lock(path):
-                raise _taken(path)
+            raise _taken(Path(out or ""))
         try:
             yield cls(path)
         except BaseException:
-            for name in ("knowledge", "adapters", "training"):
-                shutil.rmtree(path / name, ignore_errors=True)
-            for name in ("run.json", "policy.json", "seen.json", "feedback.json", "tools.py"):
-                (path / name).unlink(missing_ok=True)
-                (path / f".{name}").unlink(missing_ok=True)
+            _clear(path)
+            (path / _LOCK).unlink(missing_ok=True)
             raise
+        finally:
+            lock.release()
 
     def save(self, record: RunRecord, policy: Policy) -> None:
         self._replace("policy.json", policy.model_dump_json(indent=1, exclude_none=True))
@@ -72,7 +78,7 @@ class RunFolder:
     @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Two processes going on with one run would each pay for it. A killed one lets go."""
-        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             lock.acquire()
         except filelock.Timeout:
@@ -154,11 +160,16 @@ class RunFolder:
 
     def _replace(self, name: str, content: str) -> None:
         draft = (self.path / name).with_name(f".{Path(name).name}")
-        draft.write_text(content + "\n", encoding="utf-8")
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(content + "\n")
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(self.path / name)
 
     def _read(self, name: str, form: type[Saved], version: int) -> Saved:
         path = self.path / name
+        if _never_began(self.path) and _is_free(self.path):
+            raise InputError(f"the run in {self.path} never began. Give its command again.")
         if not path.is_file():
             raise InputError(
                 f"{self.path} is not a run folder: it has no {name}. "
@@ -167,7 +178,7 @@ class RunFolder:
         try:
             content = json.loads(path.read_bytes())
             newer = content.get("format", 0) > version
-        except (OSError, ValueError, AttributeError, TypeError) as error:
+        except (OSError, ValueError, AttributeError, TypeError, RecursionError) as error:
             raise self._damaged(name, error) from None
         if newer:
             raise InputError(f"{path} was written by a newer avatar-engine. Upgrade to open it.")
@@ -182,7 +193,7 @@ class RunFolder:
         )
 
 
-def check_unused(folder: Path, option: str = "--out") -> None:
+def check_unused(folder: Path, option: str) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise _taken(folder, option)
 
@@ -191,17 +202,47 @@ def slug(name: str) -> str:
     return re.sub(r"[^\w-]+", "-", name).strip("-")[:40] or "task"
 
 
-def _lock(folder: Path) -> bool:
+def check_free(folder: Path) -> None:
+    if not _is_free(folder):
+        raise _taken(folder)
+
+
+def _is_free(folder: Path) -> bool:
+    if not folder.is_dir():
+        return not folder.exists()
+    names = {path.name.lstrip(".") for path in folder.iterdir() if path.name != _LOCK}
+    return not names or (names <= set(_FIRST) and _never_began(folder))
+
+
+def _never_began(folder: Path) -> bool:
+    try:
+        return not (folder / "run.json").stat().st_size
+    except OSError:
+        return False
+
+
+def _claimed(folder: Path) -> filelock.BaseFileLock | None:
+    lock = filelock.FileLock(folder / _LOCK, blocking=False)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "run.json").touch(exist_ok=False)
+        lock.acquire()
+        if not _is_free(folder):
+            lock.release()
+            return None
+        _clear(folder)
+        (folder / "run.json").touch()
+    except filelock.Timeout:
+        return None
     except OSError as error:
-        if (folder / "run.json").exists():
-            return False
         raise InputError(
             f"cannot create {folder}: {error.strerror}. Choose another --out."
         ) from None
-    return True
+    return lock
+
+
+def _clear(folder: Path) -> None:
+    for path in (folder / (dot + name) for name in _FIRST for dot in (".", "")):
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 
 def _taken(folder: Path, option: str = "--out") -> InputError:

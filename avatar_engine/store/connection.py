@@ -1,6 +1,7 @@
 """Opening the store briefly. DuckDB lets one process write, and then no other may even read."""
 
 import logging
+import re
 import signal
 import threading
 import time
@@ -9,6 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import duckdb
+import filelock
 
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.store import schema
@@ -16,6 +18,8 @@ from avatar_engine.store import schema
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 120.0
+FAULTS = (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalError)
+"""Those of the file or the machine, not of the SQL."""
 _LOCKED = ("lock", "another process", "already open", "different configuration")
 _in_process = threading.RLock()
 
@@ -33,13 +37,16 @@ def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
     if not path.is_file():
         raise InputError(f"there is no store at {path}. Run `avatar optimize`, or give --store.")
     with _in_process:
-        with closing(_connect(path, read_only=True)) as db:
-            if schema.is_current(db, path):
+        try:
+            with closing(_connect(path, read_only=True)) as db:
+                if schema.is_current(db, path):
+                    yield db
+                    return
+            prepare(path)
+            with closing(_connect(path, read_only=True)) as db:
                 yield db
-                return
-        prepare(path)
-        with closing(_connect(path, read_only=True)) as db:
-            yield db
+        except FAULTS as error:
+            raise trouble("read", path, error) from None
 
 
 def prepare(path: Path) -> None:
@@ -55,7 +62,8 @@ def writing(path: Path, wait: bool = True) -> Iterator[duckdb.DuckDBPyConnection
     Without `wait`, a lock is given only a moment.
     """
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        if not path.exists():
+            _create(path)
     except OSError as error:
         raise InputError(
             f"cannot create {path}: {error.strerror}. Choose another --store."
@@ -67,8 +75,38 @@ def writing(path: Path, wait: bool = True) -> Iterator[duckdb.DuckDBPyConnection
                 db.begin()
                 schema.migrate(db, path)
                 yield db
-        except duckdb.OperationalError as error:
-            raise AvatarError(f"cannot write to the store {path}: {error}") from error
+        except FAULTS as error:
+            raise trouble("write to", path, error) from error
+
+
+def trouble(verb: str, path: Path, error: Exception) -> AvatarError:
+    said = f"cannot {verb} the store {path}: {str(error).splitlines()[0].rstrip('.')}."
+    if re.search("no space left|too large|quota", str(error), re.I):
+        return AvatarError(f"{said} Free some disk space and try again.")
+    if isinstance(error, duckdb.OutOfMemoryException):
+        return AvatarError(f"{said} Free some memory, or ask for less.")
+    if re.search("permission denied|read-only file", str(error), re.I):
+        return InputError(f"{said} Choose another --store.")
+    return InputError(
+        f"{said} If it is damaged, restore a copy or choose another --store. Runs can be asked, "
+        "exported and resumed without it."
+    )
+
+
+def _create(path: Path) -> None:
+    """It appears whole, so that a kill or a full disk cannot leave a file that never opens."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft, lock = (path.with_name(f".{path.name}.{end}") for end in ("new", "lock"))
+    with filelock.FileLock(lock):
+        if not path.exists():
+            for stale in (draft, path.with_name(f"{path.name}.wal")):
+                stale.unlink(missing_ok=True)
+            try:
+                duckdb.connect(draft.absolute(), config={**_CONFINED}).close()
+            except duckdb.Error as error:
+                raise trouble("create", path, error) from None
+            draft.replace(path.resolve())
+    lock.unlink(missing_ok=True)
 
 
 def _connect(path: Path, read_only: bool, wait: bool = True) -> duckdb.DuckDBPyConnection:
@@ -81,7 +119,7 @@ def _connect(path: Path, read_only: bool, wait: bool = True) -> duckdb.DuckDBPyC
         except duckdb.Error as error:
             cause = str(error).replace(str(path.absolute()), "").lower().replace("block", "")
             if not any(sign in cause for sign in _LOCKED):
-                raise InputError(f"cannot open the store {path}: {error}") from None
+                raise trouble("open", path, error) from None
             waited = time.monotonic() - started
             if waited > (PATIENCE_SECONDS if wait else 2):
                 raise AvatarError(
@@ -95,25 +133,25 @@ def _connect(path: Path, read_only: bool, wait: bool = True) -> duckdb.DuckDBPyC
 
 def _is_duckdb(path: Path) -> bool:
     """DuckDB would open a CSV file as a database in memory, and writes to that would be lost."""
-    for _ in range(10):  # another process may be creating it just now
-        if path.stat().st_size:
-            break
-        time.sleep(0.02)
     with path.open("rb") as file:
         return file.read(12)[8:] == b"DUCK"
 
 
 @contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block is done."""
+    """Hold Ctrl-C and SIGTERM back until the block is done."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     held: list[int] = []
-    previous = signal.signal(signal.SIGINT, lambda number, frame: held.append(number))
+    previous = {
+        kind: signal.signal(kind, lambda number, frame: held.append(number))
+        for kind in (signal.SIGINT, signal.SIGTERM)
+    }
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for kind, handler in previous.items():
+            signal.signal(kind, handler)
         if held:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(held[0])

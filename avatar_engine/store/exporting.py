@@ -9,11 +9,10 @@ from typing import Any
 
 import duckdb
 
-from avatar_engine.core.data import jsonable
+from avatar_engine.core.data import inert, jsonable
 from avatar_engine.core.errors import InputError
 
 _BATCH = 10_000
-_FORMULA = ("=", "+", "-", "@", "\t", "\r")
 
 
 def checked(path: Path) -> Path:
@@ -79,10 +78,9 @@ def _rows(result: duckdb.DuckDBPyConnection) -> Iterator[Sequence[Any]]:
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, unless a quote mark comes first."""
     if isinstance(value, list | tuple | dict):
         return _json(value)
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA) else value
+    return inert(value) if isinstance(value, str) else value
 
 
 def _json(value: Any) -> str:

@@ -7,11 +7,11 @@ from typing import Any
 
 import duckdb
 
-from avatar_engine.core.errors import AvatarError, InputError, missing_extra
+from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.store import exporting, named, pruning
-from avatar_engine.store.connection import reading
+from avatar_engine.store.connection import FAULTS, reading
 
 DEFAULT_STORE = Path("stores", "avatar.duckdb")
 _VIEWS = "The views are runs, policies, comparisons, trajectories, steps and interventions."
@@ -87,8 +87,8 @@ class Store:
                 if "interrupted" in str(error):
                     raise KeyboardInterrupt from None
                 raise
-            except duckdb.OperationalError as error:
-                raise AvatarError(f"cannot read the store {self.path}: {error}") from None
+            except FAULTS:
+                raise
             except duckdb.Error as error:
                 raise InputError(f"the query failed: {error}\n{_VIEWS}") from None
 

@@ -10,6 +10,7 @@ from pydantic import Field, ValidationError, field_validator
 from avatar_engine.core.answers import metric_named
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError, invalid
+from avatar_engine.core.limits import METRIC_SECONDS
 from avatar_engine.task.rows import Columns
 from avatar_engine.task.text_files import read_text
 from avatar_engine.tools.toolbox import check_names
@@ -64,6 +65,7 @@ class TaskConfig(Data, frozen=True):
     description: str = ""
     instructions: str = ""
     metric: str | None = None
+    metric_timeout: float = METRIC_SECONDS
     synthetic: bool = False
     embedding_model: str | None = None
     inputs: tuple[str, ...] = ()

@@ -145,7 +145,7 @@ def _with_alternatives(row: Row, has_lists: bool) -> Row:
         listed = literal_list(value)
         if "answer" not in row.values:
             value = list(row.items("answers", "|;\n"))
-        elif listed and value[0] == "[" and all(isinstance(item, str) for item in listed):
+        elif listed and re.match(r"""\[\s*['"]""", value):
             value = listed
     return Row(row.where, {**row.values, "answer": value}, row.extra)
 

@@ -22,7 +22,7 @@ from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
 
-_ABOUT = {"description", "instructions", "synthetic", "embedding_model"}
+_ABOUT = {"description", "instructions", "synthetic", "embedding_model", "metric_timeout"}
 _FILE_NAMES = {"train": ["train"], "val": ["val", "validation", "valid", "dev"], "test": ["test"]}
 
 

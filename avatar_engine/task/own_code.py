@@ -3,7 +3,9 @@
 import inspect
 import logging
 import math
+import signal
 import sys
+import threading
 import traceback
 import types
 from collections.abc import Callable
@@ -72,24 +74,56 @@ def read_tools(
     return tools, getattr(module, "metric", None)
 
 
-def call_metric(metric: UserMetric, example: Example, answer: Any) -> tuple[float, str | None]:
+class _Overdue(BaseException):
+    """Not an Exception, which the user's code might catch."""
+
+
+def within(seconds: float, what: str, call: Callable[[], Any]) -> Any:
+    """Call it on this thread, where its connections were opened. Only the main one has a limit."""
+
+    def give_up(number: int, frame: types.FrameType | None) -> None:
+        raise _Overdue
+
+    main = threading.current_thread() is threading.main_thread()
+    if not (main and hasattr(signal, "setitimer")) or signal.getitimer(signal.ITIMER_REAL)[0]:
+        return call()
+    previous = signal.signal(signal.SIGALRM, give_up)
     try:
-        result = settled(metric(example, answer))
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        frame = frames[min(1, len(frames) - 1)]
+        signal.setitimer(signal.ITIMER_REAL, seconds, 1)
+        return call()
+    except _Overdue:
         raise InputError(
-            f"{frame.filename}, line {frame.lineno}: your metric raised {type(error).__name__} "
-            f"on example {example.id!r}: {keys.scrub(str(error))}. It was called as "
-            f"metric(example, {shorten(repr(answer), 200)})."
-        ) from error
+            f"{what} gave no result within {seconds:g} s. Mend it, or raise metric_timeout in "
+            "task.toml."
+        ) from None
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+
+
+def call_metric(
+    metric: UserMetric, example: Example, answer: Any, seconds: float
+) -> tuple[float, str | None]:
+    def call() -> Any:
+        try:
+            return settled(metric(example, answer))
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            frame = frames[min(1, len(frames) - 1)]
+            raise InputError(
+                f"{frame.filename}, line {frame.lineno}: your metric raised {type(error).__name__} "
+                f"on example {example.id!r}: {keys.scrub(str(error))}. It was called as "
+                f"metric(example, {shorten(repr(answer), 200)})."
+            ) from error
+
+    result = within(seconds, f"on example {example.id!r}, your metric", call)
     try:
         if isinstance(result, dict):
             value, feedback = result.get("score"), result.get("feedback")
         else:
             value, feedback = result if isinstance(result, tuple) else (result, None)
         score = float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         score = math.nan
     if not 0 <= score <= 1:
         raise InputError(

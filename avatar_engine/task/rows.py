@@ -23,7 +23,7 @@ Columns = Mapping[str, Sequence[str]]
 Records = Iterator[tuple[str, Mapping[str, Any]]]
 
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
-_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")\s*+,?""")
+_QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)\s*+,?""")
 _LONGEST_LITERAL = 1_000_000  # Python's parser takes hundreds of bytes for each character
 
 
@@ -76,7 +76,8 @@ def literal_list(text: str) -> list[Any] | None:
     if not text or _CLOSING.get(text[0]) != text[-1] or len(text) > _LONGEST_LITERAL:
         return None
     with suppress(ValueError, RecursionError):
-        return parsed if isinstance(parsed := json.loads(text), list) and _flat(parsed) else None
+        parsed = json.loads(text, parse_float=str)  # 1.10 may be another id than 1.1
+        return parsed if isinstance(parsed, list) and _flat(parsed) else None
     unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
     with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
         # NumPy puts no commas between strings, and Python would join those into one.

@@ -12,6 +12,7 @@ from avatar_engine.core import answers
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.example import Example
+from avatar_engine.core.limits import METRIC_SECONDS
 from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.trajectory import UNSCORED, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
@@ -49,6 +50,7 @@ class Task:
     test: Sequence[Example] = ()
     kb: KnowledgeBase | None = None
     metric: str | UserMetric | None = None
+    metric_timeout: float = METRIC_SECONDS
     tools: Sequence[str | Callable[..., Any]] = ()
     name: str = "task"
     description: str = ""
@@ -64,6 +66,8 @@ class Task:
             raise InputError("kb must be a KnowledgeBase, such as KnowledgeBase.from_networkx(g).")
         if not all(isinstance(e, Example) for e in self.examples):
             raise InputError("a task's splits are lists of Example(id, query, answer_ids, answer).")
+        if not 0 < self.metric_timeout <= 86_400:
+            raise InputError("metric_timeout must be above 0 seconds, and at most 86400.")
         self._settle_metric()
         check(
             {s: [(f"{s}[{n}]", e) for n, e in enumerate(self.split(s))] for s in SPLITS},
@@ -132,7 +136,7 @@ class Task:
         feedback = None
         if callable(self.metric):
             given = trajectory.answer if self.on_answers else list(trajectory.ids)
-            score, feedback = call_metric(self.metric, example, given)
+            score, feedback = call_metric(self.metric, example, given, self.metric_timeout)
         elif self.on_answers:
             score = answers.answer_metric(self.metric_name)(example, trajectory.answer)
         else:

@@ -59,7 +59,9 @@ class RetrievalTools:
         among = self.near(query, k, field) if method == "vector" else None
         scores = self.match([query], method, field, among)[0]
         best = [p for p in top(scores, k).tolist() if scores[p] > 0]
-        return {self._nodes.ids[p if among is None else among[p]]: float(scores[p]) for p in best}
+        return {
+            self._nodes.ids[p if among is None else int(among[p])]: float(scores[p]) for p in best
+        }
 
     def near(self, query: str, k: int, field: str = WHOLE) -> Array | None:
         """In a large knowledge base, positions among which the `k` nearest nodes should be."""

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from scipy.special import expit
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.limits import METRIC_SECONDS
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models import keys
-from avatar_engine.task.own_code import run_module
+from avatar_engine.task.own_code import run_module, within
 from avatar_engine.tools.tool import settled
 
 Reward = Callable[[Example, Trajectory], Any]
@@ -49,17 +51,23 @@ def advantages(rewards: Array) -> Array:
     return np.nan_to_num((rewards - known.mean()) / (known.std(ddof=1) + _TINY))
 
 
-def own(reward: Reward, example: Example, group: Sequence[Trajectory]) -> Array:
+def own(
+    reward: Reward, example: Example, group: Sequence[Trajectory], seconds: float = METRIC_SECONDS
+) -> Array:
     """The user's reward. It is not asked about a rollout that met an outage."""
-    values = []
-    for done in group:
+
+    def call(done: Trajectory) -> object:
         try:
-            value = None if done.score is None else settled(reward(example, done))
-        except Exception as error:
+            return None if done.score is None else settled(reward(example, done))
+        except (Exception, SystemExit) as error:
             said = keys.scrub(f"{type(error).__name__}: {error}")
             raise AvatarError(
                 f"the reward function failed on example {example.id}: {said}"
             ) from error
+
+    values = []
+    for done in group:
+        value = within(seconds, "the reward function", partial(call, done))
         if value is not None and not (
             isinstance(value, numbers.Real | np.bool_) and abs(value) != math.inf
         ):

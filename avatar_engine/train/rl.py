@@ -117,7 +117,8 @@ class Curriculum:
             decay = settings.sigma_decay**self._state.round
             sigmas = settings.sigma_calls * decay, settings.sigma_length * decay
             if self._reward:
-                group.rewards = rewards.own(self._reward, group.example, group.done)
+                seconds = self._shop.task.metric_timeout
+                group.rewards = rewards.own(self._reward, group.example, group.done, seconds)
             else:
                 group.rewards = rewards.shaped(group.done, *sigmas)
             self._seen.append(group.rewards)

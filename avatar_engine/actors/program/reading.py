@@ -17,6 +17,7 @@ from avatar_engine.knowledge.linking import Mention
 
 _EARLY_WORDS = 4
 _MOST_MENTIONS = 6
+_LONGEST = 20_000  # characters in which names and conditions are looked for
 _CUE_WINDOW = 20
 _SURELY_A_NAME = 0.7
 
@@ -44,9 +45,9 @@ class Reading:
 
 
 def read(kb: KnowledgeBase, query: str) -> Reading:
-    spans = [match.span() for match in text.WORD.finditer(query)]
-    words = text.words(query)
-    strongest = sorted(kb.linker.link(query), key=lambda mention: -mention.strength)
+    head = query[:_LONGEST]
+    spans, words = [match.span() for match in text.WORD.finditer(head)], text.words(head)
+    strongest = sorted(kb.linker.link(head), key=lambda mention: -mention.strength)
     mentions = sorted(strongest[:_MOST_MENTIONS], key=lambda mention: mention.start)
 
     rest = query

@@ -52,7 +52,7 @@ def read_stark(source: Source, metric: str | None) -> Task:
 def _examples(path: Path, nodes: Nodes) -> dict[str, Example]:
     """The benchmark ignores answers that are not candidates."""
     found = {}
-    for where, example in read_examples(path, TaskConfig(), ()).located:
+    for where, example in read_examples(path, TaskConfig(), None).located:
         if unknown := [node for node in example.answer_ids if node not in nodes]:
             raise InputError(f"{where}: the answer {unknown[0]} is not in this knowledge base.")
         kept = [node for node in example.answer_ids if nodes.is_candidate(nodes.position(node))]
