@@ -3,11 +3,13 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
 
+import forked
 import httpx2
 import pytest
 from hypothesis import settings
@@ -108,12 +110,16 @@ def generated(tmp_path_factory):
 
 
 def avatar(*args, status=0, env=None):
-    done = subprocess.run(
-        [*AVATAR, *map(str, args)],
-        capture_output=True,
-        encoding="utf-8",
-        env={**os.environ, **(env or {})},
-    )
+    """With `env`, even an empty one, the command gets a new interpreter."""
+    if env is None:
+        with tempfile.TemporaryDirectory() as folder:
+            outputs = [Path(folder, name) for name in ("out", "err")]
+            (process := forked.started(args, outputs)).join()
+            said = (path.read_text(encoding="utf-8") for path in outputs)
+            done = subprocess.CompletedProcess(args, process.exitcode, *said)
+    else:
+        command = [*AVATAR, *map(str, args)]
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", env=os.environ | env)
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done

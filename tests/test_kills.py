@@ -4,13 +4,11 @@ Commands are forked from a process that has done the imports, so that kills land
 """
 
 import json
-import multiprocessing
 import os
 import random
 import shutil
 import signal
 import socket
-import sys
 import threading
 import time
 from collections import Counter
@@ -21,19 +19,14 @@ import httpx2
 import pytest
 import tiny
 from conftest import learner, model_options, numbered_folder, sql, write_jsonl
+from forked import started
 from scripted import advice
 
 import avatar_engine as ae
-from avatar_engine.cli.app import main
 
 pytestmark = pytest.mark.xdist_group("kills")
 
 KILLS = int(os.environ.get("AVATAR_KILLS", 1))
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(
-    [f"avatar_engine.{name}" for name in ("api.resuming", "train.cycle", "deploy.app")]
-    + ["pytest", "httpx2", "pandas", "transformers.models.llama.modeling_llama"]
-)
 TRAINING = """
 embedding_model = "none"
 max_steps = 2
@@ -44,18 +37,8 @@ rl = {rounds = 1, pool = 4, batch = 4, group = 4, passes = 1, temperature = 3}
 """
 
 
-def command(*arguments):
-    sys.argv = ["avatar", *map(str, arguments)]
-    main()
-
-
-def started(*arguments):
-    (process := FORKS.Process(target=command, args=arguments)).start()
-    return process
-
-
 def finish(*arguments):
-    process, began = started(*arguments), time.monotonic()
+    process, began = started(arguments), time.monotonic()
     process.join()
     assert process.exitcode == 0
     return time.monotonic() - began
@@ -67,7 +50,7 @@ def killed(arguments, seconds):
     while done < KILLS:
         Path("try").mkdir()
         with chdir("try"):
-            process = started(*arguments)
+            process = started(arguments)
             process.join(rng.uniform(0, seconds))
             process.kill()
             process.join()
@@ -168,7 +151,7 @@ def test_serving(learned):
     for _ in range(KILLS):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        process, first = started("serve", learned.path, "--port", port), len(answered)
+        process, first = started(["serve", learned.path, "--port", port]), len(answered)
         with httpx2.Client(base_url=f"http://127.0.0.1:{port}/v1") as http:
             while process.is_alive():
                 try:

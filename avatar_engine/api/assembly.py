@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 NEEDS_MODEL = (
     "Give one with --model, such as --model openai:NAME --base-url http://localhost:11434/v1."
 )
-_LEARNED_TOKENS = 1500
+LEARNED_TOKENS = 1500
 _PROMPT_TIME = 0.04
 
 
@@ -111,7 +111,7 @@ def decided(
 
 def editor_for(task: Task, actor: Acts, first: Policy, settings: Settings) -> Editor:
     tools: Mapping[str, Tool] = getattr(actor, "tools", {})
-    limit = settings.max_prompt_tokens or prompt.size(first) + _LEARNED_TOKENS
+    limit = settings.max_prompt_tokens or prompt.size(first) + LEARNED_TOKENS
     if prompt.size(first) > limit:
         raise InputError(
             f"the task's instructions alone have about {prompt.size(first):,} tokens, more than "

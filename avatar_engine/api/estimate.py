@@ -8,7 +8,7 @@ from typing import Any
 from avatar_engine.actors.agent import prompt
 from avatar_engine.api import students
 from avatar_engine.api.acting import roster_for
-from avatar_engine.api.assembly import decided, settled
+from avatar_engine.api.assembly import LEARNED_TOKENS, decided, settled
 from avatar_engine.api.options import layered
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core import tokens
@@ -71,7 +71,9 @@ def _loads(
         tools = toolbox.for_agent(
             task.agent_tools if kind == "agent" else (), task.kb, roster, None
         )
-        learned = 0 if not epochs else (settings.max_prompt_tokens or 1500) if high else 200
+        learned = (
+            0 if not epochs else (settings.max_prompt_tokens or LEARNED_TOKENS) if high else 200
+        )
         first = query + prompt.size(prompt.first_policy(task, kind)) + learned + 16
         first += sum(tokens.estimate(json.dumps(tool.schema())) for tool in tools)
         first += settings.passages * passage * (kind == "reader")

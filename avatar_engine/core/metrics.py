@@ -57,7 +57,8 @@ def leading(scores: Array, k: int) -> Array:
     floor = np.sort(peaks)[-k]
     above = np.flatnonzero(scores > floor)
     if len(above) < k:
-        level = np.flatnonzero(scores == floor)
+        level = np.flatnonzero(scores[: 64 * k] == floor)
+        level = level if len(level) >= k else np.flatnonzero(scores == floor)
     else:
         values = scores[above]
         floor = np.sort(values)[-k]

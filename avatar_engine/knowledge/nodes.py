@@ -115,6 +115,12 @@ class Nodes:
         ranked = np.array([name in self.candidate_types for name in self.type_names])
         return ranked[self.types] if ranked.any() and not ranked.all() else None
 
+    @cached_property
+    def blank_scores(self) -> Array:
+        """0 for a candidate, and minus infinity for any other node."""
+        ranked = np.ones(len(self), bool) if self.candidates is None else self.candidates
+        return np.where(ranked, np.float32(0), np.float32(-np.inf))
+
     def column(self, name: str) -> Rows[str]:
         if name == WHOLE:
             return self._documents

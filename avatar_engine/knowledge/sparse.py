@@ -5,7 +5,7 @@ from scipy import sparse
 
 from avatar_engine.core.data import Array
 
-_FEW = 64
+_FEW, _WORTH_NARROWING = 64, 32
 
 
 def rows_of(matrix: sparse.csr_array) -> Array:
@@ -34,7 +34,7 @@ def gather(values: Array, starts: Array, sizes: Array) -> Array:
 
 def product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array:
     """`left @ right`, for which SciPy would clear arrays as long as `right` is wide."""
-    if _FEW * (right.nnz + 1000) > right.shape[1]:
+    if _WORTH_NARROWING * (right.nnz + 1000) > right.shape[1]:
         return left @ right
     used, column = np.unique(right.indices, return_inverse=True)
     parts = (right.data, column.astype(right.indptr.dtype), right.indptr)

@@ -16,6 +16,7 @@ from avatar_engine.models.cache import cached_array, cached_arrays
 
 _VERSION = "4"  # raise when tokenizing or weighting changes
 _LEAD_POSTINGS = 250_000
+_SPARSE = 12
 _SLOW_TO_BUILD = 50_000
 
 
@@ -72,7 +73,13 @@ class TextIndex:
         rare = max(1, int(read.searchsorted(_LEAD_POSTINGS, "right")))
         scores = np.zeros(self._size, np.float32)
         _add(scores, found[:rare], None, None)
-        best = leading(scores, k).astype(np.int32)
+        if read[:rare].max(initial=0) > self._size // _SPARSE:
+            best = leading(scores, k).astype(np.int32)
+        else:  # only those that hold a term, and enough others to make up the number
+            first = np.arange(min(k, self._size), dtype=np.int32)
+            held = np.sort(np.concatenate([first, *(term.documents for term in found[:rare])]))
+            held = held[np.append(True, held[1:] != held[:-1])]
+            best = held[leading(scores[held], k)]
         scores = scores[best]
         _add(scores, found[rare:], best, None)
         return best, scores

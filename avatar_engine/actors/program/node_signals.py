@@ -18,6 +18,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.policy import Demo
 from avatar_engine.core.usage import Usage
 from avatar_engine.knowledge.base import KnowledgeBase
+from avatar_engine.knowledge.sparse import product
 from avatar_engine.knowledge.text_index import TextIndex
 from avatar_engine.tools.retrieval import RetrievalTools
 
@@ -46,7 +47,7 @@ class Priors:
         for row, query in enumerate(queries):
             others[row, self._own.get(query, [])] = 0
         if prior.of == "past_answers":
-            return (sparse.csr_array(others) @ self._answers).log1p() / log1p(len(self.demos))
+            return product(sparse.csr_array(others), self._answers).log1p() / log1p(len(self.demos))
         if prior.of == "similar_words":
             similarity = np.sqrt(
                 self._index.query_share(queries) * self._index.document_share(queries)
@@ -59,7 +60,7 @@ class Priors:
         similarity *= others
         rows, demos, _ = _leaders(similarity, _SIMILAR_DEMOS)
         votes = sparse.csr_array((similarity[rows, demos] ** 3, (rows, demos)), similarity.shape)
-        return (votes @ self._answers).log1p()
+        return product(votes, self._answers).log1p()
 
     @cached_property
     def _index(self) -> TextIndex:

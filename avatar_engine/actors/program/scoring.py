@@ -32,9 +32,7 @@ class Scored:
     ) -> None:
         self._kb, self._program, self._values = kb, program, values
         self._described = [_describe(signal) for signal in program]
-        self.scores = np.zeros((len(readings), len(kb.nodes)), np.float32)
-        if kb.nodes.candidates is not None:
-            np.copyto(self.scores, -np.inf, where=~kb.nodes.candidates)
+        self.scores = np.tile(kb.nodes.blank_scores, (len(readings), 1))
         self._applied = conditions(program, readings) * s.weights(program).astype(np.float32)
         self._recipes: dict[s.NodeRecipe, list[int]] = {}
         for column, signal in enumerate(program):
@@ -93,14 +91,19 @@ class Scored:
     def _add_matches(self, row: int, weights: dict[s.Match, Any]) -> None:
         assert self._values.leaders is not None
         scores = self.scores[row]
-        others = scores.copy()
+        rough = {match: self._values(match) for match in weights}
+        touched = np.concatenate([_entries(matrix, row) for matrix in rough.values()])
+        before = scores[touched]
         for match, weight in weights.items():
-            _add(scores, weight, self._values(match), row)
+            _add(scores, weight, rough[match], row)
         pool = leading(scores, self._values.leaders.pool).astype(np.int32)
         pool = pool[np.isfinite(scores[pool])]
+        lowest, after = scores[pool].min(), scores[touched]
         exact = {match: self._values.exact(match, row, pool) for match in weights}
-        final = sum((weights[match] * values for match, values in exact.items()), others[pool])
-        if (overlap := scores[pool].min() - final.min()) > 0:
+        scores[touched] = before  # for a moment: it is much quicker than a copy of all the scores
+        final = sum((weights[match] * values for match, values in exact.items()), scores[pool])
+        scores[touched] = after
+        if (overlap := lowest - final.min()) > 0:
             scores -= overlap + _NEGLIGIBLE
         scores[pool] = final
         self._pools[row] = pool, exact
