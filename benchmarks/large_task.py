@@ -109,11 +109,12 @@ def joined(vocabulary, words, sizes):
 class Language:
     """Real words, commonest first, and then made-up ones. Topics are sets of the real ones."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, most):
         model = OnnxEmbedder(DEFAULT_MODEL)
         known = json.loads(model.files["tokenizer.json"].read_bytes())["model"]["vocab"]
         real = [w for w in sorted(known, key=known.get) if w.isascii() and w.isalpha() and w[1:]]
-        vectors = cached_array("benchmark", model.key, lambda: model.embed(real))
+        real = real[:most]
+        vectors = cached_array("benchmark", f"{model.key}{most or ''}", lambda: model.embed(real))
         self.vectors, self.rng = unit(vectors - vectors.mean(axis=0)), rng
         self.words = pa.concat_arrays([pa.array(real), made_up(np.arange(VOCABULARY - len(real)))])
         centres = self.vectors[rng.choice(np.arange(500, len(real)), TOPICS, replace=False)]
@@ -214,7 +215,7 @@ def queries(shape, ranges, names, keys, edges, language):
 def generate(name, folder, share=1.0):
     shape, rng = SHAPES[name], np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
-    language = Language(rng)
+    language = Language(rng, 3000 if share < 0.01 else None)  # embedding them all takes a minute
     ranges, names, keys = write_nodes(folder / "nodes.parquet", shape, share, language)
     edges = write_edges(folder / "edges.parquet", shape, share, ranges, rng)
     made = queries(shape, ranges, names, keys, edges, language)

@@ -11,6 +11,7 @@ import pytest
 from conftest import AVATAR, append, avatar, learner, model_options, numbered_folder, quick, sql
 
 import avatar_engine as ae
+from avatar_engine.models import keys
 
 OPTIMIZE = ["optimize", "starter", "--embedding-model", "none", "--out", "run"]
 
@@ -119,3 +120,10 @@ def test_d2_a_broken_optional_package_is_named_and_breaks_nothing_else():
     shutil.rmtree("run")
     said = avatar(*OPTIMIZE, "--ray", "local", env=env, status=1).stderr
     assert "numpy.moved_away" in said and "pip install" not in said
+
+
+def test_no_part_of_a_key_is_left_where_another_begins_it(monkeypatch):
+    for size in range(5):
+        monkeypatch.setenv(f"K{size}_API_KEY", "sk-prefix-0" + "7" * size)
+    keys.note_environment()
+    assert keys.scrub("a sk-prefix-07777 b") == "a [key] b"

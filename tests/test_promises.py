@@ -71,7 +71,7 @@ def test_the_public_surface_only_grows(learned, serving):
     present = set(surface(ae.open_store(learned.record.store), schema))
     assert promised - present == set()
     assert set(ae.__all__) <= promised
-    calls = {line.partition("(")[0] for line in promised}
+    calls = {line.partition("(")[0] for line in promised if "(" in line}
     required = {x for x in present if x.endswith(" required") and x.partition("(")[0] in calls}
     assert required - promised == set()
 

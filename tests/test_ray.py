@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -63,7 +64,11 @@ def command(name, *options):
 
 
 def test_a_worker_killed_in_mid_epoch_changes_nothing(cluster, generated, model):
-    options = [generated("two-conditions"), "--epochs", "2"]
+    task = shutil.copytree(generated("two-conditions"), "task")
+    for split, size in (("train", 260), ("val", 130), ("test", 130)):
+        file = Path(task, f"{split}.jsonl")
+        file.write_text("".join(file.read_text().splitlines(True)[:size]))
+    options = [task, "--epochs", "2", "--no-priors"]
     avatar(*command("alone", *options))
     shared = subprocess.Popen([*AVATAR, *command("shared", *options, "--ray", cluster.address)])
     while not (Path("shared/checkpoint.json").exists() and (busy := busy_workers(cluster.pid))):

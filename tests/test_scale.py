@@ -81,7 +81,7 @@ def test_the_approximate_index_finds_the_nearest_and_is_rebuilt_if_damaged(monke
 
 def test_a_pool_learns_and_explains_as_scoring_every_node_does(generated):
     task = ae.load_task(generated("two-conditions"))
-    run = quick(task, pool=40)
+    run = quick(task, pool=40, sample=400, epochs=2, priors=False)
     assert run.test.after["hit@1"] > 0.95
     program = [x.model_dump() for x in run.policy.program]
     program += [

@@ -7,7 +7,7 @@ from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
 
 _PLACEHOLDER = re.compile(r".{0,7}|[A-Za-z]{0,15}")  # such as "anything": it occurs in plain text
-_known: frozenset[str] = frozenset()
+_known: list[str] = []  # longest first: one key may begin another
 
 
 def read(variable: str) -> str | None:
@@ -34,5 +34,5 @@ def scrub(text: str) -> str:
 
 def _remember(key: str) -> None:
     global _known
-    if not _PLACEHOLDER.fullmatch(key):
-        _known |= {key}
+    if not _PLACEHOLDER.fullmatch(key) and key not in _known:
+        _known = sorted([*_known, key], key=len, reverse=True)
