@@ -1,6 +1,6 @@
 """Every speed and memory figure, as a ratio beside its peer, in a table and a plot.
 
-pip install -e ".[dev]" && pip install --no-deps stark-qa torchmetrics lightning-utilities
+pip install -e ".[dev]" litellm && pip install --no-deps stark-qa torchmetrics lightning-utilities
 python benchmarks/everything.py FOLDER [--trajectories DIR] [--only NAME ...]
 
 It takes about an hour on two cores, half of it for `mag`. A benchmark whose results are in FOLDER

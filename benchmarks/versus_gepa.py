@@ -1,5 +1,6 @@
 """The optimizer beside GEPA, on a plain prompt.
 
+pip install gepa litellm
 python benchmarks/versus_gepa.py machinery
 python benchmarks/versus_gepa.py quality TASK --model NAME --base-url URL --max-calls 2000
 

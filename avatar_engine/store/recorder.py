@@ -144,11 +144,11 @@ class Recorder:
             pattern=trajectory.pattern,
             output_tokens=trajectory.output_tokens,
             confidence=trajectory.confidence,
+            tools=self._steps(number, trajectory.steps),
         )
-        self._steps(number, trajectory.steps)
 
-    def _steps(self, number: int, steps: Sequence[Step]) -> None:
-        """The steps of any agents that were called are numbered after the caller's own."""
+    def _steps(self, number: int, steps: Sequence[Step]) -> list[str]:
+        """Returns their tools. The steps of agents that were called come after the caller's."""
         listed: list[tuple[Step, int | None]] = [(step, None) for step in steps]
         for position, (step, parent) in enumerate(listed, 1):
             listed += [(inner, position) for inner in step.inner]
@@ -186,6 +186,7 @@ class Recorder:
                     removed=each.removed,
                     saving=each.saving,
                 )
+        return sorted({step.tool for step, _ in listed})
 
     def feedback(self, given: Feedback) -> None:
         known = self._heard.setdefault(given.example_id, asdict(given))

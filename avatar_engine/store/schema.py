@@ -100,6 +100,13 @@ MIGRATIONS = [
     CREATE OR REPLACE VIEW runs AS SELECT * EXCLUDE (record),
         coalesce(record ->> 'job', 'optimize') AS job, record ->> 'parent' AS parent_id FROM _runs;
     """,
+    """
+    ALTER TABLE _trajectories ADD tools VARCHAR[] DEFAULT [];
+    UPDATE _trajectories t SET tools = s.tools FROM (
+        SELECT trajectory_id, list(DISTINCT tool ORDER BY tool) AS tools FROM _steps GROUP BY ALL
+    ) s WHERE s.trajectory_id = t.trajectory_id;
+    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
+    """,
 ]
 TABLES = ("_runs", "_policies", "_comparisons", "_trajectories", "_steps", "_interventions")
 """Those whose rows belong to a run."""
