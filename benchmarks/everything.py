@@ -3,7 +3,7 @@
 pip install -e ".[dev]" litellm && pip install --no-deps stark-qa torchmetrics lightning-utilities
 python benchmarks/everything.py FOLDER [--trajectories DIR] [--only NAME ...]
 
-It takes about an hour on two cores, half of it for `mag`. A benchmark whose results are in FOLDER
+It takes over an hour on two cores, half of it for `mag`. A benchmark whose results are in FOLDER
 is not run again. `filter` needs the agent logs that replay.py reads.
 """
 

@@ -10,6 +10,7 @@ model, and gives each optimizer the same first prompt and the same number of cal
 """
 
 import argparse
+import importlib
 import json
 import os
 import re
@@ -101,6 +102,7 @@ def machinery():
     with server(0, scripted) as (url, _):
         os.environ.update(OPENAI_BASE_URL=url, OPENAI_API_BASE=url, OPENAI_API_KEY="none")
         os.environ["LITELLM_LOCAL_MODEL_COST_MAP"], chat = "True", Chat(url)
+        importlib.import_module("litellm").suppress_debug_info = True  # or it prints at each call
 
         def engine(kind, seed):
             with tempfile.TemporaryDirectory() as folder:

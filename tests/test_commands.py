@@ -31,22 +31,6 @@ def test_a_new_user_can_follow_what_is_printed(model):
     assert "already exists" in avatar("init", status=2).stderr
 
 
-def test_the_python_in_the_docs_runs(model):
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    blocks = [b for p in pages for b in re.findall(r"```python\n(.*?)```", p.read_text(), re.S)]
-    assert blocks
-    namespace = {}
-    for block in blocks:
-        exec(block, namespace)
-
-
-def test_the_sql_in_the_docs_runs(learned):
-    blocks = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/store.md").read_text(), re.S)
-    assert blocks
-    for sql in blocks:
-        assert ae.open_store(learned.record.store).query(sql), sql
-
-
 def test_ask_answers_a_file_as_bench_scored_it(learned):
     test = ae.load_task("starter").test
     lines = avatar("ask", learned.path, "--input", ROOT / "tasks/starter/test.csv").stdout

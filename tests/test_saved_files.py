@@ -199,3 +199,11 @@ def test_answers_in_other_scripts_are_compared_by_character():
     example = ae.Example("1", "q", answer="北京大学")
     assert answers.exact_match(example, answers.final_answer("Answer：北京 大学。")) == 1
     assert answers.token_f1(example, "北京") == pytest.approx(2 / 3)
+
+
+def test_a_fence_and_quotes_around_triples_are_not_data(task):
+    expected, edges = contents(ae.load_task(task)), (task / "edges.csv").read_text().splitlines()
+    (task / "edges.csv").unlink()
+    (task / "triples.tsv").write_text("".join('"' + e.replace(",", '"\t"') + '"\n' for e in edges))
+    (task / "nodes.csv").write_text(f"```csv\n{(task / 'nodes.csv').read_text()}```\n")
+    assert contents(ae.load_task(task)) == expected

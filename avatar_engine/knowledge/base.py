@@ -2,10 +2,10 @@
 
 import copy
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -26,10 +26,18 @@ from avatar_engine.models.embedding import Embedder, unit
 if TYPE_CHECKING:
     import networkx
 
-    from avatar_engine.knowledge.cluster import Cluster
+J = TypeVar("J")
+R = TypeVar("R")
 
 _MENTION_STRENGTH = 0.5
 _MENTIONS_VERSION = "4"  # raise when linking changes
+
+
+class Workers(Protocol):
+    def map(
+        self, work: Callable[["KnowledgeBase", Any, J], R], shared: Any, jobs: Iterable[J]
+    ) -> Iterator[R]:
+        """`work(kb, shared, job)` for each job, in order, on their own copies of it."""
 
 
 class KnowledgeBase:
@@ -53,7 +61,7 @@ class KnowledgeBase:
     def _hold(self, nodes: Nodes, edges: Edges, ready: NodeVectors | None) -> None:
         self.nodes, self._edges, self._ready = nodes, edges, ready
         self.vectors: Vectors | None = None
-        self.cluster: Cluster | None = None
+        self.cluster: Workers | None = None
         self._home: Path | None = None
         self._indexes: dict[tuple[str, bool], TextIndex] = {}
 

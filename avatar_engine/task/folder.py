@@ -54,7 +54,7 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         raise InputError(
             f"{paths[first]}: there is no 'answer' or 'answer_ids' column. Give each query its "
             "answer, or the ids of the nodes that answer it, or name that column under [columns] "
-            "in task.toml."
+            "in task.toml." + " The table to search must be called nodes." * (kb is None)
         )
     held_out = [e for split, file in files.items() if split != "train" for _, e in file.located]
     on_answers = False if ranks else asks_for_answers(kb, examples, held_out)

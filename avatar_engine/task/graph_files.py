@@ -70,7 +70,7 @@ def triples(path: Path) -> Iterator[tuple[str, Edge]]:
 
 
 def _cells(line: str, mark: str) -> list[str]:
-    if mark in ",;":
+    if mark in ",;" or (mark != " " and line.startswith('"') and f'"{mark}"' in line):
         return [*map(as_text, next(csv.reader([line], delimiter=mark, skipinitialspace=True)))]
     return [*map(as_text, line.strip().split(None if mark == " " else mark))]
 

@@ -30,7 +30,9 @@ def read_text(path: Path) -> str:
         content = "\0"
     if "\0" in content:
         content = _guessed(path, raw)
-    return content.replace("\r\n", "\n").replace("\r", "\n")
+    content = content.replace("\r\n", "\n").replace("\r", "\n")
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", content, re.S)  # as pasted from a chat
+    return fenced[1] if fenced else content
 
 
 def _guessed(path: Path, raw: bytes) -> str:
