@@ -58,10 +58,10 @@ class RetrievalTools:
         """The best `k` nodes with their scores, best first."""
         among = self.near(query, k, field) if method == "vector" else None
         scores = self.match([query], method, field, among)[0]
-        best = [p for p in top(scores, k).tolist() if scores[p] > 0]
-        return {
-            self._nodes.ids[p if among is None else int(among[p])]: float(scores[p]) for p in best
-        }
+        best = top(scores, k)
+        best = best[scores[best] > 0]
+        places: list[int] = (best if among is None else among[best]).tolist()
+        return {self._nodes.ids[p]: float(x) for p, x in zip(places, scores[best], strict=True)}
 
     def near(self, query: str, k: int, field: str = WHOLE) -> Array | None:
         """In a large knowledge base, positions among which the `k` nearest nodes should be."""
