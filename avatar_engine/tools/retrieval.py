@@ -79,7 +79,7 @@ class RetrievalTools:
         """Every node of a type."""
         if type not in (known := self._nodes.type_names):
             raise InputError(f"no node has the type {type!r}.{suggest(type, known)}")
-        return [self._nodes.ids[p] for p in np.flatnonzero(self._nodes.of_type(type))]
+        return [self._nodes.ids[int(p)] for p in np.flatnonzero(self._nodes.of_type(type))]
 
     def get_node_type_by_id(self, node: str) -> str:
         """A node's type."""
