@@ -89,6 +89,93 @@ def test_conversations_are_stored_with_their_calls_talk_and_rewards():
     assert sql("SELECT policy ->> 'instructions' FROM policies") == [("",), ("Be kind.",)]
 
 
+ASKED = {"role": "user", "content": "Rain?"}
+WHERE = {"city": "Oslo"}
+FORMS = {
+    "anthropic": [
+        ASKED,
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Look."},
+                {"type": "tool_use", "id": "a", "name": "sky", "input": WHERE},
+            ],
+        },
+        {
+            "role": "user",
+            "content": [
+                {
+                    "type": "tool_result",
+                    "tool_use_id": "a",
+                    "content": [{"type": "text", "text": "wet"}],
+                }
+            ],
+        },
+        {"role": "assistant", "content": [{"type": "text", "text": "Yes."}]},
+    ],
+    "responses": [
+        ASKED,
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Look."}]},
+        {
+            "type": "function_call",
+            "id": "f",
+            "call_id": "a",
+            "name": "sky",
+            "arguments": json.dumps(WHERE),
+        },
+        {"type": "function_call_output", "call_id": "a", "output": "wet"},
+        {
+            "type": "message",
+            "role": "assistant",
+            "content": [{"type": "output_text", "text": "Yes."}],
+        },
+    ],
+    "langchain": [
+        {"type": "human", "content": "Rain?"},
+        {
+            "type": "ai",
+            "data": {"content": "Look.", "tool_calls": [{"id": "a", "name": "sky", "args": WHERE}]},
+        },
+        {"type": "tool", "content": "wet", "tool_call_id": "a", "status": "success"},
+        {"type": "ai", "content": "Yes.", "tool_calls": []},
+    ],
+    "sharegpt": [
+        {"from": "human", "value": "Rain?"},
+        {"from": "gpt", "value": "Look."},
+        {"from": "function_call", "value": json.dumps({"name": "sky", "arguments": WHERE})},
+        {"from": "observation", "value": "wet"},
+        {"from": "gpt", "value": "Yes."},
+    ],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_libraries_messages_are_read_alike(form):
+    row = {"system": "Be brief.", "messages": FORMS[form], "metadata": {"score": "PASS"}}
+    [(_, done, instructions)] = conversations.read(Path("f"), json.dumps(row), (1, 5))
+    assert (instructions, done.query, done.answer, done.score) == ("Be brief.", "Rain?", "Yes.", 1)
+    steps = [(s.thought, s.tool, s.arguments, s.observation, s.error) for s in done.steps]
+    assert steps == [("Look.", "sky", WHERE, "wet", None)]
+
+
+def test_a_result_that_is_marked_as_failed_is_an_error():
+    for form, old, new in (
+        ("anthropic", '"tool_use_id"', '"is_error": true, "tool_use_id"'),
+        ("langchain", '"success"', '"error"'),
+    ):
+        row = json.dumps({"messages": FORMS[form]}).replace(old, new)
+        assert next(conversations.read(Path("f"), row, (0, 1))).done.steps[0].error == "exception"
+
+
+def test_of_a_log_that_has_grown_only_the_new_part_is_stored():
+    rows = [conversation(query, [], 1) for query in "abaac"]
+    for length, new in ((2, 2), (4, 2), (5, 1)):
+        write_jsonl(Path("log.jsonl"), rows[:length])
+        assert ae.import_logs("log.jsonl")[0]["trajectories"] == new
+    assert not ae.import_logs("log.jsonl")[0]["new"]
+    assert sql("SELECT string_agg(query, '' ORDER BY query) FROM trajectories") == [("aaabc",)]
+
+
 def test_react_logs_are_stored():
     saved = REACT.replace("\n", "\x1b[0m\r\n\x1b[32;1m").replace("Action 2", "Action\xa02")
     Path("log.txt").write_bytes(saved.encode("utf-8-sig"))
@@ -122,6 +209,7 @@ def test_one_bad_file_stops_the_whole_import(name, content, said):
 
 
 WORDS = ["role", "user", "assistant", "tool", "content", "tool_calls", "function", "name", "type"]
+WORDS += ["tool_use", "tool_result", "thinking", "function_call", "from", "value", "data"]
 VALUES = st.recursive(
     st.none() | st.floats() | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner),

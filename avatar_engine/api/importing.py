@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 
 from avatar_engine.core import patterns
@@ -33,9 +34,10 @@ def import_logs(
     reward_range: Sequence[float] | None = None,
     store: str | Path | None = None,
 ) -> list[dict[str, object]]:
-    """Store files, or folders, of OpenAI-format conversations or ReAct logs: a run for each file.
+    """Store files, or folders, of conversations or ReAct logs: a run for each file.
 
-    `name` is their task's. Nothing is stored unless every file can be read, and none twice.
+    `name` is their task's. Nothing is stored unless every file can be read, and none twice:
+    of a file that has grown, only the new part is.
     Returns each one's `file`, `run_id`, `task`, `trajectories`, `scored`, `successes` and `new`.
     """
     low, high = reward_range or (0, 1)
@@ -72,11 +74,14 @@ def _read(file: Path, rewards: tuple[float, float]) -> list[Logged]:
 
 
 def _import(store: Store, task: str, file: Path, logs: Sequence[Logged]) -> dict[str, object]:
-    mark = digest(map(repr, logs))[:8]
-    known = store.query(
-        "SELECT run_id, task FROM runs WHERE job = 'import' AND ends_with(run_id, ?)", [mark]
-    )
-    run = known[0] if known else {"run_id": f"{slug(file.stem)}-{mark}", "task": task}
+    marks = [*accumulate(map(repr, logs), lambda *pair: digest(pair)[:12], initial="")]
+    runs = store.query("SELECT run_id, task FROM runs WHERE job = 'import'")
+    stored = {run["run_id"].rpartition("-")[2]: run for run in runs}
+    known = stored.get(marks[-1])
+    run = known or {"run_id": f"{slug(file.stem)}-{marks[-1]}", "task": task}
+    if not known and (old := max(n for n, mark in enumerate(marks) if not n or mark in stored)):
+        log.warning("%s: the first %d were stored before.", file, old)
+        logs = logs[old:]
     scores = [each.done.score for each in logs if each.done.score is not None]
     if len(scores) < len(logs):
         log.warning("%s: %d of %d have no reward.", file, len(logs) - len(scores), len(logs))

@@ -67,7 +67,7 @@ def import_logs(
     store: StorePath = None,
     json: Json = False,
 ) -> None:
-    """Store another agent's logs: OpenAI-format conversations with rewards, or ReAct text."""
+    """Store another agent's logs: conversations with rewards, or ReAct text."""
     dispatch("import_logs", locals())
 
 

@@ -1,10 +1,11 @@
-"""Conversations in the form of OpenAI's chat completions, with their rewards."""
+"""Another agent's conversations with their rewards, as trajectories."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,12 +14,17 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step, Trajectory
 from avatar_engine.models import keys
+from avatar_engine.task.message_forms import as_chat, is_blocks
 from avatar_engine.task.rows import as_text, column_key
 from avatar_engine.task.text_files import json_records
 
-_MESSAGES = ("messages", "traj", "trajectory", "conversation")
+_MESSAGES = ("messages", "traj", "trajectory", "conversation", "conversations")
 _REWARDS = ("reward", "score", "success", "correct")
 _TASKS = ("task_id", "example_id", "query_id")
+_VERDICTS = {
+    **dict.fromkeys(("true", "yes", "pass", "passed", "success", "correct"), 1),
+    **dict.fromkeys(("false", "no", "fail", "failed", "failure", "incorrect"), 0),
+}
 _FAILED = re.compile(r'\s*(error\b|\w+(error|exception):|traceback \(|\{\s*"error":\s*["{t])', re.I)
 
 
@@ -36,21 +42,22 @@ def failed(observation: str) -> bool:
 
 def read(path: Path, content: str, rewards: tuple[float, float]) -> Iterator[Logged]:
     for where, given in json_records(path, content):
-        row = {column_key(name): value for name, value in given.items()}
+        inner = given["metadata"] if isinstance(given.get("metadata"), dict) else {}
+        row = {column_key(name): value for name, value in {**inner, **given}.items()}
         if (messages := _first(row, _MESSAGES)) is None:
             raise InputError(
                 f"{where}: there is no 'messages' (found: {', '.join([*given][:12]) or 'none'}). "
                 'Give each conversation as {"messages": [...], "reward": 1}.'
             )
         try:
-            done, instructions = _trajectory(
-                json.loads(messages) if isinstance(messages, str) else messages
-            )
+            listed = json.loads(messages) if isinstance(messages, str) else messages
+            system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+            done, instructions = _trajectory(chain(system, *map(as_chat, listed)))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             cause = f"one has no {error}" if isinstance(error, KeyError) else error
             raise InputError(
-                f"{where}: these are not messages in OpenAI's form ({cause}). Each needs a role "
-                "and content, and each tool call a function with a name."
+                f"{where}: these messages cannot be read ({cause}). Each needs a role and "
+                "content, and each tool call a name."
             ) from None
         task = _text(as_text(_first(row, _TASKS))) or digest([done.query])[:12]
         expected = _text(as_text(row.get("expected"))) or None
@@ -66,8 +73,10 @@ def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
 def _score(where: str, reward: Any, rewards: tuple[float, float]) -> float | None:
     if reward is None:
         return None
+    if (verdict := str(reward).strip().lower()) in _VERDICTS:
+        return float(_VERDICTS[verdict])
     try:
-        value = float({"true": 1, "false": 0}.get(str(reward).strip().lower(), reward))
+        value = float(reward)
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"{where}: the reward {str(reward)[:60]!r} is not a number.") from None
     low, high = rewards
@@ -81,14 +90,14 @@ def _score(where: str, reward: Any, rewards: tuple[float, float]) -> float | Non
     return (value - low) / (high - low)
 
 
-def _trajectory(messages: Sequence[Mapping[str, Any]]) -> tuple[Trajectory, str]:
+def _trajectory(messages: Iterable[Mapping[str, Any]]) -> tuple[Trajectory, str]:
     """The first user message is the query. Later talk goes into the next step's thought."""
     query, answer, system, talk = None, "", list[str](), list[str]()
     steps: list[Step] = []
     unanswered: list[tuple[object, int]] = []
     for message in messages:
-        role, said = message["role"].strip().lower(), _text(message.get("content"))
-        if role in ("system", "developer"):
+        role, said = message["role"], _text(message.get("content"))
+        if role == "system":
             system.append(said)
         elif role == "user" and query is None:
             query = said
@@ -96,21 +105,19 @@ def _trajectory(messages: Sequence[Mapping[str, Any]]) -> tuple[Trajectory, str]
             talk.append(f"User: {said}")
         elif role == "assistant":
             talk += filter(None, [_text(message.get("reasoning_content")), said])
-            answer, legacy = said or answer, message.get("function_call")
-            for call in message.get("tool_calls") or [{"function": legacy}] * bool(legacy):
+            answer = said or answer
+            for call in message.get("tool_calls", ()):
                 unanswered.append((call.get("id"), len(steps)))
                 steps.append(_step("\n".join(talk), call["function"]))
                 talk = []
-        elif role in ("tool", "function") and unanswered:
+        elif role == "tool" and unanswered:
             own = [pair for pair in unanswered if pair[0] == message.get("tool_call_id")]
             unanswered.remove(pair := (own or unanswered)[0])
             step = steps[pair[1]]
-            error = step.error or ("exception" if failed(said) else None)
+            error = step.error or ("exception" if message["failed"] or failed(said) else None)
             steps[pair[1]] = replace(step, observation=said, error=error)
         else:
-            raise ValueError(
-                "a result has no call" if role in ("tool", "function") else f"the role {role!r}"
-            )
+            raise ValueError("a result has no call" if role == "tool" else f"the role {role!r}")
     if query is None:
         raise ValueError("none is from the user")
     return Trajectory(query, (), answer, tuple(steps), reply="\n".join(talk)), "\n\n".join(system)
@@ -130,9 +137,7 @@ def _step(thought: str, function: Mapping[str, Any]) -> Step:
 
 
 def _text(content: Any) -> str:
-    if isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content):
-        if any(part["type"] in ("tool_use", "tool_result") for part in content):
-            raise ValueError("tool calls are written as parts of the content")
+    if is_blocks(content):
         content = "\n".join(str(part.get("text") or f"[{part['type']}]") for part in content)
     if not isinstance(content, str | None):
         content = json.dumps(content, ensure_ascii=False)
