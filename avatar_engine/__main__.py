@@ -1,3 +1,3 @@
-from avatar_engine.cli.app import main
+from avatar_engine.cli.main import main
 
 main()

@@ -18,7 +18,7 @@ def started(arguments, outputs=()):
 
 
 def _run(arguments, environment, outputs):
-    from avatar_engine.cli.app import main
+    from avatar_engine.cli.main import main
 
     os.environ.clear()
     os.environ.update(environment)

@@ -116,6 +116,6 @@ def test_a_run_that_cannot_be_read_says_why(learned, file, content, said):
 
 def test_every_public_name_exists_and_nothing_heavy_loads_until_one_is_used():
     assert all(getattr(ae, name).__name__ == name for name in ae.__all__)
-    code = "import sys, avatar_engine.cli.app; print(*sys.modules)"
+    code = "import sys, avatar_engine.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"numpy", "duckdb", "pydantic", "onnxruntime"}.isdisjoint(loaded)

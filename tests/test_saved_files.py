@@ -207,3 +207,18 @@ def test_a_fence_and_quotes_around_triples_are_not_data(task):
     (task / "triples.tsv").write_text("".join('"' + e.replace(",", '"\t"') + '"\n' for e in edges))
     (task / "nodes.csv").write_text(f"```csv\n{(task / 'nodes.csv').read_text()}```\n")
     assert contents(ae.load_task(task)) == expected
+
+
+def test_triples_under_a_header_are_read_as_any_table(task):
+    expected, edges = contents(ae.load_task(task)), (task / "edges.csv").read_text().splitlines()
+    (task / "edges.csv").unlink()
+    lines = ("{2};{0};{1};seen\n".format(*edge.split(",")) for edge in edges)
+    (task / "triples.csv").write_text("Export of May\n\n" + "".join(lines) + ";;;\n")
+    assert contents(ae.load_task(task)) == expected
+
+
+def test_a_faulty_sheet_is_not_passed_over_for_another():
+    rows = [["query", "answer"], ["a", 7]]
+    workbook("test.xlsx", New=[*rows, ["b", "=1+2"]], Old=rows)
+    with pytest.raises(ae.InputError, match="New, row 3: the formula"):
+        ae.load_task(".")

@@ -1,17 +1,12 @@
 """The commands and their options. Each imports its work only when it runs, so --help is quick."""
 
-import errno
-import logging
-import os
-import signal
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from avatar_engine.cli import deploying, exploring
+from avatar_engine.cli import deploying, exploring, training
 from avatar_engine.cli.options import (
     BaseUrl,
     Cache,
@@ -22,31 +17,24 @@ from avatar_engine.cli.options import (
     EmbeddingModel,
     Epochs,
     FromRun,
-    Indicators,
     Json,
     JudgeModel,
-    LogWith,
     MaxCalls,
     MaxCost,
     MaxTime,
     MaxTokens,
-    Merge,
     Metric,
     Model,
     MovedStore,
     MovedTask,
     Out,
     Ray,
-    Reward,
     RunPath,
     Seed,
-    Smart,
     StorePath,
-    Student,
     Supervise,
     SupervisorModel,
     TaskName,
-    Teacher,
     UserModel,
     dispatch,
 )
@@ -118,102 +106,6 @@ def optimize(
 ) -> None:
     """Improve a retrieval program, an agent or a prompt on a task, and test it."""
     dispatch("optimize", locals())
-
-
-@app.command()
-def evolve(
-    task: TaskName,
-    student: Student = None,
-    from_run: FromRun = None,
-    out: Out = None,
-    store: StorePath = None,
-    epochs: Annotated[int | None, Option(min=0, help="[default: enough for 3 cycles]")] = None,
-    every: Annotated[
-        int | None, Option(min=1, metavar="N", help="Epochs between trainings. [default: 1 or 2]")
-    ] = None,
-    seed: Seed = None,
-    actor: Annotated[str | None, Option(metavar="KIND", help="A student is an agent.")] = None,
-    metric: Metric = None,
-    model: Teacher = None,
-    comparator_model: ComparatorModel = None,
-    judge_model: JudgeModel = None,
-    supervise: Supervise = None,
-    supervisor_model: SupervisorModel = None,
-    user_model: UserModel = None,
-    base_url: BaseUrl = None,
-    concurrency: Concurrency = None,
-    max_calls: MaxCalls = None,
-    max_tokens: MaxTokens = None,
-    max_cost: MaxCost = None,
-    max_time: MaxTime = None,
-    dry_run: DryRun = False,
-    cache: Cache = None,
-    embedding_model: EmbeddingModel = None,
-    reward: Reward = None,
-    smart: Smart = False,
-    indicators: Indicators = False,
-    merge: Merge = False,
-    log_with: LogWith = None,
-    ray: Ray = None,
-    config: Config = None,
-    json: Json = False,
-) -> None:
-    """Train a student on a task: epochs, with distillation and RL at intervals."""
-    dispatch("evolve", locals())
-
-
-@app.command()
-def distill(
-    run: RunPath,
-    student: Student = None,
-    out: Out = None,
-    task: MovedTask = None,
-    store: MovedStore = None,
-    seed: Seed = None,
-    model: Teacher = None,
-    user_model: UserModel = None,
-    base_url: BaseUrl = None,
-    concurrency: Concurrency = None,
-    max_calls: MaxCalls = None,
-    max_tokens: MaxTokens = None,
-    max_cost: MaxCost = None,
-    max_time: MaxTime = None,
-    export: Annotated[
-        Path | None,
-        Option(metavar="FOLDER", help="Only write the run's chat JSONL and preference pairs."),
-    ] = None,
-    smart: Smart = False,
-    indicators: Indicators = False,
-    merge: Merge = False,
-    log_with: LogWith = None,
-    config: Config = None,
-    json: Json = False,
-) -> None:
-    """Fine-tune a student on what a run has learned, as a new run."""
-    dispatch("distill", locals())
-
-
-@app.command()
-def rl(
-    run: RunPath,
-    student: Student = None,
-    out: Out = None,
-    task: MovedTask = None,
-    store: MovedStore = None,
-    seed: Seed = None,
-    concurrency: Concurrency = None,
-    max_calls: MaxCalls = None,
-    max_tokens: MaxTokens = None,
-    max_cost: MaxCost = None,
-    max_time: MaxTime = None,
-    reward: Reward = None,
-    merge: Merge = False,
-    log_with: LogWith = None,
-    config: Config = None,
-    json: Json = False,
-) -> None:
-    """Train a run's student further by curriculum RL, as a new run."""
-    dispatch("rl", locals())
 
 
 @app.command()
@@ -358,43 +250,6 @@ def synth(
     dispatch("synth", locals())
 
 
+app.add_typer(training.app)
 app.add_typer(deploying.app)
 app.add_typer(exploring.app)
-
-
-def main() -> None:
-    """Exit status: 0 done, 1 failure, 2 bad input, 130 interrupted."""
-    handler = logging.StreamHandler()
-    handler.emit = lambda record: _say(record.getMessage())  # type: ignore[method-assign]
-    logging.getLogger("avatar_engine").addHandler(handler)
-    for stream in (sys.stdout, sys.stderr):
-        if reconfigure := getattr(stream, "reconfigure", None):
-            reconfigure(errors="replace")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        app(prog_name="avatar")
-    except (KeyboardInterrupt, SystemExit) as ended:
-        if getattr(ended, "code", 130) != 130:
-            raise
-        # All is saved by now. An orderly exit would abort any thread that is still inside torch.
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
-        os._exit(130)
-    except Exception as error:
-        from avatar_engine.core.errors import AvatarError, InputError
-
-        expected = isinstance(error, AvatarError | OSError | MemoryError)
-        if os.environ.get("AVATAR_DEBUG") or not expected:
-            raise
-        full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        said = f"{error}{'. Free some disk space and try again.' * full}"
-        if isinstance(error, MemoryError):
-            said = "out of memory. Free some, or give large tables as Parquet, which is streamed."
-        _say(f"error: {said}")
-        sys.exit(2 if isinstance(error, InputError) else 1)
-
-
-def _say(message: str) -> None:
-    from avatar_engine.report.terminal import plain
-
-    print(plain(message).plain, file=sys.stderr)

@@ -88,7 +88,7 @@ def ask(
     json: bool,
     **settings: Any,
 ) -> None:
-    from avatar_engine.task.example_files import OPTIONS, as_options
+    from avatar_engine.task.choices import OPTIONS, as_options
 
     if (query is None and not field) == (input is None):
         raise InputError("give either a query or --input FILE.")

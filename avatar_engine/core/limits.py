@@ -10,6 +10,9 @@ NESTING = 100
 COLUMNS = 20_000
 WORKBOOK_BYTES = 1 << 30
 """Once it is unzipped."""
+SHEET_ROWS = 1 << 20
+SHEET_CELLS = 50_000_000
+"""Empty ones too: one stray cell far to the right makes thousands."""
 
 
 def check_length(example: Example, where: str = "") -> None:

@@ -125,13 +125,21 @@ class ServerEmbedder:
 
     def embed(self, texts: Sequence[str]) -> Array:
         cut = [text[:_EMBEDDED_CHARACTERS].strip() or "-" for text in texts]  # "" is refused
-        return unit(np.concatenate([self._batch(batch) for batch in _batches(cut)]))
+        return unit(np.concatenate([self._batch(batch) for batch in self._batches(cut)]))
+
+    def _batches(self, texts: Sequence[str]) -> Iterator[list[str]]:
+        batch: list[str] = []
+        size = 0
+        for text in texts:
+            size += (own := tokens.at_most(text))
+            if batch and (len(batch) >= self._most or size > _BATCH_TOKENS):
+                yield batch
+                batch, size = [], own
+            batch.append(text)
+        yield batch
 
     def _batch(self, texts: list[str]) -> Array:
         """A refused batch is halved. Only a text that is too long by itself is cut."""
-        if len(texts) > (size := self._most):
-            parts = [self._batch(texts[n : n + size]) for n in range(0, len(texts), size)]
-            return np.concatenate(parts)
         most = sum(tokens.at_most(text) + 2 for text in texts)
         usage = Usage(1, most, self._endpoint.cost(most, 0))
         try:
@@ -140,7 +148,7 @@ class ServerEmbedder:
             )
         except (ContextError, RefusedError) as error:
             if half := len(texts) // 2:
-                self._most = half if "batch" in str(error) else self._most
+                self._most = min(half, self._most) if "batch" in str(error) else self._most
                 return np.concatenate([self._batch(texts[:half]), self._batch(texts[half:])])
             if isinstance(error, RefusedError) or len(texts[0]) < 100:
                 raise
@@ -163,18 +171,6 @@ class ServerEmbedder:
             )
         read = _count(content, "prompt_tokens") or sum(map(tokens.estimate, texts))
         return vectors, Usage(1, read, self._endpoint.cost(read, 0))
-
-
-def _batches(texts: Sequence[str]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    size = 0
-    for text in texts:
-        size += (own := tokens.at_most(text))
-        if batch and (len(batch) == _BATCH_TEXTS or size > _BATCH_TOKENS):
-            yield batch
-            batch, size = [], own
-        batch.append(text)
-    yield batch
 
 
 def _reply(content: Mapping[str, Any]) -> Reply:

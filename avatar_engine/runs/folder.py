@@ -54,8 +54,6 @@ class RunFolder:
 
         If filling it fails, it is left empty. If that is killed, the next run can take it.
         """
-        if out is not None:
-            check_free(Path(out).expanduser())
         numbered = (RUNS / f"{slug(task)}-{number}" for number in count(1))
         for path in filter(_is_free, numbered if out is None else [Path(out).expanduser()]):
             if lock := _claimed(path):

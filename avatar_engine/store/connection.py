@@ -46,7 +46,7 @@ def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
             with closing(_connect(path, read_only=True)) as db:
                 yield db
         except FAULTS as error:
-            raise trouble("read", path, error) from None
+            raise _trouble("read", path, error) from None
 
 
 def prepare(path: Path) -> None:
@@ -76,10 +76,10 @@ def writing(path: Path, wait: bool = True) -> Iterator[duckdb.DuckDBPyConnection
                 schema.migrate(db, path)
                 yield db
         except FAULTS as error:
-            raise trouble("write to", path, error) from error
+            raise _trouble("write to", path, error) from error
 
 
-def trouble(verb: str, path: Path, error: Exception) -> AvatarError:
+def _trouble(verb: str, path: Path, error: Exception) -> AvatarError:
     said = f"cannot {verb} the store {path}: {str(error).splitlines()[0].rstrip('.')}."
     if re.search("no space left|too large|quota", str(error), re.I):
         return AvatarError(f"{said} Free some disk space and try again.")
@@ -104,7 +104,7 @@ def _create(path: Path) -> None:
             try:
                 duckdb.connect(draft.absolute(), config={**_CONFINED}).close()
             except duckdb.Error as error:
-                raise trouble("create", path, error) from None
+                raise _trouble("create", path, error) from None
             draft.replace(path.resolve())
     lock.unlink(missing_ok=True)
 
@@ -119,7 +119,7 @@ def _connect(path: Path, read_only: bool, wait: bool = True) -> duckdb.DuckDBPyC
         except duckdb.Error as error:
             cause = str(error).replace(str(path.absolute()), "").lower().replace("block", "")
             if not any(sign in cause for sign in _LOCKED):
-                raise trouble("open", path, error) from None
+                raise _trouble("open", path, error) from None
             waited = time.monotonic() - started
             if waited > (PATIENCE_SECONDS if wait else 2):
                 raise AvatarError(

@@ -18,7 +18,7 @@ from avatar_engine.knowledge.networkx_form import DEFAULT_RELATION, Edge
 from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.config import ColumnNames
 from avatar_engine.task.references import References
-from avatar_engine.task.rows import Columns
+from avatar_engine.task.rows import Columns, NoColumnError
 from avatar_engine.task.table import roles_of, stream_table
 
 COLUMNS = {
@@ -50,6 +50,8 @@ def checked(rows: Iterable[tuple[str, Edge]], nodes: Nodes) -> Edges:
     named = References(nodes)
 
     def node(where: str, end: str, written: str) -> str:
+        if written in nodes:
+            return written
         if (found := named(where, written)) not in nodes:
             raise _unknown(where, end, written)
         return found
@@ -69,7 +71,7 @@ def _batches(path: Path, columns: Columns, required: list[str]) -> Iterator[dict
     def roles(header: list[str]) -> dict[str, str]:
         try:
             return roles_of(path, header, columns, required)
-        except InputError:
+        except NoColumnError:
             raise _NotPlainError from None
 
     if path.suffix.lower() == ".parquet":

@@ -5,16 +5,15 @@ import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
-from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 from avatar_engine.core.answers import JUDGE
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.knowledge.nodes import Node
-from avatar_engine.task import smart_files
+from avatar_engine.task import choices, smart_files
+from avatar_engine.task.choices import OPTIONS
 from avatar_engine.task.config import TaskConfig, read_config
 from avatar_engine.task.references import References
 from avatar_engine.task.rows import INPUT, Row, as_text, column_key, literal_list
@@ -23,7 +22,6 @@ from avatar_engine.task.table import holds_lists, read_table
 
 log = logging.getLogger(__name__)
 
-OPTIONS = "options"
 _MOST_BLANK, _NEARLY_ALL = 0.03, 0.8
 _BETWEEN_IDS = "|;,\n，；、"
 _QUERY_COLUMNS = {
@@ -38,7 +36,6 @@ _EXAMPLE_COLUMNS = {
     "answers": ["answers"],
     "answer": ["answer", "label", "output", "target", "expected"],
 }
-_LETTERED = re.compile(r"\(?([A-Za-z])[).:]\s*(.*)", re.S)
 _WORKED = re.compile(r"(?:^|\n)#### ([^\n]+)\Z")
 
 
@@ -85,10 +82,10 @@ def read_examples(
         if worked := _WORKED.search(answer):  # GSM8K: the working, then the number
             answer, file.metric = worked[1].strip().replace(",", ""), "numeric"
         if OPTIONS in inputs and not file.ranks_nodes:
-            answer, file.metric = _letter(row, answer), "choice"
+            answer, file.metric = choices.letter_of(row, answer), "choice"
         if nodes is None and not ids:
             ids = _supports(row, file.passages)
-        lettered = _letter_columns(row) if OPTIONS not in row.values else []
+        lettered = choices.letter_columns(row) if OPTIONS not in row.values else []
         used = {*lettered, *(("context", "supporting_facts") if file.passages else ())}
         meta = {name: value for name, value in row.extra.items() if name not in used}
         example_id = row.text("id") or f"{path.stem}-{number}"
@@ -142,11 +139,10 @@ def _with_alternatives(row: Row, has_lists: bool) -> Row:
         return row
     value = row.values.get("answer", row.values.get("answers"))
     if isinstance(value, str) and not has_lists:
-        listed = literal_list(value)
         if "answer" not in row.values:
             value = list(row.items("answers", "|;\n"))
-        elif listed and re.match(r"""\[\s*['"]""", value):
-            value = listed
+        elif re.match(r"""\[\s*['"]""", value):
+            value = literal_list(value) or value
     return Row(row.where, {**row.values, "answer": value}, row.extra)
 
 
@@ -174,11 +170,6 @@ def read_queries(path: Path, inputs: Sequence[str]) -> list[Example]:
     return examples
 
 
-def as_options(given: str) -> str:
-    """Options in any form that a file's cell can have, as a model is shown them."""
-    return _lettered(_options(Row(OPTIONS, {OPTIONS: given}, {})))
-
-
 def _rows(
     path: Path, columns: Mapping[str, Sequence[str]], inputs: Sequence[str], config: TaskConfig
 ) -> list[Row]:
@@ -190,8 +181,8 @@ def _rows(
 
 def _asked(row: Row, names: Sequence[str]) -> tuple[str, dict[str, str]]:
     inputs = {name: row.text(INPUT + name) for name in names if INPUT + name in row.values}
-    if options := _options(row):
-        inputs[OPTIONS] = _lettered(options)
+    if options := choices.options_of(row):
+        inputs[OPTIONS] = choices.lettered_text(options)
     has_more = any(value for name, value in inputs.items() if name != OPTIONS)
     return row.text("query") if has_more else row.need("query"), inputs
 
@@ -206,41 +197,6 @@ def _answers(row: Row) -> list[str]:
         json.dumps(v, ensure_ascii=False, default=str) if isinstance(v, dict) else v for v in values
     )
     return list(filter(None, map(as_text, written)))
-
-
-def _options(row: Row) -> list[str]:
-    """Without their letters. ArxivQA's lists can go on with stray headings and rationales."""
-    value = row.values.get(OPTIONS, [row.extra[name] for name in _letter_columns(row)])
-    if isinstance(value, dict):
-        value = value.get("text") or list(value.values())
-    items = list(map(as_text, value)) if isinstance(value, list) else row.items(OPTIONS, "\n|;")
-    lettered: list[str] = []
-    for match in filter(None, map(_LETTERED.fullmatch, items)):
-        if match[1].upper() == ascii_uppercase[len(lettered) : len(lettered) + 1]:
-            lettered.append(match[2])
-    if len(options := lettered if len(lettered) > 1 else items) > len(ascii_uppercase):
-        raise row.error(f"there are {len(options)} options, and at most 26 can be lettered.")
-    return [" ".join(option.split()) for option in options]
-
-
-def _letter_columns(row: Row) -> list[str]:
-    """Options can also be the columns A, B, C and so on."""
-    names = list(takewhile(lambda name: as_text(row.extra.get(name)), ascii_lowercase))
-    return names if len(names) > 2 else []
-
-
-def _lettered(options: Sequence[str]) -> str:
-    return "\n".join(f"{key}) {text}" for key, text in zip(ascii_uppercase, options, strict=False))
-
-
-def _letter(row: Row, answer: str) -> str:
-    """A whole number that is no option's text counts the options from 0, as in MMLU."""
-    options = _options(row)
-    if answer in options and not (isinstance(row.values.get("answer"), int) or answer.isalpha()):
-        return ascii_uppercase[options.index(answer)]
-    if answer.isascii() and answer.isdigit() and len(answer) < 3 and int(answer) < len(options):
-        return ascii_uppercase[int(answer)]
-    return answer
 
 
 def _supports(row: Row, passages: dict[str, Node]) -> tuple[str, ...]:

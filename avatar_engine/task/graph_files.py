@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -12,10 +13,12 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.networkx_form import Edge, read
 from avatar_engine.knowledge.nodes import DEFAULT_TYPE, Node
-from avatar_engine.task.rows import as_text
+from avatar_engine.task.edge_files import COLUMNS
+from avatar_engine.task.grids import delimited_records
+from avatar_engine.task.rows import NoColumnError, Row, absent, as_text
+from avatar_engine.task.table import roles_of
 from avatar_engine.task.text_files import read_text
 
-_HEADERS = ({"head", "source", "subject"}, {"relation", "predicate"}, {"tail", "target", "object"})
 _TERM = r"(<[^<>\s]*>|_:[\w-]+)"
 _LITERAL = r'("(?:[^"\\]|\\.)*")(?:@([\w-]+)|\^\^<[^<>\s]*>)?'
 _STATEMENT = re.compile(rf"{_TERM}\s*{_TERM}\s*(?:{_TERM}|{_LITERAL})\s*\.\s*(?:#.*)?")
@@ -53,20 +56,29 @@ def read_graph(path: Path, candidates: Iterable[str]) -> KnowledgeBase:
 
 def triples(path: Path) -> Iterator[tuple[str, Edge]]:
     """A head, a relation and a tail on each line, with where they stand. A header is optional."""
-    lines = [(n, line) for n, line in enumerate(read_text(path).split("\n"), 1) if line.strip()]
-    fitting = (mark for mark in "\t|,; " if lines and len(_cells(lines[0][1], mark)) == 3)
-    mark, order = next(fitting, "\t"), [0, 1, 2]
-    for index, (number, line) in enumerate(lines):
+    content = read_text(path)
+    with suppress(NoColumnError):
+        yield from _under_header(path, content)
+        return
+    lines = [(n, line) for n, line in enumerate(content.split("\n"), 1) if line.strip()]
+    mark = next((mark for mark in "\t|,; " if len(_cells(lines[0][1], mark)) == 3), "\t")
+    for number, line in lines:
         where, cells = f"{path}, line {number}", _cells(line, mark)
-        if len(cells) != 3 or not all(cells):
+        if len(cells) == 3 and all(cells):
+            if absent(cells, COLUMNS):
+                yield where, (cells[0], cells[1], cells[2])
+        elif any(cells):
             raise InputError(
                 f"{where}: expected a head, a relation and a tail, separated by {mark!r}."
             )
-        roles = [n for names in _HEADERS for n, cell in enumerate(cells) if cell.lower() in names]
-        if index == 0 and len(roles) == 3:
-            order = roles
-        else:
-            yield where, (cells[order[0]], cells[order[1]], cells[order[2]])
+
+
+def _under_header(path: Path, content: str) -> Iterator[tuple[str, Edge]]:
+    for where, record in delimited_records(path, content, COLUMNS):
+        if any(record.values()):
+            named = roles_of(path, list(record), COLUMNS, ())
+            row = Row(where, {role: record[name] for name, role in named.items()}, {})
+            yield where, (row.need("source"), row.need("relation"), row.need("target"))
 
 
 def _cells(line: str, mark: str) -> list[str]:

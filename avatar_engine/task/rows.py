@@ -27,6 +27,10 @@ _QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)\s*+,?""")
 _LONGEST_LITERAL = 1_000_000  # Python's parser takes hundreds of bytes for each character
 
 
+class NoColumnError(InputError):
+    """A table lacks a column that it needs, so it may be another table."""
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
     """`values` holds the known columns, under the caller's names, and `extra` all the others."""
@@ -115,9 +119,9 @@ def absent(header: Sequence[str], required: Columns) -> list[str]:
     return [role for role, names in required.items() if keys.isdisjoint(map(column_key, names))]
 
 
-def no_column(path: Path, role: str, name: str, found: Sequence[str]) -> InputError:
+def no_column(path: Path, role: str, name: str, found: Sequence[str]) -> NoColumnError:
     hint = f'Rename the column, or put {role} = "its name" under [columns] in task.toml.'
-    return InputError(
+    return NoColumnError(
         f"{path}: there is no {name!r} column (found: {', '.join(found[:12]) or 'none'}). "
         + ("It is one of the task's inputs." if role.startswith(INPUT) else hint)
     )

@@ -6,17 +6,16 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from avatar_engine.core import limits
 from avatar_engine.core.errors import InputError
 from avatar_engine.task.grids import Grid, sheet_records
-from avatar_engine.task.rows import Columns, Records, as_text
+from avatar_engine.task.rows import Columns, NoColumnError, Records, as_text
 
 SUFFIX = ".xlsx"
-_LAST_ROW = 1 << 20
-_MOST_CELLS = 50_000_000  # empty ones too: one stray cell far to the right makes thousands
 
 
 def is_workbook(path: Path) -> bool:
@@ -29,8 +28,14 @@ def file_of(table: Path) -> Path:
 
 def sheets(path: Path) -> list[Path]:
     """Those that are not hidden."""
+    stat = path.stat()
+    return [path / title for title in _titles(path.absolute(), stat.st_mtime_ns, stat.st_size)]
+
+
+@lru_cache(maxsize=16)
+def _titles(path: Path, *version: int) -> list[str]:
     with _opened(path, values=True) as book:
-        return [path / each.title for each in book.worksheets if each.sheet_state == "visible"]
+        return [each.title for each in book.worksheets if each.sheet_state == "visible"]
 
 
 def records(path: Path, required: Columns) -> Records:
@@ -39,7 +44,7 @@ def records(path: Path, required: Columns) -> Records:
     for sheet in sheets(path) if is_workbook(path) else [path]:
         try:
             rows = sheet_records(sheet, _grid(sheet), required)
-        except InputError as error:
+        except NoColumnError as error:
             errors.append(error)
             continue
         if listed := list(rows):
@@ -82,7 +87,7 @@ def _grid(sheet: Path) -> Grid:
         for each in both:
             each.reset_dimensions()  # some programs state them wrongly
         for number, (cells, written) in enumerate(zip(*both, strict=True), 1):
-            if (count := count + len(cells)) > _MOST_CELLS or number > _LAST_ROW:
+            if (count := count + len(cells)) > limits.SHEET_CELLS or number > limits.SHEET_ROWS:
                 raise _too_large(sheet)
             where = f"{sheet}, row {number}"
             for cell, source in zip(cells, written, strict=True):
