@@ -46,7 +46,7 @@ def attempt(
         except AdaptedError:
             continue
         except TransientError as error:
-            budget.pause(0)  # if the time limit cut this attempt short, it was no outage
+            budget.check_time()  # if the time limit cut this attempt short, it was no outage
             failures += 1
             wait = min(_FIRST_WAIT * 2 ** (failures - 1), 30) * random.uniform(0.6, 1)
             wait = wait if error.wait is None else error.wait + random.uniform(0, 0.25)

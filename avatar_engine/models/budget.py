@@ -101,9 +101,12 @@ class Budget:
             self._retried.add(role)
         return first
 
-    def pause(self, seconds: float) -> None:
-        if seconds >= self.seconds_left:
+    def check_time(self, needed: float = 0) -> None:
+        if needed >= self.seconds_left:
             raise _reached("time")
+
+    def pause(self, seconds: float) -> None:
+        self.check_time(seconds)
         self._closed.wait(seconds)
 
     def hold(self, usage: Usage, seconds: float, most: float) -> None:

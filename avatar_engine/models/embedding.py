@@ -2,11 +2,13 @@
 
 import hashlib
 import json
+import re
 import shutil
 import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +22,8 @@ from avatar_engine.models.cache import cache_folder
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
+_POOLING = "1_Pooling/config.json"
+_FED = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _MAX_TOKENS = 256
 
 
@@ -56,28 +60,24 @@ class OnnxEmbedder:
         import onnxruntime
 
         self._threads = threads or cores()
-        tokenizer, weights = _find(name, ["tokenizer.json"]), _find(name, _WEIGHTS)
+        self.files = _files(name)
+        tokenizer, weights = self.files["tokenizer.json"], self.files["model.onnx"]
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.log_severity_level = 3
         try:
             self._encode = _encoder(tokenizer)
+            self._first_token = _takes_first_token(self.files.get(_POOLING))
             self._session = onnxruntime.InferenceSession(
                 str(weights), options, providers=["CPUExecutionProvider"]
             )
         except Exception as error:  # both libraries raise plain subclasses of Exception
             raise ModelUnavailableError(f"cannot load the model {name}: {error}") from error
         self._inputs = [item.name for item in self._session.get_inputs()]
-        pooling = tokenizer.parent / "1_Pooling" / "config.json"
-        self._first_token = pooling.is_file() and bool(
-            json.loads(pooling.read_bytes()).get("pooling_mode_cls_token")
-        )
-        self.files = {"tokenizer.json": tokenizer, "model.onnx": weights}
-        self.files |= {"1_Pooling/config.json": pooling} if pooling.is_file() else {}
-        self.files |= {data.name: data for data in weights.parent.glob(f"{weights.name}[._]data")}
-        with weights.open("rb") as file:
-            content = hashlib.file_digest(file, "sha256").digest()
-        self.key = digest([content, tokenizer.read_bytes(), f"{_MAX_TOKENS} {self._first_token}"])
+        if unknown := [each for each in self._inputs if each not in _FED]:
+            raise ModelUnavailableError(f"{name} is no embedding model: it needs {unknown[0]}")
+        hashes = (_hash(path) for file, path in self.files.items() if ".onnx" in file)
+        self.key = digest([*hashes, tokenizer.read_bytes(), f"{_MAX_TOKENS} {self._first_token}"])
 
     def embed(self, texts: Sequence[str]) -> Array:
         # One text per call: a quantized model scales its activations by the whole batch, so in
@@ -97,7 +97,8 @@ class OnnxEmbedder:
 
     def _one(self, text: str) -> Array:
         ids = np.array([self._encode(text[: 32 * _MAX_TOKENS]).ids], dtype=np.int64)
-        feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+        places = np.arange(ids.size, dtype=np.int64)[None]
+        feed = dict(zip(_FED, (ids, np.ones_like(ids), 0 * ids, places), strict=True))
         output = self._session.run(None, {name: feed[name] for name in self._inputs})[0][0]
         if output.ndim == 1:
             return output
@@ -148,23 +149,53 @@ def _encoder(path: Path) -> Callable[[str], Any]:
     return tokenizer.encode
 
 
-def _find(name: str, files: Sequence[str]) -> Path:
-    """The first of `files` that the model has. The network is used only if none is on disk."""
+def _hash(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _takes_first_token(pooling: Path | None) -> bool:
+    """sentence-transformers has written this file in two forms."""
+    config = json.loads(pooling.read_bytes()) if pooling else {}
+    flagged = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
+    mode = str(config.get("pooling_mode") or " and ".join(flagged) or "mean")
+    if not (known := re.fullmatch(r"(?:pooling_mode_)?(mean|cls)(?:_tokens?)?", mode)):
+        raise ValueError(f"it asks for {mode}, and only mean and cls pooling are supported")
+    return known[1] == "cls"
+
+
+def _files(name: str) -> dict[str, Path]:
+    """The network is used only if the model is not on disk."""
     if Path(name).is_dir():
-        for file in files:
-            if Path(name, file).is_file():
-                return Path(name, file)
-        raise ModelUnavailableError(f"the model folder {name} has no {' or '.join(files)}")
+        return _gathered(name, partial(_in_folder, name))
 
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
-    cause: Exception | None = None
-    for offline in (True, False):
+    with suppress(ModelUnavailableError):
+        return _gathered(name, partial(hf_hub_download, name, local_files_only=True))
+    return _gathered(name, partial(hf_hub_download, name))
+
+
+def _in_folder(folder: str, file: str) -> Path:
+    if not (path := Path(folder, file)).is_file():
+        raise FileNotFoundError(path)
+    return path
+
+
+def _gathered(name: str, get: Callable[[str], Any]) -> dict[str, Path]:
+    """The tokenizer comes last, so that a download which has it is whole."""
+
+    def first(*files: str) -> tuple[str, Path]:
         for file in files:
             try:
-                return Path(hf_hub_download(name, file, local_files_only=offline))
-            except (OSError, ValueError, errors.EntryNotFoundError) as error:
-                cause = error
-    raise ModelUnavailableError(
-        f"cannot get {files[0]} of the model {name} ({type(cause).__name__})"
-    ) from cause
+                return file, Path(get(file))
+            except Exception as error:  # noqa: BLE001 - the hub lets its client's errors through
+                cause = type(error).__name__
+        raise ModelUnavailableError(f"cannot get {files[0]} of the model {name} ({cause})")
+
+    weights, path = first(*_WEIGHTS)
+    found = {"model.onnx": path}
+    for file in (f"{weights}_data", f"{weights}.data", _POOLING):
+        with suppress(ModelUnavailableError):
+            found[file.removeprefix("onnx/")] = first(file)[1]
+    return found | dict([first("tokenizer.json")])

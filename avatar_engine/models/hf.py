@@ -74,7 +74,8 @@ class Transformers(Local):
                         weight.data.zero_()
                 peft.set_peft_model_state_dict(model, peft.load_peft_weights(adapter.folder, "cpu"))
             else:
-                model = peft.PeftModel.from_pretrained(weights.twin(self._plain), adapter.folder)
+                twin = weights.twin(self._plain)
+                model = peft.PeftModel.from_pretrained(twin, adapter.folder, torch_device="cpu")
         if self._probe(model.eval()).equal(self._probe(self._plain)):
             raise adapters.no_effect(adapter, self.name)
         self._loaded = adapter, shape, model

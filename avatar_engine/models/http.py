@@ -24,6 +24,7 @@ _OVERFLOW = re.compile(
     re.I,
 )
 _SURE_OVERFLOW = re.compile("exceed_context_size_error|context_length_exceeded")
+_NO_CREDIT = re.compile("insufficient_quota|not enough credits|credit balance is too low", re.I)
 _WINDOW = re.compile(
     r'(?:context length is(?: only)?|"n_ctx":|model length of|max_model_len=)\s*(\d{2,8})'
 )
@@ -101,7 +102,7 @@ def failure(
 ) -> AvatarError:
     """The message is the server's own, with what to do about it."""
     said = f"{name} answered {status}: {shorten(keys.scrub(_message(body)), 400).rstrip('.')}"
-    if status == 402 or "insufficient_quota" in body:
+    if status == 402 or _NO_CREDIT.search(body):
         return ModelError(f"{said}. Its quota is used up (insufficient_quota): add credit.")
     if status in (401, 403):
         return ModelError(f"{said}. Check the key in {variable}.")

@@ -12,6 +12,7 @@ from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local import ENTROPY_PLACES, ENTROPY_TOKENS, Job, Local, Written, entropy
 from avatar_engine.models.template import Template
 
+_WHAT_FITS = -1
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
@@ -29,6 +30,7 @@ class Vllm(Local):
     """`extra` goes to `vllm.LLM`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
         try:
             from vllm import LLM, SamplingParams
             from vllm.lora.request import LoRARequest
@@ -37,13 +39,13 @@ class Vllm(Local):
             raise missing_extra(str(endpoint.model), "vllm", error) from None
         self._sampling, self._structured = SamplingParams, StructuredOutputsParams
         self._lora, self._requests = LoRARequest, dict[str, Any]()
-        options: dict[str, Any] = {"max_model_len": endpoint.window} if endpoint.window else {}
+        options: dict[str, Any] = {"max_model_len": endpoint.window or _WHAT_FITS}
         if endpoint.adapter:
             options |= adapters.vllm_options(adapters.rank(endpoint.adapter))
         try:
             with _on_its_own():
                 self._llm = LLM(model=endpoint.name, **options | endpoint.extra)
-        except (OSError, ValueError, RuntimeError, TypeError) as error:
+        except Exception as error:  # noqa: BLE001 - its errors have no narrower base
             raise ModelError(f"vLLM cannot start {endpoint.name}: {error}") from None
         tokenizer = self._llm.get_tokenizer()
         self._vocabulary = len(tokenizer)
@@ -54,12 +56,8 @@ class Vllm(Local):
         self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
     ) -> Sequence[Written | None]:
         """Its logprobs come before the temperature and the choices, so they give only entropy."""
-        outputs = self._llm.generate(
-            [{"prompt_token_ids": job.prompt} for job in jobs],
-            [self._parameters(job) for job in jobs],
-            lora_request=self._request(adapter) if adapter else None,
-            use_tqdm=False,
-        )
+        lora = self._request(adapter) if adapter else None
+        outputs = self._outputs([job.prompt for job in jobs], [*map(self._parameters, jobs)], lora)
         done = []
         for job, output in zip(jobs, outputs, strict=True):
             [best] = output.outputs
@@ -70,6 +68,17 @@ class Vllm(Local):
             cut = best.finish_reason == "length" and not chosen
             done.append(Written(tokens, cut, entropy=spread if places else None))
         return done
+
+    def close(self) -> None:
+        """Its engine is a process, which would keep the GPU's memory from the next one."""
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def _outputs(self, prompts: Sequence[Sequence[int]], sampling: list[Any], lora: Any) -> Any:
+        given = [{"prompt_token_ids": list(prompt)} for prompt in prompts]
+        try:
+            return list(self._llm.generate(given, sampling, lora_request=lora, use_tqdm=False))
+        except Exception as error:  # noqa: BLE001 - its errors have no narrower base
+            raise ModelError(f"vLLM failed on {self.name}: {error}") from None
 
     def _parameters(self, job: Job) -> Any:
         request = job.request
@@ -99,10 +108,6 @@ class Vllm(Local):
         return self._requests[key]
 
     def _probe(self, request: Any) -> list[float]:
-        [output] = self._llm.generate(
-            [{"prompt_token_ids": list(self.template.reply(adapters.PROBE))}],
-            [self._sampling(max_tokens=1, temperature=0, logprobs=ENTROPY_TOKENS)],
-            lora_request=request,
-            use_tqdm=False,
-        )
+        sampling = self._sampling(max_tokens=1, temperature=0, logprobs=ENTROPY_TOKENS)
+        [output] = self._outputs([self.template.reply(adapters.PROBE)], [sampling], request)
         return sorted(x.logprob for x in output.outputs[0].logprobs[0].values())

@@ -27,6 +27,8 @@ def load(
     if device is None:
         mps = torch.backends.mps.is_available()
         device = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if device.startswith("cuda"):  # cuDNN plans anew for each shape, and these change all the time
+        torch.backends.cuda.enable_cudnn_sdp(False)
     dtype = dtype or ("bfloat16" if _has_bfloat16(device) else "float32")
     try:
         if kind == "CausalLM" and transformers.AutoConfig.from_pretrained(name).is_encoder_decoder:

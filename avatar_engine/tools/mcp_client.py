@@ -77,19 +77,23 @@ class _Link:
             if not (cursor := page.next_cursor):
                 return found
 
-    async def call(self, name: str, arguments: Mapping[str, Any]) -> Result:
+    async def call(self, name: str, arguments: Mapping[str, Any], again: bool = True) -> Result:
         holder = None
         try:
             client, holder = await self._client(), self._holder
             result = await client.call_tool(name, dict(arguments))
         except Exception as error:  # noqa: BLE001 - each transport has errors of its own
-            if holder and "closed" in f"{type(error).__name__} {error}".lower():
+            forgotten = isinstance(error, self._mcp.SessionNotFoundError)
+            if holder and (forgotten or "closed" in f"{type(error).__name__} {error}".lower()):
                 holder.cancel()
                 await asyncio.wait([holder])
+            if forgotten and again:  # so the call was not made
+                return await self.call(name, arguments, again=False)
             raise AvatarError(f"{self.name} failed: {_cause(error)}") from None
-        text = "\n".join(map(_text, result.content))
-        if not text and result.structured_content is not None:
-            text = json.dumps(result.structured_content, ensure_ascii=False)
+        parts = list(map(_text, result.content))
+        if result.structured_content is not None and all(p.type != "text" for p in result.content):
+            parts.append(json.dumps(result.structured_content, ensure_ascii=False))
+        text = "\n".join(parts)
         return Result(keys.scrub(text) or "(empty)", "exception" if result.is_error else None)
 
     async def _client(self) -> Any:
@@ -138,7 +142,7 @@ def _bearer(variable: str) -> Any:
 
 def _text(part: Any) -> str:
     text = getattr(getattr(part, "resource", part), "text", None)
-    return f"[{part.type}]" if text is None else str(text)
+    return f"[{getattr(part, 'uri', part.type)}]" if text is None else str(text)
 
 
 def _cause(error: BaseException) -> str:

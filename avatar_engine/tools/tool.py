@@ -186,9 +186,10 @@ def _form(function: Callable[..., Any], named: Any) -> type[BaseModel]:
 
 def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
     """Titles only repeat the names, at a cost in tokens."""
+    named = schema["properties"].items()  # a schema can be a bare true or false
+    schema["properties"] = {name: part if isinstance(part, dict) else {} for name, part in named}
     for part in (schema, *schema["properties"].values()):
-        if isinstance(part, dict):
-            part.pop("title", None)
+        part.pop("title", None)
     schema.pop("additionalProperties", None)
     return schema
 

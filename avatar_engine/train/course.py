@@ -95,7 +95,7 @@ class Course:
     ) -> float:
         tokens = sum(len(chosen(item.turn)) for item in items)
         loss = self._crew.backward(self.student, items, Objective(tokens, clip, temperature))
-        size = float(torch.nn.utils.clip_grad_norm_(self.student.weights, 1.0, foreach=True))
+        size = float(torch.nn.utils.clip_grad_norm_(self.student.weights, 1.0))
         if not math.isfinite(loss + size):
             raise AvatarError(
                 f"the loss is no longer a number. Lower learning_rate under [{self.name}], or use "

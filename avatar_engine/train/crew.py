@@ -109,10 +109,25 @@ def assembled(processes: int | None, device: str | None, **options: Any) -> Iter
                 stack.callback(helpers[-1].kill)
         with patch_environment(**place):
             crew = Crew(accelerator := _accelerator(on_cpu, **options))
-        stack.callback(accelerator.end_training)
-        yield crew
+        try:
+            yield crew
+        except BaseException:
+            _abandon(accelerator)
+            raise
         if crew.size > 1:
             broadcast_object_list([None])
+        accelerator.end_training()
+
+
+def _abandon(accelerator: Any) -> None:
+    """An orderly end of an NCCL group would wait for helpers that are waiting for an order."""
+    if not (accelerator.num_processes > 1 and torch.distributed.get_backend() == "nccl"):
+        accelerator.end_training()
+        return
+    for tracker in accelerator.trackers:
+        tracker.finish()
+    if abort := getattr(torch.distributed.distributed_c10d, "_abort_process_group", None):
+        abort()
 
 
 def _accelerator(on_cpu: bool, **options: Any) -> Any:

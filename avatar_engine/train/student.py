@@ -141,7 +141,9 @@ class Student:
 def _adapted(model: Any, spec: Spec) -> Any:
     if spec.adapter:
         with hf.loading(spec.adapter):
-            made = peft.PeftModel.from_pretrained(model, spec.adapter, is_trainable=True)
+            made = peft.PeftModel.from_pretrained(
+                model, spec.adapter, is_trainable=True, torch_device="cpu"
+            )
     else:
         shape = peft.LoraConfig(
             task_type="CAUSAL_LM",
@@ -151,7 +153,7 @@ def _adapted(model: Any, spec: Spec) -> Any:
             target_modules=list(spec.lora.modules) or "all-linear",
         )
         try:
-            with torch.random.fork_rng(), warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
                 torch.manual_seed(spec.seed)
                 made = peft.get_peft_model(model, shape)
         except ValueError as error:
@@ -170,6 +172,8 @@ def merge(name: str, adapter: Path, folder: Path) -> None:
 
     with hf.loading(adapter):
         base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
-        merged = peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()
+        merged = peft.PeftModel.from_pretrained(
+            base, adapter, torch_device="cpu"
+        ).merge_and_unload()
     merged.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)

@@ -113,7 +113,7 @@ class Flywheel:
 
     @property
     def _late(self) -> bool:
-        self._shop.roster.budget.pause(0)
+        self._shop.roster.budget.check_time()
         return time.monotonic() > self._deadline
 
     def _writer(self) -> Model:
