@@ -269,3 +269,12 @@ def small(tmp_path_factory):
     import tiny
 
     return tiny.make(tmp_path_factory.mktemp("small"), downloaded(SMOL))
+
+
+def acting(policy, kb):
+    """A program's actor, with no run behind it."""
+    import avatar_engine as ae
+    from avatar_engine.actors.program.actor import ProgramActor
+
+    program = ProgramActor(kb)
+    return ae.Actor(policy, kb, (), program, lambda host: program)

@@ -364,7 +364,7 @@ def test_an_agent_retrieves_with_primitives_and_its_answer_is_ranked(serve):
     reply = avatar_json("ask", run.path, "Who wrote it?")
     assert (reply["ids"], reply["answer"]) == (["rafi-okoro", "dunmere", "low-tide"], "Rafi Okoro")
     assert sql(
-        "SELECT DISTINCT rank IS NULL = (NOT list_has_any(ids, answer_ids)) FROM trajectories"
+        "SELECT DISTINCT rank IS NULL = (NOT list_has_any(ids, expected_ids)) FROM trajectories"
     ) == [(True,)]
 
 

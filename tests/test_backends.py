@@ -28,7 +28,7 @@ from scripted import Raw, call, error
 
 import avatar_engine as ae
 from avatar_engine.core import workers
-from avatar_engine.models.chat import ContextError, Request
+from avatar_engine.models.chat import ContextError, RefusedError, Request
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.roster import Roster
 from avatar_engine.runs.settings import Settings
@@ -118,8 +118,8 @@ def test_vllm_is_called_by_its_documented_contract(monkeypatch):
     )
 
     class LLM:
-        def __init__(self, *, model, enable_lora, max_lora_rank):
-            assert (model, enable_lora, max_lora_rank) == ("base", True, 32)
+        def __init__(self, *, model, max_model_len, enable_lora, max_lora_rank):
+            assert (model, max_model_len, enable_lora, max_lora_rank) == ("base", -1, True, 32)
             self.llm_engine = space(model_config=space(max_model_len=100))
 
         def get_tokenizer(self):
@@ -253,3 +253,23 @@ def test_doctor_says_what_to_change(serve):
     assert "OLLAMA_CONTEXT_LENGTH" in found["window"]["advice"]
     refusing = serve(lambda asked: error(401))
     assert "Check the key" in avatar("doctor", *model_options(refusing), status=1).stdout
+
+
+def test_dspy_sends_extra_options_and_follows_the_table_of_failures(serve, no_waits, monkeypatch):
+    replies = [error(400, "temperature is not supported"), Raw(200, "<html>"), "Hi"]
+    server = serve(lambda asked: replies.pop(0))
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-test-123")
+    chat = model("dspy:openai/actor", base_url=server.url, extra={"top_p": 0.5})
+    assert chat(Request.of("Hello")).text == "Hi"
+    sent = [(asked["top_p"], "temperature" in asked) for asked in server.requests]
+    assert sent == [(0.5, True), (0.5, False), (0.5, False)]
+    replies += [{"content": None, "finish": "content_filter"}]
+    with pytest.raises(RefusedError, match="content_filter"):
+        chat(Request.of("Again"))
+    replies += [error(400, "Your credit balance is too low")]
+    with pytest.raises(ae.AvatarError, match="add credit"):
+        chat(Request.of("Once more"))
+
+
+def test_doctor_tries_a_local_embedding_model():
+    assert "embeddings" in avatar("doctor", "--embedding-model", Path.cwd(), status=1).stderr

@@ -119,3 +119,17 @@ def test_every_public_name_exists_and_nothing_heavy_loads_until_one_is_used():
     code = "import sys, avatar_engine.cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"numpy", "duckdb", "pydantic", "onnxruntime"}.isdisjoint(loaded)
+
+
+def test_settings_that_would_do_nothing_are_refused(learned):
+    with pytest.raises(ae.InputError, match="epochs is a setting of optimize"):
+        ae.load_actor(learned, epochs=3)
+    with pytest.raises(ae.InputError, match="device does not apply"):
+        ae.load_actor(learned, roles={"embedding": {"device": "cuda"}})
+
+
+def test_an_estimate_sees_a_student_in_a_file_and_fits_an_earlier_runs_defaults(learned):
+    Path("c.toml").write_text('student = "hf:x"')
+    assert ae.estimate("starter", config="c.toml") == ae.estimate("starter", student="hf:x")
+    agent = {"actor": "agent", "model": "openai:x", "embedding_model": "none"}
+    assert ae.estimate("starter", from_run=learned, **agent) == ae.estimate("starter", **agent)

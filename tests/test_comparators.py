@@ -226,9 +226,9 @@ def test_l2_rows_of_earlier_runs_are_used_unless_held_out_here(serve):
     run = with_model(
         task, serve(lambda asked: likes_demos(asked) if "Solved" in asked.system else "no")
     )
-    pool = sorted(int(demo.answer[1:5]) for demo in run.policy.worked)
+    pool = sorted(int(demo.answer[1:5]) for demo in run.policy.demos)
     assert pool == [*range(1000, 1005), *range(1025, 1030)]
-    assert run.policy.worked[0].steps[0].tool == "archive"
+    assert run.policy.demos[0].steps[0].tool == "archive"
     assert sql(
         f"SELECT DISTINCT run_id FROM trajectories WHERE trajectory_id IN {run.record.drawn_on}"
     ) == [(first.record.id,)]
@@ -241,7 +241,7 @@ def test_l2_no_demo_is_the_query_itself_or_a_respelled_held_out_one(serve):
     server = serve(likes_demos)
     assert with_model(
         replace(task, train=[*long, twin]), server, max_prompt_tokens=5000
-    ).policy.worked
+    ).policy.demos
     assert not any(f"w{a.number}x" in a.system or "secret" in a.system for a in server.requests)
 
 

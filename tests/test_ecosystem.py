@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 from conftest import avatar, numbered_folder, sql, with_model
-from scripted import advice, call, error
+from scripted import Raw, advice, call, error
 
 import avatar_engine as ae
+from avatar_engine.tools.tool import Tool
 
 os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "True"
 SERVER = '''
@@ -209,3 +210,36 @@ def test_a_served_actor_is_another_agents_tool_over_http(learned, serving, monke
     assert json.loads(reply.text)["answer"] == "Mara Voss"
     with pytest.raises(ae.InputError, match="cannot list the tools"):
         ae.mcp_tools(url)
+
+
+def test_an_mcp_server_that_forgot_its_session_is_greeted_again(serve):
+    sessions, server = [], serve(None)
+
+    def respond(asked):
+        def result(value, headers=None):
+            return Raw(200, {"jsonrpc": "2.0", "id": asked["id"], "result": value}, headers or {})
+
+        if asked["method"] == "initialize":
+            sessions.append(str(len(server.requests)))
+            hello = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
+            hello["serverInfo"] = {"name": "x", "version": "1"}
+            return result(hello, {"mcp-session-id": sessions[-1]})
+        if (session := asked.headers.get("mcp-session-id")) not in sessions:
+            return Raw(404 if session else 400, "")
+        if asked["method"] == "tools/list":
+            schema = {"type": "object", "properties": {"anything": True}}
+            return result(
+                {"tools": [{"name": "sum", "description": "Add.", "inputSchema": schema}]}
+            )
+        link = {"type": "resource_link", "uri": "file:///a.txt", "name": "a"}
+        return (
+            result({"content": [link], "structuredContent": {"n": 2}})
+            if "id" in asked
+            else Raw(202, "")
+        )
+
+    server.respond = respond
+    [tool] = map(Tool, ae.mcp_tools(server.url))
+    assert tool.schema()["function"]["parameters"]["properties"] == {"anything": {}}
+    sessions.clear()
+    assert tool({}, 10).text == '[file:///a.txt]\n{"n": 2}'

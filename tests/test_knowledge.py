@@ -1,5 +1,6 @@
 import itertools
 import shutil
+from pathlib import Path
 
 import bm25s
 import networkx as nx
@@ -8,6 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import avatar_engine as ae
 from avatar_engine import InputError, KnowledgeBase, Node, load_task, retrieval_tools
 from avatar_engine.core import text
 from avatar_engine.knowledge.node_vectors import cosines
@@ -227,3 +229,20 @@ def test_cosines_are_the_same_in_any_batch(queries, nodes):
     rng = np.random.default_rng(0)
     a, b = (rng.normal(size=(count, 12)).astype("f4") for count in (queries, nodes))
     assert np.allclose(cosines(a, b), a @ b.T, atol=1e-5)
+
+
+def test_a_models_pooling_is_read_in_either_form(model):
+    def embedded(pooling):
+        Path("copy/1_Pooling/config.json").write_text(pooling)
+        return OnnxEmbedder("copy").embed(["a dog"]).tolist()
+
+    plain = OnnxEmbedder(str(model))
+    plain.copy_to(Path("copy"))
+    Path("copy/1_Pooling").mkdir()
+    mean = embedded('{"pooling_mode_mean_tokens": true, "pooling_mode_cls_token": false}')
+    assert mean == plain.embed(["a dog"]).tolist() == embedded('{"pooling_mode": "mean"}')
+    assert (
+        embedded('{"pooling_mode": "cls"}') == embedded('{"pooling_mode_cls_token": true}') != mean
+    )
+    with pytest.raises(ae.AvatarError, match="only mean and cls"):
+        embedded('{"pooling_mode_lasttoken": true}')

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import AVATAR, avatar, avatar_json, quick, write_jsonl
+from conftest import AVATAR, acting, avatar, avatar_json, quick, write_jsonl
 
 import avatar_engine as ae
 from avatar_engine.actors.program.baselines import baselines
@@ -23,7 +23,7 @@ from avatar_engine.store.recorder import Recorder
 
 
 def hits(policy, task):
-    done = ae.Actor(policy, task.kb).ask_many(task.train)
+    done = acting(policy, task.kb).ask_many(task.train)
     return np.array([t.ids[0] in e.answer_ids for e, t in zip(task.train, done, strict=True)])
 
 
@@ -66,7 +66,7 @@ def test_the_test_split_has_no_say(learned):
 
 def test_it_never_ends_below_the_baseline_when_validation_disagrees_with_training():
     task = ae.load_task("starter")
-    start = ae.Actor(baselines(task.kb)["bm25"], task.kb)
+    start = acting(baselines(task.kb)["bm25"], task.kb)
     val = [replace(e, answer_ids=start.ask(e.query, k=1).ids) for e in task.val]
     run = quick(replace(task, val=val))
     assert run.record.val == run.record.baselines["bm25"] == 1
@@ -169,11 +169,11 @@ def test_real_questions(data, model):
 def test_priors_are_reported_apart_and_can_be_turned_off(data):
     run = quick(data / "tasks/scifact")
     plain = quick(data / "tasks/scifact", priors=False)
-    assert {demo.query for demo in run.policy.demos} == {
+    assert {demo.query for demo in run.policy.answered} == {
         example.query for example in ae.load_task(data / "tasks/scifact").train
     }
     assert run.test.without_priors is not None
-    assert (plain.policy.demos, plain.test.without_priors) == ((), None)
+    assert (plain.policy.answered, plain.test.without_priors) == ((), None)
     assert all(x.recipe.tool != "prior" for x in plain.policy.program)
 
 

@@ -4,16 +4,17 @@ import itertools
 
 import numpy as np
 import pytest
+from conftest import acting
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from avatar_engine import Actor, KnowledgeBase, Node
+from avatar_engine import KnowledgeBase, Node
 from avatar_engine.actors.program.cues import Lexicon, Rewards
 from avatar_engine.actors.program.node_signals import _leaders
 from avatar_engine.actors.program.reading import read
 from avatar_engine.core import signals as s
-from avatar_engine.core.policy import Demo, Policy
+from avatar_engine.core.policy import Answered, Policy
 
 SPOUSE, PARENT = s.Hop(relation="spouse"), s.Hop(relation="parent")
 FAMILY = KnowledgeBase(
@@ -32,11 +33,11 @@ FAMILY = KnowledgeBase(
 )
 
 
-def actor(*signals, demos=()):
+def actor(*signals, answered=()):
     program = [
         s.Signal(recipe=r, weight=w, when=when[0] if when else None) for r, w, *when in signals
     ]
-    return Actor(Policy.of(program).model_copy(update={"demos": demos}), FAMILY)
+    return acting(Policy.of(program).model_copy(update={"answered": answered}), FAMILY)
 
 
 @pytest.mark.parametrize(
@@ -79,22 +80,25 @@ def test_a_spread_starts_from_text_matches():
 
 
 def test_a_query_does_not_draw_on_its_own_demo():
-    demos = (Demo(query="who sings", answer_ids=("ed",)), Demo(query="x", answer_ids=("cy",)))
-    ask = actor((s.Prior(of="similar_words"), 1), demos=demos).ask
+    answered = (
+        Answered(query="who sings", answer_ids=("ed",)),
+        Answered(query="x", answer_ids=("cy",)),
+    )
+    ask = actor((s.Prior(of="similar_words"), 1), answered=answered).ask
     assert ask("so who sings").answer == "Ed"
     assert ask("who sings").steps == ()
 
 
 def test_the_type_that_the_query_names_first():
     kb = KnowledgeBase([Node("d", "drug"), Node("g", "gene/protein")])
-    ask = Actor(Policy.of([s.Signal(recipe=s.OfType())]), kb).ask
+    ask = acting(Policy.of([s.Signal(recipe=s.OfType())]), kb).ask
     assert ask("which proteins does this drug bind").ids[0] == "g"
     assert ask("which drugs bind this protein").ids[0] == "d"
 
 
 def test_ties_go_to_the_lowest_id():
     kb = KnowledgeBase([Node(i) for i in ("b", "10", "9", "a")])
-    tied = Actor(Policy.of([s.Signal(recipe=s.Match(method="bm25"))]), kb).ask("nothing")
+    tied = acting(Policy.of([s.Signal(recipe=s.Match(method="bm25"))]), kb).ask("nothing")
     assert tied.ids == ("9", "10", "a", "b")
 
 

@@ -3,7 +3,9 @@
 import inspect
 import json
 import tarfile
+from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import typer.main
@@ -12,10 +14,26 @@ from pydantic import BaseModel
 
 import avatar_engine as ae
 from avatar_engine.cli.app import app
-from avatar_engine.runs.settings import Settings
+from avatar_engine.runs.settings import EMBEDDING_KEYS, Settings
+from avatar_engine.store import named
 from avatar_engine.task.config import TaskConfig
+from avatar_engine.tools.toolbox import BUILT_IN
 
 VIEWS = ("runs", "policies", "comparisons", "trajectories", "steps", "interventions")
+KINDS = ("avatar", "setting", "task.toml", "view", "tool", "query", "json", "GET", "POST")
+RETURNED = {
+    "api.supervising": ["Watch"],
+    "core.policy": ["Policy", "Rule"],
+    "core.record": ["RunRecord", "Outcome"],
+    "core.stats": ["Difference"],
+    "core.trajectory": ["Step", "Intervention"],
+    "core.usage": ["Usage"],
+    "optimizer.bench": ["Bench", "System"],
+    "optimizer.diagnosis": ["Diagnosis", "Checked", "Fault"],
+    "report.estimate": ["Estimate", "Spending"],
+    "tools.retrieval": ["RetrievalTools"],
+}
+"""The classes of what public functions return. Their names and places are not promised."""
 
 
 def parameters(name, function):
@@ -28,49 +46,72 @@ def parameters(name, function):
             yield f"{name}({given}{at}){' required' * (each.default is each.empty and not starred)}"
 
 
-def python():
+def members(name, kind):
+    fields = getattr(kind, "model_fields", ())
+    for member in {*vars(kind), *vars(kind).get("__annotations__", ()), *fields}:
+        yield f"{name}.{member}"
+        public = member[0] != "_" or member == "__call__"
+        if public and callable(method := getattr(kind, member, None)):
+            yield from parameters(f"{name}.{member}", method)
+
+
+def python(run):
     for name in ae.__all__:
         yield name
         value = getattr(ae, name)
         if not (inspect.isclass(value) and issubclass(value, Exception)):
             yield from parameters(name, value)
         if inspect.isclass(value):
-            for member in {*vars(value), *vars(value).get("__annotations__", ())}:
-                yield f"{name}.{member}"
-                if callable(method := getattr(value, member, None)) and member[0] != "_":
-                    yield from parameters(f"{name}.{member}", method)
+            yield from members(name, value)
+    for module, names in RETURNED.items():
+        for name in names:
+            yield from members(name, getattr(import_module(f"avatar_engine.{module}"), name))
+    for made in (ae.load_actor(run), ae.load_task("starter").kb, ae.DspyOptimizer(max)):
+        yield from (f"{type(made).__name__}.{member}" for member in vars(made))
 
 
 def keys(prefix, model):
     for name, field in model.model_fields.items():
+        if prefix.endswith("embedding.") and name not in EMBEDDING_KEYS:
+            continue
         yield f"{prefix}{name}"
         if inspect.isclass(kind := field.annotation) and issubclass(kind, BaseModel):
             yield from keys(f"{prefix}{name}.", kind)
+        yield from (f"{prefix}{name} = {value}" for value in choices(kind))
 
 
-def surface(store, schema):
-    yield from python()
+def choices(kind):
+    for each in get_args(kind):
+        yield from [each] if isinstance(each, str) else choices(each)
+
+
+def surface(run, schema):
+    yield from python(run)
+    yield from (f"tool {name}" for name in BUILT_IN)
+    yield from (f"query {name}" for name in named.known())
     yield from keys("setting ", Settings)
     yield from keys("task.toml ", TaskConfig)
     for name, command in typer.main.get_command(app).commands.items():
         for option in command.params:
             yield from (f"avatar {name} {flag}" for flag in (*option.opts, *option.secondary_opts))
     for view in VIEWS:
-        for column in store.query(f"DESCRIBE {view}"):
+        for column in ae.open_store(run.record.store).query(f"DESCRIBE {view}"):
             yield f"view {view}.{column['column_name']} {column['column_type']}"
     for path, methods in schema["paths"].items():
         yield from (f"{method.upper()} {path}" for method in methods)
     for name, form in schema["components"]["schemas"].items():
-        yield from (f"json {name}.{field}" for field in form["properties"])
+        if not name.endswith("ValidationError"):  # FastAPI's own
+            yield from (f"json {name}.{field}" for field in form["properties"])
 
 
 def test_the_public_surface_only_grows(learned, serving):
     """Add a line to public_api.txt to promise something. None may change or go."""
     promised = set((ROOT / "tests/public_api.txt").read_text().splitlines())
     schema = serving(learned.path).http.get("/openapi.json").json()
-    present = set(surface(ae.open_store(learned.record.store), schema))
+    present = set(surface(learned, schema))
     assert promised - present == set()
-    assert set(ae.__all__) <= promised
+    offered = {x for x in present if x.split()[0] in KINDS}  # whatever a user can type is promised
+    assert {*ae.__all__, *offered} - promised == set()
     calls = {line.partition("(")[0] for line in promised if "(" in line}
     required = {x for x in present if x.endswith(" required") and x.partition("(")[0] in calls}
     assert required - promised == set()

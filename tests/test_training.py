@@ -56,7 +56,7 @@ def test_smollm2_learns_to_call_tools_and_takes_an_rl_step():
 
 def test_the_whole_cycle_from_the_command_line(small):
     Path("c.toml").write_text(CONFIG)
-    options = ["--student", f"hf:{small}", "--config", "c.toml", "--epochs", 1, "--merge"]
+    options = ["--student", f"hf:{small}", "--config", "c.toml", "--epochs", 1]
     done = avatar(
         "evolve", tiny.people(), "--actor", "agent", *options, "--log-with", "tensorboard"
     )
@@ -79,11 +79,12 @@ def test_the_whole_cycle_from_the_command_line(small):
     assert run.metrics["hit@1"] == record["test"]["after"]["hit@1"] > react.metrics["hit@1"]
     assert run.behaviour["efficiency"] > react.behaviour["efficiency"]
     queries = ae.load_task("people").test
-    merged, adapted = (ae.load_actor("moved", **own) for own in ({"model": "hf:moved/merged"}, {}))
+    merged, adapted = map(ae.load_actor, (ae.export("moved", "whole", merge=True), "moved"))
     assert [t.steps[0].arguments for t in merged.ask_many(queries)] == [
         t.steps[0].arguments for t in adapted.ask_many(queries)
     ]
 
+    assert "--seed" in avatar("distill", "moved", "--export", "data", "--seed", 1, status=2).stderr
     sizes = avatar_json("distill", "moved", "--export", "data")
     chat = json.loads(Path("data/chat.jsonl").read_text().splitlines()[0])["messages"]
     assert sizes["chat"] == 32
@@ -391,9 +392,14 @@ def test_vllm_gets_each_update_as_a_new_adapter(small, monkeypatch):
         {},
     )
 
+    ended = []
+
     class LLM:
-        def __init__(self, *, model, enable_lora, max_lora_rank, gpu_memory_utilization):
-            self.llm_engine = space(model_config=space(max_model_len=999))
+        def __init__(
+            self, *, model, max_model_len, enable_lora, max_lora_rank, gpu_memory_utilization
+        ):
+            core = space(shutdown=lambda: ended.append(model))
+            self.llm_engine = space(model_config=space(max_model_len=999), engine_core=core)
 
         def get_tokenizer(self):
             return words
@@ -422,7 +428,12 @@ def test_vllm_gets_each_update_as_a_new_adapter(small, monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm.sampling_params", space(StructuredOutputsParams=space))
     rl = {"pareto": False, "passes": 3, "updates": 1}
     run = tiny.evolve(tiny.people(), small, train={"vllm": True}, rl=rl, reward=noisy)
-    assert run.record.stages[1].steps == 3 and len(used) == 4
+    assert run.record.stages[1].steps == 3 and len(used) == 4 and len(ended) == 1
+
+
+def test_a_vllm_student_that_is_its_own_judge_needs_one_engine():
+    roles = Settings(student="vllm:base").endpoints(None, judged=True)
+    assert roles["judge"].extra == roles["actor"].extra != {}
 
 
 @pytest.mark.parametrize(

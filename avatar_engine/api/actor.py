@@ -13,7 +13,7 @@ from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
 from avatar_engine.api.acting import actor_for, roster_for
 from avatar_engine.api.knowledge import for_run
-from avatar_engine.api.options import layered, learned, reused, supervised, usable
+from avatar_engine.api.options import for_use, of_actor, supervised, usable
 from avatar_engine.core.errors import AvatarError, InputError, invalid, suggest
 from avatar_engine.core.example import Example
 from avatar_engine.core.limits import check_length
@@ -41,15 +41,12 @@ class Actor:
         self,
         policy: Policy,
         kb: KnowledgeBase | None,
-        inputs: tuple[str, ...] = (),
-        acts: Acts | None = None,
-        within: Callable[[Roster], Acts] | None = None,
+        inputs: tuple[str, ...],
+        acts: Acts,
+        within: Callable[[Roster], Acts],
     ) -> None:
-        if acts is None and kb is None:
-            raise InputError("get an Actor from load_actor.")
         self.policy, self.kb, self.inputs = policy, kb, inputs
-        self._acts = acts or ProgramActor(kb)  # type: ignore[arg-type]
-        self._within = within or (lambda host: self._acts)
+        self._acts, self._within = acts, within
 
     def __repr__(self) -> str:
         return f"<Actor {self.policy.id}: {len(self.policy.playbook)} rules>"
@@ -171,10 +168,7 @@ class Loaded:
     ) -> None:
         record, policy = usable(folder), folder.policy()
         policy = policy if program is None else _with_program(policy, program)
-        saved = reused(record) | learned(policy)
-        if folder.is_bundle and folder.merged.is_dir():
-            saved["model"] = f"{saved['model'].partition(':')[0]}:{folder.merged}"
-        chosen = layered(config, settings, saved)
+        chosen = for_use(config, settings, of_actor(folder))
         roster = roster_for(chosen.deployed(), Budget(chosen.limits), saved_url=record.base_url)
         roster.adapters = folder.adapters
         self.kb = for_run(folder.knowledge(), folder, roster, policy) if record.task.nodes else None

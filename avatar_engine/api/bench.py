@@ -12,7 +12,7 @@ from avatar_engine.actors.rollouts import rollout
 from avatar_engine.api.acting import roster_for
 from avatar_engine.api.assembly import NEEDS_MODEL, settled
 from avatar_engine.api.knowledge import NO_MODEL
-from avatar_engine.api.options import layered, learned, reused
+from avatar_engine.api.options import for_use, layered, learned, reused
 from avatar_engine.api.systems import Baselines, System, saved_run
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core.errors import AvatarError, InputError, suggest
@@ -54,7 +54,7 @@ def bench(
     records = [folder.record() for folder in folders]
     first = records[0] if records else None
     saved = reused(first) | {"embedding_model": first.embedding_model or NO_MODEL} if first else {}
-    chosen, kinds = layered(config, settings, saved), {record.actor for record in records}
+    chosen, kinds = for_use(config, settings, saved), {record.actor for record in records}
     named_model = layered(config, settings).actor_model is not None
     budget = Budget(chosen.limits)
     with Watcher(progress).bars(), ExitStack() as stack:

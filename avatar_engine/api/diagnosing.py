@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.api.acting import roster_for
-from avatar_engine.api.options import layered
+from avatar_engine.api.options import for_use
 from avatar_engine.api.store import open_store
 from avatar_engine.core.errors import InputError
 from avatar_engine.models.budget import Budget
@@ -41,7 +41,7 @@ def diagnose(
     `settings` are `seed`, and `comparator_model` with its address and limits. Test queries are
     never read.
     """
-    chosen, opened = layered(config, settings), open_store(store)
+    chosen, opened = for_use(config, settings), open_store(store)
     ids = _run_ids(opened, runs)
     found = opened.query(_ROWS.replace("{where}", where or "true"), [ids, _MOST])
     tasks = {row["trajectory_id"]: row["task"] for row in found}

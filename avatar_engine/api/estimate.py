@@ -1,6 +1,7 @@
 """What a run would cost, worked out without calling any model."""
 
 import json
+from os import PathLike
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ from avatar_engine.api import students
 from avatar_engine.api.acting import roster_for
 from avatar_engine.api.assembly import LEARNED_TOKENS, decided, settled
 from avatar_engine.api.options import layered
+from avatar_engine.api.origin import Origin
 from avatar_engine.api.tasks import as_task
 from avatar_engine.core import tokens
 from avatar_engine.core.record import ActorKind
@@ -27,17 +29,30 @@ Load = tuple[float, float, float]
 
 
 def estimate(
-    task: Task | str | Path, *, config: str | Path | None = None, **settings: Any
+    task: Task | str | Path,
+    *,
+    from_run: str | PathLike[str] | None = None,
+    config: str | Path | None = None,
+    **settings: Any,
 ) -> Estimate:
     """The calls, tokens and dollars that `optimize`, or `evolve` if given a `student`, would spend.
 
     `likely` assumes 4 epochs of 1.5 proposals and short replies; `high` has every epoch, proposal
     and step used, and every reply at its cap. Neither is a limit: set those with `max_cost` etc.
     """
-    return estimated(task, layered(config, settings), bool(settings.get("student")))
+    evolving = bool(layered(config, settings).student_model)
+    return estimated(task, evolving, from_run, config, **settings)
 
 
-def estimated(task: Task | str | Path, chosen: Settings, evolving: bool) -> Estimate:
+def estimated(
+    task: Task | str | Path,
+    evolving: bool,
+    from_run: str | PathLike[str] | None,
+    config: str | Path | None,
+    **settings: Any,
+) -> Estimate:
+    saved = Origin.of(from_run, False).settings(evolving) if from_run else None
+    chosen = layered(config, settings, saved)
     task = as_task(task, chosen.metric)
     if evolving:
         chosen = students.for_student(task := settled(task, True), chosen, "evolve")

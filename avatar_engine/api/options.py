@@ -14,6 +14,19 @@ from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import LIMITS, SHORTHANDS, Settings
 from avatar_engine.task.config import read_toml
 
+_OF_LEARNING = {"actor", "comparator", "epochs", "patience", "sample", "val_sample", "margin"}
+_OF_LEARNING |= {
+    "priors",
+    "demos",
+    "student",
+    "every",
+    "flywheel",
+    "lora",
+    "distill",
+    "rl",
+    "train",
+}
+
 
 def layered(
     config: str | Path | None, given: Mapping[str, Any], saved: Mapping[str, Any] | None = None
@@ -36,6 +49,15 @@ def layered(
             _merged(values, {"roles": {"actor": {"base_url": given["base_url"]}}})
         )
     return settings
+
+
+def for_use(
+    config: str | Path | None, given: Mapping[str, Any], saved: Mapping[str, Any] | None = None
+) -> Settings:
+    """`layered` where nothing is learned. One file can serve every command, so it may say more."""
+    if unused := [name for name in given if name in _OF_LEARNING and given[name] is not None]:
+        raise InputError(f"{unused[0]} is a setting of optimize or evolve, and does nothing here.")
+    return layered(config, given, saved)
 
 
 def supervised(policy: Policy, settings: Settings) -> Policy:
@@ -62,13 +84,18 @@ def reused(record: RunRecord) -> dict[str, Any]:
     return layered(None, {}, record.settings).graduated().model_dump(exclude=set(LIMITS))
 
 
+def of_actor(folder: RunFolder) -> dict[str, Any]:
+    """The same with what its policy learned, and with a bundle's own weights."""
+    saved = reused(folder.record()) | learned(folder.policy())
+    if folder.merged.is_dir():
+        saved["model"] = f"{saved['model'].partition(':')[0]}:{folder.merged}"
+    return saved
+
+
 def reused_whole(record: RunRecord) -> dict[str, Any]:
     """A run's settings, for training on from it."""
-    own = {*LIMITS, "actor", "epochs", "patience", "sample"}
-    own |= {"val_sample"} if record.settings.get("max_time") else set()
-    own |= {"max_steps"} if record.actor != "agent" else set()
+    own = {*LIMITS, "actor"} | ({"max_steps"} if record.actor != "agent" else set())
     kept = {key: value for key, value in record.settings.items() if key not in own}
-    kept["train"] = kept.get("train", {}) | {"merge": False}
     if record.actor == "program":  # its model wrote code, and was not chosen as a teacher
         return kept | {"model": None, "roles": kept["roles"] | {"actor": {}}}
     return kept

@@ -32,9 +32,11 @@ class Origin(NamedTuple):
         return cls(folder, usable(folder), folder.policy(), wants_feedback)
 
     def settings(self, training: bool) -> dict[str, Any]:
+        """Without those that were fitted to its kind of actor, or to its time."""
         saved = reused_whole(self.record) if training else reused(self.record)
-        saved.pop("epochs", None)
-        return saved | learned(self.policy)
+        own = {"epochs", "patience", "sample"}
+        own |= {"val_sample"} if self.record.settings.get("max_time") else set()
+        return {key: saved[key] for key in saved.keys() - own} | learned(self.policy)
 
     def first(self, task: Task, kind: ActorKind, job: Job) -> Policy | None:
         """The policy that carries over. A student learns from a program, and needs no demos."""
@@ -45,7 +47,7 @@ class Origin(NamedTuple):
             )
         was_agent = self.record.actor == "agent"
         if job != "optimize":
-            return self.policy.but(worked=(), shots=0) if was_agent else None
+            return self.policy.but(demos=(), shots=0) if was_agent else None
         if was_agent != (kind == "agent"):
             raise InputError(
                 f"{self.folder.path} holds the policy of a{'n' * was_agent} {self.record.actor}, "

@@ -99,7 +99,8 @@ def resume(
 def _check_settings(chosen: Settings, record: RunRecord, measured: bool) -> None:
     saved = layered(None, {}, record.settings)
     if changed := [name for name in _FIXED if getattr(chosen, name) != getattr(saved, name)]:
-        raise InputError(f"{changed[0]} cannot change within a run. Start a new one.")
+        name = {"supervised": "supervise", "student_model": "student"}.get(changed[0], changed[0])
+        raise InputError(f"{name} cannot change within a run. Start a new one.")
     if chosen.actor_model != saved.actor_model and measured and record.actor != "program":
         raise InputError("the actor's model cannot change once it is measured. Start a new run.")
 

@@ -5,12 +5,13 @@ import platform
 import secrets
 import shlex
 import shutil
+import sys
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ from avatar_engine.train.workshop import Workshop
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("avatar-engine", "bm25s", "duckdb", "numpy", "onnxruntime", "PyStemmer", "scipy")
+_IF_USED = ("accelerate", "dspy", "peft", "torch", "transformers", "vllm")
 
 
 @dataclass(frozen=True, repr=False)
@@ -252,9 +254,17 @@ def new_record(assembly: Assembly, source: str | None, folder: RunFolder, store:
             reading=reading.instructions or None,
         ),
         settings=assembly.settings.model_dump(mode="json"),
-        versions={"python": platform.python_version(), **{p: version(p) for p in _PACKAGES}},
+        versions=_versions(),
         embedding_model=assembly.embedding_model,
         policy_id=assembly.first.id,
         actor=assembly.kind,
         base_url=url_from_environment() if assembly.roster.endpoints else None,
     )
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in (*_PACKAGES, *filter(sys.modules.get, _IF_USED)):
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found

@@ -1,8 +1,6 @@
 """Settings for a run that trains a student, and wiring its training into the loop."""
 
-import logging
 import math
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -21,8 +19,6 @@ from avatar_engine.train import rewards
 if TYPE_CHECKING:
     from avatar_engine.train.workshop import Workshop
 
-log = logging.getLogger(__name__)
-
 _CYCLES = 3
 _CONSTRAINED_STEPS = 6
 _VAL_PER_SECOND = 0.2
@@ -33,8 +29,6 @@ _NEEDS_STUDENT = "such as --student hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def begin() -> None:
     """Before any work: is training installed, and is this process only there to help?"""
-    # The usual check for CUDA breaks vLLM's fork.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     try:
         for name in ("torch", "transformers", "accelerate", "peft"):
             import_module(name)
@@ -138,7 +132,7 @@ def check(settings: Settings, roster: Roster) -> None:
 
 @contextmanager
 def training(shop: "Workshop", reward: rewards.Reward | None) -> Iterator[Trainer]:
-    from avatar_engine.train import crew, cycle, student
+    from avatar_engine.train import crew, cycle
 
     settings, record, folder = shop.settings.train, shop.journal.record, shop.folder
     endpoint = shop.roster.endpoints["actor"]
@@ -147,7 +141,3 @@ def training(shop: "Workshop", reward: rewards.Reward | None) -> Iterator[Traine
         wandb = {"name": record.id, "id": record.id, "resume": "allow", "dir": str(folder.path)}
         team.accelerator.init_trackers("avatar", init_kwargs={"wandb": wandb})
         yield cycle.Cycle(shop, record.job, team, reward)
-    if settings.merge and (adapter := shop.journal.policy.adapter):
-        student.merge(adapter.base, folder.adapters / adapter.id, folder.merged)
-    elif settings.merge:
-        log.warning("No adapter was accepted, so there is nothing to merge.")

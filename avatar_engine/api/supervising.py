@@ -13,7 +13,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
-from avatar_engine.api.options import layered, learned
+from avatar_engine.api.options import for_use, learned
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
@@ -58,7 +58,7 @@ class Supervisor:
         saved = learned(RunFolder(Path(run)).policy()) if run else {}
         limits = {name: settings.pop(name) for name in Thresholds.model_fields if name in settings}
         given = {"supervisor_model": settings.pop("model", None), "supervisor": limits, **settings}
-        chosen = layered(config, given, saved)
+        chosen = for_use(config, given, saved)
         endpoints = chosen.endpoints(url_from_environment())
         self._roster = Roster(endpoints, Budget(chosen.limits))
         model, check = self._roster.get("supervisor"), verifier and _counted(verifier)

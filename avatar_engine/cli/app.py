@@ -76,7 +76,7 @@ def optimize(
     seed: Seed = None,
     actor: Annotated[
         str | None,
-        Option(metavar="KIND", help="program or agent. [default: program if there are nodes]"),
+        Option(metavar="KIND", help="program or agent. [default: by the task]"),
     ] = None,
     metric: Metric = None,
     model: Model = None,

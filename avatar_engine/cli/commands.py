@@ -51,8 +51,13 @@ def distill(run: Path, export: Path | None, json: bool, **options: Any) -> None:
         return _go_on(api.distill, run, _for_training(options), json)
     from avatar_engine.api import training
 
+    task, store = options.pop("task"), options.pop("store")
+    if unused := [
+        name for name, value in options.items() if value is not None and value is not False
+    ]:
+        raise InputError(f"--export trains nothing. Remove --{unused[0].replace('_', '-')}.")
     with output.kept_clean():
-        sizes = training.export(run, export, options["task"], options["store"])
+        sizes = training.export(run, export, task, store)
     said = ", ".join(f"{size:,} rows to {export / name}.jsonl" for name, size in sizes.items())
     output.show_json(sizes) if json else output.show([plain(f"Wrote {said}.")])
 
@@ -180,19 +185,15 @@ def synth(
 
 def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -> None:
     from avatar_engine.api.estimate import estimated
-    from avatar_engine.api.options import layered
-    from avatar_engine.api.origin import Origin
     from avatar_engine.report import estimate
 
-    earlier = settings.pop("from_run")
-    saved = Origin.of(earlier, False).settings(evolving) if earlier else None
     with output.kept_clean():
-        guess = estimated(task, layered(settings.pop("config"), settings, saved), evolving)
+        guess = estimated(task, evolving, **settings)
     output.show_json(guess) if json else output.show(estimate.view(guess))
 
 
 def _for_training(options: dict[str, Any]) -> dict[str, Any]:
-    own = {"merge": options.pop("merge") or None, "log_with": options.pop("log_with")}
+    own = {"log_with": options.pop("log_with")}
     smart = {"chains": options.pop("smart", None), "indicators": options.pop("indicators", None)}
     return options | {"train": own, "smart": {name: on or None for name, on in smart.items()}}
 

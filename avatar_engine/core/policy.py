@@ -82,7 +82,7 @@ def strongest(rules: Sequence[Rule], count: int) -> list[Rule]:
     return nlargest(count, rules, key=lambda rule: rule.evidence.net if rule.evidence else 0)
 
 
-class Demo(Data, frozen=True):
+class Answered(Data, frozen=True):
     """A training query and its answers, for a program's priors."""
 
     query: str
@@ -97,7 +97,7 @@ class Move(Data, frozen=True):
     observation: str
 
 
-class Worked(Data, frozen=True):
+class Demo(Data, frozen=True):
     """A solved training query, to show to a model."""
 
     query: str
@@ -124,7 +124,7 @@ class Adapter(Data, frozen=True):
 
 
 class Policy(Data, frozen=True):
-    """A model reads `instructions`, the advice, `tools`, and `shots` of the `worked` demos.
+    """A model reads `instructions`, the advice, `tools`, and `shots` of the `demos`.
 
     Costly signals see the best `shortlist_size` nodes by the program `shortlist`. That stays fixed
     while weights change, so what was paid for one shortlist holds for later policies.
@@ -133,12 +133,12 @@ class Policy(Data, frozen=True):
     format: Literal[1] = 1
     playbook: tuple[Rule, ...] = ()
     program: Program = ()
-    demos: tuple[Demo, ...] = ()
+    answered: tuple[Answered, ...] = ()
     shortlist: Program = ()
     shortlist_size: int = 0
     instructions: str = ""
     tools: tuple[ToolNote, ...] = ()
-    worked: tuple[Worked, ...] = ()
+    demos: tuple[Demo, ...] = ()
     shots: int = 0
     adapter: Adapter | None = None
     supervisor: Thresholds | None = None

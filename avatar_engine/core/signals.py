@@ -192,5 +192,5 @@ def needs_vectors(recipe: Recipe) -> bool:
     return False
 
 
-def uses_demos(recipe: Recipe) -> bool:
+def uses_answers(recipe: Recipe) -> bool:
     return isinstance(recipe, Prior) and recipe.of != "degree"

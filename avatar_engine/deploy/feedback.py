@@ -37,7 +37,7 @@ class Scorer:
             example_id=verdict.id,
             score=None if done.status in UNSCORED else score,
             expected=expected,
-            answer_ids=ids or None,
+            expected_ids=ids or None,
             rank=places[0] if places and places[0] < UNRANKED else None,
             feedback=keys.scrub(verdict.comment or "") or None,
         )

@@ -114,7 +114,7 @@ def _status(error: Exception) -> Status:
     from dspy.utils import exceptions as e
 
     hopeless = (e.LMAuthError, e.LMBillingError, e.LMConfigurationError, e.LMUnsupportedModelError)
-    if isinstance(error, hopeless):
+    if isinstance(error, (*hopeless, ImportError)):
         raise ModelError(f"the program's model failed: {keys.scrub(str(error))}") from None
     if isinstance(error, e.ContextWindowExceededError):
         return "context_error"

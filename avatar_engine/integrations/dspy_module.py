@@ -15,6 +15,8 @@ def dspy_module(actor: Actor | str | PathLike[str], *, k: int = 5, **settings: A
     Its prediction has `answer`, the best `k` nodes as `ids` and `passages`, and the `trajectory`.
     It has no parameters, so DSPy's optimizers leave it as it is. `settings` go to `load_actor`.
     """
+    if settings and isinstance(actor, Actor):
+        raise InputError(f"this actor is loaded already. Give {', '.join(settings)} to load_actor.")
     loaded = actor if isinstance(actor, Actor) else load_actor(actor, **settings)
 
     def answer(*given: str, **named: str) -> dict[str, Any]:

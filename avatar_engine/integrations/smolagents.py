@@ -47,6 +47,8 @@ class _Callback:
             return
         said = step.model_output_message and step.model_output_message.tool_calls
         calls = step.tool_calls or [call.function for call in said or ()]
+        if not (calls or step.model_output or step.error):  # its model raised
+            return
         arguments = {f"{n}": call.arguments for n, call in enumerate(calls, 1)}
         seen = step.observations or ""
         whole = f"{seen}\nError: {step.error}".strip() if step.error else seen

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from avatar_engine.core.comparison import Comparison, Verdict
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.stage import StageName
 from avatar_engine.core.trajectory import Case
@@ -35,6 +36,26 @@ class Epoch:
 
     def some(self, cases: Sequence[Case], count: int) -> list[Case]:
         return [cases[n] for n in self.rng.permutation(len(cases))[:count]]
+
+    def comparison(
+        self, name: str, proposal: Proposal, verdict: Verdict, prompt_tokens: int | None = None
+    ) -> Comparison:
+        return Comparison(
+            id=name,
+            epoch=self.number,
+            incumbent=self.policy.id,
+            candidate=proposal.policy.id,
+            positives=len(self.positives),
+            negatives=len(self.negatives),
+            diagnosis=proposal.diagnosis,
+            added=proposal.added,
+            removed=proposal.removed,
+            evidence=proposal.evidence,
+            verdict=verdict,
+            origin=proposal.origin,
+            notes=proposal.notes,
+            prompt_tokens=prompt_tokens,
+        )
 
 
 class Comparator(Protocol):

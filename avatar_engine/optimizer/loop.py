@@ -1,37 +1,29 @@
 """The optimization loop: act, contrast, propose, gate, remember."""
 
-import time
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
 from avatar_engine.actors.agent.prompt import size
 from avatar_engine.actors.rollouts import Acts, check_set_up, rollout
-from avatar_engine.core.comparison import Comparison, Verdict
-from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
-from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.policy import Policy
 from avatar_engine.core.stage import StageName
 from avatar_engine.core.trajectory import Case, Trajectory
-from avatar_engine.core.usage import Usage
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.epoch import Comparator, Epoch, Trainer
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.memory import Memory
-from avatar_engine.optimizer.outcome import final_test, hold_for_test
+from avatar_engine.optimizer.outcome import final_test
+from avatar_engine.optimizer.pace import Pace
 from avatar_engine.runs.checkpoint import Checkpoint
 from avatar_engine.runs.settings import Settings
 from avatar_engine.task.task import Task
 
 Baselines = Callable[[], Mapping[str, Policy]]
-
-_USUAL_TURNS = 3.5
-_HEADROOM = 1.25
-_LEAST_TESTED = 50
 
 
 def over(state: Checkpoint, settings: Settings) -> str | None:
@@ -69,11 +61,8 @@ class Loop:
         self._settings, self._journal, self._roster = settings, journal, roster
         self._rng = np.random.default_rng(settings.seed)
         self._prompted = journal.record.actor != "program"
-        self._trainer, self._pace = (
-            trainer,
-            dict(journal.checkpoint.pace if journal.checkpoint else {}),
-        )
-        self._timed = defaultdict[str, Array](lambda: np.zeros(2))
+        self._trainer = trainer
+        self._pace = Pace(roster.budget, journal, settings, len(task.test), trainer is not None)
 
     def run(self, baselines: Baselines) -> None:
         try:
@@ -84,7 +73,7 @@ class Loop:
         state, test = self._journal.checkpoint, None
         try:
             if state and self._task.test:
-                run, some = partial(self._run, "test"), self._tested(state.best[-1])
+                run, some = partial(self._run, "test"), self._pace.tested(state.best[-1])
                 test = final_test(self._task, run, state.best, self._prompted, some)
         except BudgetError as error:
             why = why if why == str(error) else f"{why}; then {error} during the test"
@@ -104,7 +93,7 @@ class Loop:
         run, margin = partial(self._run, "val"), self._settings.margin
         gate = Gate(run, self._task.values, val, state.best[0], done, margin)
         while not (why := over(state, self._settings)):
-            self._hold_for_test(gate, gate.incumbent)
+            self._pace.hold_for_test(gate, gate.incumbent)
             state = self._stage(state, gate) if state.pending else self._epoch(state, gate)
             self._journal.end_epoch(state)
         return why
@@ -125,14 +114,14 @@ class Loop:
             val=mean[best],
             rng=rng,
             pending=self._due(0),
-            pace=self._pace,
+            pace=self._pace.seconds,
         )
         self._journal.start(best, baselines, mean)
         self._journal.end_epoch(state)
         return state, results[best]
 
     def _epoch(self, state: Checkpoint, gate: Gate) -> Checkpoint:
-        self._roster.budget.pause(0)
+        self._roster.budget.check_time()
         self._journal.epoch = number = state.epoch + 1
         examples = self._sample()
         cases = list(zip(examples, self._run("train", gate.incumbent, examples), strict=True))
@@ -153,7 +142,7 @@ class Loop:
             idle=0 if accepted else state.idle + 1,
             ended=None if self._trainer else ended,
             pending=self._due(number),
-            pace=self._pace,
+            pace=self._pace.seconds,
         )
 
     def _due(self, epoch: int) -> tuple[StageName, ...]:
@@ -163,20 +152,19 @@ class Loop:
         """An adapter that has been paid for gets its verdict, even out of the test's time."""
         assert self._trainer is not None
         name, policy = state.pending[0], gate.incumbent
-        seconds = self._seconds(gate) * len(gate.trajectories)
+        usage, seconds = self._pace.of_verdict(gate)
         changes: dict[str, object] = {"pending": state.pending[1:]}
-        usage = reduce(Usage.plus, (done.usage for done in gate.trajectories))
-        with self._roster.budget.keeping(usage.times(_HEADROOM)):
+        with self._roster.budget.keeping(usage):
             proposal = self._trainer(name, state.epoch, policy, seconds)
         if proposal:
             self._roster.budget.release()
             verdict = gate(proposal.policy)
             epoch = Epoch(state.epoch, (), Memory(state.best), self._rng)
-            compared = self._comparison(f"{state.epoch}.{name}", epoch, proposal, verdict)
+            compared = epoch.comparison(f"{state.epoch}.{name}", proposal, verdict)
             self._journal.compared(proposal.policy, compared)
             if verdict.accepted:
                 changes |= {"best": (gate.incumbent, *state.best), "val": gate.score, "idle": 0}
-        return state.model_copy(update=changes | {"pace": dict(self._pace)})
+        return state.model_copy(update=changes | {"pace": dict(self._pace.seconds)})
 
     def _compare(self, epoch: Epoch, gate: Gate) -> int:
         """Put proposals to the gate until one passes. Returns how many were tried."""
@@ -184,70 +172,24 @@ class Loop:
         for tried, proposal in enumerate(self._comparator(epoch), 1):
             name = f"{epoch.number}.{tried}"
             proposal = proposal.from_comparison(name)
-            self._hold_for_test(gate, proposal.policy)
+            self._pace.hold_for_test(gate, proposal.policy)
             verdict = gate(proposal.policy)
-            self._journal.compared(
-                proposal.policy, self._comparison(name, epoch, proposal, verdict)
-            )
+            tokens = size(proposal.policy) if self._prompted else None
+            compared = epoch.comparison(name, proposal, verdict, tokens)
+            self._journal.compared(proposal.policy, compared)
             if verdict.accepted:
                 break
-            self._roster.budget.pause(0)
+            self._roster.budget.check_time()
         return tried
-
-    def _comparison(
-        self, name: str, epoch: Epoch, proposal: Proposal, verdict: Verdict
-    ) -> Comparison:
-        return Comparison(
-            id=name,
-            epoch=epoch.number,
-            incumbent=epoch.policy.id,
-            candidate=proposal.policy.id,
-            positives=len(epoch.positives),
-            negatives=len(epoch.negatives),
-            diagnosis=proposal.diagnosis,
-            added=proposal.added,
-            removed=proposal.removed,
-            evidence=proposal.evidence,
-            verdict=verdict,
-            origin=proposal.origin,
-            notes=proposal.notes,
-            prompt_tokens=size(proposal.policy) if self._prompted and epoch.cases else None,
-        )
-
-    def _hold_for_test(self, gate: Gate, last: Policy) -> None:
-        assert self._journal.checkpoint is not None
-        first = self._journal.checkpoint.best[-1]
-        seconds = self._pace.get(first.id, 0) * len(self._tested(first))
-        seconds += self._seconds(gate) * len(self._task.test)
-        hold_for_test(self._task, self._roster, gate, last, seconds, self._journal.was_tested)
-
-    def _tested(self, first: Policy) -> list[int]:
-        """An untrained student is slow, so under a time limit its test is only a sample."""
-        size, sample = len(self._task.test), self._settings.val_sample
-        if not (self._trainer and self._settings.max_time and sample) or first.adapter:
-            return list(range(size))
-        order = np.random.default_rng(self._settings.seed).permutation(size)
-        return sorted(order[: max(sample // 2, _LEAST_TESTED)].tolist())
-
-    def _seconds(self, gate: Gate) -> float:
-        """What a query will take. An untrained student's count of turns says little of that."""
-        pace = self._pace.get(gate.incumbent.id, 0)
-        if self._trainer is None or gate.incumbent.adapter:
-            return pace
-        turns = float(np.mean([1 + done.tool_calls for done in gate.trajectories]))
-        return pace * min(_USUAL_TURNS / turns, 1.5)
 
     def _run(self, split: str, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:
         keep = self._journal.keeper(policy, split)
         label = f"Answering {split} queries"
         among = len(self._task.val[: self._settings.val_sample]) if split == "val" else 0
-        started, calls = time.monotonic(), self._roster.budget.total.calls
-        done = rollout(self._actor, policy, self._task, examples, label, self._roster, keep, among)
-        paid = self._roster.budget.total.calls - calls
-        if split == "val" and 2 * paid > (made := sum(t.usage.calls for t in done)) > 0:
-            timed = self._timed[policy.id]  # replayed calls took no time, and do not count
-            timed += (time.monotonic() - started, len(done) * min(1, paid / made))
-            self._pace[policy.id] = float(timed[0] / timed[1])
+        run = partial(
+            rollout, self._actor, policy, self._task, examples, label, self._roster, keep, among
+        )
+        done = self._pace.timed(policy, run) if split == "val" else run()
         if self._prompted:
             self._journal.save()
         return done

@@ -1,43 +1,15 @@
-"""The one use of the test split, and keeping back the budget for it."""
+"""The one use of the test split."""
 
-import math
 from collections.abc import Sequence
-from functools import reduce
 
-from avatar_engine.actors.agent.prompt import size
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Outcome
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.core.usage import Usage
-from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.bench import difference, means
-from avatar_engine.optimizer.gate import Gate, Run
+from avatar_engine.optimizer.gate import Run
 from avatar_engine.task.task import Task
-
-_HEADROOM = 2.4  # the first and the last policy are tested, and queries vary
-
-
-def hold_for_test(
-    task: Task, roster: Roster, gate: Gate, last: Policy, seconds: float, promised: bool
-) -> None:
-    """Keep back the test's `seconds`, and its cost if the search ended on this policy.
-
-    It may take half of what is left; or all, once there is a gain to report. If it is `promised`,
-    it comes before any further search.
-    """
-    val = gate.trajectories
-    usage = reduce(Usage.plus, (t.usage for t in val))
-    if not usage.calls:
-        return
-    longer = max(0, size(last) - size(gate.incumbent))
-    usage = usage.times(1 + longer * usage.calls / max(usage.tokens, 1))._replace(calls=usage.calls)
-    if judge := roster.budget.spent.get("judge"):
-        usage = usage.plus(judge.times(len(val) / judge.calls))
-    share = _HEADROOM * len(task.test) / len(val)
-    most = math.inf if promised else 1 if gate.incumbent.parent else 0.5
-    roster.budget.hold(usage.times(share), seconds * _HEADROOM / 2, most)
 
 
 def final_test(

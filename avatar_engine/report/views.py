@@ -83,8 +83,8 @@ def playbook(policy: Policy, most: int | None = None) -> View:
     yield from (plain(f"Tool {note.name}: {note.description}") for note in policy.tools)
     if policy.supervisor:
         yield plain(f"Supervised: {', '.join(f'{k} {v:,}' for k, v in policy.supervisor)}.")
-    if policy.worked:
-        yield plain(f"Each query sees the {policy.shots} nearest of {len(policy.worked)} demos.")
+    if policy.demos:
+        yield plain(f"Each query sees the {policy.shots} nearest of {len(policy.demos)} demos.")
     for signal in policy.program if most is None else ():
         if isinstance(signal.recipe, Code):
             yield plain(f"\n{signal.recipe.source}")
@@ -221,9 +221,9 @@ def trajectory(row: Mapping[str, Any]) -> View:
     )
     if row["ids"]:
         yield plain(f"Ranked: {', '.join(row['ids'][:5])}")
-    if row["answer_ids"]:
+    if row["expected_ids"]:
         yield plain(
-            f"Right: {', '.join(row['answer_ids'][:5])} (best rank {row['rank'] or 'none'})"
+            f"Right: {', '.join(row['expected_ids'][:5])} (best rank {row['rank'] or 'none'})"
         )
     for column in ("expected", "feedback", "error", "pattern", "operation", "parent_id"):
         if row[column]:

@@ -1,7 +1,7 @@
 """Every setting of a run. `--config FILE` is a TOML file with these keys."""
 
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
@@ -18,6 +18,8 @@ LIMITS = ("max_calls", "max_tokens", "max_cost", "max_time")
 SHORTHANDS = {"model": "actor", "student": "student"}
 SHORTHANDS |= {f"{role}_model": role for role in ("comparator", "judge", "supervisor", "user")}
 """The settings that name a role's model."""
+EMBEDDING_KEYS = {"model", "base_url", "api_key_env", "input_price", "output_price", "timeout"}
+EMBEDDING_KEYS |= {"retries", "extra"}
 _VLLM_SHARE = 0.4  # the trainer needs the rest
 _USUAL = dict.fromkeys(("actor", "judge", "student", "user"), (0.0, 1024))
 _USUAL |= {"comparator": (0.7, 4096), "supervisor": (0.0, 2048)}
@@ -32,6 +34,13 @@ class Roles(Data, frozen=True):
     student: Endpoint = Endpoint()
     supervisor: Endpoint = Endpoint()
     user: Endpoint = Endpoint()
+
+    @field_validator("embedding")
+    @classmethod
+    def _for_embedding(cls, own: Endpoint) -> Endpoint:
+        if unused := sorted(own.model_dump(exclude_defaults=True).keys() - EMBEDDING_KEYS):
+            raise ValueError(f"{unused[0]} does not apply to an embedding model. Remove it")
+        return own
 
 
 class Settings(Data, frozen=True):
@@ -91,6 +100,11 @@ class Settings(Data, frozen=True):
 
     _specs = field_validator(*SHORTHANDS)(check_spec)
     _url = field_validator("base_url")(check_url)
+
+    @field_validator("smart", mode="before")
+    @classmethod
+    def _switch(cls, given: object) -> object:
+        return {"chains": given} if isinstance(given, bool) else given
 
     @field_validator("metric")
     @classmethod
@@ -184,11 +198,10 @@ class Settings(Data, frozen=True):
                 f"--max-cost needs the price of {own.model}. In the --config file, under "
                 f"[roles.{role}], set input_price and output_price in dollars per million tokens."
             )
-        if role == "student" and own.kind == "vllm":
-            sharing = {
-                **adapters.vllm_options(self.lora.rank),
-                "gpu_memory_utilization": _VLLM_SHARE,
-            }
+        if own.kind == "vllm" and self.student_model:
+            sharing: dict[str, Any] = {"gpu_memory_utilization": _VLLM_SHARE}
+            if own.model == self.student_model:  # in any role, so that one engine serves them all
+                sharing |= adapters.vllm_options(self.lora.rank)
             own = own.model_copy(update={"extra": sharing | own.extra})
         temperature, cap = _USUAL.get(role, (None, None))
         shared = own.kind == "openai" or (own.kind == "dspy" and own.name.startswith("openai/"))

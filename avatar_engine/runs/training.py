@@ -68,4 +68,3 @@ class Train(Data, frozen=True):
     vllm: bool | None = None
     checkpoint_seconds: float = Field(default=30, ge=0)
     log_with: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    merge: bool = False

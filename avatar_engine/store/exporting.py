@@ -45,6 +45,8 @@ def _parquet(path: Path, names: Sequence[str], result: duckdb.DuckDBPyConnection
         batches: Any = result.to_arrow_reader(_BATCH)
     count = 0
     schema = pa.schema(f.with_name(name) for f, name in zip(batches.schema, names, strict=True))
+    if spans := [field.name for field in schema if pa.types.is_interval(field.type)]:
+        raise InputError(f"Parquet cannot hold the interval {spans[0]}. Put it in epoch(...).")
     with pq.ParquetWriter(path, schema, compression="zstd") as file:
         for batch in batches:
             file.write_batch(batch.rename_columns(names))

@@ -80,7 +80,8 @@ class Store:
             try:
                 statements = db.extract_statements(sql)
                 if [statement.type for statement in statements] != [duckdb.StatementType.SELECT]:
-                    raise InputError(f"the store is read-only: give one SELECT statement. {_VIEWS}")
+                    hint = "A PIVOT needs ON x IN (...)." if "pivot" in sql.lower() else _VIEWS
+                    raise InputError(f"the store is read-only: give one SELECT statement. {hint}")
                 result = db.execute(sql, given)
                 yield _distinct([column[0] for column in result.description]), result
             except RuntimeError as error:  # how DuckDB reports Ctrl-C

@@ -25,7 +25,7 @@ WITH best AS (
     ) = 1
     ORDER BY run_id <> $run, r.task <> $task, trajectory_id DESC LIMIT $most
 )
-SELECT trajectory_id, run_id, same_source, query, expected, answer_ids, answer, score, tool_calls,
+SELECT trajectory_id, run_id, same_source, query, expected, expected_ids, answer, score, tool_calls,
        coalesce(list((tool, arguments, observation) ORDER BY step)
                 FILTER (step IS NOT NULL AND s.error IS NULL AND parent_step IS NULL), [])
 FROM best LEFT JOIN steps s USING (trajectory_id, run_id)

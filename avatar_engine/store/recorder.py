@@ -27,7 +27,7 @@ class Feedback:
     example_id: str
     score: float | None = None
     expected: str | None = None
-    answer_ids: tuple[str, ...] | None = None
+    expected_ids: tuple[str, ...] | None = None
     rank: int | None = None
     feedback: str | None = None
 
@@ -35,8 +35,8 @@ class Feedback:
 _FEEDBACK = f"""
 UPDATE _trajectories t SET score = coalesce(f.score, t.score),
     expected = coalesce(f.expected::VARCHAR, t.expected),
-    answer_ids = coalesce(f.answer_ids::VARCHAR[], t.answer_ids),
-    rank = if(f.answer_ids IS NULL, t.rank, f.rank),
+    expected_ids = coalesce(f.expected_ids::VARCHAR[], t.expected_ids),
+    rank = if(f.expected_ids IS NULL, t.rank, f.rank),
     feedback = coalesce(f.feedback::VARCHAR, t.feedback)
 FROM heard f WHERE t.run_id = f.run_id AND t.example_id = f.example_id AND t.split = '{LIVE}'
 """
@@ -128,7 +128,7 @@ class Recorder:
             asked_at=_utc(asked_at),
             answer=trajectory.answer,
             ids=trajectory.ids,
-            answer_ids=example.answer_ids,
+            expected_ids=example.answer_ids,
             rank=rank if rank < UNRANKED else None,
             tool_calls=trajectory.tool_calls,
             seconds=trajectory.seconds,
@@ -191,7 +191,7 @@ class Recorder:
     def feedback(self, given: Feedback) -> None:
         known = self._heard.setdefault(given.example_id, asdict(given))
         known |= {name: value for name, value in asdict(given).items() if value is not None}
-        known |= {"rank": given.rank} if given.answer_ids else {}
+        known |= {"rank": given.rank} if given.expected_ids else {}
 
     def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
         """Say where stored trajectories first went wrong: each one's id, step and pattern."""

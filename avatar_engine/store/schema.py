@@ -17,95 +17,45 @@ MIGRATIONS = [
         run_id VARCHAR, task VARCHAR, status VARCHAR, started_at TIMESTAMP, finished_at TIMESTAMP,
         folder VARCHAR, seed BIGINT, metric VARCHAR, synthetic BOOLEAN, epochs INTEGER,
         baseline VARCHAR, policy_id VARCHAR, val_before DOUBLE, val_after DOUBLE,
-        test_before DOUBLE, test_after DOUBLE, settings JSON, record JSON
+        test_before DOUBLE, test_after DOUBLE, settings JSON, record JSON, actor VARCHAR,
+        calls BIGINT, tokens BIGINT, cost DOUBLE, drawn_on BIGINT[]
     );
     CREATE TABLE _policies (
         run_id VARCHAR, policy_id VARCHAR, parent_id VARCHAR, epoch INTEGER, origin VARCHAR,
-        accepted BOOLEAN, val_score DOUBLE, playbook VARCHAR[], policy JSON
+        accepted BOOLEAN, val_score DOUBLE, playbook VARCHAR[], policy JSON, adapter VARCHAR
     );
     CREATE TABLE _comparisons (
         run_id VARCHAR, comparison_id VARCHAR, epoch INTEGER, incumbent_id VARCHAR,
         policy_id VARCHAR, positives INTEGER, negatives INTEGER, diagnosis VARCHAR,
         added VARCHAR[], removed VARCHAR[], fixes INTEGER, breaks INTEGER, accepted BOOLEAN,
-        reason VARCHAR, val_before DOUBLE, val_after DOUBLE, val_examples INTEGER
+        reason VARCHAR, val_before DOUBLE, val_after DOUBLE, val_examples INTEGER, origin VARCHAR,
+        notes VARCHAR[], prompt_tokens INTEGER
     );
     CREATE TABLE _trajectories (
         trajectory_id BIGINT, run_id VARCHAR, policy_id VARCHAR, epoch INTEGER, split VARCHAR,
         example_id VARCHAR, status VARCHAR, score DOUBLE, query VARCHAR, answer VARCHAR,
-        ids VARCHAR[], answer_ids VARCHAR[], rank BIGINT, tool_calls INTEGER, seconds DOUBLE,
-        feedback VARCHAR
+        expected VARCHAR, ids VARCHAR[], expected_ids VARCHAR[], rank BIGINT, tool_calls INTEGER,
+        tools VARCHAR[], seconds DOUBLE, feedback VARCHAR, reply VARCHAR, error VARCHAR,
+        model_calls INTEGER, tokens BIGINT, output_tokens BIGINT, cost DOUBLE, parent_id BIGINT,
+        operation VARCHAR, pattern VARCHAR, confidence DOUBLE, inputs JSON, asked_at TIMESTAMP
     );
     CREATE TABLE _steps (
         trajectory_id BIGINT, run_id VARCHAR, step INTEGER, thought VARCHAR, tool VARCHAR,
         arguments JSON, observation VARCHAR, contribution DOUBLE, rules VARCHAR[],
-        tokens INTEGER, seconds DOUBLE
+        tokens INTEGER, seconds DOUBLE, error VARCHAR, raw VARCHAR, pattern VARCHAR,
+        original VARCHAR, agent VARCHAR, parent_step INTEGER, confidence DOUBLE
     );
-    CREATE VIEW runs AS SELECT * EXCLUDE (record) FROM _runs;
-    CREATE VIEW policies AS SELECT * FROM _policies;
-    CREATE VIEW comparisons AS SELECT * FROM _comparisons;
-    CREATE VIEW trajectories AS SELECT * FROM _trajectories;
-    CREATE VIEW steps AS SELECT * FROM _steps;
-    """,
-    """
-    ALTER TABLE _runs ADD actor VARCHAR DEFAULT 'program';
-    ALTER TABLE _runs ADD calls BIGINT DEFAULT 0;
-    ALTER TABLE _runs ADD tokens BIGINT DEFAULT 0;
-    ALTER TABLE _runs ADD cost DOUBLE DEFAULT 0;
-    ALTER TABLE _runs ADD drawn_on BIGINT[];
-    ALTER TABLE _comparisons ADD origin VARCHAR DEFAULT 'evidence';
-    ALTER TABLE _comparisons ADD notes VARCHAR[];
-    ALTER TABLE _comparisons ADD prompt_tokens INTEGER;
-    ALTER TABLE _trajectories ADD expected VARCHAR;
-    ALTER TABLE _trajectories ADD reply VARCHAR;
-    ALTER TABLE _trajectories ADD error VARCHAR;
-    ALTER TABLE _trajectories ADD model_calls INTEGER DEFAULT 0;
-    ALTER TABLE _trajectories ADD tokens BIGINT DEFAULT 0;
-    ALTER TABLE _trajectories ADD cost DOUBLE DEFAULT 0;
-    ALTER TABLE _steps ADD error VARCHAR;
-    ALTER TABLE _steps ADD raw VARCHAR;
-    CREATE OR REPLACE VIEW runs AS SELECT * EXCLUDE (record) FROM _runs;
-    CREATE OR REPLACE VIEW comparisons AS SELECT * FROM _comparisons;
-    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
-    CREATE OR REPLACE VIEW steps AS SELECT * FROM _steps;
-    """,
-    """
-    ALTER TABLE _trajectories ADD parent_id BIGINT;
-    ALTER TABLE _trajectories ADD operation VARCHAR;
-    ALTER TABLE _trajectories ADD pattern VARCHAR;
-    ALTER TABLE _trajectories ADD output_tokens BIGINT DEFAULT 0;
-    ALTER TABLE _steps ADD pattern VARCHAR;
-    ALTER TABLE _policies ADD adapter VARCHAR;
-    CREATE OR REPLACE VIEW policies AS SELECT * FROM _policies;
-    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
-    CREATE OR REPLACE VIEW steps AS SELECT * FROM _steps;
-    """,
-    """
-    ALTER TABLE _steps ADD original VARCHAR;
-    ALTER TABLE _steps ADD agent VARCHAR;
-    ALTER TABLE _steps ADD parent_step INTEGER;
-    ALTER TABLE _steps ADD confidence DOUBLE;
-    ALTER TABLE _trajectories ADD confidence DOUBLE;
     CREATE TABLE _interventions (
         trajectory_id BIGINT, run_id VARCHAR, step INTEGER, trigger VARCHAR, action VARCHAR,
         note VARCHAR, model_calls INTEGER, tokens BIGINT, cost DOUBLE, removed BIGINT, saving BIGINT
     );
+    CREATE VIEW runs AS SELECT * EXCLUDE (record),
+        record ->> 'job' AS job, record ->> 'parent' AS parent_id FROM _runs;
+    CREATE VIEW policies AS SELECT * FROM _policies;
+    CREATE VIEW comparisons AS SELECT * FROM _comparisons;
+    CREATE VIEW trajectories AS SELECT * FROM _trajectories;
+    CREATE VIEW steps AS SELECT * FROM _steps;
     CREATE VIEW interventions AS SELECT * FROM _interventions;
-    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
-    CREATE OR REPLACE VIEW steps AS SELECT * FROM _steps;
-    """,
-    """
-    ALTER TABLE _trajectories ADD inputs JSON;
-    ALTER TABLE _trajectories ADD asked_at TIMESTAMP;
-    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
-    CREATE OR REPLACE VIEW runs AS SELECT * EXCLUDE (record),
-        coalesce(record ->> 'job', 'optimize') AS job, record ->> 'parent' AS parent_id FROM _runs;
-    """,
-    """
-    ALTER TABLE _trajectories ADD tools VARCHAR[] DEFAULT [];
-    UPDATE _trajectories t SET tools = s.tools FROM (
-        SELECT trajectory_id, list(DISTINCT tool ORDER BY tool) AS tools FROM _steps GROUP BY ALL
-    ) s WHERE s.trajectory_id = t.trajectory_id;
-    CREATE OR REPLACE VIEW trajectories AS SELECT * FROM _trajectories;
     """,
 ]
 TABLES = ("_runs", "_policies", "_comparisons", "_trajectories", "_steps", "_interventions")

@@ -15,7 +15,7 @@ WITH RECURSIVE line (run_id) AS (
 )
 SELECT trajectory_id FROM trajectories t JOIN runs r USING (run_id)
 WHERE job = 'serve' AND r.parent_id IN (FROM line)
-  AND (score IS NOT NULL OR expected IS NOT NULL OR len(answer_ids) > 0)
+  AND (score IS NOT NULL OR expected IS NOT NULL OR len(expected_ids) > 0)
 """
 
 

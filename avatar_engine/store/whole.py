@@ -38,7 +38,7 @@ def read(store: Store, ids: Sequence[int], characters: int = 4000) -> dict[int, 
 
 def _case(row: dict[str, Any], steps: Sequence[Step]) -> Case:
     inputs = json.loads(row["inputs"] or "{}")
-    example = Example(row["example_id"], row["query"], row["answer_ids"], row["expected"], inputs)
+    example = Example(row["example_id"], row["query"], row["expected_ids"], row["expected"], inputs)
     return example, Trajectory(
         ids=tuple(row["ids"]),
         answer=row["answer"],

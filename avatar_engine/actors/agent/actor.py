@@ -1,48 +1,37 @@
 """Running episodes against a model, many at a time."""
 
-import json
-import re
 import time
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
-from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import takewhile
-from typing import Any
 
+from avatar_engine.actors.agent.calls import Calls, caller
 from avatar_engine.actors.agent.episode import Episode
 from avatar_engine.actors.agent.moves import Moves
 from avatar_engine.actors.agent.prompt import Prompter
+from avatar_engine.actors.agent.ranking import ranked
 from avatar_engine.core import chains, workers
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.tokens import shorten
-from avatar_engine.core.trajectory import RANKED, UNRANKED, Status, Trajectory
+from avatar_engine.core.trajectory import RANKED, Status, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Reply, TruncatedError
 from avatar_engine.models.model import Model, metered
 from avatar_engine.models.prompts import render
 from avatar_engine.models.roster import Roster
 from avatar_engine.runs.settings import Settings
-from avatar_engine.supervisor.decision import MOST_READ
-from avatar_engine.supervisor.scene import Scene
 from avatar_engine.supervisor.supervisor import Supervisor, with_reads
-from avatar_engine.tools.ask_user import Asker, asker
 from avatar_engine.tools.browsing import Browser
-from avatar_engine.tools.tool import Result, Tool
+from avatar_engine.tools.tool import Tool
 
 _BATCH, _SHORT_BATCH = 32, 128
 _VERIFYING_STEPS = 8
 _prompter = lru_cache(maxsize=8)(Prompter)
-_caller: ContextVar[tuple[str | None, Scene | None, Supervisor | None]] = ContextVar(
-    "caller", default=(None, None, None)
-)
-"""While a tool that is an agent runs: its name, and its caller's scene and supervisor."""
 
 
 class Agent:
@@ -69,12 +58,40 @@ class Agent:
     ) -> Generator[Trajectory, None, None]:
         return self.play(self.episodes(policy, examples), examples, k)
 
+    def play(
+        self,
+        episodes: Sequence[Episode],
+        examples: Sequence[Example],
+        k: int = RANKED,
+        model: Model | None = None,
+    ) -> Generator[Trajectory, None, None]:
+        """Take each episode to its end, from wherever it stands, with the actor or with `model`."""
+
+        def one(job: tuple[Episode, Example]) -> Trajectory:
+            episode, example = job
+            while episode.status is None:
+                self.turn(episode, model or self._roster.actor(episode.adapter))
+            return self._trajectory(episode, example, k)
+
+        jobs = list(zip(episodes, examples, strict=True))
+        live = any(episode.status is None for episode in episodes)
+        return workers.each(one, jobs, self.at_once(model or self._roster["actor"]) if live else 1)
+
+    def turn(self, episode: Episode, model: Model) -> Reply | None:
+        """One reply and its calls. If the model gives none, the episode ends."""
+        reply = None
+        episode.openers = episode.openers if model.role == "actor" else ()
+        with _charged(episode):
+            reply, key = self._fitting(episode, model)
+            episode.advance(reply, self._calls(episode, key))
+        return reply
+
     def episodes(self, policy: Policy, examples: Sequence[Example]) -> list[Episode]:
         """An example with an id gets a seed of its own; one without is sampled afresh each time."""
         prompter, settings = _prompter(policy), self._settings
         described = {note.name: note.description for note in policy.tools}
         schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
-        name, outer, inherited = _caller.get()
+        name, outer, inherited = caller.get()
         openers = dict.fromkeys([chains.REASONING, *map(chains.indicator, self.tools)])
         marked = policy.adapter and policy.adapter.indicators and self.tools
         supervisor = self._supervisor(policy, inherited)
@@ -98,6 +115,23 @@ class Agent:
             for example in examples
         ]
 
+    def at_once(self, model: Model) -> int:
+        """A student in this process gains from large batches, the more so if it writes little."""
+        student = model.endpoint.tool_protocol == "compact" and not model.endpoint.remote
+        if self._settings.concurrency or not student:
+            return self._roster.concurrency
+        return _SHORT_BATCH if self._settings.constrained else _BATCH
+
+    def enact(self, episode: Episode, replies: Iterable[Reply]) -> None:
+        """Take these replies as if the model had written them. Their calls are really made."""
+        for reply in takewhile(lambda _: episode.status is None, replies):
+            key = digest([episode.query, *(repr((s.tool, s.arguments)) for s in episode.steps)])
+            with _charged(episode):
+                episode.advance(reply, self._calls(episode, key))
+
+    def _calls(self, episode: Episode, key: str) -> Calls:
+        return Calls(self.tools, episode, key, self._roster.replay, self._settings.tool_timeout)
+
     def _supervisor(self, policy: Policy, inherited: Supervisor | None) -> Supervisor | None:
         limits = inherited.limits if inherited else policy.supervisor
         if limits is None:
@@ -119,48 +153,6 @@ class Agent:
             raise AvatarError(f"the verification gave no finding: {episode.error}")
         return episode.reply
 
-    def play(
-        self,
-        episodes: Sequence[Episode],
-        examples: Sequence[Example],
-        k: int = RANKED,
-        model: Model | None = None,
-    ) -> Generator[Trajectory, None, None]:
-        """Take each episode to its end, from wherever it stands, with the actor or with `model`."""
-
-        def one(job: tuple[Episode, Example]) -> Trajectory:
-            episode, example = job
-            while episode.status is None:
-                self.turn(episode, model or self._roster.actor(episode.adapter))
-            return self._trajectory(episode, example, k)
-
-        jobs = list(zip(episodes, examples, strict=True))
-        live = any(episode.status is None for episode in episodes)
-        return workers.each(one, jobs, self.at_once(model or self._roster["actor"]) if live else 1)
-
-    def at_once(self, model: Model) -> int:
-        """A student in this process gains from large batches, the more so if it writes little."""
-        student = model.endpoint.tool_protocol == "compact" and not model.endpoint.remote
-        if self._settings.concurrency or not student:
-            return self._roster.concurrency
-        return _SHORT_BATCH if self._settings.constrained else _BATCH
-
-    def turn(self, episode: Episode, model: Model) -> Reply | None:
-        """One reply and its calls. If the model gives none, the episode ends."""
-        reply = None
-        episode.openers = episode.openers if model.role == "actor" else ()
-        with _charged(episode):
-            reply, key = self._fitting(episode, model)
-            episode.advance(reply, partial(self._run, episode, [], key))
-        return reply
-
-    def enact(self, episode: Episode, replies: Iterable[Reply]) -> None:
-        """Take these replies as if the model had written them. Their calls are really made."""
-        for reply in takewhile(lambda _: episode.status is None, replies):
-            key = digest([episode.query, *(repr((s.tool, s.arguments)) for s in episode.steps)])
-            with _charged(episode):
-                episode.advance(reply, partial(self._run, episode, [], key))
-
     def _trajectory(self, episode: Episode, example: Example, k: int) -> Trajectory:
         assert episode.status is not None
         said = episode.reply or ""
@@ -177,7 +169,7 @@ class Agent:
             output_tokens=episode.output_tokens,
             confidence=episode.confidence,
         )
-        return _ranked(self.browser, done, episode, example, k) if self.browser else done
+        return ranked(self.browser, done, episode, example, k) if self.browser else done
 
     def _fitting(self, episode: Episode, model: Model) -> tuple[Reply, str]:
         """The next reply and its key. How far the prompt had to shrink is replayed too."""
@@ -198,34 +190,6 @@ class Agent:
             replay.put(f"cuts {first}", cuts)
         return reply, key
 
-    def _run(
-        self, episode: Episode, made: list[str], turn: str, name: str, arguments: Mapping[str, Any]
-    ) -> Result:
-        """The user's tools may cost money or change things, so their results are replayed too."""
-        tool, replay = self.tools[name], self._roster.replay
-        if name == "follow" and not tool.own and isinstance(arguments.get("nodes"), str | list):
-            given = arguments["nodes"]
-            names = map(str, [given] if isinstance(given, str) else given)
-            arguments = {**arguments, "nodes": [n for x in names for n in episode.sets.get(x, [x])]}
-        if name == "ask_user":
-            asker.set(Asker(episode.query, episode.persona, episode.steps))
-        if tool.delegates:
-            token = _caller.set((name, episode.scene, episode.supervisor))
-            try:
-                return tool(arguments, self._settings.tool_timeout)
-            finally:
-                _caller.reset(token)
-        made.append(json.dumps([name, arguments]))
-        room = MOST_READ if episode.supervisor else episode.room
-        key = digest([turn, tool.version, *made, *["whole"] * bool(episode.supervisor)])
-        if tool.own and (known := replay.get(key)) is not None:
-            return Result(*known)
-        result = tool(arguments, self._settings.tool_timeout)
-        if tool.own:
-            result = Result(shorten(result.text, room), result.error)
-            replay.put(key, result[:2])
-        return result
-
 
 @contextmanager
 def _charged(episode: Episode) -> Iterator[None]:
@@ -242,32 +206,3 @@ def _charged(episode: Episode) -> Iterator[None]:
             episode.end(status, str(error))
     episode.usage = episode.usage.plus(meter.usage)
     episode.seconds += time.perf_counter() - started
-
-
-def _ranked(
-    browser: Browser, done: Trajectory, episode: Episode, example: Example, k: int
-) -> Trajectory:
-    def named(part: str) -> Sequence[str]:
-        first, *others = (episode.sets.get(label.strip(), ()) for label in part.split("&"))
-        if first and others:
-            shared = set(first).intersection(*others)
-            return [node for node in first if node in shared]
-        return episode.sets.get(part.strip(" \"'`*[].")) or browser.resolve(part.strip())
-
-    def loosely(part: str) -> list[str]:
-        pieces = re.findall(r"#\d+|(?<=\[)[^\[\]]+(?=\])", part)
-        found = [node for piece in pieces or part.split(",") for node in named(piece)]
-        linked = (node for m in browser.kb.linker.link(part) for node in m.nodes)
-        return found or [nodes.ids[position] for position in linked]
-
-    nodes, parts = browser.kb.nodes, re.split(r"[;\n]", done.answer)
-    ids = list(dict.fromkeys(node for part in parts for node in named(part) or loosely(part)))
-    ids = [node for node in ids if nodes.is_candidate(nodes.position(node))]
-    places = {node: rank for rank, node in enumerate(ids, 1)}
-    ranks = (places.get(node, UNRANKED + n) for n, node in enumerate(example.answer_ids))
-    return replace(
-        done,
-        ids=tuple(ids[:k]),
-        answer=nodes.label(nodes.position(ids[0])) if ids else done.answer,
-        ranks=tuple(sorted(ranks)),
-    )

@@ -135,7 +135,8 @@ class Episode:
             turn = Turn(reply.text, [])
             for call in reply.calls[:_CALLS_PER_TURN]:
                 step = self._step(call, run, thought, spent)
-                self.turns += [] if turn.steps else [turn]
+                if not turn.steps:
+                    self.turns.append(turn)
                 turn.steps.append(replace(step, confidence=reply.confidence))
                 thought, spent = "", 0
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from math import log, sqrt
 
 from avatar_engine.core import answers, text, tokens
-from avatar_engine.core.policy import Policy, Worked
+from avatar_engine.core.policy import Demo, Policy
 from avatar_engine.models.prompts import render
 from avatar_engine.task.task import Task
 
@@ -45,7 +45,7 @@ def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Pol
 
 def size(policy: Policy) -> int:
     """The estimated tokens of its longest system prompt, and of its tool descriptions."""
-    longest = sorted(policy.worked, key=lambda demo: -len(_render(Policy(), [demo])))
+    longest = sorted(policy.demos, key=lambda demo: -len(_render(Policy(), [demo])))
     described = "".join(note.description for note in policy.tools)
     return tokens.estimate(_render(policy, longest[: policy.shots]) + described)
 
@@ -55,14 +55,14 @@ class Prompter:
 
     def __init__(self, policy: Policy) -> None:
         self._policy, self.bare = policy, _render(policy, ())
-        self._terms = [set(text.terms(demo.query)) for demo in policy.worked]
-        self._queries = [same_query(demo.query) for demo in policy.worked]
+        self._terms = [set(text.terms(demo.query)) for demo in policy.demos]
+        self._queries = [same_query(demo.query) for demo in policy.demos]
         counts = Counter(term for terms in self._terms for term in terms)
         self._rarity = {term: log(1 + len(self._terms) / n) for term, n in counts.items()}
 
     def __call__(self, query: str) -> str:
         """A query is never shown its own demo. The nearest comes last."""
-        if not (pool := self._policy.worked):
+        if not (pool := self._policy.demos):
             return self.bare
         asked, own = set(text.terms(query)), same_query(tokens.shorten(query, DEMO_CHARACTERS))
         nearness = {
@@ -74,7 +74,7 @@ class Prompter:
         return _render(self._policy, [pool[n] for n in reversed(nearest)])
 
 
-def _render(policy: Policy, demos: Sequence[Worked]) -> str:
+def _render(policy: Policy, demos: Sequence[Demo]) -> str:
     return render(
         __file__, "system", instructions=policy.instructions, rules=policy.advice, demos=demos
     )

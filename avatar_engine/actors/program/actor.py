@@ -95,8 +95,8 @@ class ProgramActor:
         return Scored(self.kb, policy.program, readings, self.node_signals(policy, readings))
 
     def node_signals(self, policy: Policy, readings: list[Reading]) -> NodeSignals:
-        if policy.demos is not self._priors.demos:
-            self._priors = Priors(self.kb, policy.demos)
+        if policy.answered is not self._priors.answered:
+            self._priors = Priors(self.kb, policy.answered)
         costly = partial(self._costly, policy, readings)
         return NodeSignals(self.kb, self._priors, readings, costly, self._leaders)
 

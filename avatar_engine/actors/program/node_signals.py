@@ -15,7 +15,7 @@ from avatar_engine.actors.program.reading import Reading
 from avatar_engine.core import signals as s
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
-from avatar_engine.core.policy import Demo
+from avatar_engine.core.policy import Answered
 from avatar_engine.core.usage import Usage
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.sparse import product
@@ -24,16 +24,16 @@ from avatar_engine.tools.retrieval import RetrievalTools
 
 _SPREAD_FROM = 10
 _WIDEST_SPREAD, _MOST_SPREAD = 1000, 2000
-_SIMILAR_DEMOS = 10
+_MOST_SIMILAR = 10
 _UNBOUNDED = ("bm25", "phrase")
 
 
 class Priors:
-    """What the policy's demos say about answers. A query never draws on its own demo."""
+    """What the training queries say about answers. A query never draws on its own."""
 
-    def __init__(self, kb: KnowledgeBase, demos: Sequence[Demo]) -> None:
-        self._kb, self.demos = kb, demos
-        self._queries = [demo.query for demo in demos]
+    def __init__(self, kb: KnowledgeBase, answered: Sequence[Answered]) -> None:
+        self._kb, self.answered = kb, answered
+        self._queries = [each.query for each in answered]
         self._own: dict[str, list[int]] = {}
         for number, query in enumerate(self._queries):
             self._own.setdefault(query, []).append(number)
@@ -41,13 +41,15 @@ class Priors:
     def values(self, prior: s.Prior, queries: list[str]) -> Array | sparse.csr_array:
         if prior.of == "degree":
             return self._kb.graph.prominence
-        if not self.demos:
+        if not self.answered:
             return np.zeros((1, len(self._kb.nodes)), np.float32)
-        others = np.ones((len(queries), len(self.demos)), np.float32)
+        others = np.ones((len(queries), len(self.answered)), np.float32)
         for row, query in enumerate(queries):
             others[row, self._own.get(query, [])] = 0
         if prior.of == "past_answers":
-            return product(sparse.csr_array(others), self._answers).log1p() / log1p(len(self.demos))
+            return product(sparse.csr_array(others), self._answers).log1p() / log1p(
+                len(self.answered)
+            )
         if prior.of == "similar_words":
             similarity = np.sqrt(
                 self._index.query_share(queries) * self._index.document_share(queries)
@@ -58,8 +60,8 @@ class Priors:
                 vectors.of_texts(queries) @ vectors.of_texts(self._queries).T, 0
             )
         similarity *= others
-        rows, demos, _ = _leaders(similarity, _SIMILAR_DEMOS)
-        votes = sparse.csr_array((similarity[rows, demos] ** 3, (rows, demos)), similarity.shape)
+        rows, near, _ = _leaders(similarity, _MOST_SIMILAR)
+        votes = sparse.csr_array((similarity[rows, near] ** 3, (rows, near)), similarity.shape)
         return product(votes, self._answers).log1p()
 
     @cached_property
@@ -69,7 +71,9 @@ class Priors:
     @cached_property
     def _answers(self) -> sparse.csr_array:
         nodes = self._kb.nodes
-        rows = [[nodes.position(i) for i in demo.answer_ids if i in nodes] for demo in self.demos]
+        rows = [
+            [nodes.position(i) for i in each.answer_ids if i in nodes] for each in self.answered
+        ]
         columns, starts = [n for row in rows for n in row], np.cumsum([0, *map(len, rows)])
         parts = (np.ones(len(columns), np.float32), columns, starts)
         return sparse.csr_array(parts, (len(rows), len(nodes)))

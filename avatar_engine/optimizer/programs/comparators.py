@@ -7,7 +7,7 @@ import numpy as np
 
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.core import signals as s
-from avatar_engine.core.policy import Demo, Policy, Proposal, Rule
+from avatar_engine.core.policy import Answered, Policy, Proposal, Rule
 from avatar_engine.core.progress import progress
 from avatar_engine.optimizer.epoch import Epoch
 from avatar_engine.optimizer.programs.evidence.draft import Draft
@@ -22,7 +22,7 @@ ROUNDS = 4
 EDITS_PER_ROUND = 5
 _STILL_USEFUL = 0.6
 _WORTH_REFITTING = 2.0
-_MOST_DEMOS = 5000
+_MOST_ANSWERED = 5000
 
 
 class ProgramComparator:
@@ -30,25 +30,28 @@ class ProgramComparator:
 
     def __init__(self, actor: ProgramActor, task: Task, settings: Settings) -> None:
         self._actor, self._task, self._settings = actor, task, settings
-        train = task.train[:_MOST_DEMOS] if settings.priors else ()
-        self._demos = tuple(Demo(query=e.text, answer_ids=e.answer_ids) for e in train)
+        train = task.train[:_MOST_ANSWERED] if settings.priors else ()
+        self._answered = tuple(Answered(query=e.text, answer_ids=e.answer_ids) for e in train)
 
     def _menu(
         self, epoch: Epoch, paths: Sequence[s.Path], spreads: Sequence[tuple[s.Hop, ...]]
     ) -> Menu:
         examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
-        return menu(self._actor.kb, examples, paths, spreads, priors=bool(self._demos))
+        return menu(self._actor.kb, examples, paths, spreads, priors=bool(self._answered))
 
     def _survey(self, epoch: Epoch, offer: Menu, guide: Policy | None = None) -> Draft:
         """The incumbent on the evidence. `guide` is a draft whose wrong winners count instead."""
         examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
-        policy, metric = (guide or epoch.policy).but(demos=self._demos), self._task.rank_metric_name
+        policy, metric = (
+            (guide or epoch.policy).but(answered=self._answered),
+            self._task.rank_metric_name,
+        )
         evidence = survey(self._actor, policy, examples, offer, metric, epoch.rng)
         return Draft.of(evidence, epoch.policy.program)
 
     def _listing(self, policy: Policy, program: s.Program) -> Policy:
         """The policy with this program, and with a shortlist for costly signals to see."""
-        policy = policy.but(program=program, demos=self._demos)
+        policy = policy.but(program=program, answered=self._answered)
         if policy.shortlist:
             return policy
         # A prior would put the answers of similar queries on the shortlist.
@@ -73,7 +76,9 @@ class ProgramComparator:
             policy=epoch.policy.but(
                 playbook=playbook,
                 program=after.program,
-                demos=self._demos if any(s.uses_demos(x.recipe) for x in after.program) else (),
+                answered=self._answered
+                if any(s.uses_answers(x.recipe) for x in after.program)
+                else (),
                 shortlist=listing.shortlist,
                 shortlist_size=listing.shortlist_size,
                 parent=epoch.policy.id,
@@ -101,7 +106,7 @@ class EvidenceComparator(ProgramComparator):
         # The reranker waits for a good shortlist. Priors come last: they can paper over misses
         # that a real rule would have explained.
         yield from _helpful(self._reranked(epoch, before))
-        if self._demos:
+        if self._answered:
             programs = _fallbacks(_search(screen, start, epoch.memory.failed(), priors=True))
             yield from _helpful(self._proposal(epoch, before, program) for program in programs)
 
@@ -133,7 +138,7 @@ def _search(screen: Screen, draft: Draft, failed: set[str], priors: bool) -> lis
     taken = failed | {signal.id for signal in draft.program}
 
     def wanted(signal: s.Signal) -> bool:
-        if s.uses_demos(signal.recipe) and signal.weight < 0:
+        if s.uses_answers(signal.recipe) and signal.weight < 0:
             return False  # avoiding past answers would only learn how the splits were made
         return isinstance(signal.recipe, s.Prior) == priors and signal.id not in taken
 

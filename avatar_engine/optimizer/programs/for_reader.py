@@ -64,7 +64,7 @@ class RetrievalComparator:
         comparator = EvidenceComparator(self._actor, self._task, self._settings)
         rng, train = np.random.default_rng(self._settings.seed), self._task.train
         for number in range(1, _MOST_EPOCHS + 1):
-            self._budget.pause(0)
+            self._budget.check_time()
             examples = [train[n] for n in rng.permutation(len(train))[:_MOST_QUERIES]]
             cases = list(zip(examples, self._run(gate.incumbent, examples), strict=True))
             inner = Epoch(number, cases, Memory([gate.incumbent]), rng)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from avatar_engine.actors.agent.prompt import DEMO_CHARACTERS, same_query, size
-from avatar_engine.core.policy import Move, Proposal, Rule, Worked
+from avatar_engine.core.policy import Demo, Move, Proposal, Rule
 from avatar_engine.core.tokens import estimate, shorten
 from avatar_engine.optimizer.epoch import Epoch
 from avatar_engine.optimizer.prompts.editing import Editor
@@ -62,23 +62,23 @@ class DemoComparator:
         if not self._shots or RULE in epoch.memory.failed():
             return
         # A demo that is too long is left out, so that it does not crowd out the others.
-        room = (self._editor.limit - size(epoch.policy.but(worked=()))) / (self._shots + 1)
+        room = (self._editor.limit - size(epoch.policy.but(demos=()))) / (self._shots + 1)
         pool = {
             d: row for d, row in self._pool(epoch).items() if estimate(d.model_dump_json()) < room
         }
-        worked = tuple(pool)[:_POOL]
-        policy = epoch.policy.but(worked=worked, shots=self._shots, parent=epoch.policy.id)
-        if len(worked) > _GROWTH * len(epoch.policy.worked) and size(policy) <= self._editor.limit:
-            self._drew_on(row for demo in worked if (row := pool[demo]) is not None)
+        demos = tuple(pool)[:_POOL]
+        policy = epoch.policy.but(demos=demos, shots=self._shots, parent=epoch.policy.id)
+        if len(demos) > _GROWTH * len(epoch.policy.demos) and size(policy) <= self._editor.limit:
+            self._drew_on(row for demo in demos if (row := pool[demo]) is not None)
             said = (
-                f"Show the {min(self._shots, len(worked))} nearest of {len(worked)} solved examples"
+                f"Show the {min(self._shots, len(demos))} nearest of {len(demos)} solved examples"
             )
             yield Proposal(policy, f"{said}.", (Rule(id=RULE, text=said),), origin="memory")
 
-    def _pool(self, epoch: Epoch) -> dict[Worked, int | None]:
+    def _pool(self, epoch: Epoch) -> dict[Demo, int | None]:
         """Each demo with its stored row, in a seeded order. Without tools, a missed example and
         its given answer make a demo too."""
-        tools, pool = self._editor.tools, dict[Worked, int | None]()
+        tools, pool = self._editor.tools, dict[Demo, int | None]()
         for row in usable(self._recall(epoch.number), self._task):
             steps = [step for step in row.steps if not epoch.policy.program]
             if all(step.tool in tools for step in steps):
@@ -86,12 +86,12 @@ class DemoComparator:
                 query = shorten(row.query, DEMO_CHARACTERS)
                 lenient = self._task.metric in ("choice", "numeric")  # it may have been a sentence
                 answer = (row.expected if lenient else None) or row.answer
-                pool[Worked(query=query, steps=moves, answer=answer)] = row.trajectory_id
+                pool[Demo(query=query, steps=moves, answer=answer)] = row.trajectory_id
         taken = {same_query(demo.query) for demo in pool} | _held_out(self._task)
         for example, _ in () if tools else epoch.negatives:
             query = shorten(example.prompt, DEMO_CHARACTERS)
             if example.answer and taken.isdisjoint(map(same_query, (query, example.prompt))):
-                pool[Worked(query=query, answer=example.answer)] = None
+                pool[Demo(query=query, answer=example.answer)] = None
         demos = sorted(pool, key=lambda demo: demo.query)
         return {demos[n]: pool[demos[n]] for n in epoch.rng.permutation(len(demos))}
 
