@@ -55,6 +55,13 @@ def test_the_readmes_commands_run(model, serve):
     assert ran >= {"optimize", "ask", "bench", "resume", "export", "import", "diagnose"}
 
 
+def test_the_guides_commands_run(model):
+    guide = [command for command in commands([ROOT / "docs/guide.md"], "") if command[0] != "serve"]
+    for command in guide:
+        assert avatar(*command).stdout
+    assert len(guide) > 10
+
+
 def test_links_lead_somewhere():
     def anchors(page):
         titles = re.findall(r"^#+ (.*)", page.read_text(), re.M)
