@@ -1,8 +1,10 @@
 import csv
+import gzip
 import json
 import random
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from conftest import avatar, avatar_json, quick, sql, write_jsonl
@@ -167,6 +169,37 @@ def test_a_result_that_is_marked_as_failed_is_an_error():
         assert next(conversations.read(Path("f"), row, (0, 1))).done.steps[0].error == "exception"
 
 
+@pytest.mark.parametrize(
+    "response",
+    [
+        "Yes.",
+        {"choices": [{"message": {"role": "assistant", "content": "Yes."}}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "Yes."}]},
+        {"output": [{"type": "message", "role": "assistant", "content": "Yes."}]},
+    ],
+)
+def test_a_reply_that_is_logged_apart_is_read_once(response):
+    asked = [{"role": "user", "content": "Rain?"}]
+    for messages in (asked, [*asked, {"role": "assistant", "content": "Yes."}]):
+        row = json.dumps({"request": {"messages": messages}, "response": response})
+        [(_, done, _)] = conversations.read(Path("f"), row, (0, 1))
+        assert (done.query, done.answer, done.reply) == ("Rain?", "Yes.", "Yes.")
+
+
+def test_logs_in_tables_are_read_as_in_json():
+    rows = [conversation("a", ["look"], 1, "t"), conversation("b", [], 0, "u")]
+    write_jsonl(Path("log.jsonl"), rows)
+    pq.write_table(pa.Table.from_pylist(rows), "log.parquet")
+    with Path("log.csv").open("w", newline="") as file:
+        cells = ([json.dumps(row["messages"]), row["reward"], row["task_id"]] for row in rows)
+        csv.writer(file).writerows([["Messages", "Score", "Task ID"], *cells])
+    found = ae.import_logs("log.jsonl", "log.parquet", "log.csv")
+    assert [row["new"] for row in found] == [True, False, False]
+    Path("log.jsonl.gz").write_bytes(gzip.compress(b"{}"))
+    with pytest.raises(ae.InputError, match="compressed"):
+        ae.import_logs("log.jsonl.gz")
+
+
 def test_of_a_log_that_has_grown_only_the_new_part_is_stored():
     rows = [conversation(query, [], 1) for query in "abaac"]
     for length, new in ((2, 2), (4, 2), (5, 1)):
@@ -210,6 +243,7 @@ def test_one_bad_file_stops_the_whole_import(name, content, said):
 
 WORDS = ["role", "user", "assistant", "tool", "content", "tool_calls", "function", "name", "type"]
 WORDS += ["tool_use", "tool_result", "thinking", "function_call", "from", "value", "data"]
+WORDS += ["choices", "message", "output"]
 VALUES = st.recursive(
     st.none() | st.floats() | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner),
@@ -220,9 +254,14 @@ MESSAGE = st.fixed_dictionaries(
 )
 
 
-@given(st.lists(MESSAGE, max_size=4) | VALUES, VALUES, st.lists(st.sampled_from(REACT.split("\n"))))
-def test_any_log_is_read_or_refused_with_its_name(messages, reward, lines):
-    row = json.dumps({"messages": messages, "reward": reward})
+@given(
+    st.lists(MESSAGE, max_size=4) | VALUES,
+    VALUES,
+    VALUES,
+    st.lists(st.sampled_from(REACT.split("\n"))),
+)
+def test_any_log_is_read_or_refused_with_its_name(messages, reward, response, lines):
+    row = json.dumps({"messages": messages, "reward": reward, "response": response})
     for logs in (
         conversations.read(Path("f"), row, (0, 1)),
         react_logs.read(Path("f"), "\n".join(lines)),

@@ -19,13 +19,14 @@ from avatar_engine.runs.folder import slug
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE, Store
 from avatar_engine.store.recorder import Recorder
-from avatar_engine.task import conversations, react_logs
+from avatar_engine.task import conversations, react_logs, table
 from avatar_engine.task.conversations import Logged
 from avatar_engine.task.text_files import read_text
 
 log = logging.getLogger(__name__)
 
-_SUFFIXES = (".json", ".jsonl", ".txt", ".log")
+_JSON = (".json", ".jsonl")
+_SUFFIXES = (*_JSON, ".txt", ".log", ".parquet")
 
 
 def import_logs(
@@ -64,11 +65,13 @@ def _files(path: Path) -> Iterator[Path]:
 
 
 def _read(file: Path, rewards: tuple[float, float]) -> list[Logged]:
+    if file.suffix.lower() in set(table.SUFFIXES) - set(_JSON):
+        return list(conversations.read_rows(file, rewards))
     try:
         content = read_text(file)
     except OSError as error:
         raise InputError(f"{file}: {error.strerror or error}.") from None
-    if file.suffix.lower() in _SUFFIXES[:2] or re.match(r"\s*(\[\s*)?\{", content):
+    if file.suffix.lower() in _JSON or re.match(r"\s*(\[\s*)?\{", content):
         return list(conversations.read(file, content, rewards))
     return list(react_logs.read(file, content))
 

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +13,13 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step, Trajectory
 from avatar_engine.models import keys
-from avatar_engine.task.message_forms import as_chat, is_blocks
-from avatar_engine.task.rows import as_text, column_key
+from avatar_engine.task.message_forms import Message, is_blocks, with_reply
+from avatar_engine.task.rows import Records, as_text, column_key
+from avatar_engine.task.table import stream_table
 from avatar_engine.task.text_files import json_records
 
 _MESSAGES = ("messages", "traj", "trajectory", "conversation", "conversations")
+_INNER = ("request", "metadata")
 _REWARDS = ("reward", "score", "success", "correct")
 _TASKS = ("task_id", "example_id", "query_id")
 _VERDICTS = {
@@ -41,9 +42,19 @@ def failed(observation: str) -> bool:
 
 
 def read(path: Path, content: str, rewards: tuple[float, float]) -> Iterator[Logged]:
-    for where, given in json_records(path, content):
-        inner = given["metadata"] if isinstance(given.get("metadata"), dict) else {}
-        row = {column_key(name): value for name, value in {**inner, **given}.items()}
+    return _logged(json_records(path, content), rewards)
+
+
+def read_rows(path: Path, rewards: tuple[float, float]) -> Iterator[Logged]:
+    """From a table, where a cell has the messages as a list or as JSON."""
+    rows = stream_table(path, {"messages": _MESSAGES}, ["messages"])
+    return _logged(((row.where, {**row.extra, **row.values}) for row in rows), rewards)
+
+
+def _logged(records: Records, rewards: tuple[float, float]) -> Iterator[Logged]:
+    for where, given in records:
+        parts = [*(given[name] for name in _INNER if isinstance(given.get(name), dict)), given]
+        row = {column_key(name): value for part in parts for name, value in part.items()}
         if (messages := _first(row, _MESSAGES)) is None:
             raise InputError(
                 f"{where}: there is no 'messages' (found: {', '.join([*given][:12]) or 'none'}). "
@@ -51,8 +62,10 @@ def read(path: Path, content: str, rewards: tuple[float, float]) -> Iterator[Log
             )
         try:
             listed = json.loads(messages) if isinstance(messages, str) else messages
-            system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
-            done, instructions = _trajectory(chain(system, *map(as_chat, listed)))
+            system: list[Message] = (
+                [{"role": "system", "content": row["system"]}] if row.get("system") else []
+            )
+            done, instructions = _trajectory(system + with_reply(listed, row.get("response")))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             cause = f"one has no {error}" if isinstance(error, KeyError) else error
             raise InputError(

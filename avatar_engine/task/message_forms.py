@@ -1,7 +1,7 @@
 """Messages as Anthropic, the Responses API, LangChain and ShareGPT write them, in chat's form."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 Message = Mapping[str, Any]
@@ -15,6 +15,22 @@ _ROLES = {
     "observation": "tool",
 }
 _THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+
+
+def with_reply(messages: Iterable[Message], response: Any) -> list[Message]:
+    """A log of requests keeps the last reply apart: as text, or as the API returned it."""
+    chat = [each for message in messages for each in as_chat(message)]
+    if response in (None, "") or (chat and chat[-1]["role"] == "assistant"):
+        return chat
+    replies = [{"role": "assistant", "content": response}]
+    if isinstance(response, dict):
+        if "choices" in response:
+            replies = [{"role": "assistant", **one["message"]} for one in response["choices"][:1]]
+        elif "role" in response:
+            replies = [response]
+        elif is_blocks(response.get("output")):
+            replies = response["output"]
+    return chat + [each for reply in replies for each in as_chat(reply)]
 
 
 def as_chat(message: Message) -> Iterator[Message]:
@@ -72,7 +88,7 @@ def _result(call: object, content: object, failed: object = False) -> Message:
 
 
 def _call(given: Message) -> Message:
-    function = given.get("function", given)
+    function = given.get("function") or given
     arguments = function.get("arguments") or function.get("args") or function.get("input")
     named = {"name": function["name"], "arguments": arguments}
     return {"id": given.get("call_id") or given.get("id"), "function": named}

@@ -17,12 +17,15 @@ _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+_PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")  # gzip, zstd and xz
 _SAVE = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
 _SAMPLE = 200_000
 
 
 def read_text(path: Path) -> str:
     raw = path.read_bytes()
+    if raw.startswith(_PACKED):
+        raise InputError(f"{path}: this file is compressed. Unpack it first.")
     encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
     try:
         content = raw.decode(encoding)
