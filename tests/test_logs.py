@@ -200,6 +200,12 @@ def test_logs_in_tables_are_read_as_in_json():
         ae.import_logs("log.jsonl.gz")
 
 
+@pytest.mark.parametrize(("written", "score"), [("0,5", 0.5), ("0,125", 0.125), ("1,0", 1)])
+def test_a_reward_may_have_a_decimal_comma(written, score):
+    row = json.dumps({"messages": [{"role": "user"}], "reward": written})
+    assert next(conversations.read(Path("f"), row, (0, 1))).done.score == score
+
+
 def test_of_a_log_that_has_grown_only_the_new_part_is_stored():
     rows = [conversation(query, [], 1) for query in "abaac"]
     for length, new in ((2, 2), (4, 2), (5, 1)):
@@ -229,6 +235,10 @@ def test_react_logs_are_stored():
         ("bad.jsonl", '{"reward": 1}', "line 1: there is no 'messages'"),
         ("bad.jsonl", '\n{"messages": [{"content": "a"}]}', "line 2: .*one has no 'role'"),
         ("bad.json", '[{"messages": [{"role": "user"}], "reward": "good"}]', "not a number"),
+        ("bad.csv", "talk,reward\nHi,1", "no 'messages' column. Give each"),
+        ("bad.csv", "messages,reward\n,1", r"line 2: there is no 'messages' \(found: reward\)"),
+        ("bad.csv", 'messages;reward\n"[{""role"": ""user""}]";1,000', "not a number"),
+        ("bad.txt", REACT + "\0", r"line \d+: there is a NUL"),
         ("bad.json", "[{", "not valid JSON"),
         ("bad.txt", "Some notes", "neither JSON nor a ReAct log"),
     ],

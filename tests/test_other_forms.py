@@ -56,6 +56,10 @@ def test_a_beir_folder_with_only_test_queries_is_divided(data, caplog):
     assert "only test queries" in caplog.text
     assert "the corpus lacks this document" in caplog.text
     assert not any("4983" in e.answer_ids for e in task.examples if e.id == "17")
+    for rows, said in {"": "train.tsv has no rows", "17\t4983\tNaN": "must be a number"}.items():
+        Path("beir/qrels/train.tsv").write_text("query-id\tcorpus-id\tscore\n" + rows)
+        with pytest.raises(ae.InputError, match=said):
+            ae.load_task("beir")
 
 
 def test_et_agents_test_sets_are_benchmarked_whole(data, serve):

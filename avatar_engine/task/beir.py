@@ -1,9 +1,11 @@
 """BEIR's form: a corpus, queries, and a folder of judgements."""
 
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.splits import apart, divide
@@ -40,14 +42,20 @@ def read_splits(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
 
 def _judged(path: Path, queries: Mapping[str, str], nodes: Nodes) -> list[Example]:
     """Any grade above 0 counts as relevant."""
+    if not path.is_file():
+        return []
+    if not (rows := read_table(path, _JUDGEMENTS, list(_JUDGEMENTS))):
+        raise InputError(f"{path} has no rows. Add judgements or remove the file.")
     answers: dict[str, list[str]] = {}
     lost = []
-    for row in read_table(path, _JUDGEMENTS, list(_JUDGEMENTS)) if path.is_file() else ():
+    for row in rows:
         query, node = row.need("query"), row.need("node")
         try:
             grade = float(row.need("score"))
         except ValueError:
-            raise row.error("the score must be a number.") from None
+            grade = math.nan
+        if math.isnan(grade):
+            raise row.error("the score must be a number.")
         if not queries.get(query):
             raise row.error(f"no query has the id {query!r} and some text.")
         if grade > 0 and node in nodes:

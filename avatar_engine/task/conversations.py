@@ -14,7 +14,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step, Trajectory
 from avatar_engine.models import keys
 from avatar_engine.task.message_forms import Message, is_blocks, with_reply
-from avatar_engine.task.rows import Records, as_text, column_key
+from avatar_engine.task.rows import NoColumnError, Records, as_text, column_key
 from avatar_engine.task.table import stream_table
 from avatar_engine.task.text_files import json_records
 
@@ -22,6 +22,7 @@ _MESSAGES = ("messages", "traj", "trajectory", "conversation", "conversations")
 _INNER = ("request", "metadata")
 _REWARDS = ("reward", "score", "success", "correct")
 _TASKS = ("task_id", "example_id", "query_id")
+_FORM = 'Give each conversation as {"messages": [...], "reward": 1}.'
 _VERDICTS = {
     **dict.fromkeys(("true", "yes", "pass", "passed", "success", "correct"), 1),
     **dict.fromkeys(("false", "no", "fail", "failed", "failure", "incorrect"), 0),
@@ -48,7 +49,10 @@ def read(path: Path, content: str, rewards: tuple[float, float]) -> Iterator[Log
 def read_rows(path: Path, rewards: tuple[float, float]) -> Iterator[Logged]:
     """From a table, where a cell has the messages as a list or as JSON."""
     rows = stream_table(path, {"messages": _MESSAGES}, ["messages"])
-    return _logged(((row.where, {**row.extra, **row.values}) for row in rows), rewards)
+    try:
+        yield from _logged(((row.where, {**row.extra, **row.values}) for row in rows), rewards)
+    except NoColumnError:
+        raise InputError(f"{path}: there is no 'messages' column. {_FORM}") from None
 
 
 def _logged(records: Records, rewards: tuple[float, float]) -> Iterator[Logged]:
@@ -56,10 +60,8 @@ def _logged(records: Records, rewards: tuple[float, float]) -> Iterator[Logged]:
         parts = [*(given[name] for name in _INNER if isinstance(given.get(name), dict)), given]
         row = {column_key(name): value for part in parts for name, value in part.items()}
         if (messages := _first(row, _MESSAGES)) is None:
-            raise InputError(
-                f"{where}: there is no 'messages' (found: {', '.join([*given][:12]) or 'none'}). "
-                'Give each conversation as {"messages": [...], "reward": 1}.'
-            )
+            found = ", ".join([key for key in given if given[key] not in (None, "")][:12])
+            raise InputError(f"{where}: there is no 'messages' (found: {found or 'none'}). {_FORM}")
         try:
             listed = json.loads(messages) if isinstance(messages, str) else messages
             system: list[Message] = (
@@ -89,7 +91,7 @@ def _score(where: str, reward: Any, rewards: tuple[float, float]) -> float | Non
     if (verdict := str(reward).strip().lower()) in _VERDICTS:
         return float(_VERDICTS[verdict])
     try:
-        value = float(reward)
+        value = float(re.sub(r"^(-?\d+),(?!\d{3}$)|^(0),", r"\1\2.", verdict))  # a decimal comma
     except (TypeError, ValueError, OverflowError):
         raise InputError(f"{where}: the reward {str(reward)[:60]!r} is not a number.") from None
     low, high = rewards

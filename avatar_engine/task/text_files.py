@@ -54,6 +54,9 @@ def _guessed(path: Path, raw: bytes) -> str:
     except (UnicodeError, LookupError):
         content = "\0"
     if "\0" in content:
+        if 0 < raw.count(0) < len(raw) / 100 and not bad:
+            line = raw.count(b"\n", 0, raw.index(0)) + 1
+            raise InputError(f"{path}, line {line}: there is a NUL character. Remove it.")
         raise InputError(f"{path}: this is not text in any known encoding. {_SAVE}")
     if first := re.search(r"[^\x00-\x7f]", content):
         shown = content[max(0, first.start() - 20) : first.start() + 20]
