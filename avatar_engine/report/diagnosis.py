@@ -38,7 +38,8 @@ def _lines(finding: Checked) -> View:
     yield plain(f"- {finding.text}")
     lines = [f"found:    {_sides(finding.found)}", "checked:  too few tasks to say"]
     if finding.checked and finding.gap:
-        gap = f"{interval(finding.gap)}, p {finding.gap.p_value:.3f}"
+        p = finding.gap.p_value
+        gap = f"{interval(finding.gap)}, p {f'{p:.3f}' if p >= 0.001 else '< 0.001'}"
         lines[1] = f"checked:  {_sides(finding.checked)}: {gap}"
     if finding.same_task:
         lines.append(
