@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -45,6 +46,11 @@ def pytest_configure():
     os.environ.pop("SERPER_API_KEY", None)
     os.environ.pop("AVATAR_API_KEY", None)
     os.environ["OMP_NUM_THREADS"] = "1"  # threads of several workers would spin on each other
+
+
+def hear_ctrl_c():
+    """For `preexec_fn`: the children of a background job ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def missing(reason):

@@ -8,7 +8,6 @@ import sys
 import time
 import types
 import zlib
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +17,7 @@ from conftest import (
     avatar,
     avatar_json,
     downloaded,
+    hear_ctrl_c,
     learner,
     model_options,
     numbered,
@@ -69,8 +69,7 @@ def test_a_real_local_model_answers_in_one_batch_as_it_does_alone(monkeypatch, e
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_ctrl_c_while_a_local_model_is_writing():
     command = [*AVATAR, "optimize", "shop", "--model", f"hf:{downloaded(SMOL)}", "--out", "run"]
-    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with subprocess.Popen(command, preexec_fn=listen) as process:
+    with subprocess.Popen(command, preexec_fn=hear_ctrl_c) as process:
         while not Path("run/spending.jsonl").exists() and process.poll() is None:
             time.sleep(0.05)
         time.sleep(1)

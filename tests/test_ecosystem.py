@@ -239,7 +239,7 @@ def test_an_mcp_server_that_forgot_its_session_is_greeted_again(serve):
         )
 
     server.respond = respond
-    [tool] = map(Tool, ae.mcp_tools(server.url))
+    [tool] = (Tool(function, own=True) for function in ae.mcp_tools(server.url))
     assert tool.schema()["function"]["parameters"]["properties"] == {"anything": {}}
     sessions.clear()
     assert tool({}, 10).text == '[file:///a.txt]\n{"n": 2}'

@@ -33,7 +33,7 @@ max_steps = 2
 roles.student.dtype = "float32"
 train.checkpoint_seconds = 0
 distill = {passes = 4, learning_rate = 0.01, batch_tokens = 200}
-rl = {rounds = 1, pool = 4, batch = 4, group = 4, passes = 1, temperature = 3}
+rl = {rounds = 1, pool = 4, batch = 2, group = 4, passes = 1, temperature = 3}
 """
 
 
@@ -62,11 +62,14 @@ def killed(arguments, seconds):
 
 
 def rows():
+    """RL's rollouts count once: those after the last checkpoint are made again."""
     columns = "epoch, split, example_id, status, score, answer, operation"
     steps = "SELECT list((tool, arguments, observation) ORDER BY step) FROM steps s"
     steps += " WHERE s.trajectory_id = t.trajectory_id"
+    listed = f"{columns}, ({steps}) FROM trajectories t WHERE operation"
     return {
-        "trajectories": sql(f"SELECT {columns}, ({steps}) FROM trajectories t ORDER BY ALL"),
+        "trajectories": sql(f"SELECT {listed} IS DISTINCT FROM 'rl' ORDER BY ALL"),
+        "rollouts": sql(f"SELECT DISTINCT {listed} = 'rl' ORDER BY ALL"),
         "comparisons": sql("SELECT comparison_id, accepted, val_after FROM comparisons ORDER BY 1"),
         "runs": sql("SELECT status, test_before, test_after FROM runs"),
     }

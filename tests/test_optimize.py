@@ -5,12 +5,11 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import AVATAR, acting, avatar, avatar_json, quick, write_jsonl
+from conftest import AVATAR, acting, avatar, avatar_json, hear_ctrl_c, quick, write_jsonl
 
 import avatar_engine as ae
 from avatar_engine.actors.program.baselines import baselines
@@ -256,8 +255,9 @@ def test_during_a_run_the_store_answers_and_ctrl_c_keeps_the_best_policy(task):
         "    return answer[0] in example.answer_ids\n"
     )
     command = [*AVATAR, "optimize", task, "--out", "run", "--embedding-model", "none"]
-    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores it
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as process:
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=hear_ctrl_c
+    ) as process:
         try:
             while not Path("stalled").exists() and process.poll() is None:
                 time.sleep(0.05)

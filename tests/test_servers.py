@@ -48,7 +48,7 @@ def ollama(tmp_path_factory):
     """Its address, and the GGUF file that it made."""
     binary, home, port = program("ollama"), tmp_path_factory.mktemp("ollama"), free_port()
     folder = shutil.copytree(downloaded(SMOL), home / "smol")
-    (folder / "Modelfile").write_text("FROM ./\n")
+    (folder / "Modelfile").write_text("FROM ./\nPARAMETER num_thread 1\n")
     env = {"HOME": str(home), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1"}
     env |= {"PATH": os.environ["PATH"], "OLLAMA_CONTEXT_LENGTH": "2048"}
     with running([binary, "serve"], f"http://127.0.0.1:{port}/v1", env) as url:
@@ -65,7 +65,7 @@ def url(request, ollama):
         return
     port = free_port()
     command = [program("llama-server"), "-m", ollama[1], "--jinja", "--ctx-size", "2048"]
-    command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1"]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--parallel", "1", "--threads", "1"]
     with running(command, f"http://127.0.0.1:{port}/v1") as address:
         yield address
 

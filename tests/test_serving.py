@@ -14,7 +14,17 @@ import duckdb
 import mcp
 import openai
 import pytest
-from conftest import AVATAR, avatar, avatar_json, learner, numbered_folder, quick, sql, with_model
+from conftest import (
+    AVATAR,
+    avatar,
+    avatar_json,
+    hear_ctrl_c,
+    learner,
+    numbered_folder,
+    quick,
+    sql,
+    with_model,
+)
 from scripted import advice, error
 
 import avatar_engine as ae
@@ -302,7 +312,8 @@ def test_going_on_takes_the_tasks_new_instructions_and_notices_another_task(serv
 
 def test_ctrl_c_ends_a_server_on_standard_input(learned):
     command = [*AVATAR, "serve", learned.path, "--mcp"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes, preexec_fn=hear_ctrl_c) as server:
         server.stdin.write(b'{"jsonrpc": "2.0", "id": 1, "method": "ping"}\n')
         server.stdin.flush()
         assert server.stdout.readline()

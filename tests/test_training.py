@@ -290,7 +290,7 @@ def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
 @pytest.mark.parametrize("stage", ["distill", "rl"])
 def test_a_stage_resumes_to_the_same_weights(small, monkeypatch, stage):
     task, step, steps = tiny.people(), course.Course.step, []
-    rl = {"pareto": False, "passes": 3, "updates": 1, "temperature": 3}
+    rl = {"pool": 8, "batch": 1, "passes": 2, "updates": 1, "temperature": 3}
     settings = {"reward": noisy, "rl": rl, "train": {"checkpoint_seconds": 0}}
     whole = tiny.evolve(task, small, **settings)
 

@@ -5,12 +5,13 @@ import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter, with_config
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
@@ -20,6 +21,7 @@ from avatar_engine.core.progress import Advance
 from avatar_engine.core.stage import Stage, StageName
 from avatar_engine.models.logbook import Logbook
 from avatar_engine.train.crew import Crew
+from avatar_engine.train.groups import Graded
 from avatar_engine.train.losses import Item, Objective, chosen
 from avatar_engine.train.student import Student
 from avatar_engine.train.workshop import Workshop
@@ -28,9 +30,10 @@ _FORMAT = 1
 _REFERENCE_WIDTH = 576
 
 
+@with_config(ser_json_inf_nan="constants")
 @dataclass
 class State:
-    """`done` is the share of the stage that is behind it. The last three are for RL's rounds."""
+    """`done` is the share of the stage that is behind it. The last four are for RL's rounds."""
 
     steps: int = 0
     rows: int = 0
@@ -42,6 +45,10 @@ class State:
     round: int = 0
     questions: list[int] | None = None
     position: int = 0
+    probed: dict[int, Graded] = field(default_factory=dict)
+
+
+_STATE = TypeAdapter(State)
 
 
 class Course:
@@ -129,13 +136,14 @@ class Course:
 
     def save(self) -> None:
         self.shop.journal.save()
-        tensors: dict[str, torch.Tensor] = {}
+        state = bytearray(_STATE.dump_json(self.state))  # it can be too large for the metadata
+        tensors = {"state": torch.frombuffer(state, dtype=torch.uint8)}
         for number, weight in enumerate(self.student.weights):
             own = {"weight": weight, **self._optimizer.state.get(weight, {})}
             tensors |= {f"{number}.{name}": value.detach().cpu() for name, value in own.items()}
         draft = self._path.with_suffix(".draft")
         try:
-            save_file(tensors, draft, {"key": self._key, "state": json.dumps(asdict(self.state))})
+            save_file(tensors, draft, {"key": self._key})
         except SafetensorError as error:
             raise AvatarError(f"cannot write {draft}: {error}") from None
         draft.replace(self._path)
@@ -177,12 +185,12 @@ class Course:
     def _restored(self) -> State:
         with _reading(self._path) as saved:
             found: dict[int, dict[str, torch.Tensor]] = {}
-            for key in list(saved.keys()):
+            for key in sorted(set(saved.keys()) - {"state"}):
                 number, _, name = key.partition(".")
                 found.setdefault(int(number), {})[name] = saved.get_tensor(key).clone()
             for place, weight in enumerate(self.student.weights):
                 weight.data.copy_(found[place].pop("weight"))
-            state = State(**json.loads(saved.metadata()["state"]))
+            state = _STATE.validate_json(saved.get_tensor("state").numpy().tobytes())
         moments = {place: own for place, own in found.items() if own}
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         return state
@@ -205,7 +213,7 @@ def _reading(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as saved:
             yield saved
-    except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
+    except (SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"{path} cannot be used ({error}). Delete it to start this stage again."
         ) from None

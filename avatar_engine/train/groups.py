@@ -7,7 +7,6 @@ import numpy as np
 
 from avatar_engine.actors.agent.episode import Episode
 from avatar_engine.core import workers
-from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Trajectory
@@ -32,7 +31,16 @@ class Group:
     example: Example
     rollouts: list[Rollout]
     done: list[Trajectory] = field(default_factory=list)
-    rewards: Array | None = None
+
+
+@dataclass
+class Graded:
+    """What is learned from a group, rollout by rollout. A score or reward may be NaN."""
+
+    turns: list[list[Sampled]]
+    scores: list[float]
+    calls: list[int]
+    rewards: list[float]
 
 
 def fork_chance(turns: Sequence[Sampled]) -> float:

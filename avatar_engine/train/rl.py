@@ -11,6 +11,7 @@ from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.model import Model
 from avatar_engine.train import groups, pareto, rewards
 from avatar_engine.train.course import Course
+from avatar_engine.train.groups import Graded
 from avatar_engine.train.losses import Item, chosen
 
 _RATE = 1e-4
@@ -29,7 +30,6 @@ class Curriculum:
         self._pool, self._batch = self._settings.pool or pool, self._settings.batch or batch
         self._live = course.shop.folder.training / "live"
         self._sampler: tuple[int, Model] | None = None
-        self._probed: dict[int, groups.Group] = {}
         self._seen: list[Array] = []
 
     def run(self) -> list[str]:
@@ -39,7 +39,8 @@ class Curriculum:
             with progress("RL", 100) as advance:
                 while state.round < rounds and self._course.timed < 1:
                     self._round(advance)
-                    state.round, state.questions, state.position = state.round + 1, None, 0
+                    state.round += 1
+                    state.questions, state.position, state.probed = None, 0, {}
         except BudgetError as error:
             if not state.steps:
                 raise
@@ -60,7 +61,7 @@ class Curriculum:
         ]
         while state.position < len(batches) and (self._passed < 1 or not state.position):
             numbers = batches[state.position].tolist()
-            known = [self._probed.pop(n) for n in numbers if n in self._probed]
+            known = [state.probed.pop(n) for n in numbers if n in state.probed]
             values = self._learn(known or self._sample(numbers, "batch", state.position))
             state.position += 1
             within = state.position / len(batches)
@@ -74,30 +75,31 @@ class Curriculum:
 
     def _probe(self, pool: Sequence[int], advance: Advance) -> list[int]:
         """The rollouts that choose the questions are also the first to be learned from."""
-        found: list[groups.Group] = []
+        state, found = self._state, self._state.probed
         while len(found) < len(pool) and (self._passed < _PROBING or not found):
-            found += self._sample(pool[len(found) : len(found) + self._batch], "probe", len(found))
+            numbers = pool[len(found) : len(found) + self._batch]
+            found |= zip(numbers, self._sample(numbers, "probe", len(found)), strict=True)
             within = _PROBING * len(found) / len(pool)
-            self._course.report(advance, (self._state.round + within) / self._settings.rounds, {})
-        spreads = np.array([self._spread(group) for group in found])
+            self._course.report(advance, (state.round + within) / self._settings.rounds, {})
+        spreads = np.array([self._spread(group) for group in found.values()])
         kept = pareto.select(spreads, max(self._batch, round(_KEPT * len(found))))
-        self._probed = {pool[n]: found[n] for n in kept}
-        self._fill_logprobs([*self._probed.values()])
-        return [*self._probed]
+        state.probed = {pool[n]: found[pool[n]] for n in kept}
+        self._fill_logprobs([*state.probed.values()])
+        return [*state.probed]
 
-    def _spread(self, group: groups.Group) -> tuple[float, float]:
+    def _spread(self, group: Graded) -> tuple[float, float]:
         """With the user's own reward, that stands for correctness."""
-        own = self._rewards(group)
-        if len(known := np.flatnonzero(~np.isnan(own))) < 2:
+        own = np.array(group.rewards)
+        if (known := ~np.isnan(own)).sum() < 2:
             return 0.0, 0.0
-        scores = own[known] if self._reward else [group.done[n].score or 0 for n in known]
-        calls = [group.done[n].tool_calls for n in known] if np.ptp(own[known]) else [0]
-        return round(float(np.std(scores)), 9), round(float(np.std(calls)), 9)
+        scores = own if self._reward else np.nan_to_num(group.scores)
+        calls = np.array(group.calls)[known] if np.ptp(own[known]) else [0]
+        return round(float(np.std(scores[known])), 9), round(float(np.std(calls)), 9)
 
-    def _sample(self, numbers: Sequence[int], *purpose: object) -> list[groups.Group]:
+    def _sample(self, numbers: Sequence[int], *purpose: object) -> list[Graded]:
         examples = [self._shop.task.train[number] for number in numbers]
         policy, rng = self._course.policy, self._rng(*purpose)
-        return groups.sample(self._shop, policy, self._model(), examples, rng)
+        return [*map(self._graded, groups.sample(self._shop, policy, self._model(), examples, rng))]
 
     def _model(self) -> Model:
         """The back end gets the adapter anew after each update, under a new name."""
@@ -111,20 +113,23 @@ class Curriculum:
             self._sampler = steps, model
         return self._sampler[1]
 
-    def _rewards(self, group: groups.Group) -> Array:
-        if group.rewards is None:
-            settings = self._settings
+    def _graded(self, group: groups.Group) -> Graded:
+        settings, done = self._settings, group.done
+        if self._reward:
+            given = rewards.own(self._reward, group.example, done, self._shop.task.metric_timeout)
+        else:
             decay = settings.sigma_decay**self._state.round
             sigmas = settings.sigma_calls * decay, settings.sigma_length * decay
-            if self._reward:
-                seconds = self._shop.task.metric_timeout
-                group.rewards = rewards.own(self._reward, group.example, group.done, seconds)
-            else:
-                group.rewards = rewards.shaped(group.done, *sigmas)
-            self._seen.append(group.rewards)
-        return group.rewards
+            given = rewards.shaped(done, *sigmas)
+        self._seen.append(given)
+        return Graded(
+            turns=[rollout.turns for rollout in group.rollouts],
+            scores=[np.nan if each.score is None else each.score for each in done],
+            calls=[each.tool_calls for each in done],
+            rewards=given.tolist(),
+        )
 
-    def _learn(self, batch: Sequence[groups.Group]) -> dict[str, float]:
+    def _learn(self, batch: Sequence[Graded]) -> dict[str, float]:
         settings, course = self._settings, self._course
         self._fill_logprobs(batch)
         lessons = [items for group in batch if (items := self._items(group))]
@@ -133,35 +138,34 @@ class Curriculum:
             items = [item for lesson in lessons[part :: settings.updates] for item in lesson]
             warm = min(1, (self._state.steps + 1) / 4)
             losses.append(course.step(items, rate * warm, settings.clip, settings.temperature))
-        done = [trajectory for group in batch for trajectory in group.done]
         values = {
-            "reward": np.concatenate([self._rewards(group) for group in batch]),
-            "score": np.array([t.score for t in done], dtype=float),
-            "calls": np.array([t.tool_calls for t in done]),
+            "reward": np.concatenate([group.rewards for group in batch]),
+            "score": np.concatenate([group.scores for group in batch]),
+            "calls": np.concatenate([group.calls for group in batch]),
             "loss": np.array(losses),
         }
         return {k: float(np.nanmean(v)) for k, v in values.items() if not np.isnan(v).all()}
 
-    def _items(self, group: groups.Group) -> list[Item]:
+    def _items(self, group: Graded) -> list[Item]:
         """Every chosen token gets its rollout's advantage, so a shared prefix gets their sum."""
         items: list[Item] = []
-        gains = rewards.advantages(self._rewards(group))
-        for rollout, gain in zip(group.rollouts, gains.tolist(), strict=True):
-            turns = [Item(turn, gain) for turn in rollout.turns if chosen(turn)]
+        gains = rewards.advantages(np.array(group.rewards))
+        for rollout, gain in zip(group.turns, gains.tolist(), strict=True):
+            turns = [Item(turn, gain) for turn in rollout if chosen(turn)]
             if gain and turns and self._course.fitting(turns):
                 items += turns
                 self._state.rows += 1
         return sorted(items, key=lambda item: list(item.turn.prompt))
 
-    def _fill_logprobs(self, batch: Sequence[groups.Group]) -> None:
+    def _fill_logprobs(self, batch: Sequence[Graded]) -> None:
         """What the back end did not give is computed, before any update moves the weights."""
         limit, student = self._shop.settings.train.max_length, self._course.student
         places = [
-            (rollout.turns, number)
+            (turns, number)
             for group in batch
-            if rewards.advantages(self._rewards(group)).any()
-            for rollout in group.rollouts
-            for number, turn in enumerate(rollout.turns)
+            if rewards.advantages(np.array(group.rewards)).any()
+            for turns in group.turns
+            for number, turn in enumerate(turns)
             if turn.logprobs is None and chosen(turn) and len(turn.prompt) < limit
         ]
         found = student.logprobs([turns[n] for turns, n in places], self._settings.temperature)
