@@ -1,11 +1,13 @@
 import json
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
@@ -110,9 +112,9 @@ def task(tmp_path):
 @pytest.fixture(scope="session")
 def generated(tmp_path_factory):
     """The folder of one of the generated tasks, by name."""
-    folder = tmp_path_factory.mktemp("generated")
-    subprocess.run([sys.executable, ROOT / "benchmarks" / "generated.py", folder], check=True)
-    return lambda name: folder / name
+    folder, script = tmp_path_factory.mktemp("generated"), ROOT / "benchmarks" / "generated.py"
+    write = runpy.run_path(str(script))["write"]
+    return cache(lambda name: write(name, folder / name))
 
 
 def avatar(*args, status=0, env=None):

@@ -44,10 +44,11 @@ def finish(*arguments):
     return time.monotonic() - began
 
 
-def killed(arguments, seconds):
+def killed(arguments, seconds, forget=lambda: None):
     """Each time in a new folder, which stays the current one while the caller looks at it."""
     rng, done = random.Random(0), 0
     while done < KILLS:
+        forget()  # also after a command that ended before its kill
         Path("try").mkdir()
         with chdir("try"):
             process = started(arguments)
@@ -109,14 +110,12 @@ def test_optimizing_an_agent(serve):
     seconds, whole = finish(*arguments), ae.resume("run")
     expected = whole.policy.playbook, whole.test, rows()
     assert whole.policy.playbook
-    server.requests.clear()
-    for _ in killed(arguments, seconds):
+    for _ in killed(arguments, seconds, server.requests.clear):
         run = go_on(arguments)
         assert (run.policy.playbook, run.test, rows()) == expected
         repeats = Counter(map(json.dumps, server.requests))
         assert repeats.total() - len(repeats) <= 2  # those in flight
         assert run.record.total.calls >= len(server.requests)
-        server.requests.clear()
 
 
 def test_evolving(small):
