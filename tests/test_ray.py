@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import zlib
 from pathlib import Path
 
 import pytest
-from conftest import AVATAR, avatar, avatar_json, model_options
+from conftest import AVATAR, avatar, avatar_json, model_options, write_jsonl
 from scripted import Raw, call
 
 import avatar_engine as ae
@@ -63,17 +62,30 @@ def command(name, *options):
     return ["optimize", *options, "--out", name, "--store", f"{name}.duckdb"]
 
 
+def smaller(whole):
+    """Its first queries, with their answers and the nodes that those link to."""
+
+    def rows(stem):
+        return [json.loads(line) for line in (whole / f"{stem}.jsonl").read_text().splitlines()]
+
+    files = {split: rows(split)[:n] for split, n in (("train", 260), ("val", 130), ("test", 130))}
+    kept = {node for split in files.values() for row in split for node in row["answer_ids"]}
+    files["edges"] = [edge for edge in rows("edges") if edge["source"] in kept]
+    kept |= {edge["target"] for edge in files["edges"]}
+    files["nodes"] = [node for node in rows("nodes") if node["id"] in kept]
+    for stem, records in files.items():
+        write_jsonl(Path("task", f"{stem}.jsonl"), records)
+    return "task"
+
+
 def test_a_worker_killed_in_mid_epoch_changes_nothing(cluster, generated, model):
-    task = shutil.copytree(generated("two-conditions"), "task")
-    for split, size in (("train", 260), ("val", 130), ("test", 130)):
-        file = Path(task, f"{split}.jsonl")
-        file.write_text("".join(file.read_text().splitlines(True)[:size]))
+    task = smaller(generated("two-conditions"))
     options = [task, "--epochs", "2", "--no-priors"]
     avatar(*command("alone", *options))
     shared = subprocess.Popen([*AVATAR, *command("shared", *options, "--ray", cluster.address)])
     while not (Path("shared/checkpoint.json").exists() and (busy := busy_workers(cluster.pid))):
         assert shared.poll() is None
-        time.sleep(0.005)
+        time.sleep(0.02)
     os.kill(busy[0], signal.SIGKILL)
     assert json.loads(Path("shared/checkpoint.json").read_text())["epoch"] < 2
     assert shared.wait() == 0
