@@ -85,13 +85,13 @@ TARGETS = {
         reply,
         '<think>a</think><tool_call>{"name": "find", "arguments": {"name": "a"}}</tool_call>',
         'Hm.\nfind("a", limit=2)',
-        "- Step 1: Add (tool: Code)\n```\n1+2\n```\n- Output: 3\n### Final Response\nAnswer: -1,2.5%",
+        "- Step 1: Add (tool: Code)\n```\n1+2\n```\n- Output: 3\n### Final Response\nAnswer: -1.5%",
     ),
     "observation": (
         observation,
         '[{"a": 1, "b": [null, "x"]}, {"a": 2.5, "b": {}}]',
         "{'a': (1, None)}",
-        '<p>It was built. <a href="x">By Ada</a></p><table><tr><td>1</td></tr></table><img alt="a">',
+        '<p>Built. <a href="x">By Ada</a></p><table><tr><td>1</td></tr></table><img alt="a">',
     ),
     "csv": (
         file("train.csv", folder, nodes=NODES),

@@ -122,7 +122,8 @@ def ask(
         output.show([plain(done.reply or "" if explain else done.answer)])
         if explain and done.confidence is not None:
             output.show([plain(f"Confidence in its own knowledge: {done.confidence:.0%}", "dim")])
-        if len(done.ids) > 1 and not actor.policy.program:
+        unnamed = done.ids if explain else done.ids[1:]  # a reply may give only ids or a label
+        if unnamed and not actor.policy.program:
             output.show([_nodes(actor, done.ids)])
 
 
