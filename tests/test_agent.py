@@ -368,6 +368,11 @@ def test_an_agent_retrieves_with_primitives_and_its_answer_is_ranked(serve):
     ) == [(True,)]
 
 
+def test_an_explained_reply_that_is_only_an_id_has_its_node_named(serve):
+    run = with_model("starter", serve(lambda asked: "Answer: rafi-okoro"), actor="agent", epochs=0)
+    assert "Rafi Okoro" in avatar("ask", run.path, "Who wrote it?", "--explain").stdout
+
+
 def test_the_ready_task_with_its_own_tools(serve):
     def script(asked):
         if "order A" not in asked.query:
