@@ -85,7 +85,7 @@ TARGETS = {
         reply,
         '<think>a</think><tool_call>{"name": "find", "arguments": {"name": "a"}}</tool_call>',
         'Hm.\nfind("a", limit=2)',
-        "- Step 1: Add (tool: Code)\n```\n1+2\n```\n- Output: 3\n### Final Response\nAnswer: -1.5%",
+        "- Step 1: A (tool: Code)\n```\n1+2\n```\n- Output: 3\n### Final Response\nAnswer: -1,2.5%",
     ),
     "observation": (
         observation,
