@@ -222,3 +222,32 @@ def test_a_faulty_sheet_is_not_passed_over_for_another():
     workbook("test.xlsx", New=[*rows, ["b", "=1+2"]], Old=rows)
     with pytest.raises(ae.InputError, match="New, row 3: the formula"):
         ae.load_task(".")
+
+
+def test_settings_and_code_are_found_whatever_the_case_of_their_names(task):
+    (task / "task.toml").unlink()
+    (task / "Task.TOML").write_text('description = "Found"\n')
+    (task / "Tools.PY").write_text("def metric(example, answer):\n    return 0.25\n")
+    assert ae.load_task(task).description == "Found"
+    run = ae.optimize(task, epochs=0, embedding_model="none")
+    assert ae.bench(task, run, embedding_model="none").systems[-1].metrics["metric"] == 0.25
+
+
+@pytest.mark.parametrize("name", ["test.tsv", "Test.TSV", "test.csv"])
+def test_judgements_as_a_spreadsheet_saves_them(name):
+    write_jsonl(Path("corpus.jsonl"), [{"_id": n, "text": "words"} for n in ("007", "8")])
+    write_jsonl(Path("queries.jsonl"), [{"_id": str(n), "text": f"q{n}"} for n in range(9)])
+    Path("Qrels").mkdir()
+    header = "query-id,corpus-id,score\n"
+    Path("Qrels/train.tsv").write_text(header + "".join(f"{n},8,1\n" for n in range(2, 9)))
+    Path("Qrels", name).write_text(header + "0.0,7.0,1.0\n1,8.0,1.0\n")
+    assert [(e.id, e.answer_ids) for e in ae.load_task(".").test] == [
+        ("0", ("007",)),
+        ("1", ("8",)),
+    ]
+
+
+def test_a_missing_column_is_reported_with_the_header_and_not_a_fuller_row():
+    Path("test.csv").write_text('id,answer\nq0,a|b;c\nq1,"Bo, Jr."\n')
+    with pytest.raises(ae.InputError, match=r"no 'query' column \(found: id, answer\)"):
+        ae.load_task(".")

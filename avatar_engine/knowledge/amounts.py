@@ -20,7 +20,7 @@ def _style(thousands: str, point: str) -> tuple[re.Pattern[str], dict[int, str |
     return pattern, {**dict.fromkeys(map(ord, thousands)), ord(point): "."}
 
 
-_STYLES = (_style(", '", "."), _style(". '", ","))
+_STYLES = (_style(", '", "."), _style(". \u202f'", ","))  # French has a narrow space
 
 
 def percentiles(values: Sequence[str]) -> Array:

@@ -8,17 +8,19 @@ from pathlib import Path
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.knowledge.nodes import Nodes
+from avatar_engine.task.references import References
 from avatar_engine.task.splits import apart, divide
-from avatar_engine.task.table import find_table, read_table
+from avatar_engine.task.table import find_file, find_table, read_table
 
 log = logging.getLogger(__name__)
 
 _JUDGEMENTS = {"query": ["query-id"], "node": ["corpus-id"], "score": ["score"]}
+_SPLITS = (["train"], ["dev", "val", "valid", "validation"], ["test"])
 
 
 def is_beir(folder: Path) -> bool:
     named = (find_table(folder, name) for name in ("corpus", "queries"))
-    return any(folder.glob("qrels/*.tsv")) and all(named)
+    return find_file(folder, "qrels").is_dir() and all(named) and any(_judgements(folder))
 
 
 def read_splits(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
@@ -28,8 +30,7 @@ def read_splits(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
     rows = read_table(path, {"id": ["_id", "id"], "query": ["text", "query"]}, ["id", "query"])
     queries = {row.need("id"): row.text("query") for row in rows}
     train, val, test = (
-        _judged(folder / "qrels" / f"{name}.tsv", queries, nodes)
-        for name in ("train", "dev", "test")
+        _judged(path, queries, nodes) if path else [] for path in _judgements(folder)
     )
     if not train:
         train, val = val, []
@@ -40,16 +41,18 @@ def read_splits(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
     return {"train": apart(train, val, test), "val": val, "test": test}
 
 
+def _judgements(folder: Path) -> list[Path | None]:
+    return [find_table(find_file(folder, "qrels"), *names) for names in _SPLITS]
+
+
 def _judged(path: Path, queries: Mapping[str, str], nodes: Nodes) -> list[Example]:
     """Any grade above 0 counts as relevant."""
-    if not path.is_file():
-        return []
     if not (rows := read_table(path, _JUDGEMENTS, list(_JUDGEMENTS))):
         raise InputError(f"{path} has no rows. Add judgements or remove the file.")
     answers: dict[str, list[str]] = {}
-    lost = []
+    lost, query_id, node_id = [], References(queries), References(nodes)
     for row in rows:
-        query, node = row.need("query"), row.need("node")
+        query, node = query_id(row.where, row.need("query")), node_id(row.where, row.need("node"))
         try:
             grade = float(row.need("score"))
         except ValueError:

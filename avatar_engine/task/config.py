@@ -12,6 +12,7 @@ from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError, invalid
 from avatar_engine.core.limits import METRIC_SECONDS
 from avatar_engine.task.rows import Columns
+from avatar_engine.task.table import find_file
 from avatar_engine.task.text_files import read_text
 from avatar_engine.tools.toolbox import check_names
 
@@ -98,7 +99,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path) -> TaskConfig:
-    path = folder / "task.toml"
+    path = find_file(folder, "task.toml")
     try:
         config = TaskConfig.model_validate(read_toml(path) if path.exists() else {})
     except ValidationError as error:

@@ -17,7 +17,7 @@ from avatar_engine.task.knowledge_files import has_knowledge, read_knowledge
 from avatar_engine.task.own_code import read_tools
 from avatar_engine.task.references import References
 from avatar_engine.task.splits import Located, asks_for_answers, check, divide, query_key
-from avatar_engine.task.table import find_table
+from avatar_engine.task.table import find_file, find_table
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,8 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     home = path if workbooks.is_workbook(path) and has_knowledge(path) else folder
     paths, whole = _paths(path)
     kb = read_knowledge(home, config) if has_knowledge(home) else None
-    tools, own = read_tools(folder / "tools.py") if (folder / "tools.py").is_file() else ([], None)
+    code = find_file(folder, "tools.py")
+    tools, own = read_tools(code) if code.is_file() else ([], None)
     named = metric_name or config.metric
     nodes, in_words = References(kb.nodes) if kb else None, bool(named and judges_answers(named))
     files = {split: read_examples(each, config, nodes, in_words) for split, each in paths.items()}

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -45,8 +44,12 @@ def delimited_records(path: Path, content: str, required: Columns) -> Records:
             raise InputError(
                 f"{path}, line {number + 1}: there are over {limits.COLUMNS:,} columns."
             )
-    cut = (re.split("[,;\t|]", line.strip()[:200]) for line in first)
-    raise _no_header(path, [[name.strip('" ') for name in names] for names in cut], required)
+    cuts = [
+        [[*map(as_text, next(csv.reader([line[:200]], delimiter=mark), []))] for line in first]
+        for mark in marks
+    ]
+    likeliest = max(cuts, key=lambda cut: sum(len(cells) > 1 for cells in cut))
+    raise _no_header(path, likeliest, required)
 
 
 def _under_header(grid: Grid, delimiter: str | None) -> Records:

@@ -9,6 +9,7 @@ from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.models.cache import cached
 from avatar_engine.task.own_code import run_module
+from avatar_engine.task.table import find_file
 
 _PACKAGE = Path(__file__).parent.parent
 _HOME = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
@@ -42,7 +43,7 @@ def tools_file(source: str | None) -> Path | None:
         path = locate(source)[0] if source else None
     except InputError:
         return None
-    file = path and (path if path.is_dir() else path.parent) / "tools.py"
+    file = path and find_file(path if path.is_dir() else path.parent, "tools.py")
     return file if file and file.is_file() else None
 
 

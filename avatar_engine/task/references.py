@@ -1,7 +1,8 @@
-"""Finding the node that a cell names, where a spreadsheet may have taken ids for numbers."""
+"""Finding what a cell names, where a spreadsheet may have taken ids for numbers."""
 
 import logging
 import re
+from collections.abc import Mapping
 from functools import cached_property
 
 from avatar_engine.core.errors import InputError
@@ -16,15 +17,15 @@ _ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")
 class References:
     """An id as it is written comes first. Failing that, 17, 17.0 and 017 are one number."""
 
-    def __init__(self, nodes: Nodes) -> None:
-        self._nodes, self._warned = nodes, False
+    def __init__(self, known: Nodes | Mapping[str, object]) -> None:
+        self._known, self._warned = known, False
 
     def __contains__(self, written: object) -> bool:
-        return written in self._nodes or bool(self._equal(str(written)))
+        return written in self._known or bool(self._equal(str(written)))
 
     def __call__(self, where: str, written: str) -> str:
-        """The node's id, or else the text as it is."""
-        if written in self._nodes:
+        """The id, or else the text as it is."""
+        if written in self._known:
             return written
         if not (equal := self._equal(written)):
             return unrounded(where, written)
@@ -47,7 +48,8 @@ class References:
     @cached_property
     def _by_value(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for whole in filter(None, map(_WHOLE.fullmatch, self._nodes.ids)):
+        ids = self._known.ids if isinstance(self._known, Nodes) else self._known
+        for whole in filter(None, map(_WHOLE.fullmatch, ids)):
             found.setdefault(whole[1].lstrip("0"), []).append(whole[0])
         return found
 

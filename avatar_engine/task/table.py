@@ -34,6 +34,13 @@ def find_table(place: Path, *stems: str) -> Path | None:
     return found[0] if found else None
 
 
+def find_file(folder: Path, name: str) -> Path:
+    """The file or folder of this name in any case, as on Windows and macOS. It may not exist."""
+    if (folder / name).exists() or not folder.is_dir():
+        return folder / name
+    return min((p for p in folder.iterdir() if p.name.lower() == name), default=folder / name)
+
+
 def holds_lists(path: Path) -> bool:
     """Whether a cell can be a real list, so that text which looks like one is meant as text."""
     return path.suffix.lower() in (".jsonl", ".json", ".parquet")
