@@ -324,6 +324,21 @@ def test_a_time_limit_is_shared_and_can_be_raised(small):
     assert run.record.stages[0].steps > 1 and run.record.comparisons[0].origin == "distill"
 
 
+def test_time_is_kept_for_the_test_though_the_untrained_student_is_slow(small, monkeypatch):
+    from avatar_engine.optimizer.pace import Pace
+    from avatar_engine.train.cycle import Cycle
+
+    def timed(self, policy, run):
+        self.seconds[policy.id] = 1 if policy.adapter else 800 / 8  # for the 8 test queries
+        return run()
+
+    given, train = [], Cycle._train
+    monkeypatch.setattr(Pace, "timed", timed)
+    monkeypatch.setattr(Cycle, "_train", lambda *a: given.append(a[-1]) or train(*a))
+    run = tiny.evolve(tiny.people(), small, max_time=2800, rl={"rounds": 0})
+    assert run.test and 0 < given[0] < 2800 / 2
+
+
 def test_a_call_limit_ends_rl_with_its_verdict_and_test(small):
     rl = {"passes": 1000, "temperature": 3, "pareto": False}
     run = tiny.evolve(tiny.people(), small, max_calls=400, rl=rl, reward=noisy)

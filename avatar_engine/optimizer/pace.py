@@ -22,6 +22,7 @@ _USUAL_TURNS = 3.5
 _LEAST_TESTED = 50
 _TEST_HEADROOM = 2.4  # the first and the last policy are tested, and queries vary
 _GATE_HEADROOM = 1.25
+_GUESSED_SHARE = 0.45  # of the time that is left after a verdict
 
 
 class Pace:
@@ -54,7 +55,8 @@ class Pace:
         """Keep back the test's time, and its cost if the search ended on this policy.
 
         It may take half of what is left; or all, once there is a gain to report. If the run has
-        been tested before, it comes before any further search.
+        been tested before, it comes before any further search. Until a student has been trained,
+        the time is a guess that can be far too high, so it is cut to fit rather than given up.
         """
         assert self._journal.checkpoint is not None
         first, val = self._journal.checkpoint.best[-1], gate.trajectories
@@ -66,9 +68,13 @@ class Pace:
             usage = usage.plus(judge.times(len(val) / judge.calls))
         seconds = self.seconds.get(first.id, 0) * len(self.tested(first))
         seconds += self._per_query(gate) * self._queries
+        seconds *= _TEST_HEADROOM / 2
+        if self._training and not (self._journal.record.stages or first.adapter):
+            left = self._budget.limits.seconds - self._budget.seconds - self.of_verdict(gate)[1]
+            seconds = min(seconds, _GUESSED_SHARE * max(left, 0))
         most = math.inf if self._journal.was_tested else 0.5 if gate.incumbent == first else 1
         share = _TEST_HEADROOM * self._queries / len(val)
-        self._budget.hold(usage.times(share), seconds * _TEST_HEADROOM / 2, most)
+        self._budget.hold(usage.times(share), seconds, most)
 
     def tested(self, first: Policy) -> list[int]:
         """An untrained student is slow, so under a time limit its test is only a sample."""
