@@ -44,7 +44,7 @@ def compare(candidates, queries):
     for scores, answers in cases(candidates, queries):
         given = dict(enumerate(scores.tolist())), torch.LongTensor(answers)
         started = time.perf_counter()
-        ranks = ranks_of(scores, answers)
+        ranks = sorted(ranks_of(scores, answers))
         ours = [metric(ranks) for metric in metrics]
         between = time.perf_counter()
         theirs = evaluator(*given, NAMES)

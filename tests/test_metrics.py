@@ -39,7 +39,7 @@ def test_ranking_is_a_stable_sort_with_ties_to_the_lower_position(scores, k, dat
     order = sorted(range(len(scores)), key=lambda position: (-scores[position], position))
     gold = data.draw(st.sets(st.sampled_from(order), min_size=1)) | set(order[2::3])
     assert top(scores, k).tolist() == order[:k]
-    assert ranks_of(scores, list(gold)) == tuple(sorted(order.index(p) + 1 for p in gold))
+    assert ranks_of(scores, list(gold)) == tuple(order.index(p) + 1 for p in gold)
 
 
 @pytest.mark.parametrize("name", ["hit@0", "hit@", "ndcg", "recall@-1"])

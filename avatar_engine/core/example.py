@@ -1,9 +1,11 @@
 """One query with what counts as its answer."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+GROUP = "group"
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +14,11 @@ class Example:
 
     `aliases` are other answers that count as right. `meta` is for your own metric alone: no
     actor or comparator sees it. An answer that is a dict becomes JSON.
+
+    `grades` says how relevant each of the `answer_ids` is, for nDCG; the default is 1. Nodes in
+    `excluded_ids` are never ranked for this query. Examples that share a `group` are not
+    independent: they stay in one split, and count once in every interval. It defaults to
+    `meta["group"]`.
     """
 
     id: str
@@ -21,6 +28,9 @@ class Example:
     inputs: Mapping[str, str] = field(default_factory=dict)
     aliases: tuple[str, ...] = ()
     meta: Mapping[str, Any] = field(default_factory=dict)
+    grades: Mapping[str, float] = field(default_factory=dict)
+    excluded_ids: tuple[str, ...] = ()
+    group: str | None = None
 
     def __post_init__(self) -> None:
         ids = [self.answer_ids] if isinstance(self.answer_ids, str | int) else self.answer_ids
@@ -30,10 +40,20 @@ class Example:
         object.__setattr__(self, "answer", _written(self.answer))
         object.__setattr__(self, "inputs", {k: str(v) for k, v in self.inputs.items()})
         object.__setattr__(self, "aliases", tuple(map(str, aliases)))
+        object.__setattr__(self, "grades", {str(k): float(v) for k, v in self.grades.items()})
+        object.__setattr__(self, "excluded_ids", tuple(map(str, self.excluded_ids)))
+        group = self.meta.get(GROUP) if self.group is None else self.group
+        object.__setattr__(self, "group", None if group is None else str(group).strip() or None)
 
     @property
     def answers(self) -> tuple[str, ...]:
         return (self.answer, *self.aliases) if self.answer else ()
+
+    def graded(self, ranks: Sequence[int]) -> tuple[tuple[int, ...], tuple[float, ...]]:
+        """From the rank of each of `answer_ids`: those ranks ascending, and the grade at each."""
+        pairs = sorted(zip(ranks, self.answer_ids, strict=True))
+        grades = tuple(self.grades.get(node, 1.0) for _, node in pairs) if self.grades else ()
+        return tuple(rank for rank, _ in pairs), grades
 
     @property
     def text(self) -> str:

@@ -1,7 +1,7 @@
 """Retrieval metrics as STaRK defines them, computed from the ranks of the right answers."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from math import log2
 
 import numpy as np
@@ -21,7 +21,8 @@ _WITHOUT_CUTOFF: dict[str, RankMetric] = {
 }
 
 
-def rank_metric(name: str) -> RankMetric:
+def rank_metric(name: str, grades: Sequence[float] = ()) -> RankMetric:
+    """`grades` go with the ranks. Only nDCG uses them, as its gains, which trec_eval does too."""
     if name in _WITHOUT_CUTOFF:
         return _WITHOUT_CUTOFF[name]
     if match := re.fullmatch(r"(hit|recall|ndcg)@([1-9][0-9]{0,8})", name):
@@ -29,15 +30,19 @@ def rank_metric(name: str) -> RankMetric:
         if match[1] == "hit":
             return lambda ranks: float(ranks[0] <= k)
         if match[1] == "ndcg":
-            return lambda ranks: _discounted(ranks, k) / _discounted(range(1, len(ranks) + 1), k)
+            return lambda ranks: _ndcg(ranks, grades or [1.0] * len(ranks), k)
         return lambda ranks: sum(rank <= k for rank in ranks) / len(ranks)
     raise InputError(
         f"unknown metric {name!r}. Use hit@K, recall@K, ndcg@K, mrr, map or r-precision."
     )
 
 
-def _discounted(ranks: Sequence[int], k: int) -> float:
-    return sum(1 / log2(1 + rank) for rank in ranks if rank <= k)
+def _ndcg(ranks: Sequence[int], grades: Sequence[float], k: int) -> float:
+    def discounted(found: Iterable[tuple[int, float]]) -> float:
+        return sum(grade / log2(1 + rank) for rank, grade in found if rank <= k)
+
+    ideal = enumerate(sorted(grades, reverse=True), 1)
+    return discounted(zip(ranks, grades, strict=True)) / discounted(ideal)
 
 
 def top(scores: Array, k: int) -> Array:
@@ -67,12 +72,12 @@ def leading(scores: Array, k: int) -> Array:
 
 
 def ranks_of(scores: Array, positions: Sequence[int]) -> tuple[int, ...]:
-    """The ranks, ascending and from 1, that `positions` have in the order of `top`."""
+    """The rank, from 1, that each of the `positions` has in the order of `top`."""
     if len(positions) > 64:
         rank = np.argsort(top(scores, len(scores))) + 1
-        return tuple(sorted(rank[list(positions)].tolist()))
+        return tuple(rank[list(positions)].tolist())
     ahead = (
         np.count_nonzero(scores[:p] >= scores[p]) + np.count_nonzero(scores[p:] > scores[p])
         for p in positions
     )
-    return tuple(sorted(int(count) + 1 for count in ahead))
+    return tuple(int(count) + 1 for count in ahead)

@@ -11,7 +11,9 @@ from avatar_engine.core.usage import Usage
 Status = Literal[
     "ok", "format_error", "step_limit", "context_error", "truncated", "refused", "outage"
 ]
-Fault = Literal["format", "malformed", "unknown_tool", "bad_arguments", "exception", "timeout"]
+Fault = Literal[
+    "format", "malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "outage"
+]
 Pattern = Literal[
     "redundant_call", "aborted_execution", "insufficient_calls", "erroneous_reasoning"
 ]
@@ -89,7 +91,8 @@ class Trajectory:
     `feedback` are filled in once the answer is judged, as is an agent's first error `pattern`.
 
     `parts` are the measures that a judge's score is made of. `confidence` is the chance that a
-    student with indicators gave, at the start, to going on from its own knowledge.
+    student with indicators gave, at the start, to going on from its own knowledge. `grades` go
+    with `ranks`, if the example has any.
     """
 
     query: str
@@ -108,6 +111,7 @@ class Trajectory:
     pattern: Pattern | None = None
     confidence: float | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
+    grades: tuple[float, ...] = field(default=(), repr=False)
 
     @property
     def tool_calls(self) -> int:

@@ -37,7 +37,11 @@ def write(
                 for e, t in cases
                 for rank, node in enumerate(t.ids, 1)
             )
-        lines = (f"{_word(e.id)} 0 {_word(node)} 1\n" for e in examples for node in e.answer_ids)
+        lines = (
+            f"{_word(e.id)} 0 {_word(node)} {e.grades.get(node, 1):g}\n"
+            for e in examples
+            for node in e.answer_ids
+        )
         judged.write_text("".join(lines), encoding="utf-8", newline="")
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}. Choose another.") from None

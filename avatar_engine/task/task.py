@@ -140,7 +140,7 @@ class Task:
         elif self.on_answers:
             score = answers.answer_metric(self.metric_name)(example, trajectory.answer)
         else:
-            score = rank_metric(self.metric_name)(trajectory.ranks)
+            score = rank_metric(self.metric_name, trajectory.grades)(trajectory.ranks)
         return replace(trajectory, score=score, feedback=feedback)
 
     def values(self, examples: Sequence[Example], done: Sequence[Trajectory]) -> Array:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, PydanticUserError, ValidationError, create_model
 
-from avatar_engine.core import workers
+from avatar_engine.core import failures, workers
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.trajectory import Fault, Step
@@ -102,7 +102,10 @@ class Tool:
         if isinstance(error, TimeoutError) and not str(error):
             result = Result(f"Error: no result within {seconds:g} s; it timed out.", "timeout")
         else:
-            result = Result(keys.scrub(f"Error: {type(error).__name__}: {error}"), "exception")
+            said = keys.scrub(f"Error: {type(error).__name__}: {error}")
+            if failures.is_outage(error):
+                return Result(said, "outage")
+            result = Result(said, "exception")
         with _lock:
             if not self._warned:
                 self._warned = True

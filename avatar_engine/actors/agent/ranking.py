@@ -29,11 +29,15 @@ def ranked(
     nodes, parts = browser.kb.nodes, re.split(r"[;\n]", done.answer)
     ids = list(dict.fromkeys(node for part in parts for node in named(part) or loosely(part)))
     ids = [node for node in ids if nodes.is_candidate(nodes.position(node))]
+    ids = [node for node in ids if node not in example.excluded_ids]
     places = {node: rank for rank, node in enumerate(ids, 1)}
-    ranks = (places.get(node, UNRANKED + n) for n, node in enumerate(example.answer_ids))
+    ranks, grades = example.graded(
+        [places.get(node, UNRANKED + n) for n, node in enumerate(example.answer_ids)]
+    )
     return replace(
         done,
         ids=tuple(ids[:k]),
         answer=nodes.label(nodes.position(ids[0])) if ids else done.answer,
-        ranks=tuple(sorted(ranks)),
+        ranks=ranks,
+        grades=grades,
     )

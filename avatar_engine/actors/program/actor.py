@@ -139,14 +139,20 @@ def _answered(
     scored = actor.score(policy, [example.text for example in examples])
     seconds = (time.perf_counter() - started) / len(examples)
     for row, example in enumerate(examples):
+        excluded = [nodes.position(node) for node in example.excluded_ids if node in nodes]
+        scored.scores[row, excluded] = -np.inf
         best = scored.best(row, k)
+        ranks, grades = example.graded(
+            ranks_of(scored.scores[row], [*map(nodes.position, example.answer_ids)])
+        )
         trajectory = Trajectory(
             query=example.text,
             ids=tuple(nodes.ids[position] for position in best),
             answer=nodes.label(best[0]),
             steps=scored.why(row, best[0]),
             seconds=seconds,
-            ranks=ranks_of(scored.scores[row], [*map(nodes.position, example.answer_ids)]),
+            ranks=ranks,
+            grades=grades,
             usage=scored.usage[row],
         )
         done.append(trajectory)
