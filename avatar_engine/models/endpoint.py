@@ -74,6 +74,7 @@ class Endpoint(Data, frozen=True):
     adapter_path: str | None = None
     device: str | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
     extra: dict[str, JsonValue] = Field(default_factory=dict)
 
     _spec = field_validator("model")(check_spec)

@@ -90,6 +90,8 @@ class Model:
         self._lock = threading.Lock()
         deciding = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
         deciding |= {"tool_protocol", "json_schema"}
+        if endpoint.chat_template_kwargs:
+            deciding.add("chat_template_kwargs")
         version = self._adapter.version if self._adapter else ""
         self._identity = endpoint.model_dump_json(include=deciding) + version
 

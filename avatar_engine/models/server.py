@@ -96,6 +96,8 @@ class ServerChat:
             body["model"] = server_adapter.name(self._adapter)
         if self._adapter and request.choices:
             body["structured_outputs"] = {"choice": request.choices}
+        if endpoint.chat_template_kwargs:
+            body["chat_template_kwargs"] = endpoint.chat_template_kwargs
         if request.tools:
             body["tools"] = request.tools
         elif request.schema and endpoint.json_schema:
