@@ -89,7 +89,7 @@ class Server(ThreadingHTTPServer):
         message = {"content": said} if isinstance(said, str) else dict(said)
         usage = {"prompt_tokens": len(asked.text) // 4 + 5, "completion_tokens": 5}
         usage, finish = message.pop("usage", usage), message.pop("finish", "stop")
-        self.billed.append(sum((usage or {}).values()))
+        self.billed.append(sum(n for n in (usage or {}).values() if isinstance(n, int)))
         choice = {"index": 0, "message": {"role": "assistant", **message}, "finish_reason": finish}
         about = {"id": "x", "object": "chat.completion", "created": 0, "model": asked["model"]}
         return Raw(200, {**about, "choices": [choice], "usage": usage})

@@ -58,10 +58,12 @@ def estimated(
         chosen = students.for_student(task := settled(task, True), chosen, "evolve")
     task, chosen, kind = decided(task, chosen if evolving else chosen.without_student())
     roster = roster_for(chosen, Budget(), task.metric == "judge")
-    cases = [_loads(task, chosen, kind, roster, high) for high in (False, True)]
     likely, high = (
-        {role: _priced(roster.endpoints[role], load) for role, load in case.items()}
-        for case in cases
+        {
+            role: _priced(roster.endpoints[role], load, worst and role != "embedding")
+            for role, load in _loads(task, chosen, kind, roster, worst).items()
+        }
+        for worst in (False, True)
     )
     limits = {name: limit for name in LIMITS if (limit := getattr(chosen, name)) is not None}
     return Estimate(task=task.name, actor=kind, likely=likely, high=high, limits=limits)
@@ -140,8 +142,9 @@ def _loads(
     return loads
 
 
-def _priced(endpoint: Endpoint, load: Load) -> Spending:
+def _priced(endpoint: Endpoint, load: Load, cache_writes: bool) -> Spending:
     calls, read, wrote = map(round, load)
     known = not endpoint.remote or endpoint.input_price is not None
-    cost = endpoint.cost(read, wrote) if known else None
+    price = endpoint.highest_cost if cache_writes else endpoint.cost
+    cost = price(read, wrote) if known else None
     return Spending(model=str(endpoint.model), calls=calls, tokens=read + wrote, cost=cost)

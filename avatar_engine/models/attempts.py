@@ -12,6 +12,7 @@ from avatar_engine.models.chat import (
     ContextError,
     ModelError,
     OutageError,
+    RateLimitError,
     TransientError,
 )
 from avatar_engine.models.endpoint import Endpoint
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 _FIRST_WAIT = 0.5
 _LONGEST_WAIT = 120.0
+_RATE_LIMIT_SPAN = 130  # in first waits: just over the minute that most rate limits count in
 
 
 def attempt(
@@ -32,7 +34,7 @@ def attempt(
     budget: Budget,
 ) -> T:
     """`send` takes the seconds that it may use. Every attempt counts as a call."""
-    failures = 0
+    failures, rate_limited = 0, 0.0
     while True:
         try:
             with budget.call(role, most) as ticket:
@@ -49,7 +51,11 @@ def attempt(
             budget.check_time()  # if the time limit cut this attempt short, it was no outage
             failures += 1
             wait = min(_FIRST_WAIT * 2 ** (failures - 1), 30) * random.uniform(0.6, 1)
-            wait = wait if error.wait is None else error.wait + random.uniform(0, 0.25)
+            if error.wait is not None:
+                wait = error.wait + random.uniform(0, 0.25)
+            elif isinstance(error, RateLimitError):
+                wait = max(wait, _outlasting(rate_limited, endpoint.retries - failures + 1))
+                rate_limited += wait
             if wait > _LONGEST_WAIT:
                 raise OutageError(f"{error} (it asks for a wait of {wait:.0f} s)") from None
             if failures > endpoint.retries:
@@ -57,3 +63,9 @@ def attempt(
             if budget.first_retry(role):
                 log.warning("Retrying, here and whenever it recurs: %s.", error)
             budget.pause(wait)
+
+
+def _outlasting(waited: float, retries: int) -> float:
+    """The first of as many doubling waits as there are retries left, which outlast a rate limit."""
+    left = _RATE_LIMIT_SPAN * _FIRST_WAIT - waited
+    return left / max(1, 2**retries - 1) * random.uniform(1, 1.2)

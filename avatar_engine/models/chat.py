@@ -68,7 +68,11 @@ class Sampled(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`cut` means that the output cap ended it. A count that the server left out is None."""
+    """`cut` means that the output cap ended it. A count that the server left out is None.
+
+    `cached_tokens` and `cache_write_tokens` are the parts of the prompt that the provider read from
+    its cache, and wrote to it.
+    """
 
     text: str
     calls: tuple[Call, ...] = ()
@@ -78,6 +82,8 @@ class Reply:
     output_tokens: int | None = None
     cost: float = 0.0
     confidence: float | None = None
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
     sampled: Sampled | None = field(default=None, compare=False, repr=False)
 
     @property
@@ -114,8 +120,32 @@ class TransientError(OutageError):
     """Worth another attempt."""
 
 
+class RateLimitError(TransientError):
+    """Too many requests or tokens for now."""
+
+
 class RefusedError(OutageError):
     """The server turned this request down, and would again. Others may succeed."""
+
+
+class OptionError(RefusedError):
+    """The server objects to these fields of the request."""
+
+    def __init__(self, message: str, options: Sequence[str]) -> None:
+        super().__init__(message)
+        self.options = options
+
+
+class NoSystemError(RefusedError):
+    """The server takes no system message for this model."""
+
+
+class BadReplyError(AvatarError):
+    """The server reported the model's own failure as an error. `Model` returns it as `reply`."""
+
+    def __init__(self, message: str, reply: Reply) -> None:
+        super().__init__(message)
+        self.reply = reply
 
 
 class AdaptedError(OutageError):

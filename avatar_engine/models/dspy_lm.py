@@ -1,23 +1,32 @@
 """`dspy:` models: any provider that `dspy.LM` reaches. Its own cache and retries are off."""
 
+import json
 import logging
 import os
 from typing import Any
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra
-from avatar_engine.models import keys
+from avatar_engine.models import completion, keys
 from avatar_engine.models.chat import (
     AdaptedError,
+    BadReplyError,
     ContextError,
     ModelError,
+    OptionError,
     RefusedError,
     Reply,
     Request,
     TransientError,
 )
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.http import failure
+from avatar_engine.models.server_errors import (
+    Meaning,
+    ServerError,
+    failure,
+    finish_meaning,
+    rejected_call,
+)
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +62,7 @@ class DspyChat:
             raise InputError(f"{endpoint.model}: {keys.scrub(str(error))}") from None
 
     def send(self, request: Request, seconds: float) -> Reply:
-        name = self._endpoint.model
+        name = str(self._endpoint.model)
         hurry = {"timeout": seconds} if seconds < self._endpoint.timeout else {}
         heated = self._sends_temperature
         try:
@@ -61,19 +70,30 @@ class DspyChat:
         except ImportError as error:
             raise InputError(f"{name}: {str(error).splitlines()[0]}") from None
         except self._errors.LMError as error:
-            failed = self._failure(error)
-            if heated and isinstance(failed, RefusedError) and "temperature" in str(error):
+            failed = self._failure(error, request)
+            if heated and isinstance(failed, OptionError) and "temperature" in failed.options:
                 log.warning("%s refuses temperature, so it is left out.", name)
                 self._sends_temperature, failed = False, AdaptedError(str(failed))
             raise failed from None
-        if response.finish_reason == "content_filter":
-            raise RefusedError(f"{name} ended its reply with content_filter", billed=True)
-        return Reply(
+        return self._reply(response, request)
+
+    def _reply(self, response: Any, request: Request) -> Reply:
+        """A chat completion is read as it came: DSPy passes over finish reasons new to it."""
+        name, body = str(self._endpoint.model), response.provider_data or {}
+        if "choices" in body:
+            try:
+                return completion.read(name, body, request)
+            except completion.UNKNOWN_FORM:
+                said = f"{name} sent a reply of an unknown form"
+                raise TransientError(said, billed=True) from None
+        reply = Reply(
             response.text or "",
-            cut=response.finish_reason == "length",
             prompt_tokens=response.usage.input_tokens,
             output_tokens=response.usage.output_tokens,
+            cached_tokens=response.usage.cache_read_tokens or 0,
+            cache_write_tokens=response.usage.cache_write_tokens or 0,
         )
+        return completion.finished(name, reply, response.finish_reason)
 
     def _asked(self, request: Request, heated: bool) -> Any:
         """A request is sent with its own options alone, so the model's are copied into it."""
@@ -89,16 +109,28 @@ class DspyChat:
             config=self._build(self._lm, "-", options).config,
         )
 
-    def _failure(self, error: Any) -> AvatarError:
+    def _failure(self, error: Any, request: Request) -> AvatarError:
         errors, name = self._errors, str(self._endpoint.model)
         said = f"{name}: {keys.scrub(str(error))}"
-        if isinstance(error, errors.ContextWindowExceededError):
-            return ContextError(said)
         if isinstance(error, errors.LMTimeoutError | errors.LMTransportError):
             return TransientError(said, billed=isinstance(error, errors.LMTimeoutError))
-        garbled = type(error) in (errors.LMProviderError, errors.LMServerError)
-        if garbled and error.status in (None, 200):
-            return TransientError(said, billed=True)
-        if isinstance(error, errors.LMBillingError) or not error.status:
+        if not isinstance(error, errors.LMProviderError):
             return ModelError(said)
-        return failure(name, error.status, str(error), error.retry_after)
+        if not error.status and isinstance(error, errors.LMInvalidRequestError):
+            # Gemini's own API: DSPy raises for the finish reason, and gives that as the code.
+            meaning = finish_meaning(error.provider_code)
+            if meaning is Meaning.MALFORMED_CALL:
+                return BadReplyError(said, Reply("", (rejected_call(error.message),)))
+            if meaning is Meaning.FILTERED or error.provider_code == "promptFeedback":
+                return RefusedError(said, billed=True)
+        body = json.dumps({"message": error.message, "code": error.provider_code})
+        read = ServerError.read(error.status or 200, body, error.retry_after)
+        failed = failure(name, read, request, self._endpoint.api_key_env or "its usual variable")
+        if isinstance(failed, BadReplyError):
+            return failed
+        # DSPy has seen the whole body, and so can know what its message alone does not say.
+        if isinstance(error, errors.ContextWindowExceededError):
+            return ContextError(said, read.window)
+        if isinstance(error, errors.LMBillingError | errors.LMUnsupportedModelError):
+            return failed if isinstance(failed, ModelError) else ModelError(said)
+        return failed

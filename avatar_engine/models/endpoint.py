@@ -18,6 +18,9 @@ MANUAL = "manual"
 OPENAI_URL = "https://api.openai.com/v1"
 _KINDS = ("openai", "hf", "vllm", "dspy")
 _OWN_FIELDS = {"model", "messages", "tools", "stream", "n", "max_tokens", "max_completion_tokens"}
+_SECRET = re.compile(r"(key|token|secret|password|headers|authorization)$", re.I)
+_NO_SECRET = re.compile(r"(prompt_)?cache_key|(bos|eos|pad|unk|sep|cls|mask|stop)_token")
+_CACHE_WRITE_FACTOR = 1.25  # of the input price, at OpenAI and Anthropic
 
 
 def check_spec(spec: str | None) -> str | None:
@@ -63,6 +66,8 @@ class Endpoint(Data, frozen=True):
     api_key_env: str | None = None
     input_price: float | None = Field(default=None, ge=0)
     output_price: float | None = Field(default=None, ge=0)
+    cached_input_price: float | None = Field(default=None, ge=0)
+    cache_write_price: float | None = Field(default=None, ge=0)
     temperature: float | None = Field(default=None, ge=0)
     max_output_tokens: int | None = Field(default=None, ge=1)
     window: int | None = Field(default=None, ge=64)
@@ -91,9 +96,7 @@ class Endpoint(Data, frozen=True):
     @classmethod
     def _harmless(cls, extra: dict[str, JsonValue]) -> dict[str, JsonValue]:
         for name in re.findall(r'"([^"]+)": ', json.dumps(extra)):  # at any depth
-            if name.lower().endswith(
-                ("key", "_token", "secret", "password", "headers", "authorization")
-            ):
+            if _SECRET.search(name) and not _NO_SECRET.fullmatch(name):
                 raise ValueError(f"{name} would be saved with the run. Use api_key_env")
             if name in _OWN_FIELDS and name in extra:
                 raise ValueError(f"{name} is set by the engine. Remove it")
@@ -124,6 +127,20 @@ class Endpoint(Data, frozen=True):
             raise InputError(f"{self.api_key_env} is not set. Put the key of {self.model} in it.")
         return keys.read(self.api_key_env)
 
-    def cost(self, prompt_tokens: int, output_tokens: int) -> float:
-        price_in, price_out = self.input_price or 0, self.output_price or 0
-        return (prompt_tokens * price_in + output_tokens * price_out) / 1e6
+    def cost(
+        self, prompt_tokens: int, output_tokens: int, cached: int = 0, written: int = 0
+    ) -> float:
+        """Of the prompt's tokens, some were read from the provider's cache or written to it."""
+        plain = self.input_price or 0
+        read, write = self.cached_input_price, self.cache_write_price
+        return (
+            max(0, prompt_tokens - cached - written) * plain
+            + cached * (plain if read is None else read)
+            + written * (plain * _CACHE_WRITE_FACTOR if write is None else write)
+            + output_tokens * (self.output_price or 0)
+        ) / 1e6
+
+    def highest_cost(self, prompt_tokens: int, output_tokens: int) -> float:
+        """The cost if the provider's cache does its worst."""
+        cases = ((0, 0), (prompt_tokens, 0), (0, prompt_tokens))
+        return max(self.cost(prompt_tokens, output_tokens, *case) for case in cases)

@@ -1,4 +1,4 @@
-"""Posting JSON to an OpenAI-compatible server, and telling its failures apart."""
+"""Posting JSON to an OpenAI-compatible server."""
 
 import json
 import re
@@ -12,22 +12,12 @@ from typing import Any
 
 import httpx2
 
-from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
-from avatar_engine.models.chat import ContextError, ModelError, RefusedError, TransientError
+from avatar_engine.models.chat import Request, TransientError
 from avatar_engine.models.endpoint import OPENAI_URL, Endpoint
-
-_OVERFLOW = re.compile(
-    r"context[ _](length|size|window)|maximum (model |context )length|max_model_len"
-    r"|prompt is too long|too many (input )?tokens",
-    re.I,
-)
-_SURE_OVERFLOW = re.compile("exceed_context_size_error|context_length_exceeded")
-_NO_CREDIT = re.compile("insufficient_quota|not enough credits|credit balance is too low", re.I)
-_WINDOW = re.compile(
-    r'(?:context length is(?: only)?|"n_ctx":|model length of|max_model_len=)\s*(\d{2,8})'
-)
+from avatar_engine.models.server_errors import ServerError, failure
 
 
 class Connections:
@@ -50,17 +40,22 @@ class Connections:
         self._variable = endpoint.api_key_env or "OPENAI_API_KEY"
         self._idle: list[httpx2.Client] = []
 
-    def post(self, path: str, body: Mapping[str, Any], seconds: float) -> dict[str, Any]:
-        text = self.post_for_text(path, body, seconds)
+    def post(
+        self, path: str, body: Mapping[str, Any], seconds: float, request: Request | None = None
+    ) -> dict[str, Any]:
+        """`request` is the chat request that the body stands for."""
+        text = self.post_for_text(path, body, seconds, request)
         try:
             content = json.loads(text)
         except (ValueError, RecursionError):
-            content = None
+            raise self.garbled(text) from None
         if not isinstance(content, dict) or content.get("error"):
-            raise self.garbled(text)
+            raise failure(self.name, ServerError.read(200, text), request, self._variable)
         return content
 
-    def post_for_text(self, path: str, body: Mapping[str, Any], seconds: float) -> str:
+    def post_for_text(
+        self, path: str, body: Mapping[str, Any], seconds: float, request: Request | None = None
+    ) -> str:
         try:
             client = self._idle.pop()
         except IndexError:
@@ -84,8 +79,8 @@ class Connections:
             self._idle.append(client)
         text = b"".join(parts).decode("utf-8", "replace")
         if response.status_code != 200:
-            wait = _wait(response.headers)
-            raise failure(self.name, response.status_code, text, wait, self._variable)
+            said = ServerError.read(response.status_code, text, _wait(response.headers))
+            raise failure(self.name, said, request, self._variable)
         return text
 
     def garbled(self, body: object) -> TransientError:
@@ -95,37 +90,6 @@ class Connections:
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
-
-
-def failure(
-    name: str, status: int, body: str, wait: float | None, variable: str = "OPENAI_API_KEY"
-) -> AvatarError:
-    """The message is the server's own, with what to do about it."""
-    said = f"{name} answered {status}: {shorten(keys.scrub(_message(body)), 400).rstrip('.')}"
-    if status == 402 or _NO_CREDIT.search(body):
-        return ModelError(f"{said}. Its quota is used up (insufficient_quota): add credit.")
-    if status in (401, 403):
-        return ModelError(f"{said}. Check the key in {variable}.")
-    if status in (404, 405) or status < 400:
-        return ModelError(f"{said}. Check the model's name, and that --base-url ends in /v1.")
-    # A 5xx about context can mean that parallel requests filled a cache that they share.
-    overflow = _OVERFLOW if status < 500 else _SURE_OVERFLOW
-    if status == 413 or (status != 429 and overflow.search(body)):
-        window = _WINDOW.search(body)
-        return ContextError(f"{said}.", int(window[1]) if window else None)
-    if status in (408, 409, 429) or (status >= 500 and status != 501):
-        return TransientError(said, wait)
-    return RefusedError(said)
-
-
-def _message(body: str) -> str:
-    try:
-        error = json.loads(body)
-        error = error[0] if isinstance(error, list) and error else error
-        error = error.get("error", error)
-        return str(error if isinstance(error, str) else error["message"])
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        return " ".join(body.split()) or "no reason given"
 
 
 def _wait(headers: Mapping[str, str]) -> float | None:

@@ -17,9 +17,11 @@ from avatar_engine.models.attempts import attempt
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import (
     Backend,
+    BadReplyError,
     Call,
     ContextError,
     ModelError,
+    NoSystemError,
     NoToolsError,
     Reply,
     Request,
@@ -80,7 +82,7 @@ class Model:
     ) -> None:
         self.role, self.endpoint, self.replay = role, endpoint, replay
         self._backend, self._budget = backend, budget
-        self._native = endpoint.native
+        self._native, self._system = endpoint.native, True
         self._compact = endpoint.tool_protocol == "compact"
         self._adapter = adapters.found(endpoint)
         self._told_window: int | None = None
@@ -127,9 +129,15 @@ class Model:
         return reply
 
     def _adapting(self, request: Request) -> Reply:
-        native, window = self._native, self.window
+        system, window = self._system, self.window
+        sent = request if self._native else as_text(request, self.endpoint)
         try:
-            return self._send(request if native else as_text(request, self.endpoint))
+            return self._send(sent if system else text_protocol.without_system(sent))
+        except NoSystemError:
+            if not system or all(message["role"] != "system" for message in sent.messages):
+                raise
+            self._system = False
+            self._warn("system", "the server takes no system message, so it opens the query.")
         except NoToolsError as error:
             if self.endpoint.tool_protocol == "native":
                 raise ModelError(f'{error} Set tool_protocol = "text" {self._where}.') from None
@@ -156,7 +164,7 @@ class Model:
         output = max(cap, self._overrun)
         temperature = self.endpoint.temperature or 0.0
         request = replace(request, max_tokens=cap, temperature=temperature, adapter=self._adapter)
-        usage = Usage(1, most + output, self.endpoint.cost(most, output))
+        usage = Usage(1, most + output, self.endpoint.highest_cost(most, output))
         send = partial(self._once, request, size)
         reply = attempt(send, usage, self.role, self.endpoint, self._budget)
         if self.endpoint.remote:
@@ -164,14 +172,17 @@ class Model:
         return reply
 
     def _once(self, request: Request, size: int, seconds: float) -> tuple[Reply, Usage]:
-        reply = self._backend.send(request, seconds)
+        try:
+            reply = self._backend.send(request, seconds)
+        except BadReplyError as error:  # it has no usage, and the model may have thought at length
+            reply = replace(error.reply, prompt_tokens=size, output_tokens=request.max_tokens)
         read, wrote = reply.prompt_tokens, reply.output_tokens
         if not read or not wrote:
             if read is None or wrote is None:
                 self._warn("usage", "the server reports no token counts, so they are estimated.")
             output = "".join([reply.text, reply.reasoning, *map("".join, reply.calls)])
             read, wrote = read or size, wrote or tokens.estimate(output)
-        cost = self.endpoint.cost(read, wrote)
+        cost = self.endpoint.cost(read, wrote, reply.cached_tokens, reply.cache_write_tokens)
         reply = replace(reply, prompt_tokens=read, output_tokens=wrote, cost=cost)
         return reply, reply.usage
 

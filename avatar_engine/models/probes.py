@@ -7,7 +7,7 @@ from typing import Literal
 
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.models.chat import ContextError, ModelError, OutageError, Reply, Request
+from avatar_engine.models.chat import Call, ContextError, ModelError, OutageError, Reply, Request
 from avatar_engine.models.model import Model
 from avatar_engine.models.text_protocol import first_object
 
@@ -79,7 +79,7 @@ def _tools(model_with: With, where: str) -> tuple[str, str | None]:
     def calls(protocol: str) -> bool:
         prompt = "What is the weather in Oslo now? Use the tool."
         reply = _briefly(model_with(tool_protocol=protocol), Request.of(prompt, tools=[_WEATHER]))
-        return any(c.name == "get_weather" and first_object(c.arguments) for c in reply.calls)
+        return any(call.name == "get_weather" and _has_arguments(call) for call in reply.calls)
 
     endpoint, refusal = model_with().endpoint, ""
     native = endpoint.kind == "openai" and endpoint.tool_protocol != "text"
@@ -99,6 +99,13 @@ def _tools(model_with: With, where: str) -> tuple[str, str | None]:
         f'Set tool_protocol = "text" {where}, or have the server parse calls (vLLM: '
         "--enable-auto-tool-choice --tool-call-parser NAME; llama.cpp: --jinja)."
     )
+
+
+def _has_arguments(call: Call) -> bool:
+    try:
+        return bool(json.loads(call.arguments, strict=False))
+    except ValueError:
+        return False
 
 
 def _json(model_with: With, where: str) -> tuple[str, str | None]:

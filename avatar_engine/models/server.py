@@ -2,8 +2,8 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,16 +12,15 @@ import numpy as np
 from avatar_engine.core import tokens
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import adapters, server_adapter
+from avatar_engine.models import adapters, completion, server_adapter, strict_schema
 from avatar_engine.models.attempts import attempt
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import (
     AdaptedError,
-    Call,
     ContextError,
+    Message,
     ModelError,
-    NoToolsError,
-    OutageError,
+    OptionError,
     RefusedError,
     Reply,
     Request,
@@ -33,12 +32,6 @@ from avatar_engine.models.http import Connections
 
 log = logging.getLogger(__name__)
 
-_NO_TOOLS = re.compile(
-    r"not support tools|enable-auto-tool-choice|--jinja|tool-call-parser"
-    r"|(tools?|tool use|(function|tool) calling)\W+(is |are )?(not |un)supported"
-    r"|thought_signature|reasoning_content",  # these want their own hidden reasoning back
-    re.I,
-)
 _BATCH_TEXTS, _BATCH_TOKENS, _EMBEDDED_CHARACTERS = 256, 100_000, 2000
 
 
@@ -66,20 +59,19 @@ class ServerChat:
     def _send(self, request: Request, seconds: float) -> Reply:
         body = self._body(request)
         try:
-            content = self._connections.post("/chat/completions", body, seconds)
-        except OutageError as error:
-            if request.tools and _NO_TOOLS.search(str(error)):
-                raise NoToolsError(f"{error}.") from None
-            if isinstance(error, RefusedError):
-                self._adapt(body, str(error).removeprefix(self._connections.name))
+            content = self._connections.post("/chat/completions", body, seconds, request)
+            reply = self._read(content, request)
+        except OptionError as error:
+            self._adapt(body, error)
             raise
+        if request.schema and "response_format" in body:
+            return replace(reply, text=strict_schema.restored(reply.text, request.schema))
+        return reply
+
+    def _read(self, content: Mapping[str, Any], request: Request) -> Reply:
         try:
-            finish = content["choices"][0].get("finish_reason")
-            if finish in ("error", "abort", "content_filter"):
-                kind = RefusedError if finish == "content_filter" else TransientError
-                raise kind(f"{self._connections.name} ended its reply with {finish}", billed=True)
-            return _reply(content)
-        except (LookupError, TypeError, AttributeError, ValueError):
+            return completion.read(self._connections.name, content, request)
+        except completion.UNKNOWN_FORM:
             raise self._connections.garbled(content) from None
 
     def close(self) -> None:
@@ -87,7 +79,8 @@ class ServerChat:
 
     def _body(self, request: Request) -> dict[str, Any]:
         endpoint = self._endpoint
-        body: dict[str, Any] = {"model": endpoint.name, "messages": request.messages}
+        messages = [_on_the_wire(message) for message in request.messages]
+        body: dict[str, Any] = {"model": endpoint.name, "messages": messages}
         cap = "max_completion_tokens" if "max_tokens" in self._changed else "max_tokens"
         body |= {cap: request.max_tokens, "temperature": request.temperature}
         if request.temperature and request.sample is not None:
@@ -100,20 +93,21 @@ class ServerChat:
             body["chat_template_kwargs"] = endpoint.chat_template_kwargs
         if request.tools:
             body["tools"] = request.tools
-        elif request.schema and endpoint.json_schema:
-            schema = {"name": "reply", "schema": request.schema}
+        elif request.schema and endpoint.json_schema and "response_format" not in self._changed:
+            strict = strict_schema.strict(request.schema)
+            schema = {"name": "reply", "strict": True, "schema": strict}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
+            hinted = messages[-1]["content"] + strict_schema.hint(request.schema)
+            messages[-1] = {**messages[-1], "content": hinted}
         return {k: v for k, v in body.items() if k not in self._changed} | endpoint.extra
 
-    def _adapt(self, body: Mapping[str, Any], refusal: str) -> None:
-        signs = {"max_tokens": "max_completion_tokens"}
-        for option in ("max_tokens", "temperature", "seed", "response_format"):
-            sent = option in body and option not in self._endpoint.extra
-            if sent and signs.get(option, option) in refusal.lower():
+    def _adapt(self, body: Mapping[str, Any], error: OptionError) -> None:
+        for option in error.options:
+            if option in body and option not in self._endpoint.extra:
                 if option not in self._changed and option != "max_tokens":
                     log.warning("%s refuses %s, so it is left out.", self._endpoint.model, option)
                 self._changed.add(option)
-                raise AdaptedError(refusal)
+                raise AdaptedError(str(error))
 
 
 class ServerEmbedder:
@@ -171,35 +165,13 @@ class ServerEmbedder:
                 f"{self._connections.name} gave {count} vectors of {width} numbers for "
                 f"{len(texts)} texts; {len(texts)} of {self._width} finite numbers were expected."
             )
-        read = _count(content, "prompt_tokens") or sum(map(tokens.estimate, texts))
+        read = completion.count(content.get("usage"), "prompt_tokens")
+        read = read or sum(map(tokens.estimate, texts))
         return vectors, Usage(1, read, self._endpoint.cost(read, 0))
 
 
-def _reply(content: Mapping[str, Any]) -> Reply:
-    choice = content["choices"][0]
-    message = choice["message"]
-    text = message.get("content") or message.get("refusal") or ""
-    if isinstance(text, list):
-        text = "".join(part.get("text") or "" for part in text)
-    calls = []
-    for call in message.get("tool_calls") or ():
-        given = call["function"].get("arguments") or "{}"
-        name = str(call["function"].get("name") or "")
-        calls.append(Call(name, given if isinstance(given, str) else json.dumps(given)))
-    read, wrote, total = (_count(content, f"{n}_tokens") for n in ("prompt", "completion", "total"))
-    if read and total:  # some servers count thinking in the total alone
-        wrote = max(wrote or 0, total - read)
-    return Reply(
-        text=str(text),
-        calls=tuple(calls),
-        reasoning=str(message.get("reasoning") or message.get("reasoning_content") or ""),
-        cut=choice.get("finish_reason") == "length",
-        prompt_tokens=read,
-        output_tokens=wrote,
-    )
-
-
-def _count(content: Mapping[str, Any], name: str) -> int | None:
-    usage = content.get("usage")
-    count = usage.get(name) if isinstance(usage, dict) else None
-    return count if isinstance(count, int) and count >= 0 else None
+def _on_the_wire(message: Message) -> Message:
+    """Some servers refuse an empty text beside tool calls."""
+    if message.get("tool_calls") and not message["content"]:
+        return {**message, "content": None}
+    return message

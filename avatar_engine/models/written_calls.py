@@ -1,0 +1,254 @@
+"""Tool calls that a model wrote into its text, in the markup of any model family.
+
+A family's markup is an opening mark and one of a few notations. After a mark, what no notation
+reads is a malformed call. With no mark, only the exact shape of a call is taken for one.
+"""
+
+import ast
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from avatar_engine.models.chat import Call
+
+Parameters = Mapping[str, Mapping[str, Any]]
+"""For each tool, the schema of each parameter."""
+
+Read = tuple[list[Call], int] | None
+"""The calls that a text starts with, and where they end."""
+
+_MARKS = (
+    r"<(?:\w+:)?(?:tool|function)_?calls?>",  # Hermes, Qwen, GLM, Seed, MiniMax, Nemotron
+    r"<\|tool_call\|?>|<start_function_call>",  # Granite, Gemma
+    r"<\|tool_calls?_(?:section_begin|begin|start)\|>",  # Kimi, LFM
+    r"<\uff5ctool▁calls?▁begin\uff5c>|<\uff5cDSML\uff5c(?:tool|function)_calls>",  # DeepSeek
+    r"<\|python_(?:tag|start)\|>",  # Llama
+    r"\[TOOL_CALLS\]|\[TOOL_REQUEST\]|<\|START_ACTION\|>",  # Mistral, LM Studio, Command
+    r"```tool_(?:code|call)|^functools(?=\[)",  # Gemma, Phi
+    # These are part of the call itself.
+    r"(?=<function=|<(?:\uff5cDSML\uff5c)?invoke name=|<\|channel\|>commentary to=|^call:\w+\{)",
+)
+_MARK = re.compile(rf"(?<![^`]`)(?:{'|'.join(_MARKS)})", re.I | re.M)  # but not as `inline code`
+_END = re.compile(r"</(?:\w+:)?(?:tool|function)_?calls?>|<\|\w+\|>|<\w+_call\|?>|```|\Z", re.I)
+_RESULT = re.compile(
+    r"<\|?tool_response>|\[TOOL_RESULTS?\]|<function_results>|<\uff5ctool▁outputs?▁begin\uff5c>"
+)
+_NAME = re.compile(r'(?:"name"\s*:\s*"|<function=|name="|functions\.|\bcall:)([\w.-]{1,64})')
+
+_NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args", "input")
+_OTHER_KEYS = {"id", "type", "tool_call_id"}
+_NEXT_OBJECT = re.compile(r"[\s;,]*(?=\{)")
+_NAMED = re.compile(
+    r"(?:function<\uff5ctool▁sep\uff5c>|<function=|<\|channel\|>commentary to=|call:)?"
+    r"(?:functions\.)?([\w.-]+)(?::\w+)?"
+    r"(?:[\s>=]|\[CALL_ID\]\w+|\[ARGS\]|<[|\uff5c][^<>]+>|```(?:json)?)*(?=\{)"
+)
+_XML_OPEN = re.compile(r'<function=([\w.-]+)>|<\S*invoke name="([\w.-]+)">|([\w.-]+)')
+_XML_PARAMETER = re.compile(
+    r'\s*(?:<parameter=([^>]+)>|<\S*parameter name="([^"]+)"[^>]*>'
+    r"|<arg_key>([^<]+)</arg_key>\s*<arg_value>)"
+    r"\n?((?:(?!<parameter=|<arg_key>).)*?)\n?</(?:[^<>\s]*parameter|arg_value)>",
+    re.S,
+)
+_XML_CLOSE = re.compile(r"\s*</(?:function|[^<>\s]*invoke|tool_call)>")
+_GEMMA = re.compile(r"call:([\w.-]+)(\{.*?\})\s*(?=<tool_call\|>|<end_function_call>|\Z)", re.S)
+_GEMMA_PART = re.compile(r'(<\|"\|>|<escape>)(.*?)\1|(\w+)(?=\s*:)', re.S)
+
+_BARE_JSON = re.compile(r'(?:```(?:json)?\s*)?(?=(?:\[\s*)?\{\s*")')
+_BARE_BROKEN = re.compile(r'\[?\s*\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(arguments|parameters)"\s*:')
+_ANSWER = re.compile(r"^\W*(?:final )?answer\W*:", re.I | re.M)
+_MOST_TRIES = 50
+_decoder = json.JSONDecoder(strict=False)
+
+
+def split(text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, tuple[Call, ...]]:
+    """The text before the first call, and the calls."""
+    functions = [tool["function"] for tool in tools]
+    known = {f["name"]: f.get("parameters", {}).get("properties", {}) for f in functions}
+    if mark := _MARK.search(text):
+        # What follows a result that the model made up itself rests on nothing.
+        marked = _RESULT.split(text[mark.start() :])[0]
+        return text[: mark.start()], tuple(_marked(marked, known))
+    start, calls = _unmarked(text, known)
+    return text[:start], tuple(calls)
+
+
+def called_name(text: str) -> str:
+    """The tool that a malformed call seems to be for, or nothing."""
+    name = _NAME.search(text)
+    return name[1] if name else ""
+
+
+def _marked(text: str, known: Parameters) -> list[Call]:
+    calls: list[Call] = []
+    while mark := _MARK.search(text):
+        text = text[mark.end() :].lstrip().removeprefix("```json").lstrip()
+        readings = (read(text, known) for read in (_json, _named_json, _xml, _gemma, _python))
+        if reading := next(filter(None, readings), None):
+            calls += reading[0]
+            text = text[reading[1] :]
+        elif not (mark[0] and _MARK.match(text)):  # one mark may open a section of several calls
+            following = _MARK.search(text, 1)
+            end = following.start() if following else len(text)
+            calls.append(_malformed(text[:end]))
+            text = text[end:]
+    return calls
+
+
+def _malformed(text: str) -> Call:
+    written = text.partition("</tool_call>")[0].strip()
+    try:
+        _decoder.decode(written)
+    except (ValueError, RecursionError):
+        return Call(called_name(written), written)
+    return Call(called_name(written), f"This is no name with arguments: {written}")
+
+
+def _unmarked(text: str, known: Parameters) -> tuple[int, list[Call]]:
+    """Where the calls start. A server that drops special tokens leaves them like this."""
+    reading = _python(text, known) if text.startswith("[") else _named_json(text, known)
+    if reading and reading[1] == len(text) and all(call.name in known for call in reading[0]):
+        return 0, reading[0]
+    answered, after = _ANSWER.search(text), 0
+    for found in list(_BARE_JSON.finditer(text))[:_MOST_TRIES]:
+        if found.start() and answered:
+            break
+        if found.start() < after:
+            continue
+        rest, before = text[found.end() :], text[: found.start()].rstrip(" \t")
+        values, end = _json_values(rest)
+        after = found.end() + end
+        opens_line = not before or before.endswith("\n")
+        if not values:
+            broken = _BARE_BROKEN.match(rest)
+            if broken and (broken[1] in known or broken[2] == "arguments"):
+                return found.start(), [_malformed(rest)]
+        elif opens_line or not rest[end:].strip("` \n"):
+            reading = _json(rest, known)
+            if reading and all(_is_call(value, known) for value in values):
+                return found.start(), reading[0]
+    return len(text), []
+
+
+def _is_call(value: Mapping[str, Any], known: Parameters) -> bool:
+    """Whether unmarked JSON is meant as a call. An answer can have a name too."""
+    if not isinstance(name := value.get("name"), str):
+        return False
+    if name in known:
+        return "arguments" in value or "parameters" in value
+    exact = value.keys() - _OTHER_KEYS == {"name", "arguments"}
+    return exact and isinstance(value["arguments"], dict) and " " not in name
+
+
+def _json(text: str, known: Parameters) -> Read:
+    """`{"name": ..., "arguments": ...}`, or several."""
+    values, end = _json_values(text)
+    calls = []
+    for value in values:
+        if not isinstance(value, dict):
+            return None
+        name = next((value[key] for key in _NAME_KEYS if key in value), None)
+        given = [value[key] for key in _ARGUMENT_KEYS if key in value]
+        if not isinstance(name, str) or (not given and value.keys() - {*_NAME_KEYS, *_OTHER_KEYS}):
+            return None
+        arguments = given[0] if given else {}
+        if isinstance(arguments, str):
+            calls.append(Call(name, arguments))
+        else:
+            calls.append(_call(name, arguments))
+    return (calls, end) if calls else None
+
+
+def _json_values(text: str) -> tuple[list[Any], int]:
+    """The items of a list or the objects in a row, without OpenAI's wrapping, and their end."""
+    values: list[Any] = []
+    start = end = 0
+    while decoded := _decoded(text, start):
+        value, end = decoded
+        if isinstance(value, dict) and isinstance(value.get("tool_calls"), list):
+            value = value["tool_calls"]
+        values += value if isinstance(value, list) else [value]
+        if not (gap := _NEXT_OBJECT.match(text, end)):
+            break
+        start = gap.end()
+    return [_unwrapped(value) for value in values], end
+
+
+def _unwrapped(value: Any) -> Any:
+    wrapped = isinstance(value, dict) and isinstance(value.get("function"), dict)
+    return value["function"] if wrapped else value
+
+
+def _named_json(text: str, known: Parameters) -> Read:
+    """A name, then the arguments as JSON: Mistral, DeepSeek, Kimi, Llama and gpt-oss."""
+    if (named := _NAMED.match(text)) and (decoded := _decoded(text, named.end())):
+        return [_call(named[1], decoded[0])], decoded[1]
+    return None
+
+
+def _xml(text: str, known: Parameters) -> Read:
+    """An element for each argument: Qwen3-Coder, GLM, MiniMax and DeepSeek."""
+    if not (opening := _XML_OPEN.match(text)):
+        return None
+    name, end, arguments = "".join(opening.groups("")), opening.end(), {}
+    while parameter := _XML_PARAMETER.match(text, end):
+        key, end = "".join(parameter.groups("")[:3]).strip(), parameter.end()
+        arguments[key] = _typed(parameter[4], known.get(name, {}).get(key, {}))
+    closing = _XML_CLOSE.match(text, end)
+    return ([_call(name, arguments)], closing.end()) if closing else None
+
+
+def _typed(text: str, schema: Mapping[str, Any]) -> Any:
+    """An element holds text, so the parameter's type tells 007 from a number."""
+    if any(option.get("type") == "string" for option in (schema, *schema.get("anyOf", ()))):
+        return text
+    try:
+        return _decoder.decode(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _gemma(text: str, known: Parameters) -> Read:
+    """`call:name{key:value}`, with a token of its own for quotation marks."""
+    if not (found := _GEMMA.match(text)):
+        return None
+    quoted = _GEMMA_PART.sub(lambda part: json.dumps(part[3] or part[2]), found[2])
+    decoded = _decoded(quoted, 0)
+    return ([_call(found[1], decoded[0])], found.end()) if decoded else None
+
+
+def _python(text: str, known: Parameters) -> Read:
+    """`[name(key=value)]`: Llama, LFM and Gemma. It is parsed, and never run."""
+    code, calls = _END.split(text)[0], []
+    try:
+        for statement in ast.parse(code.strip()).body:
+            if not isinstance(statement, ast.Expr):
+                return None
+            nodes = statement.value.elts if isinstance(statement.value, ast.List) else None
+            calls += [_python_call(node, known) for node in nodes or [statement.value]]
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        return None
+    return (calls, len(code)) if calls else None
+
+
+def _python_call(node: ast.expr, known: Parameters) -> Call:
+    if not isinstance(node, ast.Call):
+        raise ValueError("no call")
+    name = ast.unparse(node.func).removesuffix(".call").rpartition(".")[2]
+    if name == "print" and name not in known and len(node.args) == 1:
+        return _python_call(node.args[0], known)
+    names = list(known.get(name, ()))[: len(node.args)]
+    given = dict(zip(names, node.args, strict=True)) | {k.arg: k.value for k in node.keywords}
+    return _call(name, {key: ast.literal_eval(value) for key, value in given.items()})
+
+
+def _call(name: str, arguments: object) -> Call:
+    return Call(name, json.dumps(arguments, ensure_ascii=False))
+
+
+def _decoded(text: str, start: int) -> tuple[Any, int] | None:
+    try:
+        return _decoder.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
