@@ -22,6 +22,7 @@ with atheris.instrument_imports(include=["avatar_engine"]):
     from avatar_engine.core import answers, chains
     from avatar_engine.models import compact, text_protocol
     from avatar_engine.models.chat import Reply
+    from avatar_engine.task import log_files
     from avatar_engine.task.graph_files import read_graph
     from avatar_engine.tools.tool import Tool
 
@@ -75,7 +76,7 @@ def folder(path):
 
 
 def logs(path):
-    for logged in importing._read(path, (0, 1)):
+    for logged in log_files.read_log(path, (0, 1)):
         importing._labelled(logged)
 
 

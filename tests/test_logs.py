@@ -195,9 +195,9 @@ def test_logs_in_tables_are_read_as_in_json():
         csv.writer(file).writerows([["Messages", "Score", "Task ID"], *cells])
     found = ae.import_logs("log.jsonl", "log.parquet", "log.csv")
     assert [row["new"] for row in found] == [True, False, False]
-    Path("log.jsonl.gz").write_bytes(gzip.compress(b"{}"))
+    Path("packed.jsonl").write_bytes(gzip.compress(b"{}"))
     with pytest.raises(ae.InputError, match="compressed"):
-        ae.import_logs("log.jsonl.gz")
+        ae.import_logs("packed.jsonl")
 
 
 @pytest.mark.parametrize(("written", "score"), [("0,5", 0.5), ("0,125", 0.125), ("1,0", 1)])

@@ -2,8 +2,7 @@
 
 import logging
 import math
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
@@ -19,14 +18,10 @@ from avatar_engine.runs.folder import slug
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE, Store
 from avatar_engine.store.recorder import Recorder
-from avatar_engine.task import conversations, react_logs, table
+from avatar_engine.task import log_files
 from avatar_engine.task.conversations import Logged
-from avatar_engine.task.text_files import read_text
 
 log = logging.getLogger(__name__)
-
-_JSON = (".json", ".jsonl")
-_SUFFIXES = (*_JSON, ".txt", ".log", ".parquet")
 
 
 def import_logs(
@@ -46,38 +41,16 @@ def import_logs(
         raise InputError("give the files to import, and any --reward-range as LOW HIGH.")
     keys.note_environment()
     given = [Path(path).expanduser() for path in paths]
-    read = {file: _read(file, (low, high)) for path in given for file in _files(path)}
-    if not any(read.values()):
+    read = log_files.read_logs(given, (low, high))
+    if not read:
         raise InputError(f"there is no trajectory in {', '.join(map(str, given))}.")
     prepare(place := Path(store or DEFAULT_STORE).expanduser())
     task = name or given[0].resolve().stem
-    return [_import(Store(place), task, file, logs) for file, logs in read.items() if logs]
-
-
-def _files(path: Path) -> Iterator[Path]:
-    if not path.is_dir():
-        yield path
-        return
-    for file in sorted(path.rglob("*")):
-        hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-        if file.suffix.lower() in _SUFFIXES and file.is_file() and not hidden:
-            yield file
-
-
-def _read(file: Path, rewards: tuple[float, float]) -> list[Logged]:
-    if file.suffix.lower() in set(table.SUFFIXES) - set(_JSON):
-        return list(conversations.read_rows(file, rewards))
-    try:
-        content = read_text(file)
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror or error}.") from None
-    if file.suffix.lower() in _JSON or re.match(r"\s*(\[\s*)?\{", content):
-        return list(conversations.read(file, content, rewards))
-    return list(react_logs.read(file, content))
+    return [_import(Store(place), task, file, logs) for file, logs in read.items()]
 
 
 def _import(store: Store, task: str, file: Path, logs: Sequence[Logged]) -> dict[str, object]:
-    marks = [*accumulate(map(repr, logs), lambda *pair: digest(pair)[:12], initial="")]
+    marks = [*accumulate(map(log_files.content, logs), lambda *pair: digest(pair)[:12], initial="")]
     runs = store.query("SELECT run_id, task FROM runs WHERE job = 'import'")
     stored = {run["run_id"].rpartition("-")[2]: run for run in runs}
     known = stored.get(marks[-1])

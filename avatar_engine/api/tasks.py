@@ -9,7 +9,7 @@ from avatar_engine.report.terminal import Watcher
 from avatar_engine.task.config import read_config
 from avatar_engine.task.folder import read_task
 from avatar_engine.task.knowledge_files import read_knowledge
-from avatar_engine.task.ready import locate, new_folder
+from avatar_engine.task.ready import locate, new_folder, recorded
 from avatar_engine.task.stark.sources import PREFIX, Source
 from avatar_engine.task.stark.task import read_stark
 from avatar_engine.task.synth import synthesize
@@ -61,6 +61,14 @@ def task_of(record: RunRecord, given: Task | str | Path | None, metric: str | No
             "--task or task=task."
         )
     try:
-        return as_task(given or record.task.source or "", metric)
+        task = as_task(given or recorded(record.task.source or ""), metric)
     except InputError as error:
         raise InputError(f"{error} If the task has moved, name it with --task.") from None
+    source = source_of(given) if given else record.task.source
+    has_code = record.task.own_tools or record.task.metric == "metric"
+    if has_code and not isinstance(given, Task) and source and Path(source).is_file():
+        raise InputError(
+            f"this run uses tools.py, which is run only if its folder is named. Put examples = "
+            f'"{Path(source).name}" in the task.toml there, and add --task {Path(source).parent}.'
+        )
+    return task

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.example import Example
+from avatar_engine.core.example import GROUP, Example
 from avatar_engine.knowledge.nodes import Nodes
+from avatar_engine.task.judgements import relevant
 from avatar_engine.task.references import References
+from avatar_engine.task.rows import Row, as_text
 from avatar_engine.task.splits import apart, divide
 from avatar_engine.task.table import find_file, find_table, read_table
 
@@ -28,7 +30,7 @@ def read_splits(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
     path = find_table(folder, "queries")
     assert path is not None
     rows = read_table(path, {"id": ["_id", "id"], "query": ["text", "query"]}, ["id", "query"])
-    queries = {row.need("id"): row.text("query") for row in rows}
+    queries = {row.need("id"): row for row in rows}
     train, val, test = (
         _judged(path, queries, nodes) if path else [] for path in _judgements(folder)
     )
@@ -45,11 +47,11 @@ def _judgements(folder: Path) -> list[Path | None]:
     return [find_table(find_file(folder, "qrels"), *names) for names in _SPLITS]
 
 
-def _judged(path: Path, queries: Mapping[str, str], nodes: Nodes) -> list[Example]:
-    """Any grade above 0 counts as relevant."""
+def _judged(path: Path, queries: Mapping[str, Row], nodes: Nodes) -> list[Example]:
+    """Any grade above 0 counts as relevant, and is the node's gain in nDCG."""
     if not (rows := read_table(path, _JUDGEMENTS, list(_JUDGEMENTS))):
         raise InputError(f"{path} has no rows. Add judgements or remove the file.")
-    answers: dict[str, list[str]] = {}
+    judged: dict[str, tuple[str, dict[str, float]]] = {}
     lost, query_id, node_id = [], References(queries), References(nodes)
     for row in rows:
         query, node = query_id(row.where, row.need("query")), node_id(row.where, row.need("node"))
@@ -57,15 +59,31 @@ def _judged(path: Path, queries: Mapping[str, str], nodes: Nodes) -> list[Exampl
             grade = float(row.need("score"))
         except ValueError:
             grade = math.nan
-        if math.isnan(grade):
+        if not math.isfinite(grade):
             raise row.error("the score must be a number.")
-        if not queries.get(query):
+        if query not in queries or not queries[query].text("query"):
             raise row.error(f"no query has the id {query!r} and some text.")
-        if grade > 0 and node in nodes:
-            answers.setdefault(query, []).append(node)
-        elif grade > 0:
+        if node in nodes or grade <= 0:
+            judged.setdefault(query, (row.where, {}))[1][node] = grade
+        else:
             lost.append(row.where)
     if lost:
         said = "%s: the corpus lacks this document, so it is left out (%d in this file)."
         log.warning(said, lost[0], len(lost))
-    return [Example(query, queries[query], tuple(ids)) for query, ids in answers.items()]
+    found = (
+        (where, _example(queries[query], grades, nodes), grades)
+        for query, (where, grades) in judged.items()
+    )
+    return [example for _, example in relevant(found)]
+
+
+def _example(row: Row, grades: Mapping[str, float], nodes: Nodes) -> Example:
+    """As in BEIR's evaluation, the document with the query's own id is not ranked for it."""
+    name = row.need("id")
+    is_document = name in nodes and grades.get(name, 0) <= 0
+    return Example(
+        name,
+        row.text("query"),
+        excluded_ids=(name,) if is_document else (),
+        group=as_text(row.extra.get(GROUP)),
+    )

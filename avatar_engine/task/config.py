@@ -11,6 +11,8 @@ from avatar_engine.core.answers import metric_named
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError, invalid
 from avatar_engine.core.limits import METRIC_SECONDS
+from avatar_engine.task.choices import Reading
+from avatar_engine.task.formats import FORMATS, PLAIN
 from avatar_engine.task.rows import Columns
 from avatar_engine.task.table import find_file
 from avatar_engine.task.text_files import read_text
@@ -26,6 +28,8 @@ class ColumnNames(Data, frozen=True):
     answer: str | None = None
     options: str | None = None
     supporting_ids: str | None = None
+    relevance: str | None = None
+    group: str | None = None
     node_id: str | None = None
     type: str | None = None
     name: str | None = None
@@ -69,6 +73,9 @@ class TaskConfig(Data, frozen=True):
     metric_timeout: float = METRIC_SECONDS
     synthetic: bool = False
     embedding_model: str | None = None
+    examples: str | None = None
+    format: str | None = None
+    option_answers: Reading | None = None
     inputs: tuple[str, ...] = ()
     candidates: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
@@ -79,6 +86,13 @@ class TaskConfig(Data, frozen=True):
     @classmethod
     def _known(cls, name: str) -> str:
         return metric_named(name)
+
+    @field_validator("format")
+    @classmethod
+    def _named(cls, name: str) -> str:
+        if name.lower() not in (PLAIN, *FORMATS):
+            raise ValueError(f"there is no format {name!r}. Use {PLAIN}, {', '.join(FORMATS)}")
+        return name.lower()
 
     @field_validator("tools")
     @classmethod

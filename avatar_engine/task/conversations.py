@@ -43,7 +43,7 @@ def failed(observation: str) -> bool:
 
 
 def read(path: Path, content: str, rewards: tuple[float, float]) -> Iterator[Logged]:
-    return _logged(json_records(path, content), rewards)
+    return _logged(json_records(path, content, may_be_torn=True), rewards)
 
 
 def read_rows(path: Path, rewards: tuple[float, float]) -> Iterator[Logged]:
@@ -52,7 +52,7 @@ def read_rows(path: Path, rewards: tuple[float, float]) -> Iterator[Logged]:
     try:
         yield from _logged(((row.where, {**row.extra, **row.values}) for row in rows), rewards)
     except NoColumnError:
-        raise InputError(f"{path}: there is no 'messages' column. {_FORM}") from None
+        raise NoColumnError(f"{path}: there is no 'messages' column. {_FORM}") from None
 
 
 def _logged(records: Records, rewards: tuple[float, float]) -> Iterator[Logged]:

@@ -19,6 +19,7 @@ from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.config import ColumnNames
 from avatar_engine.task.references import References
 from avatar_engine.task.rows import Columns, NoColumnError
+from avatar_engine.task.stray_rows import may_be_stray
 from avatar_engine.task.table import roles_of, stream_table
 
 COLUMNS = {
@@ -36,7 +37,8 @@ def read_edges(path: Path, names: ColumnNames, nodes: Nodes) -> Edges:
         relations: list[str] = []
         try:
             batches = _batches(path, columns, required)
-            return Edges.of(_blocks(path, batches, nodes, relations), relations, len(nodes))
+            header = [name for usual in columns.values() for name in usual]
+            return Edges.of(_blocks(path, batches, header, nodes, relations), relations, len(nodes))
         except (pa.ArrowException, _NotPlainError):
             pass  # the rows' reader understands more, and says better what is wrong
     rows = (
@@ -96,7 +98,11 @@ def _batches(path: Path, columns: Columns, required: list[str]) -> Iterator[dict
 
 
 def _blocks(
-    path: Path, batches: Iterable[dict[str, Any]], nodes: Nodes, relations: list[str]
+    path: Path,
+    batches: Iterable[dict[str, Any]],
+    header: list[str],
+    nodes: Nodes,
+    relations: list[str],
 ) -> Iterator[tuple[Array, Array, Array]]:
     done = 0
     for batch in batches:
@@ -105,7 +111,9 @@ def _blocks(
         if found.null_count:
             first = pc.index(found.is_null(), True).as_py()
             node = ends[first].as_py()
-            if node in ("", *COLUMNS["source"]) or not node.isascii() or node in References(nodes):
+            if not node or not node.isascii() or node in References(nodes):
+                raise _NotPlainError
+            if may_be_stray(node, header):
                 raise _NotPlainError
             end = "source" if first < size else "target"
             raise _unknown(f"{path}, row {done + first % size + 1}", end, node)

@@ -1,5 +1,6 @@
-"""Files of examples and of queries, in our own form and in the forms of common QA data sets."""
+"""Files of examples and of queries. Those in a named format are first put into the general form."""
 
+import datetime
 import json
 import logging
 import re
@@ -8,129 +9,160 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.core.answers import JUDGE
+from avatar_engine.core.answers import judges_answers
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.example import Example
+from avatar_engine.core.example import GROUP, Example
 from avatar_engine.knowledge.nodes import Node
-from avatar_engine.task import choices, smart_files
+from avatar_engine.task import chats, choices, formats, judgements, labels
 from avatar_engine.task.choices import OPTIONS
 from avatar_engine.task.config import TaskConfig, read_config
+from avatar_engine.task.formats import FORMATS, PLAIN, Shared
+from avatar_engine.task.judgements import BETWEEN_IDS, RELEVANCE
 from avatar_engine.task.references import References
-from avatar_engine.task.rows import INPUT, Row, as_text, column_key, literal_list
+from avatar_engine.task.rows import (
+    INPUT,
+    Columns,
+    Formatted,
+    Row,
+    as_shown,
+    as_text,
+    column_key,
+    literal_list,
+    nested,
+    no_column,
+)
+from avatar_engine.task.split_files import Split, single
 from avatar_engine.task.splits import Located
 from avatar_engine.task.table import holds_lists, read_table
 
 log = logging.getLogger(__name__)
 
-_MOST_BLANK, _NEARLY_ALL = 0.03, 0.8
-_BETWEEN_IDS = "|;,\n，；、"
+_MOST_BLANK = 0.03
 _QUERY_COLUMNS = {
     "id": ["id", "query_id", "qid", "_id"],
     "query": ["query", "question", "problem", "prompt", "input", "text"],
     OPTIONS: ["options", "choices"],
 }
 _EXAMPLE_COLUMNS = {
+    RELEVANCE: [],  # first, since it may be given the name of another, such as label
     **_QUERY_COLUMNS,
     "answer_ids": ["answer_ids", "answer_id"],
     "supporting_ids": ["supporting_ids"],
     "answers": ["answers"],
     "answer": ["answer", "label", "output", "target", "expected"],
 }
-_WORKED = re.compile(r"(?:^|\n)#### ([^\n]+)\Z")
+_OTHER_QUERIES = ("instruction", "sentence", "messages", "conversations")
+_DEFAULT_ID = "default id"
 
 
 @dataclass
 class ExampleFile:
-    """`metric` is the one that the file's form implies. `passages` came with its rows.
-
-    `tools` are the built-in ones that they ask for.
-    """
+    """One split's examples. `metric` is the one that their form implies."""
 
     located: list[Located]
     has_ids: bool
     ranks_nodes: bool
     metric: str | None = None
-    passages: dict[str, Node] = field(default_factory=dict)
-    tools: tuple[str, ...] = ()
 
 
-def read_examples(
-    path: Path, config: TaskConfig, nodes: References | None, in_words: bool = False
-) -> ExampleFile:
-    """Unless the answers are known to be `in_words`, a column of node ids is taken for them."""
+@dataclass
+class ExampleFiles:
+    """The splits, with the passages, built-in tools and system prompt that came with their rows."""
+
+    splits: dict[str, ExampleFile] = field(default_factory=dict)
+    passages: Mapping[str, Node] = field(default_factory=dict)
+    tools: Sequence[str] = ()
+    instructions: str = ""
+
+
+def read_examples(path: Path, config: TaskConfig, nodes: References | None) -> ExampleFile:
+    return read_splits(single(path), path.parent, config, nodes).splits["train"]
+
+
+def read_splits(
+    splits: Mapping[str, Split],
+    folder: Path,
+    config: TaskConfig,
+    nodes: References | None,
+    has_own_metric: bool = False,
+) -> ExampleFiles:
+    """The tables are read together, so that what is settled for one split holds for them all."""
+    shared, tables, used = Shared(nodes is not None), dict[str, list[Row]](), dict[str, list[str]]()
+    for name, split in splits.items():
+        rows = _split_rows(split, folder, config)
+        used[name] = _formats(rows, config)
+        tables[name] = _converted(rows, used[name], shared)
+        if not tables[name]:
+            raise InputError(f'{split.files[0]}: no output has a "### Final Response".')
+    names = list(dict.fromkeys(each for own in used.values() for each in own))
+    if names and not config.format:
+        said = '%s is read in the format %s. If that is wrong, put format = "plain" in task.toml.'
+        log.warning(said, splits[next(filter(used.get, used))].files[0], " and ".join(names))
+
+    tables = _with_labels(tables, splits, has_own_metric)
+    if nodes and not (config.columns.answer or (config.metric and judges_answers(config.metric))):
+        ranks = config.metric is not None
+        tables = {name: judgements.with_answer_ids(r, nodes, ranks) for name, r in tables.items()}
+    every = [row for rows in tables.values() for row in rows]
+    if not any("answer_ids" in row.values for row in every):
+        implied = next(filter(None, (FORMATS[name].option_answers for name in names)), None)
+        lettered = iter(choices.with_letters(every, config.option_answers or implied))
+        tables = {name: [next(lettered) for _ in rows] for name, rows in tables.items()}
+
+    files = ExampleFiles({}, shared.passages, shared.tools, chats.shared_system_prompt(every))
+    for name, rows in tables.items():
+        files.splits[name] = file = _examples(rows, config, nodes, files.instructions)
+        file.metric = file.metric or next(
+            filter(None, (FORMATS[f].metric for f in used[name])), None
+        )
+        if any(OPTIONS in row.values and row.extra.get("image") for row in rows):
+            said = "%s: the images are not read. The model sees only the text."
+            log.warning(said, splits[name].files[0])
+    return files
+
+
+def read_queries(path: Path, inputs: Sequence[str]) -> list[Example]:
+    """Queries to answer. One with no id gets its row's number. A task.toml nearby names columns."""
+    config = read_config(path.parent)
+    own = config.columns.over(_QUERY_COLUMNS)
+    columns = {role: [*own[role], *names] for role, names in _QUERY_COLUMNS.items()}
+    rows = _rows(path, columns, inputs, [])
+    names = [name for name in _formats(rows, config) if name in ("alpaca", "arc", "chat")]
+    examples = []
+    for number, row in enumerate(_converted(rows, names, Shared(True)), 1):
+        query, given = _asked(formats.with_lettered_options(row) if OPTIONS in inputs else row, "")
+        examples.append(Example(row.text("id") or str(number), query, inputs=given))
+    return examples
+
+
+def _rows(path: Path, columns: Columns, inputs: Sequence[str], chosen: Sequence[str]) -> list[Row]:
+    """With further inputs, a row needs no query of its own."""
+    named = {INPUT + name: [name] for name in inputs if column_key(name) not in columns[OPTIONS]}
+    if not named and "query" not in chosen:
+        columns = {**columns, "query": [*columns["query"], *_OTHER_QUERIES]}
+    return read_table(path, {**named, **columns}, [*(named or ["query"]), *chosen])
+
+
+def _split_rows(split: Split, folder: Path, config: TaskConfig) -> list[Row]:
     columns = dict(config.columns.over(_EXAMPLE_COLUMNS))
     columns |= {"answers": []} if config.columns.answer else {}
-    rows = _rows(path, columns, config.inputs, config)
-    if not rows:
-        raise InputError(f"{path} has no rows. Add queries or remove the file.")
-    if any(map(smart_files.is_smart, rows)):
-        return _smart(path, rows, nodes is not None)
-    if nodes and not (in_words or config.columns.answer):
-        rows = _with_answer_ids(path, rows, nodes)
-    rows = [_with_alternatives(row, holds_lists(path)) for row in rows]
-    present = {role for row in rows for role in row.values}
-    target = "answer_ids" if "answer_ids" in present else "supporting_ids"
-    file = ExampleFile([], any(row.text("id") for row in rows), target == "answer_ids")
-    blank = []
-    for number, row in enumerate(rows, 1):
-        query, inputs = _asked(row, config.inputs)
-        answer, *aliases = _answers(row) or [""]
-        ids = row.items(target, _BETWEEN_IDS, nodes or ())
-        ids = tuple(nodes(row.where, node) for node in ids) if nodes else ids
-        if "answer" in row.values and not (answer or ids or file.ranks_nodes):
-            blank.append(row.where)
-        if worked := _WORKED.search(answer):  # GSM8K: the working, then the number
-            answer, file.metric = worked[1].strip().replace(",", ""), "numeric"
-        if OPTIONS in inputs and not file.ranks_nodes:
-            answer, file.metric = choices.letter_of(row, answer), "choice"
-        if nodes is None and not ids:
-            ids = _supports(row, file.passages)
-        lettered = choices.letter_columns(row) if OPTIONS not in row.values else []
-        used = {*lettered, *(("context", "supporting_facts") if file.passages else ())}
-        meta = {name: value for name, value in row.extra.items() if name not in used}
-        example_id = row.text("id") or f"{path.stem}-{number}"
-        example = Example(example_id, query, ids, answer or None, inputs, tuple(aliases), meta)
-        file.located.append((row.where, example))
-    if 0 < len(blank) <= _MOST_BLANK * len(rows):  # any more, and the check of the task says so
-        log.warning("%s: a row with no answer is left out (%d in this file).", blank[0], len(blank))
-        file.located = [(where, e) for where, e in file.located if where not in blank]
-    if OPTIONS in present and any(row.extra.get("image") for row in rows):
-        log.warning("%s: the images are not read. The model sees only the text.", path)
-    return file
-
-
-def _with_answer_ids(path: Path, rows: list[Row], nodes: References) -> list[Row]:
-    """Answers that are nearly all ids; or with no answers, the one other column that is."""
-    present = {role for row in rows for role in row.values}
-    if present & {"answer_ids", "supporting_ids", OPTIONS}:
-        return rows
-    said = present & {"answer", "answers"}
-    cells = [Row(row.where, row.values if said else row.extra, {}) for row in rows]
-
-    def holds_ids(name: str) -> bool:
-        try:
-            lists = [row.items(name, _BETWEEN_IDS, nodes) for row in cells]
-        except InputError:
-            return False
-        known = sum(bool(items) and all(item in nodes for item in items) for items in lists)
-        return known >= _NEARLY_ALL * len(rows)
-
-    found = [name for name in said or rows[0].extra if holds_ids(name)]
-    if len(found) != 1:
-        return rows
-    log.warning(
-        "%s: %s read as the ids of the right nodes. If that is wrong, name the column of "
-        "answer_ids or of the answer under [columns] in task.toml.",
-        *(path, "the answers are" if said else f"the column {found[0]} is"),
-    )
-
-    def rest(given: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in given.items() if name != found[0]}
-
-    return [
-        Row(row.where, rest(row.values) | {"answer_ids": own.values.get(found[0])}, rest(row.extra))
-        for row, own in zip(rows, cells, strict=True)
-    ]
+    found: list[Row] = []
+    for path in split.files:
+        if not (rows := _rows(path, columns, config.inputs, config.columns.chosen(columns))):
+            continue
+        group = column_key(config.columns.group or GROUP)
+        role = next((role for role, name in rows[0].names.items() if name == group), "")
+        if config.columns.group and not (role or any(group in row.extra for row in rows)):
+            raise no_column(path, GROUP, group, [*rows[0].names.values(), *rows[0].extra])
+        is_input = role.startswith(INPUT) or bool(config.columns.group)
+        has_lists = holds_lists(path)
+        for row in labels.with_class_names(rows, path, folder):
+            cell = row.values.get(role) if role and is_input else row.extra.get(group)
+            about = {GROUP: as_text(cell), _DEFAULT_ID: f"{split.name}-{len(found) + 1}"}
+            found.append(_with_alternatives(row, has_lists).updated(about))
+    if not found:
+        raise InputError(f"{split.files[0]} has no rows. Add queries or remove the file.")
+    return found
 
 
 def _with_alternatives(row: Row, has_lists: bool) -> Row:
@@ -138,84 +170,116 @@ def _with_alternatives(row: Row, has_lists: bool) -> Row:
     if not row.values.keys() & {"answer", "answers"}:
         return row
     value = row.values.get("answer", row.values.get("answers"))
-    if isinstance(value, str) and not has_lists:
-        if "answer" not in row.values:
+    if isinstance(value, str) and not (has_lists or isinstance(value, Formatted)):
+        if "answer" not in row.values and nested(value) is value:
             value = list(row.items("answers", "|;\n"))
         elif re.match(r"""\[\s*['"]""", value):
             value = literal_list(value) or value
-    return Row(row.where, {**row.values, "answer": value}, row.extra)
+    return row.updated({"answer": value})
 
 
-def _smart(path: Path, rows: Sequence[Row], has_nodes: bool) -> ExampleFile:
-    tools = dict.fromkeys(t for row in rows for t in smart_files.tools(row, has_nodes))
-    file = ExampleFile([], False, False, JUDGE, tools=tuple(tools))
-    for number, row in enumerate(rows, 1):
-        query, answer, meta = smart_files.unpacked(row)
-        if answer:
-            example = Example(f"{path.stem}-{number}", query, answer=answer, meta=meta)
-            file.located.append((row.where, example))
-    if not file.located:
-        raise InputError(f'{path}: no output has a "### Final Response".')
+def _formats(rows: Sequence[Row], config: TaskConfig) -> list[str]:
+    if config.format:
+        return [] if config.format == PLAIN else [config.format]
+    return formats.recognised(rows)
+
+
+def _converted(rows: list[Row], names: Sequence[str], shared: Shared) -> list[Row]:
+    for name in names:
+        rows = [read for row in rows if (read := FORMATS[name].read(row, shared))]
+    return rows
+
+
+def _with_labels(
+    tables: Mapping[str, list[Row]], splits: Mapping[str, Split], has_own_metric: bool
+) -> dict[str, list[Row]]:
+    """Without a split whose labels are hidden: any figure on it would be 0."""
+    kept: dict[str, list[Row]] = {}
+    for name, rows in tables.items():
+        others = [row for earlier in kept.values() for row in earlier]
+        why, path = labels.hidden(rows, others, not has_own_metric), splits[name].files[0]
+        if why and others:
+            effect = (
+                "there will be no test figure" if name == "test" else "train is divided instead"
+            )
+            log.warning("%s: %s. This split is left out, and %s.", path, why, effect)
+        elif not why and (labelled := labels.labelled(rows)):
+            kept[name] = labelled
+        else:
+            raise InputError(
+                f"{path}: {why or 'no row has a class'}. Use a split that has its labels, such as "
+                "train or validation."
+            )
+    return kept
+
+
+def _examples(
+    rows: list[Row], config: TaskConfig, nodes: References | None, instructions: str
+) -> ExampleFile:
+    ranks = any("answer_ids" in row.values for row in rows)
+    if ranks and config.format != PLAIN:
+        rows = judgements.with_relevance(rows)
+    file, blank = ExampleFile([], any(row.text("id") for row in rows), ranks), []
+    for row in rows:
+        query, inputs = _asked(row, instructions)
+        answer, *aliases = _answers(row, config.metric == "numeric") or [""]
+        grades = judgements.graded_ids(row, nodes) if ranks else None
+        if grades is None:
+            ids = row.items("answer_ids" if ranks else "supporting_ids", BETWEEN_IDS, nodes or ())
+            ids = tuple(nodes(row.where, node) for node in ids) if nodes else ids
+        else:
+            ids = tuple(grades)
+        if "answer" in row.values and not (answer or ids or ranks):
+            blank.append(row.where)
+        if OPTIONS in inputs and not ranks:
+            file.metric = "choice"
+        meta = {k: str(v) if isinstance(v, Formatted) else v for k, v in row.extra.items()}
+        example = Example(
+            row.text("id") or row.text(_DEFAULT_ID),
+            query,
+            ids,
+            answer or None,
+            inputs,
+            tuple(aliases),
+            meta,
+            grades=grades or {},
+            group=row.text(GROUP),
+        )
+        file.located.append((row.where, example))
+    if 0 < len(blank) <= _MOST_BLANK * len(rows):  # any more, and the check of the task says so
+        log.warning("%s: a row with no answer is left out (%d in this file).", blank[0], len(blank))
+        file.located = [(where, e) for where, e in file.located if where not in blank]
+    if any(example.grades for _, example in file.located):
+        file.located = judgements.merged(file.located)
     return file
 
 
-def read_queries(path: Path, inputs: Sequence[str]) -> list[Example]:
-    """Queries to answer. One with no id gets its row's number. A task.toml nearby names columns."""
-    own = read_config(path.parent).columns.over(_QUERY_COLUMNS)
-    columns = {role: [*own[role], *names] for role, names in _QUERY_COLUMNS.items()}
-    examples = []
-    for number, row in enumerate(_rows(path, columns, inputs, TaskConfig()), 1):
-        query, given = _asked(row, inputs)
-        examples.append(Example(row.text("id") or str(number), query, inputs=given))
-    return examples
-
-
-def _rows(
-    path: Path, columns: Mapping[str, Sequence[str]], inputs: Sequence[str], config: TaskConfig
-) -> list[Row]:
-    """With further inputs, a row needs no query of its own."""
-    named = {INPUT + name: [name] for name in inputs if column_key(name) not in columns[OPTIONS]}
-    required = [*(named or ["query"]), *config.columns.chosen(columns)]
-    return read_table(path, {**named, **columns}, required)
-
-
-def _asked(row: Row, names: Sequence[str]) -> tuple[str, dict[str, str]]:
-    inputs = {name: row.text(INPUT + name) for name in names if INPUT + name in row.values}
-    if options := choices.options_of(row):
+def _asked(row: Row, instructions: str) -> tuple[str, dict[str, str]]:
+    roles = [role for role in row.values if role.startswith(INPUT)]
+    inputs = {role.removeprefix(INPUT): as_shown(row.values[role]) for role in roles}
+    if options := choices.options_of(row).texts:
         inputs[OPTIONS] = choices.lettered_text(options)
-    has_more = any(value for name, value in inputs.items() if name != OPTIONS)
-    return row.text("query") if has_more else row.need("query"), inputs
+    if not any(value for name, value in inputs.items() if name != OPTIONS):
+        row.need("query")
+    parts = ["" if instructions else row.text(chats.SYSTEM), as_shown(row.values.get("query"))]
+    return "\n\n".join(filter(None, parts)), inputs
 
 
-def _answers(row: Row) -> list[str]:
+def _answers(row: Row, is_numeric: bool) -> list[str]:
     """A list holds alternatives, any of which is right."""
     value = row.values.get("answer")
-    if isinstance(value, dict) and value.keys() == {"text", "answer_start"}:  # as in SQuAD
-        value = value["text"]
     values = value if isinstance(value, list) else [value]
-    written = (
-        json.dumps(v, ensure_ascii=False, default=str) if isinstance(v, dict) else v for v in values
-    )
-    return list(filter(None, map(as_text, written)))
+    return [text for each in values for text in _spellings(each, is_numeric) if text]
 
 
-def _supports(row: Row, passages: dict[str, Node]) -> tuple[str, ...]:
-    """HotpotQA's rows carry their passages, which are pooled by title. Returns the gold ones."""
-    context, facts = row.extra.get("context"), row.extra.get("supporting_facts")
-    if not isinstance(context, list | dict) or facts is None:
-        return ()
-    try:
-        for title, sentences in _pairs(context, "title", "sentences"):
-            content = " ".join(map(as_text, sentences))
-            passages.setdefault(name := as_text(title), Node(name, name=name, text=content))
-        titles = [as_text(title) for title, _ in _pairs(facts, "title", "sent_id")]
-    except (TypeError, ValueError, KeyError):
-        raise row.error(
-            "context must be a list of [title, sentences], and supporting_facts one of "
-            "[title, sentence number]."
-        ) from None
-    return tuple(title for title in titles if title in passages)
-
-
-def _pairs(value: Any, first: str, second: str) -> Any:
-    return zip(value[first], value[second], strict=True) if isinstance(value, dict) else value
+def _spellings(value: Any, is_numeric: bool) -> list[str]:
+    """As its author sees it, and as it is stored."""
+    if isinstance(value, dict):
+        return [as_text(json.dumps(value, ensure_ascii=False, default=str))]
+    if isinstance(value, Formatted):
+        return [as_text(value), value.shown] if is_numeric else [value.shown, as_text(value)]
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return [value.date().isoformat(), as_text(value)]
+    if isinstance(value, datetime.time) and not (value.second or value.microsecond):
+        return [as_text(value), value.isoformat("minutes")]
+    return [as_text(value)]

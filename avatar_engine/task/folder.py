@@ -1,33 +1,33 @@
 """Reading a task from a folder, or from a single file of examples."""
 
+import json
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from avatar_engine.core.answers import judges_answers
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.example import Example
 from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.task import beir, workbooks
+from avatar_engine.task import beir, judgements, split_files, workbooks
 from avatar_engine.task.config import read_config
-from avatar_engine.task.example_files import ExampleFile, read_examples
-from avatar_engine.task.knowledge_files import has_knowledge, read_knowledge
+from avatar_engine.task.example_files import read_splits
+from avatar_engine.task.knowledge_files import has_knowledge, knowledge_tables, read_knowledge
 from avatar_engine.task.own_code import read_tools
 from avatar_engine.task.references import References
-from avatar_engine.task.splits import Located, asks_for_answers, check, divide, query_key
-from avatar_engine.task.table import find_file, find_table
+from avatar_engine.task.splits import asks_for_answers, check, divide
+from avatar_engine.task.table import find_file
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
 
 _ABOUT = {"description", "instructions", "synthetic", "embedding_model", "metric_timeout"}
-_FILE_NAMES = {"train": ["train"], "val": ["val", "validation", "valid", "dev"], "test": ["test"]}
 
 
 def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
-    """A single file is split three ways, and uses the knowledge base and tools beside it."""
+    """A single file is split three ways, and uses the knowledge base beside it.
+
+    The folder's code is run only if `path` is the folder.
+    """
     folder = path if path.is_dir() else path.parent
     config = read_config(folder)
     about: dict[str, Any] = {"name": name, **config.model_dump(include=_ABOUT)}
@@ -35,17 +35,32 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         corpus = read_knowledge(path, config, "corpus")
         judged: dict[str, Any] = beir.read_splits(path, corpus.nodes)
         return Task(kb=corpus, metric=metric_name or config.metric, **judged, **about)
-    home = path if workbooks.is_workbook(path) and has_knowledge(path) else folder
-    paths, whole = _paths(path)
-    kb = read_knowledge(home, config) if has_knowledge(home) else None
     code = find_file(folder, "tools.py")
-    tools, own = read_tools(code) if code.is_file() else ([], None)
-    named = metric_name or config.metric
-    nodes, in_words = References(kb.nodes) if kb else None, bool(named and judges_answers(named))
-    files = {split: read_examples(each, config, nodes, in_words) for split, each in paths.items()}
+    runs_code = path.is_dir() and code.is_file()
+    if code.is_file() and not runs_code:
+        log.warning(
+            "%s was not run, as you named a file and not its folder. To use its tools and metric, "
+            "put examples = %s in %s, and name the folder instead: %s",
+            *(code, json.dumps(path.name, ensure_ascii=False), folder / "task.toml", folder),
+        )
+    place = folder / config.examples if path.is_dir() and config.examples else path
+    if not place.exists():
+        raise InputError(f"{folder / 'task.toml'}: examples names {place}, which does not exist.")
+    home = place if workbooks.is_workbook(place) and has_knowledge(place) else folder
+    paths, whole = split_files.find_splits(place)
+    kb = read_knowledge(home, config) if has_knowledge(home) else None
+    tables = [file for split in paths.values() for file in split.files]
+    if tables != [place]:
+        split_files.name_others(place, [*tables, *knowledge_tables(home)], runs_code)
+    tools, own = read_tools(code) if runs_code else ([], None)
+    config = config.model_copy(update={"metric": metric_name or config.metric})
+    found = read_splits(paths, folder, config, References(kb.nodes) if kb else None, bool(own))
+    files = found.splits
     if kb is None and any(file.ranks_nodes for file in files.values()):
         kb = read_knowledge(folder, config)  # which says what is missing
-    kb = kb or _pooled(files)
+    if kb is None and found.passages:
+        kb = KnowledgeBase(found.passages.values())
+    about["instructions"] = "\n\n".join(filter(None, [found.instructions, config.instructions]))
     first = next(iter(files))
     metric = metric_name or own or config.metric or files[first].metric
 
@@ -53,7 +68,7 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     ranks = files[first].ranks_nodes
     if not own and not any(e.answer or e.answer_ids for _, e in files[first].located) and not ranks:
         raise InputError(
-            f"{paths[first]}: there is no 'answer' or 'answer_ids' column. Give each query its "
+            f"{tables[0]}: there is no 'answer' or 'answer_ids' column. Give each query its "
             "answer, or the ids of the nodes that answer it, or name that column under [columns] "
             "in task.toml." + " The table to search must be called nodes." * (kb is None)
         )
@@ -63,14 +78,14 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         on_answers = judges_answers(metric)
     check({s: f.located for s, f in files.items()}, kb.nodes if kb else None, metric, on_answers)
 
-    splits = {
-        split: [e for _, e in file.located] if file.has_ids or not ranks else _merged(file.located)
-        for split, file in files.items()
-    }
+    for file in files.values():
+        if ranks and not file.has_ids:
+            file.located = judgements.merged(file.located)
+    splits = {split: [e for _, e in file.located] for split, file in files.items()}
     if whole:
         splits["test"], splits["train"] = divide(splits["train"], 0.2)
     own_names = {tool.__name__ for tool in tools}
-    implied = [name for name in files[first].tools if name not in own_names]
+    implied = [name for name in found.tools if name not in own_names]
     return Task(
         kb=kb,
         train=splits.get("train", ()),
@@ -81,46 +96,3 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         on_answers=on_answers,
         **about,
     )
-
-
-def _paths(path: Path) -> tuple[dict[str, Path], bool]:
-    """Each split's table, and whether that is one table for all three."""
-    if not (path.is_dir() or workbooks.is_workbook(path)):
-        return {"train": path}, True
-    found = {split: find_table(path, *names) for split, names in _FILE_NAMES.items()}
-    if not any(found.values()):
-        if one := find_table(path, "queries", "questions", "examples"):
-            return {"train": one}, True
-        if not path.is_dir():
-            return {"train": path}, True
-    if found["train"] is None and (path / "run.json").exists():
-        raise InputError(f"{path} is a run, not a task. Name the task first, then any runs.")
-    if found["train"] is None and (found["val"] or not found["test"]):
-        raise InputError(
-            f"{path} has no train file, such as train.jsonl or train.csv. Add one, name a file "
-            "of examples instead of the folder, or make queries with `avatar synth`."
-        )
-    return {split: file for split, file in found.items() if file}, False
-
-
-def _pooled(files: Mapping[str, ExampleFile]) -> KnowledgeBase | None:
-    passages = {name: node for file in files.values() for name, node in file.passages.items()}
-    return KnowledgeBase(passages.values()) if passages else None
-
-
-def _merged(located: list[Located]) -> list[Example]:
-    """A log has a row per query and answer. Scored apart, each would count the others as wrong."""
-    merged: dict[str, Located] = {}
-    repeats = []
-    for where, example in located:
-        first_where, first = merged.setdefault(query_key(example), (where, example))
-        if first is not example:
-            both = replace(first, answer_ids=first.answer_ids + example.answer_ids)
-            merged[query_key(example)] = first_where, both
-            repeats.append(where)
-    if repeats:
-        log.warning(
-            "%s: a repeated query is merged with its first row (%d in this file).",
-            *(repeats[0], len(repeats)),
-        )
-    return [example for _, example in merged.values()]

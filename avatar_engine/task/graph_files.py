@@ -16,8 +16,9 @@ from avatar_engine.knowledge.nodes import DEFAULT_TYPE, Node
 from avatar_engine.task.edge_files import COLUMNS
 from avatar_engine.task.grids import delimited_records
 from avatar_engine.task.rows import NoColumnError, Row, absent, as_text
+from avatar_engine.task.stray_rows import without_headers
 from avatar_engine.task.table import roles_of
-from avatar_engine.task.text_files import read_text
+from avatar_engine.task.text_files import kind_of, read_text, unpacked_name
 
 _TERM = r"(<[^<>\s]*>|_:[\w-]+)"
 _LITERAL = r'("(?:[^"\\]|\\.)*")(?:@([\w-]+)|\^\^<[^<>\s]*>)?'
@@ -31,7 +32,7 @@ def find(folder: Path) -> Path | None:
         path
         for path in (folder.iterdir() if folder.is_dir() else ())
         if path.is_file()
-        and (path.suffix.lower() in (".graphml", ".nt") or path.stem.lower() == "triples")
+        and (kind_of(path) in (".graphml", ".nt") or unpacked_name(path).stem.lower() == "triples")
     )
     if len(found) > 1:
         raise InputError(f"{folder} has both {found[0].name} and {found[1].name}. Keep one.")
@@ -40,9 +41,9 @@ def find(folder: Path) -> Path | None:
 
 def read_graph(path: Path, candidates: Iterable[str]) -> KnowledgeBase:
     vectors = None
-    if path.suffix.lower() == ".graphml":
+    if kind_of(path) == ".graphml":
         nodes, edges, vectors = _graphml(path)
-    elif path.suffix.lower() == ".nt":
+    elif kind_of(path) == ".nt":
         nodes, edges = _n_triples(path)
     else:
         edges = [edge for _, edge in triples(path)]
@@ -74,7 +75,7 @@ def triples(path: Path) -> Iterator[tuple[str, Edge]]:
 
 
 def _under_header(path: Path, content: str) -> Iterator[tuple[str, Edge]]:
-    for where, record in delimited_records(path, content, COLUMNS):
+    for where, record in without_headers(delimited_records(path, content, COLUMNS)):
         if any(record.values()):
             named = roles_of(path, list(record), COLUMNS, ())
             row = Row(where, {role: record[name] for name, role in named.items()}, {})
@@ -138,7 +139,14 @@ def _graphml(path: Path) -> tuple[list[Node], list[Edge], dict[str, Any]]:
 
     try:
         graph = networkx.read_graphml(path, force_multigraph=True)
-    except (SyntaxError, ValueError, LookupError, OSError, networkx.NetworkXError) as error:
+    except (
+        SyntaxError,
+        ValueError,
+        LookupError,
+        OSError,
+        EOFError,
+        networkx.NetworkXError,
+    ) as error:
         raise InputError(f"{path}: this is not readable GraphML ({error}).") from None
     usual = {"name": ("label", "title"), "type": ("labels", "kind"), "text": ("description",)}
     for _, own in graph.nodes(data=True):

@@ -10,6 +10,7 @@ from typing import Any
 from avatar_engine.core import limits
 from avatar_engine.core.errors import InputError
 from avatar_engine.task.rows import Columns, Records, absent, as_text, no_column
+from avatar_engine.task.text_files import kind_of
 
 _HEADER_SEARCH_LINES = 20
 
@@ -33,7 +34,7 @@ def delimited_records(path: Path, content: str, required: Columns) -> Records:
         return iter(())
     csv.field_size_limit(max(csv.field_size_limit(), min(len(content), 2**31 - 1)))
     lines = io.StringIO(content, newline="\n").readlines()
-    marks = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+    marks = "\t,;|" if kind_of(path) == ".tsv" else ",;\t|"
     first = lines[:_HEADER_SEARCH_LINES]
     for number, line in enumerate(first):
         for mark in (mark for mark in marks if line.count(mark) < limits.COLUMNS):
@@ -63,8 +64,7 @@ def _under_header(grid: Grid, delimiter: str | None) -> Records:
                 f"{where}: {len(cells)} cells under {len(header)} column names. "
                 f"Put quotes around any cell that contains {delimiter!r}."
             )
-        if list(cells) != header:
-            yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def _no_header(path: Path, lines: Iterable[Sequence[str]], required: Columns) -> InputError:

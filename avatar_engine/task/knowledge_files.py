@@ -21,6 +21,7 @@ from avatar_engine.task.config import ColumnNames, TaskConfig
 from avatar_engine.task.references import unrounded
 from avatar_engine.task.rows import Row, as_text
 from avatar_engine.task.table import find_table, stream_table
+from avatar_engine.task.text_files import kind_of
 from avatar_engine.task.workbooks import file_of
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ _NODE_COLUMNS = {
     "aliases": ["aliases"],
     "vector": ["vector", "embedding"],
 }
-_VERSION = "2"  # raise when files are read in another way
+_VERSION = "3"  # raise when files are read in another way
 _BAD_VECTOR = "vector must be a list of numbers, as long as every other node's."
 _WORTH_KEEPING = 1 << 24
 
@@ -42,11 +43,18 @@ def has_knowledge(folder: Path) -> bool:
     return bool(find_table(folder, "nodes") or graph_files.find(folder))
 
 
+def knowledge_tables(folder: Path) -> list[Path]:
+    """Those that `read_knowledge` reads."""
+    listed, edges = find_table(folder, "nodes"), find_table(folder, "edges")
+    graph = None if edges and listed else graph_files.find(folder)
+    return [path for path in (listed, listed and edges, graph) if path]
+
+
 def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> KnowledgeBase:
     """`folder` may be a workbook. Large files are read once, and then opened from the cache."""
     listed, edges = find_table(folder, nodes), find_table(folder, "edges")
     graph = None if edges and listed else graph_files.find(folder)
-    if listed and graph and graph.suffix.lower() in (".graphml", ".nt"):
+    if listed and graph and kind_of(graph) in (".graphml", ".nt"):
         raise InputError(f"{folder} has both {listed.name} and {graph.name}. Keep one.")
     if listed:
         read = partial(_from_tables, listed, edges, graph, config)

@@ -10,6 +10,7 @@ from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.models.cache import cached
 from avatar_engine.task.own_code import run_module
 from avatar_engine.task.table import find_file
+from avatar_engine.task.text_files import unpacked_name
 
 _PACKAGE = Path(__file__).parent.parent
 _HOME = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
@@ -23,12 +24,12 @@ def locate(source: str | Path) -> tuple[Path, str]:
     """Where a task's files are, and its name. A path on disk wins over a ready task's name."""
     path = Path(source).expanduser()
     if path.exists():
-        name = path.resolve().name if path.is_dir() else path.stem
+        name = path.resolve().name if path.is_dir() else unpacked_name(path).stem
         twin = _HOME / name / "prepare.py"
         own = path / "prepare.py"
         if not (twin.is_file() and own.is_file() and own.read_bytes() == twin.read_bytes()):
             return path, name
-        source = name  # the ready task's own folder in a checkout
+        source = name  # the ready task's own folder
     names = ready_tasks()
     if str(source) not in names:
         raise InputError(
@@ -38,9 +39,14 @@ def locate(source: str | Path) -> tuple[Path, str]:
     return _prepared(_HOME / source), str(source)
 
 
+def recorded(source: str) -> str:
+    """A run's task is a whole path or a ready task's name. That is never a folder nearby."""
+    return str(_HOME / source) if source in ready_tasks() else source
+
+
 def tools_file(source: str | None) -> Path | None:
     try:
-        path = locate(source)[0] if source else None
+        path = locate(recorded(source))[0] if source else None
     except InputError:
         return None
     file = path and find_file(path if path.is_dir() else path.parent, "tools.py")

@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ Records = Iterator[tuple[str, Mapping[str, Any]]]
 
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)\s*+,?""")
+_NESTED = re.compile(r"\{|\[\s*[{\[]")
+_UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _LONGEST_LITERAL = 1_000_000  # Python's parser takes hundreds of bytes for each character
 
 
@@ -31,13 +33,28 @@ class NoColumnError(InputError):
     """A table lacks a column that it needs, so it may be another table."""
 
 
+class Formatted(str):
+    """The value of a workbook's cell, where its number format has it `shown` in another way."""
+
+    shown: str
+
+
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`values` holds the known columns, under the caller's names, and `extra` all the others."""
+    """`values` holds the known columns, under the caller's names, and `extra` all the others.
+
+    `names` gives the file's own name for each of the known columns.
+    """
 
     where: str
     values: Mapping[str, Any]
     extra: Mapping[str, Any]
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    def updated(self, values: Mapping[str, Any], without: Container[str] = ()) -> "Row":
+        """With these values, and `without` the other columns that they were made from."""
+        extra = {name: cell for name, cell in self.extra.items() if name not in without}
+        return Row(self.where, {**self.values, **values}, extra, self.names)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.where}: {problem}")
@@ -55,10 +72,14 @@ class Row:
 
         Of the ways to divide a text, one that gives only `known` items is preferred.
         """
+        return tuple(dict.fromkeys(filter(None, self.listed(column, separators, known))))
+
+    def listed(self, column: str, separators: str, known: Container[str] = ()) -> list[str]:
+        """The same with its repeats and blanks, for a list in which positions count."""
         value = self.values.get(column)
-        if not isinstance(value, list | tuple):
+        if not isinstance(value, list | tuple | np.ndarray):
             value = self._divided(column, separators, known)
-        return tuple(dict.fromkeys(filter(None, map(as_text, value))))
+        return list(map(as_text, value))
 
     def _divided(self, column: str, separators: str, known: Container[str]) -> Sequence[Any]:
         if not (value := self.text(column)) or value in known:
@@ -82,12 +103,29 @@ def literal_list(text: str) -> list[Any] | None:
     with suppress(ValueError, RecursionError):
         parsed = json.loads(text, parse_float=str)  # 1.10 may be another id than 1.1
         return parsed if isinstance(parsed, list) and _flat(parsed) else None
-    unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-    with suppress(*unreadable), warnings.catch_warnings(action="ignore"):
+    with suppress(*_UNREADABLE), warnings.catch_warnings(action="ignore"):
         # NumPy puts no commas between strings, and Python would join those into one.
         parsed = ast.literal_eval("[" + _QUOTED.sub(r"\1,", text[1:-1]) + "]")
         return parsed if _flat(parsed) and "_" not in _QUOTED.sub("", text) else None
     return None
+
+
+def nested(cell: Any) -> Any:
+    """The object or list of objects in a cell, where JSON or pandas wrote it out as text."""
+    if not isinstance(cell, str) or len(cell) > _LONGEST_LITERAL or not _NESTED.match(cell):
+        return cell
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(*_UNREADABLE), warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(re.sub(r"\}\s*\n\s*\{", "}, {", cell), mode="eval")
+        return ast.literal_eval(_ArraysAsLists().visit(tree))
+    return cell
+
+
+class _ArraysAsLists(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        is_array = isinstance(node.func, ast.Name) and node.func.id == "array"
+        return self.visit(node.args[0]) if is_array and node.args else node
 
 
 def _flat(items: Sequence[Any]) -> bool:
@@ -107,6 +145,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, dict):
         return "; ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items())
     return encodable(str(value).replace("\xa0", " ").strip())
+
+
+def as_shown(value: Any) -> str:
+    """A cell as its author sees it, for a model to be shown the same."""
+    return value.shown if isinstance(value, Formatted) else as_text(value)
 
 
 def column_key(name: str) -> str:

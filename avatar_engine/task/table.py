@@ -1,5 +1,6 @@
-"""The one reader of tabular input: JSON Lines, JSON, CSV, TSV, Parquet and Excel."""
+"""The one reader of tabular input: JSON Lines, JSON, CSV, TSV, Parquet, Arrow and Excel."""
 
+import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -8,13 +9,17 @@ from typing import Any
 
 from avatar_engine.core import limits
 from avatar_engine.core.errors import InputError
-from avatar_engine.task import workbooks
+from avatar_engine.task import arrow_files, workbooks
 from avatar_engine.task.grids import delimited_records
 from avatar_engine.task.rows import Columns, Records, Row, column_key, no_column
-from avatar_engine.task.text_files import json_records, read_text, too_long
+from avatar_engine.task.stray_rows import without_headers, without_totals
+from avatar_engine.task.text_files import json_records, kind_of, read_text, too_long, unpacked_name
 
-SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet", workbooks.SUFFIX)
-_PARQUET_ROWS, _SHORTEST_VECTOR = 4096, 32
+log = logging.getLogger(__name__)
+
+_MOST_NAMED = 20
+_JSON = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (*_JSON, ".csv", ".tsv", *arrow_files.SUFFIXES, workbooks.SUFFIX)
 _OWN_IDS = ("id", "node_id")
 _WHOLE = re.compile(r"\d+\.0")
 
@@ -24,9 +29,10 @@ def find_table(place: Path, *stems: str) -> Path | None:
     if workbooks.is_workbook(place):
         found = [sheet for sheet in workbooks.sheets(place) if column_key(sheet.name) in stems]
     else:
-        named = sorted(p for p in place.iterdir() if p.stem.lower() in stems and p.is_file())
-        found = [path for path in named if path.suffix.lower() in SUFFIXES]
-        others = [path for path in named if path.suffix.lower() in (".xls", ".ods", ".txt")]
+        files = (path for path in place.iterdir() if path.is_file())
+        named = sorted(path for path in files if unpacked_name(path).stem.lower() in stems)
+        found = [path for path in named if kind_of(path) in SUFFIXES]
+        others = [path for path in named if kind_of(path) in (".xls", ".ods", ".txt")]
         if others and not found:
             raise InputError(f"{others[0]}: save this file as one of {', '.join(SUFFIXES)}.")
     if len(found) > 1:
@@ -41,9 +47,18 @@ def find_file(folder: Path, name: str) -> Path:
     return min((p for p in folder.iterdir() if p.name.lower() == name), default=folder / name)
 
 
+def name_unread(paths: Sequence[Path], advice: str) -> None:
+    if not paths:
+        return
+    named = ", ".join(map(str, paths[:_MOST_NAMED]))
+    if len(paths) > _MOST_NAMED:
+        named += f" and {len(paths) - _MOST_NAMED:,} more"
+    log.warning("Not read: %s. %s", named, advice)
+
+
 def holds_lists(path: Path) -> bool:
     """Whether a cell can be a real list, so that text which looks like one is meant as text."""
-    return path.suffix.lower() in (".jsonl", ".json", ".parquet")
+    return kind_of(path) in (*_JSON, *arrow_files.SUFFIXES)
 
 
 def read_table(path: Path, columns: Columns, required: Sequence[str]) -> list[Row]:
@@ -51,17 +66,20 @@ def read_table(path: Path, columns: Columns, required: Sequence[str]) -> list[Ro
 
 
 def stream_table(path: Path, columns: Columns, required: Sequence[str]) -> Iterator[Row]:
-    """The rows that are not empty. Only Parquet is never held in memory as a whole."""
+    """The rows that hold data. Only Parquet and Arrow are never held in memory as a whole."""
+    streamed = path.suffix.lower() in arrow_files.SUFFIXES
     try:
         every = _records(path, {role: columns[role] for role in required})
-        records = (each for each in every if not all(map(_is_empty, each[1].values())))
-        first = list(islice(records, 1 if path.suffix.lower() == ".parquet" else None))
+        filled = (each for each in every if not all(map(_is_empty, each[1].values())))
+        records = without_totals(without_headers(filled), keep_earlier=not streamed)
+        first = list(islice(records, 1 if streamed else None))
         found = list(dict.fromkeys(name for _, record in first for name in record))
         if len(found) > limits.COLUMNS:
             raise InputError(f"{path}: there are over {limits.COLUMNS:,} columns.")
         keys = {name: column_key(name) for name in found}
         named = roles_of(path, found, columns, required if first else ())
         roles = {keys[name]: role for name, role in named.items()}
+        names = {role: name for name, role in roles.items()}
         floats = [role for name, role in named.items() if role in _OWN_IDS and _floats(first, name)]
         for where, record in chain(first, records):
             if sum(len(x) for x in record.values() if isinstance(x, str)) > limits.ROW_CHARACTERS:
@@ -72,7 +90,7 @@ def stream_table(path: Path, columns: Columns, required: Sequence[str]) -> Itera
             values = {role: cells.pop(name) for name, role in roles.items() if name in cells}
             for role in floats:
                 values[role] = str(values.get(role) or "").removesuffix(".0")
-            yield Row(where, values, cells)
+            yield Row(where, values, cells, names)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}.") from None
 
@@ -103,45 +121,12 @@ def _floats(records: Sequence[tuple[str, Mapping[str, Any]]], name: str) -> bool
 def _records(path: Path, required: Columns) -> Records:
     if workbooks.is_workbook(workbooks.file_of(path)):
         return workbooks.records(path, required)
-    match path.suffix.lower():
-        case ".jsonl" | ".json":
-            return json_records(path, read_text(path))
-        case ".csv" | ".tsv":
-            return delimited_records(path, read_text(path), required)
-        case ".parquet":
-            return _parquet_records(path)
+    if kind_of(path) in _JSON:
+        return json_records(path, read_text(path))
+    if kind_of(path) in (".csv", ".tsv"):
+        return delimited_records(path, read_text(path), required)
+    if path.suffix.lower() in arrow_files.SUFFIXES:
+        return arrow_files.records(path)
+    if kind_of(path) in SUFFIXES:
+        raise InputError(f"{path}: only text files are read while compressed. Unpack it first.")
     raise InputError(f"{path}: cannot read this kind of file. Use one of {', '.join(SUFFIXES)}.")
-
-
-def _parquet_records(path: Path) -> Records:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        with path.open("rb") as file:
-            table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-            for batch in table.iter_batches(_PARQUET_ROWS):
-                # Without the row labels that pandas adds.
-                names = [name for name in batch.schema.names if name != "__index_level_0__"]
-                if len(set(names)) < len(names):
-                    raise InputError(f"{path}: two columns have the same name. Rename one.")
-                for cells in zip(*(_cells(batch[name]) for name in names), strict=True):
-                    number += 1
-                    yield f"{path}, row {number}", dict(zip(names, cells, strict=True))
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path}: this is not a readable Parquet file ({error}).") from None
-
-
-def _cells(column: Any) -> list[Any]:
-    """Vectors stay in NumPy: as Python floats they would take most of the time."""
-    from pyarrow import compute, types
-
-    if (
-        types.is_floating(getattr(column.type, "value_type", column.type))
-        and column.type.num_fields
-    ):
-        sizes = compute.list_value_length(column).unique().to_pylist()
-        if len(sizes) == 1 and (sizes[0] or 0) >= _SHORTEST_VECTOR:
-            return list(column.flatten().to_numpy(zero_copy_only=False).reshape(-1, sizes[0]))
-    return column.to_pylist()

@@ -12,8 +12,9 @@ from typing import Any
 
 from avatar_engine.core import limits
 from avatar_engine.core.errors import InputError
+from avatar_engine.task import number_formats
 from avatar_engine.task.grids import Grid, sheet_records
-from avatar_engine.task.rows import Columns, NoColumnError, Records, as_text
+from avatar_engine.task.rows import Columns, Formatted, NoColumnError, Records, as_text
 
 SUFFIX = ".xlsx"
 
@@ -97,10 +98,22 @@ def _grid(sheet: Path) -> Grid:
                         "workbook in a spreadsheet program, and save it."
                     )
             if cells:
-                yield where, [*map(_shown, cells)]
+                yield where, [*map(_read, cells)]
 
 
-def _shown(cell: Any) -> str:
+def _read(cell: Any) -> str:
+    stored = _stored(cell)
+    if isinstance(cell.value, str | None):
+        return stored
+    shown = number_formats.shown(cell.value, cell.number_format or "")
+    if shown is None or shown == stored:
+        return stored
+    formatted = Formatted(stored)
+    formatted.shown = as_text(shown)
+    return formatted
+
+
+def _stored(cell: Any) -> str:
     """As in a CSV file. A whole number keeps the leading zeros that its format gives it."""
     value = cell.value
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
