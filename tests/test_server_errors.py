@@ -75,6 +75,7 @@ MALFORMED = {
     "llama.cpp-peg": error(500, "The model produced output that does not match the expected form"),
     "vllm": error(500, "unexpected tokens remaining in message header: Some(to=functions.find)"),
     "azure": error(500, "The model produced invalid content.", type="model_error"),
+    "bedrock": error(424, "Model produced invalid sequence as part of ToolUse."),
     "gemini": ended("function_call_filter: MALFORMED_FUNCTION_CALL"),
     "openrouter-gemini": ended("error", native_finish_reason="MALFORMED_FUNCTION_CALL"),
     "openrouter-choice": ended("error", error={"code": 502, "message": "tool_use_failed"}),
@@ -91,6 +92,12 @@ def test_a_call_that_the_server_rejects_is_a_billed_malformed_call(serve, no_wai
     with pytest.raises(json.JSONDecodeError):
         json.loads(made.arguments)
     assert (reply.text, reply.cost > 0, len(server.requests)) == ("", True, 1)
+
+
+def test_a_rejected_call_is_known_in_a_body_with_no_error_field(serve):
+    server = serve(lambda asked: Raw(422, {"message": "it resulted in an invalid tool generation"}))
+    [made] = model(server)(Request.of("Hi", tools=TOOLS)).calls
+    assert "rejected" in made.arguments
 
 
 @pytest.mark.parametrize("said", [GROQ, routed(400, GROQ), MALFORMED["ollama"]])
@@ -216,6 +223,7 @@ def test_a_rate_limit_with_no_hint_is_outlasted_for_a_minute(serve, pauses, spec
         (Raw(400, {"code": "invalid-argument", "error": "Incorrect API key provided"}), "the key"),
         (Raw(200, {"error": {"code": 401, "message": "No auth"}}), "Check the key"),
         (error(429, "Suspended", type="exceeded_current_quota_error"), "add credit"),
+        (Raw(200, {"error": "Unexpected endpoint or method. (POST /chat/completions)"}), "/v1."),
         (error(400, "a/b is not a valid model ID"), "model's name"),
     ],
 )

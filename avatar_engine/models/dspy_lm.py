@@ -123,7 +123,8 @@ class DspyChat:
                 return BadReplyError(said, Reply("", (rejected_call(error.message),)))
             if meaning is Meaning.FILTERED or error.provider_code == "promptFeedback":
                 return RefusedError(said, billed=True)
-        body = json.dumps({"message": error.message, "code": error.provider_code})
+        message = error.message or "no reason given"
+        body = json.dumps({"message": message, "code": error.provider_code})
         read = ServerError.read(error.status or 200, body, error.retry_after)
         failed = failure(name, read, request, self._endpoint.api_key_env or "its usual variable")
         if isinstance(failed, BadReplyError):

@@ -86,6 +86,8 @@ _TABLE = (  # the first row that fits decides
     _Row(Meaning.MALFORMED_CALL, _EITHER, "model produced output that does not match"),
     _Row(Meaning.MALFORMED_CALL, _EITHER, "tokens remaining in message header"),  # vLLM
     _Row(Meaning.MALFORMED_CALL, _EITHER, "model produced invalid content"),  # OpenAI, Azure
+    _Row(Meaning.MALFORMED_CALL, _EITHER, "model produced invalid sequence"),  # Bedrock
+    _Row(Meaning.MALFORMED_CALL, _EITHER, "invalid tool generation"),  # Cohere
     _Row(Meaning.MALFORMED_CALL, _EITHER, "malformed_function_call"),  # Gemini
     _Row(Meaning.INVALID_JSON, _EITHER, "json_validate_failed"),  # Groq
     _Row(Meaning.CUT, _EITHER, "could not finish the (message|tool call) because max_tokens"),
@@ -120,7 +122,8 @@ _TABLE = (  # the first row that fits decides
     _Row(Meaning.TOO_LONG, _CLIENT, "token count.{0,30} exceeds the|exceeded model token limit"),
     _Row(Meaning.TOO_LONG, _CLIENT, "max_new_tokens` must be|input tokens exceed the"),
     _Row(Meaning.TOO_LONG, _CLIENT, "reduce the length of the messages|range of input length"),
-    # An error inside a 200 may have nothing but its type to go by.
+    # An error inside a 200 may have no status to go by.
+    _Row(Meaning.NOT_FOUND, {200}, "^unexpected endpoint or method"),  # LM Studio
     _Row(Meaning.RATE_LIMITED, {200}, "^rate_limit|^resource_exhausted$"),
     _Row(Meaning.REFUSED, {200}, "^invalid_request_error$"),
 )
@@ -140,7 +143,7 @@ _OPTIONS = {
     "max_tokens": "max_completion_tokens",
     "temperature": _about("temperature"),
     "seed": _about("seed"),
-    "response_format": _about("response[ _]format") + "|json mode is not enabled",
+    "response_format": _about("response[ _]format") + "|json mode is not|for json mode",
 }
 _FINISH_REASONS = {
     Meaning.MALFORMED_CALL: "function_call_filter|malformed_|unexpected_tool_call|too_many_tool",

@@ -57,7 +57,7 @@ _GEMMA_PART = re.compile(r'(<\|"\|>|<escape>)(.*?)\1|(\w+)(?=\s*:)', re.S)
 
 _BARE_JSON = re.compile(r'(?:```(?:json)?\s*)?(?=(?:\[\s*)?\{\s*")')
 _BARE_BROKEN = re.compile(r'\[?\s*\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(arguments|parameters)"\s*:')
-_ANSWER = re.compile(r"^\W*(?:final )?answer\W*:", re.I | re.M)
+_ANSWER = re.compile(r"^[^\w\n]*(?:final )?answer[^\w\n]*:", re.I | re.M)
 _MOST_TRIES = 50
 _decoder = json.JSONDecoder(strict=False)
 
@@ -107,7 +107,8 @@ def _malformed(text: str) -> Call:
 
 def _unmarked(text: str, known: Parameters) -> tuple[int, list[Call]]:
     """Where the calls start. A server that drops special tokens leaves them like this."""
-    reading = _python(text, known) if text.startswith("[") else _named_json(text, known)
+    listed = text.startswith(tuple(f"[{name}(" for name in known))
+    reading = _python(text, known) if listed else _named_json(text, known)
     if reading and reading[1] == len(text) and all(call.name in known for call in reading[0]):
         return 0, reading[0]
     answered, after = _ANSWER.search(text), 0
@@ -220,7 +221,7 @@ def _gemma(text: str, known: Parameters) -> Read:
 
 def _python(text: str, known: Parameters) -> Read:
     """`[name(key=value)]`: Llama, LFM and Gemma. It is parsed, and never run."""
-    code, calls = _END.split(text)[0], []
+    code, calls = _END.split(text, maxsplit=1)[0], []
     try:
         for statement in ast.parse(code.strip()).body:
             if not isinstance(statement, ast.Expr):
