@@ -22,6 +22,7 @@ def judged(content, toml=""):
         "query,answer_ids,relevance\nq,a,3\nq,b,0\nq,c,0\n",
         "id,query,answer_id,Relevance\n1,q,b,0\n1,q,a,3.0\n1,q,c,-1\n",
         "id,query,answer_id,rel\n1,q,b,0\n2,q,a,3\n3,q,gone,0\n",
+        "query;answer_ids;relevance\nq;a;3,0\nq;b;0,0\n",
         "query,answer_ids,relevance\nq,b|a|c,0|3|0\n",
         'query,answer_ids\nq,"{""a"": 3, ""b"": 0}"\n',
     ],
@@ -76,5 +77,5 @@ def test_beirs_grades_are_the_gains_of_ndcg():
 
 def test_a_beir_query_that_is_also_a_document_is_not_ranked_for_itself():
     *figures, run = beir({"q": 3, "y": 2}, {"y": 1})
-    assert [*figures, run.test.after["ndcg@10"]] == [1, 1, 1, 1]
+    assert [*figures, run.record.val, run.test.after["ndcg@10"]] == [1] * 5
     assert "q12 Q0 q12 1 " not in Path("ranked/bm25.test.trec").read_text()

@@ -28,11 +28,12 @@ def downloads():
 
 def test_code_beside_a_named_file_is_never_run(downloads, serve):
     server = serve(lambda asked: "a")
-    said = avatar("optimize", downloads / "q.jsonl", "--out", "run", *model_options(server)).stderr
+    options = model_options(server, "--out", "run", "--epochs", 0)
+    said = avatar("optimize", downloads / "q.jsonl", *options).stderr
     assert "tools.py was not run" in said
     assert 'examples = "q.jsonl"' in said
-    ae.resume("run")
-    ae.bench(downloads / "q.jsonl", "run")
+    ae.resume(interrupted(Path("run")))
+    ae.bench(downloads / "q.jsonl", "run", baselines=["no-tools"])
     assert ae.load_actor(ae.export("run", "bundle")).ask("q").answer == "a"
     assert not Path("ran").exists()
     assert [*Path().rglob("tools.py")] == [downloads / "tools.py"]
@@ -46,10 +47,11 @@ def test_naming_the_folder_runs_its_tools_on_the_same_examples(downloads):
 
 
 def interrupted(run, **task):
-    record = json.loads((run.path / "run.json").read_text())
+    path = Path(run, "run.json")
+    record = json.loads(path.read_text())
     record |= {"status": "interrupted", "task": record["task"] | task}
-    (run.path / "run.json").write_text(json.dumps(record))
-    return run.path
+    path.write_text(json.dumps(record))
+    return path.parent
 
 
 def test_a_run_that_had_tools_from_beside_its_file_does_not_go_on_without_them(downloads, serve):

@@ -66,7 +66,7 @@ def task_of(record: RunRecord, given: Task | str | Path | None, metric: str | No
         raise InputError(f"{error} If the task has moved, name it with --task.") from None
     source = source_of(given) if given else record.task.source
     has_code = record.task.own_tools or record.task.metric == "metric"
-    if has_code and not isinstance(given, Task) and source and Path(source).is_file():
+    if has_code and source and Path(source).is_file():
         raise InputError(
             f"this run uses tools.py, which is run only if its folder is named. Put examples = "
             f'"{Path(source).name}" in the task.toml there, and add --task {Path(source).parent}.'

@@ -18,7 +18,7 @@ Reading = Literal["letter", "text", "from_0", "from_1"]
 
 LABELLED = re.compile(r"\(?([A-Za-z]|\d\d?(?=[).:]\s))[).:]\s*(.*)", re.S)
 _LABEL = re.compile(r"[(\[]?([A-Za-z]|\d\d?)[)\].:]?")
-_POSITION = re.compile(r"([0-9]{1,2})(?:\.0)?")
+_POSITION = re.compile(r"([0-9]{1,2})(?:\.0+)?")
 _BEFORE_LETTER = re.compile(r"\s+(?=\(?[B-Z][).:]\s)")
 _READINGS: dict[Reading, str] = {
     "letter": "an option's letter",

@@ -101,6 +101,8 @@ def graded_ids(row: Row, nodes: References | None) -> dict[str, float] | None:
     elif RELEVANCE in row.values:
         ids = [*filter(None, row.listed("answer_ids", BETWEEN_IDS, nodes or ()))]
         grades = _items(row.values[RELEVANCE])
+        if len(ids) == 1 and re.fullmatch(r"\d+,\d+", row.text(RELEVANCE)):
+            grades = [".".join(grades)]  # a decimal comma
     else:
         return None
     if len(grades) == 1:
