@@ -33,7 +33,7 @@ def test_an_ordinary_step_passes_untouched():
 def test_a_long_text_keeps_what_bears_on_the_task_and_comes_whole_if_asked_again():
     watched = watch(keep=300)
     shown = watched("read", {"page": "Orm"}, ARTICLE)
-    assert FACT in shown and len(shown) < 400 and "Repeat the call" in shown
+    assert FACT in shown and len(shown) < 400 and "shortened" in shown
     assert watched("read", {"page": "Orm"}, ARTICLE) == ARTICLE
     assert watched("open", {}, ARTICLE) == "[Supervisor: the same result as call 2.]"
     assert [each.reads for each in watched.finish().interventions] == [3, 1]

@@ -11,8 +11,8 @@ from avatar_engine.core.usage import Usage
 Trigger = Literal["report", "error", "loop", "interval", "long"]
 Action = Literal["approve", "provide_guidance", "correct_observation", "run_verification"]
 
-CUT = "[Supervisor: shortened. Repeat the call for more.]"
-"""It marks an observation that has lost something."""
+CUT = "[Supervisor: shortened."
+"""It opens the note on an observation that has lost something."""
 
 
 class Thresholds(Data, frozen=True):

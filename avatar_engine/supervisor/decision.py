@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from avatar_engine.core.patterns import unlabelled
-from avatar_engine.core.supervision import CUT, Action, Thresholds, Trigger
+from avatar_engine.core.supervision import Action, Thresholds, Trigger
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.chat import Request
@@ -40,7 +40,10 @@ class Decision(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`whole` is the step's observation, without its label."""
+    """`whole` is the step's observation, without its label.
+
+    Its tool is `read_only` if it is known to have no effects.
+    """
 
     trigger: Trigger
     allowed: Sequence[Action]
@@ -48,21 +51,22 @@ class Case(NamedTuple):
     scene: Scene
     step: Step
     whole: str
+    read_only: bool
 
 
 def by_rules(case: Case) -> Decision | None:
     """None if there is nothing to be done."""
-    trigger, allowed, limits, scene, step, whole = case
+    trigger, allowed, limits, scene, step, whole, read_only = case
     if trigger == "report" and SUMMARY in whole:
         brief = limits.model_copy(update={"keep": -(-limits.keep // 4)})
         shorter = _WORK.sub(
-            lambda work: purify.purified(brief, scene, step, work[1].strip()), whole
+            lambda work: purify.purified(brief, scene, step, work[1].strip(), read_only), whole
         )
         return _corrected(shorter)
     if trigger in ("report", "long") or (step.error and 0 < limits.keep < len(whole)):
         if trigger == "error":  # a traceback ends with its cause
             return _corrected(f"{whole[: limits.keep // 5]} … {whole[-limits.keep // 2 :]}")
-        return _corrected(purify.purified(limits, scene, step, whole))
+        return _corrected(purify.purified(limits, scene, step, whole, read_only))
     results = [unlabelled(each.given) for each in (*scene.steps, step)]
     stale = [
         bool(each.error) or results[n] in results[:n] for n, each in enumerate((*scene.steps, step))
@@ -74,7 +78,8 @@ def by_rules(case: Case) -> Decision | None:
     if "provide_guidance" not in allowed:
         return None
     facts = {"step": step, "again": whole in results[:-1], "times": run_length(scene, step)}
-    return Decision("provide_guidance", render(__file__, "guidance", trigger=trigger, **facts))
+    hint = render(__file__, "guidance", trigger=trigger, read_only=read_only, **facts)
+    return Decision("provide_guidance", hint)
 
 
 def by_model(model: Model, case: Case) -> Decision | None:
@@ -114,7 +119,7 @@ def _compressed(model: Model, case: Case) -> Decision | None:
     reply = model(Request.of(prompt, sample=0))
     if reply.cut or not 0 < len(reply.text.strip()) < len(shorter):
         return Decision(None, note="the compressed text was empty, cut short or no shorter")
-    return _corrected(f"{reply.text.strip()}\n{CUT}")
+    return _corrected(purify.marked_as_cut(reply.text.strip(), case.read_only))
 
 
 def _corrected(text: str) -> Decision:

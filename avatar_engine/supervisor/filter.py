@@ -20,6 +20,8 @@ ALLOWED: Mapping[Trigger, tuple[Action, ...]] = {
 
 def triggers(limits: Thresholds, scene: Scene, step: Step) -> Iterator[Trigger]:
     """In order of priority. A loop is pointed out once in a sub-task."""
+    if step.error == "outage":  # the episode is over, and no hint would be read
+        return
     if SUMMARY in step.observation or (step.inner and 0 < limits.keep < len(step.observation)):
         yield "report"
     if step.error:

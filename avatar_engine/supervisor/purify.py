@@ -33,12 +33,19 @@ def tidied(scene: Scene, whole: str) -> tuple[str, bool]:
 
 
 def asked_again(scene: Scene, step: Step) -> int:
-    """How often in a row this call's result was cut. The agent was told that it could repeat it."""
+    """How often in a row this call's result was cut."""
     earlier = (past for past in reversed(scene.steps) if same_call(past, step))
     return len([*takewhile(lambda past: past.cut, earlier)])
 
 
-def purified(limits: Thresholds, scene: Scene, step: Step, whole: str) -> str:
+def marked_as_cut(text: str, read_only: bool) -> str:
+    """A call that may have effects, such as a payment, would have them again if it was repeated."""
+    if read_only:
+        return f"{text}\n{CUT} Repeat the call for more.]"
+    return f"{text}\n{CUT}]"
+
+
+def purified(limits: Thresholds, scene: Scene, step: Step, whole: str, read_only: bool) -> str:
     """Asked for again, it is only tidied; and after that, left as it is."""
     if (again := asked_again(scene, step)) > 1:
         return whole
@@ -46,7 +53,7 @@ def purified(limits: Thresholds, scene: Scene, step: Step, whole: str) -> str:
     if 0 < limits.keep < len(shorter) and not again:
         about = " ".join([scene.task, step.thought, *map(str, step.arguments.values())])
         shorter, lossy = passages.selected(shorter, about, limits.keep), True
-    return f"{shorter}\n{CUT}" if lossy else shorter
+    return marked_as_cut(shorter, read_only) if lossy else shorter
 
 
 def _unrepeated(lines: Sequence[str], steps: Sequence[Step]) -> list[str]:

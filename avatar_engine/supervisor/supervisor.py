@@ -32,12 +32,14 @@ class Supervisor:
     """It keeps no state: all that it knows of a task is in the steps that it is given.
 
     `room` is the most characters that the agent would be shown anyway. Savings count from there.
+    Only the tools named in `read_only` are known to have no effects, and so are safe to call twice.
     """
 
     limits: Thresholds
     model: Model | None = None
     verifier: Verifier | None = None
     room: int = decision.MOST_READ
+    read_only: frozenset[str] = frozenset()
 
     def __call__(self, scene: Scene, step: Step) -> Step:
         """The first trigger decides. Only if it lets the step pass does the next get its turn."""
@@ -54,8 +56,9 @@ class Supervisor:
         if limits.keep > self.room:
             limits = limits.model_copy(update={"keep": self.room})
         allowed, read = [*self._allowed(trigger, scene)], tokens.shorten(whole, decision.MOST_READ)
+        case = Case(trigger, allowed, limits, scene, step, read, step.tool in self.read_only)
         with metered() as meter:
-            made, text = self._decided(Case(trigger, allowed, limits, scene, step, read), whole)
+            made, text = self._decided(case, whole)
         before, after = (tokens.estimate(tokens.shorten(x, self.room)) for x in (whole, text))
         slight = text == read or (len(whole) <= self.room and after > (1 - _LEAST_SAVING) * before)
         tidied = made and made.action == "correct_observation" and not meter.usage.calls

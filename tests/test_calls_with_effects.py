@@ -1,0 +1,37 @@
+"""The supervisor never advises repeating a call that may have effects."""
+
+import asyncio
+import re
+
+import pytest
+from conftest import numbered, with_model
+from scripted import call
+
+import avatar_engine as ae
+
+RECEIPT = " ".join(f"Line {n} of the receipt is here." for n in range(300))
+ADVICE = re.compile(r"repeat|again|less at a time|change the call", re.I)
+
+
+@pytest.mark.parametrize("outcome", ["long", "error", "timeout"])
+def test_an_agent_is_not_told_to_pay_twice(serve, outcome):
+    async def pay(number: int) -> str:
+        """Pay for an item."""
+        if outcome == "error":
+            raise ValueError("paid, but the receipt could not be printed")
+        return RECEIPT if outcome == "long" else await asyncio.Event().wait()
+
+    server = serve(lambda asked: "done" if asked.results else call("pay", number=asked.number))
+    limit = {"tool_timeout": 0.01} if outcome == "timeout" else {}
+    with_model(numbered(1, 1, tools=[pay]), server, supervise=True, epochs=0, **limit)
+    [shown] = server.requests[-1].results
+    assert "Supervisor" in shown
+    assert not ADVICE.search(shown)
+
+
+def test_a_supervisors_model_is_told_of_effects_and_its_cut_advises_nothing(serve):
+    server = serve(lambda asked: "Paid.")
+    watch = ae.Supervisor(model="openai:m", base_url=server.url, store=False).watch("Pay.")
+    assert watch("pay", {"bill": 1}, RECEIPT) == "Paid.\n[Supervisor: shortened.]"
+    watch("pay", {"bill": 2}, "Error: no receipt", error=True)
+    assert "Never advise making it a second time" in server.requests[-1].text
