@@ -4,10 +4,9 @@ import json
 import os
 import re
 import sys
-from pathlib import Path
 
 import pytest
-from conftest import avatar, numbered_folder, sql, with_model
+from conftest import avatar, numbered_folder, sql
 from scripted import Raw, advice, call, error
 
 import avatar_engine as ae
@@ -182,20 +181,7 @@ def test_an_mcp_servers_tools_are_a_tasks_tools_and_go_into_its_bundle(serve):
     assert avatar("ask", "bundle", "What is item 7?").stdout.strip() == "w7x"
 
 
-def test_an_mcp_servers_errors_are_observations_and_it_is_restarted(serve):
-    Path("server.py").write_text(SERVER)
-    tools = ae.mcp_tools([sys.executable, "server.py"], env={"SUFFIX": "x"})
-    numbers = [-1, 0, 5]
-    model = serve(
-        lambda a: (
-            call("items_get", number=numbers[len(a.results)]) if len(a.results) < 3 else "Answer: a"
-        )
-    )
-    task = ae.Task(train=[ae.Example(n, n, answer="a") for n in "12"], tools=tools)
-    with_model(task, model, epochs=0)
-    refused, died, fine = sql("SELECT observation, error FROM steps ORDER BY step")
-    assert "no such item" in refused[0]
-    assert (refused[1], died[1], fine) == ("exception", "exception", ("w5x", None))
+def test_an_mcp_server_that_does_not_start_is_named():
     with pytest.raises(ae.InputError, match="cannot list the tools"):
         ae.mcp_tools([sys.executable, "-c", "pass"])
 

@@ -32,6 +32,7 @@ from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.supervisor import supervisor
 from avatar_engine.supervisor.scene import Scene
+from avatar_engine.tools.results import as_data
 
 log = logging.getLogger(__name__)
 
@@ -221,6 +222,6 @@ def _text(value: object) -> str:
 
 def _json(value: object) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, default=str)
+        return json.dumps(as_data(value), ensure_ascii=False)
     except (TypeError, ValueError, RecursionError):
         return json.dumps({"input": str(value)}, ensure_ascii=False)

@@ -1,7 +1,7 @@
 """A DSPy program as an actor of the engine's loop."""
 
 import json
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from time import perf_counter
@@ -18,7 +18,9 @@ from avatar_engine.models import keys
 from avatar_engine.models.chat import ModelError
 from avatar_engine.models.dspy_lm import import_dspy
 from avatar_engine.models.roster import Roster
-from avatar_engine.tools.tool import Tool, described
+from avatar_engine.tools.frameworks import described
+from avatar_engine.tools.results import as_data
+from avatar_engine.tools.tool import Tool, is_outage
 
 _SUBMIT = "submit"  # how a ReAct program gives its answer
 _KEPT_CHARACTERS = 4000
@@ -37,7 +39,11 @@ def with_policy(program: Any, policy: Policy) -> Any:
 def written(values: Mapping[str, Any]) -> str:
     """One value as it is, and several as JSON."""
     value = next(iter(values.values())) if len(values) == 1 else dict(values)
-    text = value if isinstance(value, str) else json.dumps(jsonable(value), ensure_ascii=False)
+    text = (
+        value
+        if isinstance(value, str)
+        else json.dumps(jsonable(as_data(value)), ensure_ascii=False)
+    )
     return keys.scrub(text)
 
 
@@ -89,10 +95,12 @@ class DspyActor:
                 self._predictions[example.id] = prediction = program(**given.inputs())
                 done = replace(done, answer=_answer(prediction, given))
             except Exception as error:  # noqa: BLE001 - a program that raises has failed its query
-                done = replace(done, status=_status(error), error=keys.scrub(str(error))[:500])
+                done = replace(done, status=_status(error), error=_named(error))
             finally:
                 paid = [entry for each in tracked.usage_data.values() for entry in each]
                 ticket.used = Usage(len(paid), sum(e.get("total_tokens") or 0 for e in paid))
+        if tracer.outage:  # ReAct shows a tool's exception to the model, and goes on
+            done = replace(done, answer="", status="outage", error=_named(tracer.outage))
         return replace(
             done,
             steps=tuple(tracer.steps),
@@ -110,6 +118,10 @@ def _answer(prediction: Any, given: Any) -> str:
     return written({name: own[name] for name in given.labels() if name in own} or own)
 
 
+def _named(error: BaseException) -> str:
+    return keys.scrub(f"{type(error).__name__}: {error}")[:500]
+
+
 def _status(error: Exception) -> Status:
     from dspy.utils import exceptions as e
 
@@ -120,7 +132,7 @@ def _status(error: Exception) -> Status:
         return "context_error"
     if isinstance(error, e.LMError):
         return "refused" if isinstance(error, e.LMInvalidRequestError) else "outage"
-    return "format_error"
+    return "outage" if is_outage(error) else "format_error"
 
 
 @cache
@@ -135,6 +147,7 @@ def _tracer_class() -> Any:
 
         def __init__(self, names: Mapping[int, str]) -> None:
             self.steps, self.usage = list[Step](), Usage()
+            self.outage: BaseException | None = None
             self._names, self._thought, self._open = names, "", dict[str, Step]()
 
         def on_lm_start(self, call_id: str, instance: Any, inputs: Mapping[str, Any]) -> None:
@@ -146,9 +159,7 @@ def _tracer_class() -> Any:
 
         def on_module_end(self, call_id: str, outputs: Any, exception: Any = None) -> None:
             self._thought = keys.scrub(str(getattr(outputs, "next_thought", "")))
-            self.on_tool_end(
-                call_id, dict(outputs) if hasattr(outputs, "keys") else outputs, exception
-            )
+            self._close(call_id, dict(outputs) if hasattr(outputs, "keys") else outputs, exception)
 
         def on_tool_start(self, call_id: str, instance: Any, inputs: Mapping[str, Any]) -> None:
             if instance.name != _SUBMIT:
@@ -156,10 +167,19 @@ def _tracer_class() -> Any:
                 self._open[call_id] = Step(self._thought, instance.name, arguments, "")
 
         def on_tool_end(self, call_id: str, outputs: Any, exception: Any = None) -> None:
+            if exception and is_outage(exception):
+                self.outage = self.outage or exception
+            self._close(call_id, outputs, exception)
+
+        def _close(self, call_id: str, outputs: Any, exception: Any) -> None:
             if step := self._open.pop(call_id, None):
                 said = f"Error: {type(exception).__name__}: {exception}" if exception else outputs
+                if isinstance(said, Iterator) or hasattr(said, "fetchall"):
+                    said = str(said)  # reading it would leave nothing for the program
                 seen = tokens.shorten(written({"": said}), _KEPT_CHARACTERS)
-                error: Fault | None = "exception" if exception else None
+                error: Fault | None = None
+                if exception:
+                    error = "outage" if is_outage(exception) else "exception"
                 self.steps.append(replace(step, observation=seen, error=error))
 
     return Tracer

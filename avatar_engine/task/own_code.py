@@ -1,6 +1,5 @@
 """A task's own Python: its tools and its metric. It is trusted like any script the user runs."""
 
-import inspect
 import logging
 import math
 import signal
@@ -17,11 +16,17 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
-from avatar_engine.tools.tool import SCHEMA, WITHIN, Tool, settled
+from avatar_engine.models.chat import OutageError
+from avatar_engine.task import imports
+from avatar_engine.tools.discovery import tools_in
+from avatar_engine.tools.tool import is_outage, settled
 
 log = logging.getLogger(__name__)
 
 UserMetric = Callable[[Example, Any], Any]
+
+_ROUNDING = 1e-6  # a sum in float32 can miss 0 or 1 by several times 1e-7
+_NOISE = 1e-15  # a larger score may be a small probability
 
 
 def run_module(path: Path, home: Path | None = None) -> Any:
@@ -30,45 +35,27 @@ def run_module(path: Path, home: Path | None = None) -> Any:
     module = types.ModuleType(f"_avatar_{path.stem}_{digest([str(path.resolve())])[:8]}")
     module.__file__ = str(home / path.name)
     sys.modules[module.__name__] = module  # dataclasses and type hints look it up
-    if str(home) not in sys.path:
-        sys.path.append(str(home))
     source = str(path.resolve())
     try:
-        exec(compile(path.read_bytes(), source, "exec", dont_inherit=True), module.__dict__)
+        with imports.from_folder(home):
+            exec(compile(path.read_bytes(), source, "exec", dont_inherit=True), module.__dict__)
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == source]
         line = frames[-1].lineno if frames else getattr(error, "lineno", 1)
-        raise InputError(f"{path}, line {line}: {type(error).__name__}: {error}") from error
+        said = keys.scrub(f"{type(error).__name__}: {error}")
+        raise InputError(f"{path}, line {line}: {said}") from error
     return module
 
 
 def read_tools(
     path: Path, home: Path | None = None
 ) -> tuple[list[Callable[..., Any]], UserMetric | None]:
-    """The public typed functions with docstrings that it defines or exports, and its `metric`."""
+    """The tools that it defines or exports, each as a function, and its `metric`."""
     module = run_module(path, home)
-    tools: list[Callable[..., Any]] = []
-    for name, value in vars(module).items():
-        if isinstance(value, list) and not name.startswith("_"):  # from mcp_tools
-            tools += [each for each in value if hasattr(each, SCHEMA) and each not in tools]
-        listed = name in getattr(module, "__all__", ())
-        listed = listed or (inspect.isfunction(value) and hasattr(value, WITHIN))
-        own = listed or getattr(value, "__module__", None) == module.__name__
-        if name.startswith("_") or name == "metric" or not (own and inspect.isroutine(value)):
-            continue
-        parameters = inspect.signature(value).parameters.values()
-        if not inspect.getdoc(value) or any(p.annotation is p.empty for p in parameters):
-            log.warning(
-                "%s: %s is not a tool, as it lacks a docstring or type hints. Add them, or start "
-                "its name with _.",
-                *(path, name),
-            )
-        elif value not in tools:
-            try:
-                Tool(value)
-            except InputError as error:
-                raise InputError(f"{path}: {error}") from None
-            tools.append(value)
+    try:
+        tools = [tool.function for tool in tools_in(module, path)]
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     if not tools and not hasattr(module, "metric"):
         log.warning("%s gives no tools. To use imported functions, name them in __all__.", path)
     return tools, getattr(module, "metric", None)
@@ -104,16 +91,21 @@ def within(seconds: float, what: str, call: Callable[[], Any]) -> Any:
 def call_metric(
     metric: UserMetric, example: Example, answer: Any, seconds: float
 ) -> tuple[float, str | None]:
+    """Its score and feedback. Raises `OutageError` if a service behind it is down."""
+
     def call() -> Any:
         try:
             return settled(metric(example, answer))
         except (Exception, SystemExit) as error:
+            raised = f"your metric raised {type(error).__name__} on example {example.id!r}"
+            said = keys.scrub(f"{raised}: {error}")
+            if is_outage(error):
+                raise OutageError(said) from error
             frames = traceback.extract_tb(error.__traceback__)
             frame = frames[min(1, len(frames) - 1)]
             raise InputError(
-                f"{frame.filename}, line {frame.lineno}: your metric raised {type(error).__name__} "
-                f"on example {example.id!r}: {keys.scrub(str(error))}. It was called as "
-                f"metric(example, {shorten(repr(answer), 200)})."
+                f"{frame.filename}, line {frame.lineno}: {said}. It was called as "
+                f"metric(example, {shorten(keys.scrub(repr(answer)), 200)})."
             ) from error
 
     result = within(seconds, f"on example {example.id!r}, your metric", call)
@@ -122,12 +114,20 @@ def call_metric(
             value, feedback = result.get("score"), result.get("feedback")
         else:
             value, feedback = result if isinstance(result, tuple) else (result, None)
-        score = float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
+        score = _number(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         score = math.nan
     if not 0 <= score <= 1:
         raise InputError(
-            f"your metric returned {result!r} on example {example.id!r}. "
+            f"your metric returned {keys.scrub(repr(result))} on example {example.id!r}. "
             "Return a number from 0 to 1, or that and a feedback text."
         )
     return score, keys.scrub(str(feedback)) if feedback else None
+
+
+def _number(value: Any) -> float:
+    """Also of an array or a tensor with one value. One that rounding moved off 0 or 1 goes back."""
+    score = float(value.item() if hasattr(value, "item") else value)
+    if abs(score - 1) <= _ROUNDING:
+        return 1.0
+    return 0.0 if -_ROUNDING <= score <= _NOISE else score

@@ -9,11 +9,15 @@ from contextlib import suppress
 from os import PathLike
 from typing import Any
 
-from avatar_engine.core.errors import AvatarError, InputError, missing_extra, suggest
+from avatar_engine.core import failures
+from avatar_engine.core.errors import InputError, missing_extra, suggest
 from avatar_engine.models import keys
-from avatar_engine.tools.tool import Result, described, settled
+from avatar_engine.tools.frameworks import described
+from avatar_engine.tools.tool import Result, settled
 
 _PATIENCE_SECONDS = 60
+_HTTP_ERROR = "Server returned an error response"
+"""The SDK's stand-in for an HTTP error with no JSON-RPC reply, as a gateway sends."""
 
 
 def mcp_tools(
@@ -89,12 +93,23 @@ class _Link:
                 await asyncio.wait([holder])
             if forgotten and again:  # so the call was not made
                 return await self.call(name, arguments, again=False)
-            raise AvatarError(f"{self.name} failed: {_cause(error)}") from None
+            down = holder is None or forgotten or self._is_down(error)
+            said = f"Error: {self.name} failed: {_cause(error)}"
+            return Result(said, "outage" if down else "exception")
         parts = list(map(_text, result.content))
         if result.structured_content is not None and all(p.type != "text" for p in result.content):
             parts.append(json.dumps(result.structured_content, ensure_ascii=False))
         text = "\n".join(parts)
         return Result(keys.scrub(text) or "(empty)", "exception" if result.is_error else None)
+
+    def _is_down(self, error: Exception) -> bool:
+        """A server that answers with an error of its own is up, and has rejected the call."""
+        from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
+
+        if not isinstance(error, MCPError):
+            return failures.is_outage(error)
+        lost = isinstance(error, ConnectionClosedError | RequestTimeoutError)
+        return lost or error.message == _HTTP_ERROR
 
     async def _client(self) -> Any:
         if self._holder is None or self._holder.done():

@@ -1,33 +1,30 @@
 """A typed Python function as a tool, and calling it so that any failure becomes an observation."""
 
 import asyncio
-import dataclasses
 import inspect
-import json
 import logging
 import re
 import threading
-import typing
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, Field, PydanticUserError, ValidationError, create_model
+from pydantic import PydanticUserError, ValidationError
 
 from avatar_engine.core import failures, workers
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.trajectory import Fault, Step
 from avatar_engine.models import keys
+from avatar_engine.models.chat import OutageError, RefusedError
+from avatar_engine.tools import frameworks, parameters, results
 from avatar_engine.tools.sandbox import CodeError
 
 log = logging.getLogger(__name__)
 
 WITHIN = "_avatar_within"
 """The attribute by which a function is known to be an actor."""
-SCHEMA = "_avatar_schema"
-"""The attribute that holds the parameters of a function that checks its own arguments."""
 
 _lock = threading.Lock()
 
@@ -41,36 +38,40 @@ class Result(NamedTuple):
     inner: tuple[Step, ...] = ()
 
 
-class Tool:
-    """A user's tool is `own`. It runs under a time limit, and `version` follows its source.
+class _OverdueError(TimeoutError):
+    """The engine's own limit has passed. A time-out that a tool raises is its service's."""
 
-    One that `delegates` to an actor runs like a built-in one: its models have their own limits.
+
+class Tool:
+    """A function, or another framework's tool.
+
+    A user's tool is `own`. It runs under a time limit, and `version` follows its source. One that
+    `delegates` to an actor runs like a built-in one: its models have their own limits.
     """
 
-    def __init__(
-        self, function: Callable[..., Any], own: bool = False, delegates: bool = False
-    ) -> None:
-        named = function.func if isinstance(function, partial) else function
-        self.name: str = getattr(named, "__name__", "")
-        self.description = inspect.getdoc(named) or ""
-        self.own, self._function, self._warned = own, function, False
-        self.delegates = delegates
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", self.name) or not self.description:
-            raise InputError(
-                f"{self.name or function!r} cannot be a tool. Give a function that has a name in "
-                "ASCII letters, type hints and a docstring."
-            )
+    def __init__(self, function: Any, own: bool = False, delegates: bool = False) -> None:
+        self.own, self.delegates, self._warned = own, delegates, False
         try:
-            self._form = None if hasattr(function, SCHEMA) else _form(function, named)
-            given = self._form.model_json_schema() if self._form else getattr(function, SCHEMA)
-            self.parameters = _untitled(given)
-        except (PydanticUserError, NameError, TypeError, ValueError) as error:
+            self.function: Callable[..., Any] = frameworks.as_function(function)
+            named = self.function.func if isinstance(self.function, partial) else self.function
+            self.name: str = getattr(named, "__name__", "")
+            self.description = keys.scrub(inspect.getdoc(named) or "")
+            _check_named(self.name, self.description, function)
+            given = getattr(self.function, frameworks.PARAMETERS, None)
+            self._parameters: parameters.Parameters = given or parameters.of_function(self.function)
+        except InputError:
+            raise
+        except (PydanticUserError, AttributeError, NameError, TypeError, ValueError) as error:
+            name = getattr(self, "name", None) or getattr(function, "name", type(function).__name__)
             raise InputError(
-                f"the tool {self.name} has a parameter that a model cannot fill in: "
+                f"the tool {name} has a parameter that a model cannot fill in: "
                 f"{str(error).splitlines()[0].split('. ')[0]}. Use str, int, float, bool, list, "
                 "dict, Literal, an enum or a pydantic model."
             ) from None
-        source = Path(getattr(getattr(named, "__code__", None), "co_filename", ""))
+        self.parameters = self._parameters.schema
+        self.original = getattr(named, frameworks.ORIGINAL, named)
+        code = getattr(inspect.unwrap(self.original), "__code__", None)
+        source = Path(getattr(code, "co_filename", ""))
         self.version = digest([source.read_bytes()]) if own and source.is_file() else ""
 
     def schema(self, description: str | None = None) -> dict[str, Any]:
@@ -79,7 +80,7 @@ class Tool:
 
     def __call__(self, arguments: Mapping[str, Any], seconds: float) -> Result:
         try:
-            given = _checked(self._form, arguments) if self._form else arguments
+            given = self._parameters.bind(arguments)
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
             takes = ", ".join(self.parameters["properties"]) or "no arguments"
@@ -87,23 +88,23 @@ class Tool:
         if self.own and not self.delegates:
             return self._timed(given, seconds)
         try:
-            return _result(self._function(**given))
+            return _result(self.function(**given))
         except (InputError, CodeError) as error:
-            return Result(f"Error: {error}", "exception")
+            return Result(keys.scrub(f"Error: {error}"), "exception")
 
     def _timed(self, given: Mapping[str, Any], seconds: float) -> Result:
         """A thread cannot be killed: a plain function that overruns is left to finish unheard."""
-        running = workers.started(lambda: _result(settled(self._function(**given), seconds)))
+        running = workers.started(lambda: _result(settled(self.function(**given), seconds)))
         try:
             if (error := running.exception(seconds)) is None:
                 return running.result()
-        except TimeoutError as late:
-            error = late
-        if isinstance(error, TimeoutError) and not str(error):
+        except TimeoutError:
+            error = _OverdueError()
+        if isinstance(error, _OverdueError):
             result = Result(f"Error: no result within {seconds:g} s; it timed out.", "timeout")
         else:
             said = keys.scrub(f"Error: {type(error).__name__}: {error}")
-            if failures.is_outage(error):
+            if is_outage(error):
                 return Result(said, "outage")
             result = Result(said, "exception")
         with _lock:
@@ -118,23 +119,22 @@ class Tool:
         return result
 
 
-def _checked(form: type[BaseModel], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    checked = form.model_validate(arguments)
-    return {
-        str(field.alias): getattr(checked, name)
-        for name, field in form.model_fields.items()
-        if name in checked.model_fields_set
-    }
+def is_outage(error: BaseException) -> bool:
+    """Of the user's code, which may call a service or another actor."""
+    if isinstance(error, OutageError):
+        return not isinstance(error, RefusedError)
+    return failures.is_outage(error)
 
 
-def described(
-    function: Callable[..., Any], name: str, description: str | None, schema: Mapping[str, Any]
-) -> Callable[..., Any]:
-    """Make a function of keyword arguments stand for a tool from elsewhere."""
-    function.__name__ = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:64]
-    function.__doc__ = (description or "").strip() or name
-    setattr(function, SCHEMA, {"type": "object", "properties": {}, **schema})
-    return function
+def _check_named(name: str, description: str, given: Any) -> None:
+    if inspect.isclass(given) and frameworks.is_tool_class(given):
+        raise InputError(f"{name} is a class of tools. Give one of them: {name}().")
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) or not description:
+        raise InputError(
+            f"{name or type(given).__name__!r} cannot be a tool. Give a function that has a name "
+            "in ASCII letters, type hints and a docstring, or one tool of another framework that "
+            "runs on this machine."
+        )
 
 
 def _hint(error: BaseException) -> str:
@@ -147,7 +147,7 @@ def _hint(error: BaseException) -> str:
 
 def settled(value: Any, seconds: float | None = None) -> Any:
     """The value, awaited if need be. All coroutines share one event loop, and so can clients."""
-    if not inspect.isawaitable(value):
+    if not (inspect.isawaitable(value) or inspect.isasyncgen(value)):
         return value
     with _lock:
         loop = _event_loop()
@@ -157,10 +157,16 @@ def settled(value: Any, seconds: float | None = None) -> Any:
     return result
 
 
-async def _awaited(value: Awaitable[Any], seconds: float | None) -> tuple[Any, Exception | None]:
+async def _awaited(
+    value: Awaitable[Any] | AsyncIterable[Any], seconds: float | None
+) -> tuple[Any, Exception | None]:
+    limit = asyncio.timeout(seconds)
     try:
-        async with asyncio.timeout(seconds):
-            return await value, None
+        async with limit:
+            result = await value if inspect.isawaitable(value) else value
+            return [item async for item in result] if inspect.isasyncgen(result) else result, None
+    except TimeoutError as error:
+        return None, _OverdueError() if limit.expired() else error
     except (SystemExit, KeyboardInterrupt) as error:  # either would end the shared loop
         return None, AvatarError(f"it raised {error!r}")
 
@@ -172,49 +178,6 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _form(function: Callable[..., Any], named: Any) -> type[BaseModel]:
-    """Fields go by aliases, since a parameter may be called `schema`, `json` or `_id`."""
-    hints = typing.get_type_hints(named, include_extras=True)
-    bound = function.keywords if isinstance(function, partial) else {}
-    fields: dict[str, Any] = {}
-    for number, (name, given) in enumerate(inspect.signature(function).parameters.items()):
-        if given.kind is given.POSITIONAL_ONLY:
-            raise TypeError(f"{name} is positional-only")
-        if given.kind not in (given.VAR_POSITIONAL, given.VAR_KEYWORD) and name not in bound:
-            default = ... if given.default is given.empty else given.default
-            fields[f"field{number}"] = (hints.get(name, Any), Field(default, alias=name))
-    config: Any = {"extra": "forbid", "coerce_numbers_to_str": True}
-    return create_model("Arguments", __config__=config, **fields)
-
-
-def _untitled(schema: dict[str, Any]) -> dict[str, Any]:
-    """Titles only repeat the names, at a cost in tokens."""
-    named = schema["properties"].items()  # a schema can be a bare true or false
-    schema["properties"] = {name: part if isinstance(part, dict) else {} for name, part in named}
-    for part in (schema, *schema["properties"].values()):
-        part.pop("title", None)
-    schema.pop("additionalProperties", None)
-    return schema
-
-
 def _result(value: Any) -> Result:
-    if isinstance(value, Result):
-        return value
-    if inspect.isgenerator(value):
-        value = list(value)
-    if not isinstance(value, str):
-        try:
-            value = json.dumps(value, ensure_ascii=False, default=_plain)
-        except (TypeError, ValueError):
-            value = str(value)
-    return Result(keys.scrub(value) or "(empty)")
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        return value.model_dump(mode="json")
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
-    if isinstance(value, set | frozenset):
-        return sorted(value, key=str)
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    result = value if isinstance(value, Result) else Result(results.as_text(value) or "(empty)")
+    return result._replace(text=keys.scrub(result.text))
