@@ -20,6 +20,7 @@ def item(number: int) -> str:
     """Look up an item."""
     return spelled(number) + Path(__file__).with_name("suffix.txt").read_text()
 '''
+SUFFIX = ["--include", "items/suffix.txt"]
 
 
 def using_item(asked):
@@ -100,7 +101,7 @@ def test_an_agents_bundle_has_what_its_tools_need_and_sends_the_same_requests(se
     run, server = agent_run(serve)
     avatar("ask", run.path, "What is item 7?")
     before = server.requests[-2:]
-    assert "the actor model openai:actor" in avatar("export", run.path, "bundle").stdout
+    assert "the actor model openai:actor" in avatar("export", run.path, "bundle", *SUFFIX).stdout
     for folder in ("items", "runs", "stores"):
         shutil.rmtree(folder)
     assert avatar("ask", "bundle", "What is item 7?").stdout.strip() == "w7x"
@@ -116,7 +117,9 @@ def test_keys_pickles_and_hidden_files_stay_out(serve):
     run, _ = agent_run(serve, TOOLS + '_FILES = [".env", "model.pkl"]\n')
     for name in (".env", "model.pkl"):
         Path("items", name).write_text("left out")
-    needs = avatar_json("export", run.path, "first", "--include", "items/private.txt")["needs"]
+    needs = avatar_json("export", run.path, "first", "--include", "items/private.txt", *SUFFIX)[
+        "needs"
+    ]
     assert [need.split(",")[0] for need in needs[:2]] == ["tools/.env", "tools/model.pkl"]
     assert names("first/tools") == [
         "_words.py",
@@ -149,7 +152,7 @@ def test_a_bundle_that_cannot_be_used_says_why(learned):
     (bundle / "knowledge/edges.npy").unlink()
     with pytest.raises(ae.InputError, match="has lost knowledge/edges"):
         ae.load_actor(bundle)
-    (bundle / "bundle.json").write_text('{"format": 2}')
+    (bundle / "bundle.json").write_text('{"format": 3}')
     with pytest.raises(ae.InputError, match="newer avatar-engine"):
         ae.load_actor(bundle)
 

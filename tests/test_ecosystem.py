@@ -176,7 +176,7 @@ def test_an_mcp_servers_tools_are_a_tasks_tools_and_go_into_its_bundle(serve):
     assert "→ 100.0" in avatar("optimize", folder, *options).stdout
     [tool] = model.requests[0]["tools"]
     assert tool["function"]["parameters"]["properties"] == {"number": {"type": "integer"}}
-    avatar("export", "runs/items-1", "bundle")
+    avatar("export", "runs/items-1", "bundle", "--include", folder / "server.py")
     (folder / "server.py").unlink()
     assert avatar("ask", "bundle", "What is item 7?").stdout.strip() == "w7x"
 

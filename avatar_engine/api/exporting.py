@@ -1,6 +1,7 @@
 """Exporting a run as a bundle."""
 
-import sys
+import logging
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from os import PathLike
@@ -8,17 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.api.actor import Loaded
+from avatar_engine.api.tasks import as_task
 from avatar_engine.core.errors import InputError, missing_extra
+from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.signals import Rerank
-from avatar_engine.deploy import bundle, companions
+from avatar_engine.deploy import bundle, companions, examples
 from avatar_engine.models import cache
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.report.terminal import Watcher
+from avatar_engine.runs.bundle import MANIFEST, Manifest
 from avatar_engine.runs.folder import RunFolder
+from avatar_engine.task import imports
 from avatar_engine.task.own_code import read_tools
 from avatar_engine.task.ready import tools_file
 from avatar_engine.tools.tool import Tool
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -31,18 +38,24 @@ def export(
 ) -> Path:
     """Write a run's actor to a new folder that works by itself, wherever it is moved.
 
-    `merge` adds the whole model, with the adapter folded in. `include` names further files or
-    folders for the tools. The bundle's bundle.json lists what it still `needs`.
+    `merge` adds the whole model, with the adapter folded in. `include` names the files and
+    folders that the tools read. The bundle's bundle.json lists its `files`, the training
+    `examples` that it holds, and what it still `needs`.
     """
     source, target = RunFolder(Path(run)), Path(folder).expanduser()
     record, policy = source.record(), source.policy()
     if merge and not policy.adapter:
         raise InputError(f"{source.path} has no adapter to merge. Remove --merge.")
     with Watcher(progress).bars(), bundle.drafted(target) as draft, cache.noting() as indexes:
+        policy = bundle.scrubbed(_current(policy, source, record))
         loaded = Loaded(source, None, {})
-        files, needs = _tool_files(source, record, include)
+        loaded.policy = loaded.policy.but(demos=policy.demos, answered=policy.answered)
+        original = tools_file(record.task.source)
+        home = (original or source.tools).parent.resolve()
+        files, lacking = _tool_files(source, home, include)
         bundle.copy(files, draft.path / "tools")
-        own = {Tool(t).name: t for t in _saved_tools(draft.path / "tools" / "tools.py")}
+        own = {Tool(t).name: t for t in _saved_tools(draft.path / "tools", home, lacking)}
+        needs = [_need(name) for name in lacking]
         if absent := [name for name in record.task.own_tools if name not in own]:
             needs.append(f"the tools that were given in Python: {', '.join(absent)}")
         names = (name for name in record.task.tools if name not in absent)
@@ -55,45 +68,81 @@ def export(
             _merge(policy.adapter.base, source.adapters / policy.adapter.id, draft.merged)
         needs += _models(loaded, draft.merged.is_dir())
         bundle.finish(draft, record, policy, getattr(acts, "tools", {}).values(), needs)
+    if wanted := [name for name in lacking if not companions.unfit(name)]:
+        said = "The tools mention %s, which the bundle lacks. If they read it, export again with %s"
+        log.warning(said, ", ".join(wanted), _options(home, wanted))
     return target
 
 
-def _tool_files(
-    source: RunFolder, record: RunRecord, include: Sequence[str | Path]
-) -> tuple[dict[str, Path], list[str]]:
-    """The files to go beside tools.py, and a word on any that may not."""
-    files, original = dict[str, Path](), tools_file(record.task.source)
-    home = original.parent if original else source.tools.parent
-    if source.tools.is_file():
-        files = companions.named_by(source.tools, home) | {"tools.py": source.tools}
-    for given in [include] if isinstance(include, str | Path) else include:
-        path = Path(given).expanduser().absolute()
-        root = home if path.is_relative_to(home) else path.parent
-        if not (found := companions.within(root, str(path.relative_to(root)))):
-            raise InputError(f"--include: there is no file in {given}.")
-        files |= {file.relative_to(root).as_posix(): file for file in found}
-    unfit = {name: why for name in files if (why := companions.unfit(name))}
-    files = {name: file for name, file in files.items() if name not in unfit}
-    companions.check_no_keys(files.values())
-    return files, [f"tools/{name}, which is {why} and left out" for name, why in unfit.items()]
-
-
-def _saved_tools(path: Path) -> list[Callable[..., Any]]:
-    """Running the copy shows whether it has all that it needs."""
-    writes, sys.dont_write_bytecode, before = sys.dont_write_bytecode, True, list(sys.path)
-    home = path.parent.resolve()
+def _current(policy: Policy, source: RunFolder, record: RunRecord) -> Policy:
+    """With only the examples that the task still has. A ready task or STaRK does not change."""
+    held, place = len(examples.held_by(policy)), record.task.source
+    if not (held and place and Path(place).is_absolute()):
+        return policy
+    if not Path(place).exists():
+        log.warning("%s is gone, so the bundle holds its examples as they were in the run.", place)
+        return policy
     try:
-        return read_tools(path)[0] if path.is_file() else []
+        task = as_task(place, record.settings.get("metric"))
     except InputError as error:
         raise InputError(
-            f"tools.py does not run in the bundle: {str(error).removeprefix(f'{path}, ')}. Name "
-            "the files that it needs with --include."
+            f"{error} Export reads the task, to leave out any example that it no longer has."
         ) from None
-    finally:
-        sys.dont_write_bytecode, sys.path[:] = writes, before
-        for name, module in list(sys.modules.items()):  # the draft is about to be moved
-            if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(home)):
-                del sys.modules[name]
+    feedback = [example for example, _ in source.feedback()]
+    policy = examples.limited_to(policy, task, feedback)
+    if gone := held - len(examples.held_by(policy)):
+        log.warning(
+            "%d of the policy's %d training examples are no longer in the task, and are left out. "
+            "The run's scores were measured with them.",
+            *(gone, held),
+        )
+    return policy
+
+
+def _tool_files(
+    source: RunFolder, home: Path, include: Sequence[str | Path]
+) -> tuple[dict[str, Path], list[str]]:
+    """The files to go beside tools.py, and the names of those that it may need and does not get."""
+    files, given = dict[str, Path](), [include] if isinstance(include, str | Path) else [*include]
+    if source.tools.is_file():
+        files = companions.imported_by(source.tools, home) | {"tools.py": source.tools}
+        given += [home / name for name in companions.declared_by(source.tools)]
+    if source.is_bundle:
+        listed = Manifest.model_validate_json((source.path / MANIFEST).read_bytes()).files
+        given += [source.path / name for name in listed if name.startswith("tools/")]
+    for path in given:
+        files = companions.named(path, home) | files
+    scripts = [file for name, file in files.items() if name.endswith(".py")]
+    lacking = [*filter(companions.unfit, files), *companions.mentioned_by(scripts, home, files)]
+    files = {name: file for name, file in files.items() if not companions.unfit(name)}
+    companions.check_no_keys(files.values())
+    return files, lacking
+
+
+def _need(name: str) -> str:
+    if why := companions.unfit(name):
+        return f"tools/{name}, which is {why} and left out"
+    return f"tools/{name}, if the tools read it: it was not named with --include"
+
+
+def _options(home: Path, names: Sequence[str]) -> str:
+    return " ".join(f"--include {shlex.quote(str(home / name))}" for name in names)
+
+
+def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> list[Callable[..., Any]]:
+    """Running the copy shows whether it has all that it needs to start."""
+    if not (path := folder / "tools.py").is_file():
+        return []
+    try:
+        with imports.without_tasks(home, folder.resolve()):
+            return read_tools(path)[0]
+    except InputError as error:
+        said = str(error).removeprefix(f"{path}, ").replace(f"{folder.resolve()}", "tools")
+        options = _options(home, [name for name in lacking if not companions.unfit(name)])
+        raise InputError(
+            f"tools.py does not run in the bundle: {said.rstrip('.')}. Name the files that it "
+            f"needs with {options or '--include'}"
+        ) from None
 
 
 def _parts(loaded: Loaded, indexes: set[Path]) -> Iterator[tuple[str, Path]]:

@@ -32,7 +32,7 @@ def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
     merge: Merge = False,
     include: Annotated[
-        list[Path] | None, Option(metavar="PATH", help="A further file or folder for the tools.")
+        list[Path] | None, Option(metavar="PATH", help="A file or folder that the tools read.")
     ] = None,
     json: Json = False,
 ) -> None:

@@ -6,15 +6,18 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from avatar_engine.actors.agent.prompt import Prompter
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
+from avatar_engine.deploy import examples
 from avatar_engine.deploy.listing import as_python
 from avatar_engine.knowledge.saved import share
+from avatar_engine.models import keys
 from avatar_engine.runs.bundle import MANIFEST, Manifest
-from avatar_engine.runs.folder import RunFolder, check_unused
+from avatar_engine.runs.folder import RunFolder, Saved, check_unused
 from avatar_engine.tools.tool import Tool
 
 
@@ -54,15 +57,11 @@ def finish(
     tools: Iterable[Tool],
     needs: Sequence[str],
 ) -> Manifest:
-    """Write the policy, the list of what the actor reads, and the forms that people read."""
-    draft.save(_portable(record), policy)
-    paths = (path.relative_to(draft.path) for path in draft.path.rglob("*") if path.is_file())
-    files = sorted(path.as_posix() for path in paths if path.parts[0] not in ("indexes", "tools"))
-    manifest = Manifest(run=record.id, policy=policy.id, files=tuple(files), needs=tuple(needs))
+    """Write the policy, the forms that people read, and the list of all that the bundle holds."""
+    draft.save(record := scrubbed(_portable(record, policy)), policy)
     described = {note.name: note.description for note in policy.tools}
-    schemas = [tool.schema(described.get(tool.name)) for tool in tools]
+    schemas = _scrubbed([tool.schema(described.get(tool.name)) for tool in tools])
     written = {
-        MANIFEST: manifest.model_dump_json(indent=1),
         "program.py": as_python(policy) if policy.program else "",
         "prompt.txt": Prompter(policy)("") or record.task.reading or "",
         "tools.json": json.dumps(schemas, indent=1, ensure_ascii=False) if schemas else "",
@@ -70,11 +69,55 @@ def finish(
     for name, content in written.items():
         if content:
             (draft.path / name).write_text(content.rstrip() + "\n", encoding="utf-8")
+    paths = (path.relative_to(draft.path) for path in draft.path.rglob("*") if path.is_file())
+    manifest = Manifest(
+        run=record.id,
+        policy=policy.id,
+        files=tuple(sorted(path.as_posix() for path in paths)),
+        needs=tuple(map(keys.scrub, needs)),
+        examples=tuple(examples.held_by(policy)),
+    )
+    (draft.path / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     return manifest
 
 
-def _portable(record: RunRecord) -> RunRecord:
-    """Without the places of its task, run and store."""
-    settings = record.settings | {"rl": record.settings.get("rl", {}) | {"reward": None}}
-    task = record.task.model_copy(update={"source": None})
-    return record.model_copy(update={"folder": "", "store": "", "task": task, "settings": settings})
+def scrubbed(saved: Saved) -> Saved:
+    """A run may hold secrets that were not known as such when it was made."""
+    plain = saved.model_dump(mode="json")
+    clean = _scrubbed(plain)
+    return saved if clean == plain else saved.model_validate(clean)
+
+
+def _scrubbed(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _scrubbed(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(item) for item in value]
+    return keys.scrub(value) if isinstance(value, str) else value
+
+
+def _portable(record: RunRecord, policy: Policy) -> RunRecord:
+    """Without the places of its task, run and store, or any text that may quote an example."""
+    kept = {rule.id for rule in policy.playbook}
+    comparisons = tuple(
+        comparison.model_copy(
+            update={
+                "diagnosis": "",
+                "notes": (),
+                "added": tuple(rule for rule in comparison.added if rule.id in kept),
+                "removed": (),
+            }
+        )
+        for comparison in record.comparisons
+    )
+    changes = {
+        "folder": "",
+        "store": "",
+        "task": record.task.model_copy(update={"source": None, "sample": ""}),
+        "settings": record.settings | {"rl": record.settings.get("rl", {}) | {"reward": None}},
+        "policy_id": policy.id,
+        "comparisons": comparisons,
+        "drawn_on": (),
+        "stopped_because": record.stopped_because if record.status == "finished" else None,
+    }
+    return record.model_copy(update=changes)

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from avatar_engine import Example
 
+__include__ = ["orders.csv"]  # what `avatar export` puts into a bundle beside this file
+
 with Path(__file__).with_name("orders.csv").open(encoding="utf-8") as _file:
     _ORDERS = {row["order"]: row for row in csv.DictReader(_file)}
 
