@@ -206,7 +206,7 @@ def test_a_rich_result_gives_its_data():
     frame = pd.DataFrame({"shop": ["a", "a", "b"], "sold": [1, 2, None]})
     for value, data in [
         (pd.DataFrame(rows), rows),
-        (frame[frame.shop == "b"], [{"shop": "b", "sold": None}]),
+        (frame[frame.shop == "b"], [{"index": 2, "shop": "b", "sold": None}]),
         (frame.groupby("shop").sum(), [{"shop": "a", "sold": 3}, {"shop": "b", "sold": 0}]),
         (frame.shop.value_counts(), {"a": 2, "b": 1}),
         (pa.Table.from_pylist(rows), rows),

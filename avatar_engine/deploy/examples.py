@@ -13,7 +13,7 @@ from avatar_engine.task.task import Task
 
 def held_by(policy: Policy) -> list[str]:
     """Their queries."""
-    return [each.query for each in (*policy.demos, *policy.answered)]
+    return [demo.query for demo in policy.demos] + [each.query for each in policy.answered]
 
 
 def limited_to(policy: Policy, task: Task, feedback: Sequence[Example]) -> Policy:

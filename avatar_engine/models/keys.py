@@ -25,6 +25,7 @@ _SECRET_WORD = (
     r"|[A-Z]*(API|ACCESS|ACCOUNT|AUTH|SECRET|PRIVATE|MASTER|SIGNING|ENCRYPTION)_?KEY)"
 )
 _SECRET_NAME = re.compile(rf"(^|_){_SECRET_WORD}S?(_|$)")
+_SURE_SECRET_NAME = re.compile(rf"(^|_){_SECRET_WORD}S?$")
 _MAYBE_SECRET_NAME = re.compile(
     r"(^|_)([A-Z]*KEYS?|AUTH|AUTHORIZATION|BEARER|COOKIES?|CREDS|JWT|PAT|SALT|SIG|WEBHOOK)(_|$)"
 )
@@ -37,6 +38,8 @@ _PLACE = re.compile(
     r"((~|\.{1,2}|[A-Za-z]:)?[/\\]|[a-z+]+://)[\w.:/\\ -]*"
     r"|[\w./-]+(/[\w.-]+\.\w{2,7}|\.(json|pem|p12|crt|txt|toml|ya?ml))"
 )
+_ORDINARY = re.compile(r"[A-Za-z]+([_.][A-Za-z]+)+|[A-Za-z][a-z]{0,15}|[\d.:/-]+|.* .*")
+"""A column's name, a word, a number or a date, or a phrase."""
 _LOGIN = re.compile(r"""://([^\s:/@"']*)(?::(\S{1,500}?))?@(?=[\w.:\[\]-]*([/?,;"'\s]|$))""")
 _ASSIGNMENT = re.compile(
     r"""(?<!\w)(\w+)["']?(?: *[=:] *(?:"([^"\n]+)"|'([^'\n]+)')|=([^\s;&,"']+))"""
@@ -153,14 +156,15 @@ def _is_secret(name: str, value: str) -> bool:
         return False
     if not _is_distinct(value) or _is_place(value):
         return False
-    if _says_secret(name):
+    if _SURE_SECRET_NAME.search(words) and _says_secret(name):
         return True
     if not (_SECRET_NAME.search(words) or _MAYBE_SECRET_NAME.search(words)):
         return False
     if _NAMES_A_SETTING.search(words):
         return _looks_generated(value, 16)
-    is_column = re.fullmatch(r"[A-Za-z]+([_.][A-Za-z]+)+\d?|[\d.]+", value)
-    return _looks_generated(value, 8) or (len(value) >= _SHORT and not is_column)
+    if _looks_generated(value, 8):
+        return True
+    return not _ORDINARY.fullmatch(value) and (len(value) >= _SHORT or _says_secret(name))
 
 
 def _is_distinct(value: str) -> bool:

@@ -58,6 +58,10 @@ def _opened(value: Any) -> Any:
         return "".join(value)
     if isinstance(value, np.ndarray | np.generic):
         return _array(np.asanyarray(value))
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, Mapping):
+        return dict(value.items())
     if isinstance(value, bytes | bytearray):
         return value.decode(errors="backslashreplace")
     if isinstance(value, type):
@@ -79,12 +83,14 @@ def _opened(value: Any) -> Any:
         return tensor.float().numpy() if "bfloat16" in str(tensor.dtype) else tensor.numpy()
     if _has(value, "toarray"):  # a sparse matrix
         return iter(value) if value.ndim > 1 and value.shape[0] > 1 else value.toarray().ravel()
+    if _has(value, "adj", "nodes", "edges"):  # a NetworkX graph
+        return {"nodes": list(value.nodes(data=True)), "edges": list(value.edges(data=True))}
     if _has(value, "fetchall"):
         return _rows(value)
     for name in _CONVERTERS:
         if _has(value, name) and callable(converter := getattr(value, name)):
             return converter()
-    if isinstance(value, Mapping) or _has(value, "keys", "__getitem__"):
+    if _has(value, "keys", "__getitem__"):
         return {key: value[key] for key in value.keys()}  # noqa: SIM118 - a row iterates its values
     if _has(value, "__array__"):
         return np.asarray(value)
@@ -128,15 +134,14 @@ def _array(array: Any) -> Any:
 def _labelled(table: Any) -> Any:
     """A pandas series, or a frame as records. An index is kept unless it only counts the rows."""
     index = table.index
+    counts = index.name is None and list(index) == list(range(len(index)))
     if table.ndim == 1:
         values = [None if gap else x for x, gap in zip(table.array, table.isna(), strict=True)]
-        if type(index).__name__ == "RangeIndex" and index.name is None:
+        if counts:
             return values
         pairs = list(zip(index, values, strict=True))
         return dict(pairs) if index.is_unique else pairs
-    if any(name is not None for name in index.names) or index.dtype.kind not in "iu":
-        table = table.reset_index(allow_duplicates=True)
-    table = table.reset_index(drop=True)
+    table = table.reset_index(drop=counts, allow_duplicates=True)
     names = list(table.columns)
     rows = zip(*(_labelled(table.iloc[:, n]) for n in range(len(names))), strict=True)
     if table.columns.is_unique:
