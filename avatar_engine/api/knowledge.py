@@ -3,10 +3,11 @@
 import logging
 from pathlib import Path
 
-from avatar_engine.core.errors import InputError
+from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.signals import needs_vectors
 from avatar_engine.knowledge.base import KnowledgeBase
+from avatar_engine.models import checksums
 from avatar_engine.models.embedding import DEFAULT_MODEL, ModelUnavailableError, OnnxEmbedder
 from avatar_engine.models.endpoint import url_from_environment
 from avatar_engine.models.roster import Roster
@@ -22,10 +23,7 @@ NO_MODEL = "none"
 def with_vectors(
     kb: KnowledgeBase, choice: str | None, roster: Roster
 ) -> tuple[KnowledgeBase, str | None]:
-    """The knowledge base with vector search, and the model's name, or None if there is none.
-
-    The default model may be missing. A model that the user chose must load.
-    """
+    """The knowledge base with vector search, and the model's name, or None if there is none."""
     if choice is not None and choice.lower() == NO_MODEL:
         return kb.embedded_by(None), None
     if "embedding" in roster:
@@ -43,10 +41,13 @@ def with_vectors(
         if choice is not None:
             raise InputError(
                 f"{error}. --embedding-model takes a Hugging Face model with ONNX weights, "
-                "a folder that holds one, openai:NAME, or 'none'."
+                "a folder that holds one, or openai:NAME. To go without vectors, give "
+                f"--embedding-model {NO_MODEL}."
             ) from None
-        log.warning("Going on without vectors: %s.", error)
-        return kb.embedded_by(None), None
+        raise AvatarError(
+            f"{error}. Try again when it can be downloaded, name a folder that holds it with "
+            f"--embedding-model, or go without vectors with --embedding-model {NO_MODEL}."
+        ) from None
 
 
 def for_run(kb: KnowledgeBase, folder: RunFolder, roster: Roster, policy: Policy) -> KnowledgeBase:
@@ -57,12 +58,26 @@ def for_run(kb: KnowledgeBase, folder: RunFolder, roster: Roster, policy: Policy
     if not (wanted and (name := record.embedding_model)):
         return kb.embedded_by(None)
     if not name.startswith("openai:"):
-        return kb.embedded_by(
-            OnnxEmbedder(str(own) if (own := folder.embedding).is_dir() else name)
-        )
+        return kb.embedded_by(_local_model(folder, name))
     if "embedding" not in roster or roster.endpoints["embedding"].model != name:
         raise InputError(f"the run {record.id} needs the embedding model {name}. Name no other.")
     return kb.embedded_by(roster.embedder())
+
+
+def _local_model(folder: RunFolder, name: str) -> OnnxEmbedder:
+    own = folder.embedding
+    if checksums.is_sealed(own):
+        try:
+            checksums.verify(own)
+        except (OSError, ValueError) as error:
+            raise InputError(f"{own} is damaged ({error}). Copy or export it again.") from None
+    try:
+        return OnnxEmbedder(str(own) if own.is_dir() else name)
+    except ModelUnavailableError as error:
+        raise ModelUnavailableError(
+            f"{error}. The policy of {folder.path} was learned with it. To do without, optimize "
+            f"again with --embedding-model {NO_MODEL}."
+        ) from None
 
 
 def retrieval_tools(kb: KnowledgeBase, embedding_model: str | None = None) -> RetrievalTools:

@@ -15,7 +15,7 @@ W = TypeVar("W", str, bytes)
 
 MB = 1 << 20
 _ENTRY_BYTES = 400  # its places in the cache's tables, and its key's own header
-_WORD_ENTRY_BYTES = 50
+_WORD_ENTRY_BYTES = 200
 _LONGEST_KEY = 200
 _LONGEST_WORD = 100
 
@@ -78,11 +78,13 @@ def text_bytes(texts: Iterable[str]) -> int:
 
 def per_word(function: Callable[[str], W]) -> Callable[[str], W]:
     """Memoize a function that is called for every word: a hit is one look-up in a dict."""
-    return _Words(function, 32 * MB).__getitem__
+    return _Words(function, 64 * MB).__getitem__
 
 
 class _Words(dict[str, W]):
     """Starts afresh when it is full, and keeps no long word."""
+
+    __slots__ = ("_bytes", "_function", "_max_bytes")
 
     def __init__(self, function: Callable[[str], W], max_bytes: int) -> None:
         self._function: Callable[[str], W] = function
@@ -94,7 +96,7 @@ class _Words(dict[str, W]):
             if self._bytes > self._max_bytes:
                 self.clear()
                 self._bytes = 0
-            self._bytes += _WORD_ENTRY_BYTES + word.__sizeof__() + value.__sizeof__()
+            self._bytes += _WORD_ENTRY_BYTES + 4 * (len(word) + len(value))  # at most
             self[word] = value
         return value
 

@@ -4,10 +4,11 @@ import re
 import threading
 import unicodedata
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import pairwise
 
 import Stemmer
+
+from avatar_engine.core.memo import per_word
 
 # Scripts written without spaces give a word per character; the phrase index pairs them up. So does
 # Korean, whose particles are joined to its words.
@@ -30,7 +31,7 @@ _stemmer = Stemmer.Stemmer("english", 0)  # without its own cache
 _stemmer_lock = threading.Lock()
 
 
-@lru_cache(maxsize=1 << 18)
+@per_word
 def fold(word: str) -> str:
     """Drop case and accents."""
     if word.isascii():
@@ -39,7 +40,7 @@ def fold(word: str) -> str:
     return unicodedata.normalize("NFC", bare).casefold().translate(_STROKES)
 
 
-@lru_cache(maxsize=1 << 18)
+@per_word
 def stem(word: str) -> str:
     with _stemmer_lock:
         return str(_stemmer.stemWord(fold(word)))

@@ -5,7 +5,6 @@ import logging
 import queue
 import secrets
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -14,6 +13,7 @@ from datetime import UTC, datetime
 
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.memo import MB, ByteCache, text_bytes
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
 from avatar_engine.deploy.feedback import Scorer
 from avatar_engine.deploy.forms import (
@@ -37,29 +37,31 @@ log = logging.getLogger(__name__)
 
 _EXPLAINED = 5
 _GATHER_SECONDS = 0.004
-_REMEMBERED = 20_000
-_REUSED, _REUSED_CHARACTERS = 5_000, 2_000
+_REUSED_CHARACTERS = 2_000
+_STEP_BYTES = 500
 
 Ask = Callable[[Sequence[Example], int], list[Trajectory]]
 
 
 def remembering(ask: Ask) -> Ask:
     """For one thread, and an actor that always gives the same answer to the same query."""
-    known = OrderedDict[tuple[str, int], Trajectory]()
+    known = ByteCache[tuple[str, int], Trajectory](32 * MB, _trajectory_bytes)
 
     def remembered(examples: Sequence[Example], k: int) -> list[Trajectory]:
-        new = {e.text: e for e in examples if (e.text, k) not in known}
-        fresh = dict(zip(new, ask(list(new.values()), k), strict=True))
-        done = [fresh.get(e.text) or replace(known[e.text, k], seconds=0.0) for e in examples]
-        for example, trajectory in zip(examples, done, strict=True):
-            if len(example.text) <= _REUSED_CHARACTERS:
-                known[example.text, k] = trajectory
-                known.move_to_end((example.text, k))
-        while len(known) > _REUSED:
-            known.popitem(last=False)
-        return done
+        found = {e.text: done for e in examples if (done := known.get((e.text, k)))}
+        new = {e.text: e for e in examples if e.text not in found}
+        for query, done in zip(new, ask(list(new.values()), k), strict=True):
+            found[query] = done
+            if len(query) <= _REUSED_CHARACTERS:
+                known.put((query, k), replace(done, seconds=0.0))
+        return [found[e.text] for e in examples]
 
     return remembered
+
+
+def _trajectory_bytes(done: Trajectory) -> int:
+    """Its steps, if it has any, are a program's, which quote no query."""
+    return text_bytes([done.query, done.answer, *done.ids]) + _STEP_BYTES * (1 + len(done.steps))
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ class Service:
         self.queue = queue.Queue[_Job](max_queue)
         self.ranks = not self.record.task.on_answers and self.record.actor != "reader"
         self._scorer = Scorer(self.record.task, actor.kb, self.ranks)
-        self._recent, self._lock = OrderedDict[str, Trajectory](), threading.Lock()
+        self._recent = ByteCache[str, Trajectory](48 * MB, _trajectory_bytes)
         for _ in range(actor.workers):
             threading.Thread(target=self._work, daemon=True).start()
 
@@ -155,10 +157,7 @@ class Service:
         results = self._results(job.example.text, ids, asked.explain)
         kept = replace(done, ids=done.ids[:RANKED])
         self.spool.add(Served(replace(job.example, id=request), kept, job.at))
-        with self._lock:
-            self._recent[request] = Trajectory("", kept.ids, done.answer, status=done.status)
-            if len(self._recent) > _REMEMBERED:
-                self._recent.popitem(last=False)
+        self._recent.put(request, Trajectory("", kept.ids, done.answer, status=done.status))
         if done.status in UNSCORED:
             raise RefusalError(502, done.status, f"{done.error}.")
         steps = (Call.model_validate(step, from_attributes=True) for step in done.steps)

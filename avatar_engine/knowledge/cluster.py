@@ -32,7 +32,7 @@ class Cluster:
         self._ray, self._kb = _connected(address), kb
         self._task = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(cluster_worker.work)
         embedder = kb.vectors.embedder if kb.vectors else None
-        entry = cached("knowledge", kb.key, lambda folder: saved.save(kb, folder), Path)
+        entry = cached("knowledge", kb.key, lambda folder: saved.write(kb, folder), Path)
         if isinstance(embedder, OnnxEmbedder):
             cached("embedders", embedder.key, embedder.copy_to, Path)
         self._plan = Plan(

@@ -66,7 +66,7 @@ def work(
 
 @lru_cache(maxsize=2)
 def _opened(knowledge: str, embedder: str | None, embeds: bool) -> KnowledgeBase:
-    kb = cache.cached("knowledge", knowledge, _absent, saved.load)
+    kb = cache.cached("knowledge", knowledge, _absent, saved.read)
     if embedder is None:
         return kb
     model: Embedder = _Sent(embedder)
@@ -100,4 +100,4 @@ def _fetch(depot: Any, entry: str, folder: Path) -> bool:
 
 
 def _absent(folder: Path) -> None:
-    raise AvatarError("the cache folder was emptied during the run. Resume it.")
+    raise AvatarError("the cache folder was emptied or damaged during the run. Resume it.")

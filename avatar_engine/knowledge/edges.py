@@ -41,7 +41,11 @@ class Edges:
             parts.append(np.array([keys // size, keys % size], np.int32))
         bounds = np.cumsum([part.shape[1] for part in parts]).tolist()
         ends = np.concatenate(parts, axis=1)
-        return cls(ends, relations, bounds, digest([ends.ravel().data, str(bounds)]))
+        return cls(ends, relations, bounds, cls.key_of(ends, bounds))
+
+    @staticmethod
+    def key_of(ends: Array, bounds: Sequence[int]) -> str:
+        return digest([ends.ravel().data, str(bounds)])
 
     def __len__(self) -> int:
         return self.ends.shape[1]

@@ -12,7 +12,7 @@ from avatar_engine.core.metrics import top
 from avatar_engine.knowledge import approximate
 from avatar_engine.knowledge.columns import BATCH
 from avatar_engine.knowledge.terms import places
-from avatar_engine.models.cache import cache_folder
+from avatar_engine.models.cache_space import cache_folder
 from avatar_engine.models.embedding import unit
 
 _FEW_QUERIES, _BLOCK = 16, 32

@@ -51,6 +51,7 @@ class Nodes:
     def __init__(self, table: Any) -> None:
         self.table, about = table, json.loads(table.schema.metadata[b"nodes"])
         keys: dict[str, str] = about["keys"]
+        self.keys = keys
         arrays = {name: table[name].chunk(0) for name in keys}
         self.ids, self.names, self.texts = (
             Texts(arrays[name], keys[name]) for name in ("id", "name", "text")

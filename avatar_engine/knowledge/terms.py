@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from avatar_engine.core.data import Array, encodable
+from avatar_engine.core.memo import per_word
 from avatar_engine.knowledge.columns import TEXT
 from avatar_engine.knowledge.sparse import spans
 
@@ -16,7 +17,7 @@ _BASE = 0x9E3779B97F4A7C15
 _INVERSE = pow(_BASE, -1, 2**64)
 
 
-@lru_cache(maxsize=1 << 18)
+@per_word
 def _code(word: str) -> bytes:
     return blake2b(word.encode("utf-8", "surrogatepass"), digest_size=8).digest()
 

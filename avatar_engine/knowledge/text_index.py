@@ -1,13 +1,14 @@
 """Word matching over one column of text."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
+from avatar_engine.core.memo import MB, memoized
 from avatar_engine.core.metrics import leading
 from avatar_engine.knowledge import postings, terms
 from avatar_engine.knowledge.columns import Rows
@@ -17,6 +18,7 @@ from avatar_engine.models.cache import cached_array, cached_arrays
 _VERSION = "4"  # raise when tokenizing or weighting changes
 _LEAD_POSTINGS = 250_000
 _SPARSE = 12
+_TERM_BYTES = 350  # its arrays are views of the index
 _SLOW_TO_BUILD = 50_000
 
 
@@ -43,7 +45,7 @@ class TextIndex:
             "text", self._key, Postings._fields, lambda: postings.build(documents, phrases, shown)
         )
         self._postings = Postings(*arrays)
-        self._read = lru_cache(maxsize=1024)(self._terms)
+        self._read = memoized(self._terms, 8 * MB, lambda read: _TERM_BYTES * len(read[0]))
 
     def bm25(self, queries: Sequence[str], among: Array | None = None) -> Array:
         return self._sums(queries, among, None)

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from sys import getsizeof
 
 import numpy as np
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.core.signals import WHOLE
 from avatar_engine.knowledge.node_vectors import NodeVectors, cosines
 from avatar_engine.knowledge.nodes import Nodes
-from avatar_engine.models.cache import cached_array
-from avatar_engine.models.embedding import Embedder, embed_cached
-
-_REMEMBERED_QUERIES = 50_000
+from avatar_engine.models.cache import cached_array, unsealed_array
+from avatar_engine.models.embedding import Embedder, is_unit
+from avatar_engine.models.vector_cache import embed_cached
 
 
 class Vectors:
@@ -23,7 +24,7 @@ class Vectors:
     def __init__(self, nodes: Nodes, embedder: Embedder, ready: NodeVectors | None = None) -> None:
         self._nodes, self.embedder = nodes, embedder
         self._fields: dict[str, NodeVectors] = {}
-        self._queries: dict[str, Array] = {}
+        self._queries = ByteCache[str, Array](96 * MB, getsizeof)
         if ready is not None:
             given, width = ready.matrix.shape[1], self.of_texts(["width"]).shape[1]
             if given != width:
@@ -35,16 +36,13 @@ class Vectors:
 
     def of_texts(self, texts: Sequence[str]) -> Array:
         """Queries' vectors are remembered in memory only, unless they were paid for."""
-        if len(self._queries) > _REMEMBERED_QUERIES:
-            self._queries = {}
-        known = self._queries
-        if missing := [item for item in dict.fromkeys(texts) if item not in known]:
-            if self.embedder.paid:
-                vectors = embed_cached(self.embedder, missing, None)
-            else:
-                vectors = self.embedder.embed(missing)
-            known.update(zip(missing, vectors, strict=True))
-        return np.stack([known[item] for item in texts])
+        return np.stack(self._queries.many(texts, self._embed))
+
+    def _embed(self, texts: list[str]) -> list[Array]:
+        """Each row is a copy, since a view would keep its whole batch in memory."""
+        if self.embedder.paid:
+            return [row.copy() for row in embed_cached(self.embedder, texts, None)]
+        return [row.copy() for row in self.embedder.embed(texts)]
 
     def of_nodes(self, field: str = WHOLE) -> NodeVectors:
         if field not in self._fields:
@@ -81,5 +79,10 @@ class Vectors:
         return long, starts, self._matrix(flat, key, "passages") if flat else np.empty(0)
 
     def _matrix(self, texts: Sequence[str], key: str, label: str) -> Array:
-        said = f"Embedding {label} (once)"
-        return cached_array("vectors", key, lambda: embed_cached(self.embedder, texts, said))
+        def build() -> Array:
+            shipped = unsealed_array("vectors", key)  # making it again could take a server
+            if shipped is not None and shipped.shape[:-1] == (len(texts),) and is_unit(shipped):
+                return shipped
+            return embed_cached(self.embedder, texts, f"Embedding {label} (once)")
+
+        return cached_array("vectors", key, build)

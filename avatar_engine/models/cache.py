@@ -1,19 +1,27 @@
 """Where derived data is kept between runs. All of it can be deleted and will be made again."""
 
+import atexit
 import os
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
+from tokenize import TokenError
 from typing import TypeVar
 
-import filelock
 import numpy as np
-import platformdirs
+from numpy.lib.format import open_memmap
 
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import AvatarError
+from avatar_engine.models import cache_space, checksums
+from avatar_engine.models.cache_space import cache_folder
+
+__all__ = ["also_in", "cache_folder", "cached", "cached_array", "cached_arrays", "mapped", "noting"]
+__all__ += ["supplied_by", "unsealed_array"]
 
 T = TypeVar("T")
 
@@ -48,53 +56,91 @@ def supplied_by(fetch: Callable[[str, Path], bool]) -> Iterator[None]:
         _supply.reset(token)
 
 
-def cache_folder(kind: str) -> Path:
-    root = os.environ.get("AVATAR_CACHE") or platformdirs.user_cache_dir("avatar-engine")
-    folder = Path(root).expanduser() / kind
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise AvatarError(
-            f"cannot use the cache folder {folder}: {error.strerror}. "
-            "Set AVATAR_CACHE to a folder that you can write to."
-        ) from error
-    return folder
-
-
 def cached(kind: str, key: str, write: Callable[[Path], None], read: Callable[[Path], T]) -> T:
-    """Read the entry for `key`, first writing it if it is absent or damaged.
+    """Read the entry for `key`, first writing it if it is absent or fails its checksums.
 
-    An entry appears by a rename, so a killed process or a second one never leaves half of it.
+    An entry appears by a rename, so a killed process or a second one never leaves half of it. Its
+    files are never changed, since runs and bundles may link to them.
     """
+    name = f"{kind}/{key}"
 
     def use(entry: Path) -> T:
-        if not entry.is_dir():
-            raise FileNotFoundError(entry)
+        checksums.verify(entry, name)
         value = read(entry)
         if (used := _used.get()) is not None:
             used.add(entry)
         return value
 
-    for root in tuple(_shipped):
-        with suppress(*_DAMAGED):
-            return use(root / kind / key)
-    entry = cache_folder(kind) / key
-    with suppress(*_DAMAGED):
-        return use(entry)
-    with filelock.FileLock(entry.with_name(f".{key}.lock")):  # others wait, and do not repeat it
+    shipped = _shipped_as(name)
+    for entry in shipped:
         with suppress(*_DAMAGED):
             return use(entry)
-        draft = entry.with_name(f".{key}")
-        for stale in (entry, draft):
-            shutil.rmtree(stale, ignore_errors=True)
-        try:
-            draft.mkdir()
-            if not ((supply := _supply.get()) and supply(f"{kind}/{key}", draft)):
-                write(draft)
-            draft.rename(entry)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    entry = cache_space.cache_root() / name
+    cache_space.hold(entry)
+    with suppress(*_DAMAGED):
+        return use(entry)
+    if shipped and not _is_writable(kind):  # a bundle needs no cache
+        entry = _temporary_cache() / name
+    else:
+        cache_folder(kind)
+    with cache_space.entry_lock(entry):  # others wait, and do not repeat it
+        cache_space.hold(entry)
+        with suppress(*_DAMAGED):
+            return use(entry)
+        _make(entry, name, write)
+    cache_space.wrote(entry)
     return use(entry)
+
+
+def _make(entry: Path, name: str, write: Callable[[Path], None]) -> None:
+    draft = entry.with_name(f".{entry.name}")
+    _remove(entry)
+    _remove(draft)
+    try:
+        draft.mkdir()
+        if not _fetched(name, draft):
+            write(draft)
+            checksums.seal(draft, name)
+        draft.rename(entry)
+    finally:
+        _remove(draft)
+
+
+def _fetched(name: str, draft: Path) -> bool:
+    """Whether a sound copy came from elsewhere. If not, the draft is left empty."""
+    if (supply := _supply.get()) is None or not supply(name, draft):
+        return False
+    try:
+        checksums.verify(draft, name)
+    except _DAMAGED:
+        _remove(draft)
+        draft.mkdir()
+        return False
+    return True
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
+
+
+def _shipped_as(name: str) -> list[Path]:
+    return [root / name for root in tuple(_shipped) if (root / name).exists()]
+
+
+def _is_writable(kind: str) -> bool:
+    try:
+        return os.access(cache_folder(kind), os.W_OK)
+    except AvatarError:
+        return False
+
+
+@cache
+def _temporary_cache() -> Path:
+    folder = tempfile.mkdtemp(prefix="avatar-cache-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
 
 
 def cached_arrays(
@@ -111,6 +157,18 @@ def cached_array(kind: str, key: str, build: Callable[[], Array]) -> Array:
     return cached_arrays(kind, key, ["array"], lambda: [build()])[0]
 
 
+def unsealed_array(kind: str, key: str) -> Array | None:
+    """A bundle's array that has no checksums, for a caller that can tell whether it is sound."""
+    for entry in _shipped_as(f"{kind}/{key}"):
+        if not checksums.is_sealed(entry):
+            with suppress(*_DAMAGED):
+                return mapped(entry / "array.npy")
+    return None
+
+
 def mapped(path: Path) -> Array:
     """Read-only, and read from the disk as it is used."""
-    return np.asarray(np.load(path, mmap_mode="r"))
+    try:
+        return np.asarray(open_memmap(path, mode="r"))
+    except (SyntaxError, TokenError, TypeError) as error:  # the header is parsed as Python
+        raise ValueError(f"{path.name} has a damaged header") from error

@@ -4,10 +4,9 @@ import hashlib
 import json
 import re
 import shutil
-import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -16,9 +15,9 @@ import numpy as np
 
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.core.progress import progress
+from avatar_engine.core.failures import is_outage
 from avatar_engine.core.workers import cores
-from avatar_engine.models.cache import cache_folder
+from avatar_engine.models import checksums
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
 _WEIGHTS = ("onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx")
@@ -46,6 +45,12 @@ class Embedder(Protocol):
 def unit(vectors: Array) -> Array:
     length = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return (vectors / np.maximum(length, 1e-12)).astype(np.float32)
+
+
+def is_unit(vectors: Array) -> bool:
+    """Whether every vector has length 1."""
+    with np.errstate(all="ignore"):
+        return bool((abs(np.einsum("...d,...d->...", vectors, vectors) - 1) < 1e-4).all())
 
 
 class OnnxEmbedder:
@@ -105,37 +110,6 @@ class OnnxEmbedder:
         return output[0] if self._first_token else output.mean(axis=0)
 
 
-def embed_cached(embedder: Embedder, texts: Sequence[str], label: str | None) -> Array:
-    """Embed only the texts never seen before, so an edit or an interruption costs little."""
-    path = cache_folder("embeddings") / f"{embedder.key}.sqlite"
-    found: dict[str, bytes] = {}
-    try:
-        with closing(sqlite3.connect(path, timeout=60)) as db:
-            db.execute("CREATE TABLE IF NOT EXISTS vectors (key TEXT PRIMARY KEY, vector BLOB)")
-            missing = []
-            for text in dict.fromkeys(texts):
-                row = db.execute("SELECT vector FROM vectors WHERE key = ?", [digest([text])])
-                if stored := row.fetchone():
-                    found[text] = stored[0]
-                else:
-                    missing.append(text)
-            with progress(label, len(missing)) as advance:
-                for start in range(0, len(missing), 256):
-                    batch = missing[start : start + 256]
-                    found.update(zip(batch, map(bytes, embedder.embed(batch)), strict=True))
-                    with db:
-                        rows = [(digest([text]), found[text]) for text in batch]
-                        db.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
-                    advance(len(batch))
-    except sqlite3.Error as error:
-        raise AvatarError(
-            f"cannot use the vector cache {path}: {error}. Check the disk; the file can be deleted."
-        ) from error
-    return np.frombuffer(b"".join(found[text] for text in texts), np.float32).reshape(
-        len(texts), -1
-    )
-
-
 def _encoder(path: Path) -> Callable[[str], Any]:
     import tokenizers
 
@@ -165,15 +139,39 @@ def _takes_first_token(pooling: Path | None) -> bool:
 
 
 def _files(name: str) -> dict[str, Path]:
-    """The network is used only if the model is not on disk."""
+    """The network is used only if the model is not on disk, or is damaged there."""
     if Path(name).is_dir():
         return _gathered(name, partial(_in_folder, name))
 
     from huggingface_hub import hf_hub_download
 
+    def download(file: str) -> Path:
+        path = Path(hf_hub_download(name, file))
+        if _is_intact(path):
+            return path
+        return Path(hf_hub_download(name, file, force_download=True))
+
     with suppress(ModelUnavailableError):
-        return _gathered(name, partial(hf_hub_download, name, local_files_only=True))
-    return _gathered(name, partial(hf_hub_download, name))
+        files = _gathered(name, partial(hf_hub_download, name, local_files_only=True))
+        if all(map(_is_intact, files.values())):
+            return files
+    return _gathered(name, download)
+
+
+def _is_intact(path: Path) -> bool:
+    """The hub's cache links each file to one that is named by its SHA-256, or by its Git hash."""
+    claim = path.readlink().name if path.is_symlink() else ""
+
+    def holds() -> bool:
+        if len(claim) == 64:
+            return _hash(path).hex() == claim
+        content = path.read_bytes()
+        blob = b"blob %d\0%b" % (len(content), content)
+        return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == claim
+
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", claim):
+        return True
+    return checksums.check_once(path, claim, holds)
 
 
 def _in_folder(folder: str, file: str) -> Path:
@@ -183,19 +181,31 @@ def _in_folder(folder: str, file: str) -> Path:
 
 
 def _gathered(name: str, get: Callable[[str], Any]) -> dict[str, Path]:
-    """The tokenizer comes last, so that a download which has it is whole."""
+    """The tokenizer comes last, so that a download which has it is whole.
 
-    def first(*files: str) -> tuple[str, Path]:
+    An outage stops it: going on without a file that the model has would give other vectors.
+    """
+    causes: list[str] = []
+
+    def first(*files: str) -> tuple[str, Path] | None:
         for file in files:
             try:
                 return file, Path(get(file))
             except Exception as error:  # noqa: BLE001 - the hub lets its client's errors through
-                cause = type(error).__name__
-        raise ModelUnavailableError(f"cannot get {files[0]} of the model {name} ({cause})")
+                causes.append(type(error).__name__)
+                if is_outage(error):
+                    raise unavailable(file) from None
+        return None
 
-    weights, path = first(*_WEIGHTS)
-    found = {"model.onnx": path}
-    for file in (f"{weights}_data", f"{weights}.data", _POOLING):
-        with suppress(ModelUnavailableError):
-            found[file.removeprefix("onnx/")] = first(file)[1]
-    return found | dict([first("tokenizer.json")])
+    def unavailable(file: str) -> ModelUnavailableError:
+        return ModelUnavailableError(f"cannot get {file} of the model {name} ({causes[-1]})")
+
+    if (weights := first(*_WEIGHTS)) is None:
+        raise unavailable(_WEIGHTS[0])
+    found = {"model.onnx": weights[1]}
+    for file in (f"{weights[0]}_data", f"{weights[0]}.data", _POOLING, "tokenizer.json"):
+        if got := first(file):
+            found[file.removeprefix("onnx/")] = got[1]
+    if "tokenizer.json" not in found:
+        raise unavailable("tokenizer.json")
+    return found

@@ -2,9 +2,11 @@
 
 import threading
 from collections.abc import Sequence
+from sys import getsizeof
 
 from avatar_engine.core import tokens
 from avatar_engine.core.data import digest
+from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import weights
 from avatar_engine.models.budget import Budget
@@ -12,34 +14,36 @@ from avatar_engine.models.logbook import Replay
 
 _MAX_TOKENS = 320
 _BATCH = 5
-_REMEMBERED = 500_000
 
 
 class Reranker:
     def __init__(self, name: str, budget: Budget, replay: Replay) -> None:
         self._tokenizer, self._model = weights.load(name, "SequenceClassification")
         self._name, self._budget, self._replay = name, budget, replay
-        self._known: dict[str, float] = {}
+        self._known = ByteCache[str, float](64 * MB, getsizeof)
         self._lock = threading.Lock()
 
     def __call__(self, query: str, passages: Sequence[str]) -> list[float]:
         """A logit for each passage. One shortlist is one call, and no pair is read twice."""
         keys = [digest([self._name, query, passage]) for passage in passages]
-        with self._lock:
-            if len(self._known) > _REMEMBERED:
-                self._known.clear()
-            self._known |= {k: x for k in keys if (x := self._replay.get(k)) is not None}
-            if new := {k: p for k, p in zip(keys, passages, strict=True) if k not in self._known}:
-                self._read(query, new)
-            return [self._known[key] for key in keys]
+        by_key = dict(zip(keys, passages, strict=True))
 
-    def _read(self, query: str, passages: dict[str, str]) -> None:
+        def logits(missing: list[str]) -> list[float]:
+            found = {key: x for key in missing if (x := self._replay.get(key)) is not None}
+            if new := {key: by_key[key] for key in missing if key not in found}:
+                found |= self._read(query, new)
+            return [found[key] for key in missing]
+
+        with self._lock:
+            return self._known.many(keys, logits)
+
+    def _read(self, query: str, passages: dict[str, str]) -> dict[str, float]:
         import torch
 
         order = sorted(passages, key=lambda key: len(passages[key]))
         most = sum(min(_MAX_TOKENS, tokens.at_most(query + p) + 3) for p in passages.values())
         with self._budget.call("reranker", Usage(1, most)) as ticket, torch.inference_mode():
-            read = 0
+            found, read = dict[str, float](), 0
             for batch in (order[n : n + _BATCH] for n in range(0, len(order), _BATCH)):
                 inputs = self._tokenizer(
                     [query] * len(batch),
@@ -51,7 +55,8 @@ class Reranker:
                 )
                 logits = self._model(**inputs.to(self._model.device)).logits[:, -1].tolist()
                 for key, logit in zip(batch, logits, strict=True):
-                    self._known[key] = round(logit, 3)
-                    self._replay.put(key, self._known[key])
+                    found[key] = round(logit, 3)
+                    self._replay.put(key, found[key])
                 read += int(inputs["attention_mask"].sum())
             ticket.used = Usage(1, read)
+        return found

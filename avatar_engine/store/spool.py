@@ -29,6 +29,7 @@ from avatar_engine.store.recorder import Feedback, Recorder
 log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 1.0
+_FILE_BYTES = 1 << 22  # a file is held in memory while it is moved
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,9 @@ class Spool:
             self._file.write(line)
             self._file.flush()
             self.waiting += 1
+            if self._file.tell() > _FILE_BYTES:
+                self._file.close()
+                self._file = None
 
     def close(self) -> None:
         self._closed.set()

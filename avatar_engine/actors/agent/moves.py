@@ -1,12 +1,12 @@
 """The valid actions on a knowledge base, for a small model to pick among."""
 
-from collections.abc import Collection, Sequence
-from functools import lru_cache
+from collections.abc import Collection
 from itertools import combinations
 
 import numpy as np
 
 from avatar_engine.actors.agent.episode import Episode
+from avatar_engine.core.memo import MB, memoized, text_bytes
 from avatar_engine.models.compact import written
 from avatar_engine.tools.browsing import Browser
 
@@ -22,8 +22,8 @@ class Moves:
 
     def __init__(self, browser: Browser, tools: Collection[str]) -> None:
         self._browser, self._kb, self._tools = browser, browser.kb, tools
-        self.named = lru_cache(maxsize=4096)(self._named)
-        self._relations = lru_cache(maxsize=4096)(self._relations_of)
+        self.named = memoized(self._named, 8 * MB, text_bytes)
+        self._relations = memoized(self._relations_of, 32 * MB, text_bytes)
 
     def __call__(self, episode: Episode) -> tuple[str, ...]:
         sets = {label: set(nodes) for label, nodes in episode.sets.items()}
@@ -56,7 +56,7 @@ class Moves:
         names = (self.name(self._kb.nodes.ids[node]) for m in mentions for node in m.nodes)
         return list(dict.fromkeys(names))[:_MOST_NAMED]
 
-    def _relations_of(self, nodes: Sequence[str]) -> list[str]:
+    def _relations_of(self, nodes: tuple[str, ...]) -> list[str]:
         graph = self._kb.graph
         _, labels, _ = graph.exits(graph.sets([*map(self._kb.nodes.position, nodes)]))
         return list(dict.fromkeys(graph.hops[label].name for label in np.unique(labels)))

@@ -1,8 +1,9 @@
 """Running a program over queries."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import chain
 from typing import TypeVar
@@ -11,17 +12,17 @@ import numpy as np
 
 from avatar_engine.actors.program.leaders import USUAL_POOL, Leaders
 from avatar_engine.actors.program.node_signals import NodeSignals, Priors
-from avatar_engine.actors.program.reading import Reading, conditions, read
+from avatar_engine.actors.program.reading import LONGEST, Reading, conditions, read
 from avatar_engine.actors.program.scoring import Scored
-from avatar_engine.actors.program.shortlisted import Job, Shortlisted
+from avatar_engine.actors.program.shortlisted import Job, Scores, Shortlisted
 from avatar_engine.core import signals as s
 from avatar_engine.core import workers
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
+from avatar_engine.core.memo import MB, ByteCache, memoized, text_bytes
 from avatar_engine.core.metrics import ranks_of
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import RANKED, Trajectory
-from avatar_engine.core.usage import Usage
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.roster import Roster
 
@@ -31,7 +32,7 @@ Work = Callable[["ProgramActor", Policy, J], R]
 
 _CELLS_PER_BATCH = 3_000_000
 _QUERIES_PER_BATCH = 64  # their routes can end in thousands of nodes each
-_REMEMBERED = 20_000
+_USUAL_SHORTLIST = 20
 _MOST_THREADS = 3  # a third of the work holds the interpreter's lock
 
 
@@ -48,10 +49,9 @@ class ProgramActor:
         self._pool = USUAL_POOL * kb.nodes.is_large if pool is None else pool
         self._leaders = Leaders(kb, self._pool) if self._pool else None
         self.kb, self.shortlisted = kb, Shortlisted(kb, roster or Roster({}), reranker)
-        self.read = lru_cache(maxsize=_REMEMBERED)(lambda query: read(kb, query))
+        self._read = memoized(partial(read, kb), 128 * MB, Reading.size)
         self._priors = Priors(kb, ())
-        self._listed_by: tuple[s.Program, int] | None = None
-        self._listed: dict[str, tuple[str, ...]] = {}
+        self._listed: tuple[tuple[s.Program, int], ByteCache[str, tuple[str, ...]]] | None = None
 
     def __call__(
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
@@ -83,12 +83,17 @@ class ProgramActor:
         values = self.node_signals(policy, [self.read(query)])
         signals = (*policy.program, *policy.shortlist)
         for recipe in dict.fromkeys(signal.recipe for signal in signals):
-            if isinstance(recipe, s.NodeRecipe) and not isinstance(recipe, s.Costly):
+            if isinstance(recipe, s.Costly):
+                self.shortlisted.check(recipe)
+            elif isinstance(recipe, s.NodeRecipe):
                 values(recipe)
                 if values.is_rough(recipe):
                     values.exact(recipe, 0, np.zeros(1, np.int32))
-        free = tuple(x for x in policy.program if not isinstance(x.recipe, s.Costly))
-        self.score(policy.but(program=free), [query])
+        self.score(policy.but(program=_free(policy.program)), [query])
+
+    def read(self, query: str) -> Reading:
+        """A very long query is not kept, where it would push out hundreds of others."""
+        return self._read(query) if len(query) <= LONGEST else read(self.kb, query)
 
     def score(self, policy: Policy, queries: Sequence[str]) -> Scored:
         readings = [self.read(query) for query in queries]
@@ -101,35 +106,42 @@ class ProgramActor:
         return NodeSignals(self.kb, self._priors, readings, costly, self._leaders)
 
     def shortlists(self, policy: Policy, queries: Sequence[str]) -> list[Job]:
-        by = (policy.shortlist, policy.shortlist_size)
-        if by != self._listed_by or len(self._listed) > _REMEMBERED:
-            self._listed_by, self._listed = by, {}
-        listed, ids = self._listed, self.kb.nodes.ids
-        new = [query for query in dict.fromkeys(queries) if query not in listed]
-        for part in (new[batch.start : batch.stop] for batch in self.batches(len(new))):
-            scored = self.score(policy.but(program=policy.shortlist), part)
-            for row, query in enumerate(part):
-                listed[query] = tuple(ids[node] for node in scored.best(row, policy.shortlist_size))
-        return [(query, listed[query]) for query in queries]
+        program, size = policy.shortlist, policy.shortlist_size
+        if not size:  # a costly signal was put into the program by hand
+            program, size = _free(policy.program), _USUAL_SHORTLIST
+
+        def find(new: list[str]) -> Iterator[tuple[str, ...]]:
+            for batch in self.batches(len(new)):
+                part = new[batch.start : batch.stop]
+                scored = self.score(policy.but(program=program), part)
+                for row in range(len(part)):
+                    yield tuple(self.kb.nodes.ids[node] for node in scored.best(row, size))
+
+        if (listed := self._listed) is None or listed[0] != (program, size):
+            listed = self._listed = (program, size), ByteCache(48 * MB, text_bytes)
+        return list(zip(queries, listed[1].many(queries, find), strict=True))
 
     def _costly(
         self, policy: Policy, readings: list[Reading], recipe: s.Costly
-    ) -> tuple[Array, list[Usage]]:
+    ) -> tuple[Array, dict[int, Scores]]:
         """It is paid for only on the queries where a signal with this recipe applies."""
         own = tuple(signal for signal in policy.program if signal.recipe == recipe)
         applies = conditions(own, readings).any(axis=1) if own else np.ones(len(readings))
         rows = np.flatnonzero(applies).tolist()
         values = np.zeros((len(readings), len(self.kb.nodes)), np.float32)
-        usage = [Usage()] * len(readings)
         jobs = self.shortlists(policy, [readings[row].query for row in rows])
-        for row, scores in zip(rows, self.shortlisted(recipe, jobs), strict=True):
+        by_row = dict(zip(rows, self.shortlisted(recipe, jobs), strict=True))
+        for row, scores in by_row.items():
             values[row, [*map(self.kb.nodes.position, scores.by_id)]] = [*scores.by_id.values()]
-            usage[row] = scores.usage
-        return values, usage
+        return values, by_row
 
     def batches(self, count: int) -> list[range]:
         size = int(np.clip(_CELLS_PER_BATCH // len(self.kb.nodes), 1, _QUERIES_PER_BATCH))
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _free(program: s.Program) -> s.Program:
+    return tuple(signal for signal in program if not isinstance(signal.recipe, s.Costly))
 
 
 def _answered(
@@ -155,6 +167,8 @@ def _answered(
             grades=grades,
             usage=scored.usage[row],
         )
+        if failed := scored.unscored.get(row):
+            trajectory = replace(trajectory, status=failed.status, error=failed.error)
         done.append(trajectory)
     return done
 

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from avatar_engine.actors.program.leaders import Leaders, Leading
 from avatar_engine.actors.program.reading import Reading
+from avatar_engine.actors.program.shortlisted import Scores
 from avatar_engine.core import signals as s
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
@@ -56,9 +57,7 @@ class Priors:
             )
         else:
             vectors = RetrievalTools(self._kb).vectors
-            similarity = np.maximum(
-                vectors.of_texts(queries) @ vectors.of_texts(self._queries).T, 0
-            )
+            similarity = np.maximum(vectors.of_texts(queries) @ self._vectors.T, 0)
         similarity *= others
         rows, near, _ = _leaders(similarity, _MOST_SIMILAR)
         votes = sparse.csr_array((similarity[rows, near] ** 3, (rows, near)), similarity.shape)
@@ -67,6 +66,10 @@ class Priors:
     @cached_property
     def _index(self) -> TextIndex:
         return TextIndex(self._queries)
+
+    @cached_property
+    def _vectors(self) -> Array:
+        return RetrievalTools(self._kb).vectors.of_texts(self._queries)
 
     @cached_property
     def _answers(self) -> sparse.csr_array:
@@ -91,11 +94,13 @@ class NodeSignals:
         kb: KnowledgeBase,
         priors: Priors,
         readings: list[Reading],
-        costly: Callable[[s.Costly], tuple[Array, list[Usage]]],
+        costly: Callable[[s.Costly], tuple[Array, dict[int, Scores]]],
         leaders: Leaders | None,
     ) -> None:
         self._kb, self._priors, self._readings, self._costly = kb, priors, readings, costly
         self.leaders, self.usage = leaders, [Usage()] * len(readings)
+        self.unscored: dict[int, Scores] = {}
+        """By row, a costly signal that its model's server left without a value."""
         self._shape = (len(readings), len(kb.nodes))
         self._known: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
         self._leading: dict[s.Match, tuple[Leading, Array]] = {}
@@ -145,8 +150,11 @@ class NodeSignals:
             case s.Prior():
                 return self._priors.values(recipe, [reading.query for reading in self._readings])
             case s.Code() | s.Rerank():
-                values, usage = self._costly(recipe)
-                self.usage = list(map(Usage.plus, self.usage, usage))
+                values, by_row = self._costly(recipe)
+                for row, scores in by_row.items():
+                    self.usage[row] = self.usage[row].plus(scores.usage)
+                    if scores.status != "ok":
+                        self.unscored.setdefault(row, scores)
                 return values
             case s.Named():
                 return self._named()

@@ -11,14 +11,16 @@ from scipy import sparse
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
+from avatar_engine.core.memo import text_bytes
 from avatar_engine.core.signals import Condition, Program
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.linking import Mention
 
 _EARLY_WORDS = 4
 _MOST_MENTIONS = 6
-_LONGEST = 20_000  # characters in which names and conditions are looked for
+LONGEST = 20_000  # characters in which names and conditions are looked for
 _CUE_WINDOW = 20
+_PART_BYTES = 100
 _SURELY_A_NAME = 0.7
 
 Fact = tuple[str, str]
@@ -43,9 +45,15 @@ class Reading:
     cues: tuple[tuple[Word, ...], ...]
     facts: dict[Fact, str]
 
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        texts = [self.query, self.rest, *self.facts.values(), *(stem for _, stem in self.facts)]
+        parts = len(self.facts) + 2 * len(self.mentions) + 2 * sum(map(len, self.cues))
+        return text_bytes(texts) + _PART_BYTES * parts
+
 
 def read(kb: KnowledgeBase, query: str) -> Reading:
-    head = query[:_LONGEST]
+    head = query[:LONGEST]
     spans, words = [match.span() for match in text.WORD.finditer(head)], text.words(head)
     strongest = sorted(kb.linker.link(head), key=lambda mention: -mention.strength)
     mentions = sorted(strongest[:_MOST_MENTIONS], key=lambda mention: mention.start)

@@ -48,7 +48,7 @@ class Scored:
                 matrix = values(recipe)
                 for row in np.flatnonzero(weights).tolist():
                     _add(self.scores[row], weights[row], matrix, row)
-        self.usage = values.usage
+        self.usage, self.unscored = values.usage, values.unscored
         self._routes: Routes | None = None
         if any(map(opens, program)):
             self._add_routes(RouteSignals(kb, readings))

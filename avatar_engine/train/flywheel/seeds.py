@@ -2,14 +2,15 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
 from itertools import combinations, islice
+from sys import getsizeof
 from typing import NamedTuple
 
 from avatar_engine.actors.agent.moves import Moves
 from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.core import text
 from avatar_engine.core.example import Example
+from avatar_engine.core.memo import MB, memoized, text_bytes
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.signals import Hop
 from avatar_engine.tools.browsing import Browser
@@ -29,13 +30,17 @@ class Walk(NamedTuple):
     ends: frozenset[str]
 
 
+def _walk_bytes(walk: Walk) -> int:
+    return getsizeof(walk.ends) + text_bytes(walk.ends)
+
+
 class Seeds:
     """These know the training answers. Each script is then run and scored like any other."""
 
     def __init__(self, browser: Browser, moves: Moves, tools: Collection[str]) -> None:
         self._browser, self._kb, self._moves, self._tools = browser, browser.kb, moves, tools
         self._follow = RetrievalTools(browser.kb).follow_path
-        self.walk = lru_cache(maxsize=1 << 14)(self._walk)
+        self._walks = memoized(self._walk, 128 * MB, _walk_bytes)
 
     def routes(self, guide: Policy, examples: Sequence[Example]) -> Iterator[Script | None]:
         """The way by which the program reaches the right node that it ranks highest."""
@@ -94,7 +99,11 @@ class Seeds:
             for labels in graph.paths(at(node), ends)
         }
 
-    def _walk(self, start: str, relations: tuple[str, ...]) -> Walk:
+    def walk(self, start: str, relations: tuple[str, ...]) -> Walk:
+        return self._walks((start, relations))
+
+    def _walk(self, path: tuple[str, tuple[str, ...]]) -> Walk:
+        start, relations = path
         ends = self._browser.resolve(start)
         if relations:
             ends = self._follow([*self.walk(start, relations[:-1]).ends], relations[-1:])
