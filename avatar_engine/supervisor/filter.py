@@ -20,7 +20,7 @@ ALLOWED: Mapping[Trigger, tuple[Action, ...]] = {
 
 def triggers(limits: Thresholds, scene: Scene, step: Step) -> Iterator[Trigger]:
     """In order of priority. A loop is pointed out once in a sub-task."""
-    if step.error == "outage":  # the episode is over, and no hint would be read
+    if step.error == "outage":  # nothing that the agent does can mend it
         return
     if SUMMARY in step.observation or (step.inner and 0 < limits.keep < len(step.observation)):
         yield "report"
