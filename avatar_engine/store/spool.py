@@ -29,7 +29,7 @@ from avatar_engine.store.recorder import Feedback, Recorder
 log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 1.0
-_FILE_BYTES = 1 << 22  # a file is held in memory while it is moved
+_FILE_BYTES = 1 << 25  # a file is held in memory while it is moved
 
 
 @dataclass(frozen=True)
