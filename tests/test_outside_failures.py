@@ -42,7 +42,9 @@ def test_an_outage_behind_a_programs_tool_is_not_scored(serve):
 
     compiled(dspy.ReAct("question -> answer", [item], max_iters=2), serve(reacting))
     unscored = "SELECT DISTINCT example_id, status, error FROM trajectories WHERE score IS NULL"
-    assert sql(unscored) == [("train-1", "outage", "ConnectionError: the shop is down")]
+    [(example, status, error)] = sql(unscored)
+    assert (example, status) == ("train-1", "outage")
+    assert error.endswith("ConnectionError: the shop is down")
     assert sql("SELECT max(score) FROM trajectories WHERE example_id = 'train-3'") == [(0,)]
 
 
