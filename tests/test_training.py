@@ -411,7 +411,7 @@ def test_vllm_gets_each_update_as_a_new_adapter(small, monkeypatch):
 
     class LLM:
         def __init__(
-            self, *, model, max_model_len, enable_lora, max_lora_rank, gpu_memory_utilization
+            self, *, model, max_model_len, dtype, enable_lora, max_lora_rank, gpu_memory_utilization
         ):
             core = space(shutdown=lambda: ended.append(model))
             self.llm_engine = space(model_config=space(max_model_len=999), engine_core=core)

@@ -31,6 +31,86 @@ def make(folder, tokenizer, kind="Llama", **changes):
     return folder
 
 
+def bytewise(template=None, special=()):
+    """A tokenizer with a token for each byte, whose models are quick to build and to run."""
+    import tokenizers
+    import transformers
+
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: n for n, token in enumerate(["<pad>", "<|im_end|>", "<s>", *letters])}
+    core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    words = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<|im_end|>", bos_token="<s>"
+    )
+    words.add_tokens(list(special), special_tokens=True)
+    words.chat_template = template
+    return words
+
+
+_SIZES = {
+    4: "num_hidden_layers n_layer n_head num_attention_heads num_experts num_local_experts "
+    "n_routed_experts moe_num_experts linear_num_value_heads patch_size mm_tokens_per_image",
+    2: "num_key_value_heads num_experts_per_tok moe_k max_window_layers sliding_window_pattern "
+    "linear_num_key_heads bos_token_id",
+    1: "n_group n_groups topk_group first_k_dense_replace eos_token_id",
+    0: "pad_token_id",
+    8: "head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim linear_key_head_dim floor_scale "
+    "linear_value_head_dim mamba_n_heads mamba_d_head mamba_d_state mamba_num_heads "
+    "mamba_head_dim ssm_state_size state_size hidden_size_per_layer_input",
+    16: "sliding_window attention_chunk_size moe_intermediate_size shared_intermediate_size "
+    "shared_expert_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank "
+    "q_lora_rank mamba_chunk_size chunk_size image_size",
+    32: "hidden_size n_embd mm_embed_dim",
+    64: "intermediate_size intermediate_size_mlp mamba_d_ssm",
+    400: "vocab_size vocab_size_per_layer_input",
+}
+_INSIDE = {
+    "gemma3": {"text_config": "gemma3_text", "vision_config": "siglip_vision_model"},
+    "gemma4": {"text_config": "gemma4_text", "vision_config": "gemma4_vision"},
+    "gemma4_unified": {"text_config": "gemma4_unified_text"},
+    "mistral3": {"text_config": "ministral3", "vision_config": "pixtral"},
+}
+_GEMMA4 = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA4 |= {"global_head_dim": 16, "num_kv_shared_layers": 2}
+_OWN = {"gemma4_text": _GEMMA4, "gemma4_unified_text": _GEMMA4}
+_OWN |= {kind: {"layer_types": ["conv", "full_attention"] * 2} for kind in ("lfm2", "lfm2_moe")}
+_OWN |= {kind: {"num_key_value_heads": 4} for kind in ("deepseek_v2", "deepseek_v3")}
+_OWN["granitemoehybrid"] = {"layer_types": ["mamba", "attention"] * 2}
+
+
+def _shrunk(kind, **changes):
+    import dataclasses
+
+    import transformers
+
+    made = transformers.CONFIG_MAPPING[kind]
+    usual = {name: size for size, names in _SIZES.items() for name in names.split()}
+    usual |= {"initializer_range": 0.2, "use_sliding_window": True}
+    shape = {f.name: usual[f.name] for f in dataclasses.fields(made) if f.name in usual}
+    shape |= {name: _shrunk(inner) for name, inner in _INSIDE.get(kind, {}).items()}
+    return made(**shape | _OWN.get(kind, {}) | changes)
+
+
+def of_type(folder, kind, words=None, **changes):
+    """A model of any of transformers' types. Its windows and chunks are of 16 tokens."""
+    import torch
+
+    torch.manual_seed(0)
+    auto_class(kind).from_config(_shrunk(kind, **changes)).save_pretrained(folder)
+    (words or bytewise()).save_pretrained(folder)
+    return Path(folder).absolute()
+
+
+def auto_class(kind):
+    import transformers
+
+    if kind == "mistral3":
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def people(folder="people"):
     """A task folder. Each person likes a colour, lives in a town and has a partner."""
     edges, splits = [], {"train": [], "val": [], "test": []}

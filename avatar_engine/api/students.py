@@ -1,5 +1,6 @@
 """Settings for a run that trains a student, and wiring its training into the loop."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.record import Job
+from avatar_engine.models import extras
+from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.roster import Roster
+from avatar_engine.models.template import SWITCHES, thinks
 from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.runs.settings import Settings
 from avatar_engine.task.task import Task
@@ -19,11 +23,14 @@ from avatar_engine.train import rewards
 if TYPE_CHECKING:
     from avatar_engine.train.workshop import Workshop
 
+log = logging.getLogger(__name__)
+
 _CYCLES = 3
 _CONSTRAINED_STEPS = 6
 _VAL_PER_SECOND = 0.2
 _LEAST_VAL = 50
 _UNTAUGHT_OUTPUT = 256
+_ABOUT_THINKING = {*SWITCHES, "reasoning_effort"}
 _NEEDS_STUDENT = "such as --student hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -88,10 +95,16 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
         changes["tool_protocol"] = "compact"
     elif constrained and own.tool_protocol != "compact":
         raise InputError('a constrained student needs tool_protocol = "compact". Remove either.')
-    if not (own.max_output_tokens or settings.teacher_model):
+    variables = extras.template_variables(own)
+    if not variables.keys() & _ABOUT_THINKING:  # it is trained on replies without thinking
+        variables["enable_thinking"] = False
+    changes |= {"chat_template_kwargs": variables, "extra": extras.arguments(own)}
+    if not (own.max_output_tokens or settings.teacher_model or thinks(variables)):
         changes["max_output_tokens"] = _UNTAUGHT_OUTPUT
     if _takes_vllm(settings):
         spec = f"vllm:{spec.partition(':')[2]}"
+    elif spec.startswith("hf:"):
+        changes["extra"] = _without_vllms(own)
     every = settings.every or (1 if constrained else 2)
     usual: dict[str, Any] = {
         "actor": "agent",
@@ -114,11 +127,21 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
 
 
 def _takes_vllm(settings: Settings) -> bool:
+    """A `device`, or an `extra` that is all for `generate`, asks for transformers."""
     if settings.train.vllm is not None:
         return settings.train.vllm
     own = settings.roles.student
-    free = own.device is None and not own.extra and find_spec("vllm") is not None
-    return free and bool(import_module("torch").cuda.is_available())
+    if own.device or (extras.arguments(own) and not extras.not_for_generate(own)):
+        return False
+    return find_spec("vllm") is not None and bool(import_module("torch").cuda.is_available())
+
+
+def _without_vllms(own: Endpoint) -> dict[str, Any]:
+    """The `extra` for transformers, so that one config file serves with vLLM and without it."""
+    if unused := extras.not_for_generate(own):
+        said = "The student runs without vLLM, so this part of its extra is not used: %s."
+        log.warning(said, ", ".join(unused))
+    return {name: value for name, value in extras.arguments(own).items() if name not in unused}
 
 
 def check(settings: Settings, roster: Roster) -> None:

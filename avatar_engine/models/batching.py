@@ -4,22 +4,25 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from typing import Generic, TypeVar
 
-from avatar_engine.models.chat import Reply, Request
+from avatar_engine.models.chat import Reply
 
-Generate = Callable[[Sequence[Request], float], Sequence[Reply | Exception]]
+T = TypeVar("T")
 
 _GATHER_SECONDS = 0.04
 
 
-class Batcher:
+class Batcher(Generic[T]):
     """Whichever caller finds the model free runs the batch, for all who are waiting."""
 
-    def __init__(self, generate: Generate) -> None:
+    def __init__(
+        self, generate: Callable[[Sequence[T], float], Sequence[Reply | Exception]]
+    ) -> None:
         self._generate, self._busy, self._freed = generate, False, threading.Condition()
-        self._waiting: list[tuple[Request, float, Future[Reply]]] = []
+        self._waiting: list[tuple[T, float, Future[Reply]]] = []
 
-    def __call__(self, request: Request, seconds: float) -> Reply:
+    def __call__(self, request: T, seconds: float) -> Reply:
         future: Future[Reply] = Future()
         self._waiting.append((request, seconds, future))
         with self._freed:

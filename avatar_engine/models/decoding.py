@@ -136,11 +136,7 @@ class Decoder:
 
 
 def _cache_tokens(model: Any) -> int:
-    config = model.config.get_text_config()
-    heads = config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width *= getattr(config, "num_key_value_heads", None) or heads
     room = _CPU_CACHE_BYTES
     if model.device.type == "cuda":
         room = torch.cuda.mem_get_info(model.device)[0] / 4
-    return int(room / (2 * config.num_hidden_layers * width * model.dtype.itemsize))
+    return int(room / tree.slot_bytes(model))

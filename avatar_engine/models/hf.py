@@ -8,7 +8,7 @@ from typing import Any
 
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models import adapters, weights
+from avatar_engine.models import adapters, extras, weights
 from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local import Job, Local, Written
@@ -22,22 +22,27 @@ class Transformers(Local):
         tokenizer, base = weights.load(endpoint.name, "CausalLM", endpoint.device, endpoint.dtype)
         from avatar_engine.models import decoding, padded, tree
 
+        if unknown := extras.not_for_generate(endpoint):
+            raise InputError(
+                f"{endpoint.model} has {unknown[0]} in its extra, which is no argument of "
+                "transformers' generate. Remove it; or if it is vLLM's, use a vllm: model."
+            )
+        extra = extras.arguments(endpoint)
+        template = Template(tokenizer, extras.template_variables(endpoint))
         separate = base.config.is_encoder_decoder
         longest = getattr(base.config.get_text_config(), "max_position_embeddings", None)
-        super().__init__(
-            str(endpoint.model), Template(tokenizer), endpoint.window or longest, separate
-        )
+        super().__init__(str(endpoint.model), template, endpoint.window or longest, separate)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         given = base.generation_config.eos_token_id
         ends = {self.template.end, tokenizer.eos_token_id}
         ends = (ends | set(given if isinstance(given, list) else [given])) - {None}
         self._base, self._plain = base, weights.twin(base)
         self._writer: decoding.Decoder | padded.Padded
-        if not (separate or endpoint.extra) and tree.enable(self._plain):
-            self._writer = decoding.Decoder(base, ends)
+        if not (separate or extra) and tree.enable(self._plain):
+            self._writer = decoding.Decoder(self._plain, ends)
         else:
             window = None if separate else self.window
-            self._writer = padded.Padded(tokenizer, ends, window, endpoint.extra)
+            self._writer = padded.Padded(tokenizer, ends, window, extra)
         self._used: Lora | None = None
         self._loaded: tuple[Lora, bytes, Any] | None = None
 
@@ -73,9 +78,9 @@ class Transformers(Local):
                     if "lora_B" in name:
                         weight.data.zero_()
                 peft.set_peft_model_state_dict(model, peft.load_peft_weights(adapter.folder, "cpu"))
+                _fill_by_name(model, adapter.folder)
             else:
-                twin = weights.twin(self._plain)
-                model = peft.PeftModel.from_pretrained(twin, adapter.folder, torch_device="cpu")
+                model = with_adapter(weights.twin(self._plain), adapter.folder)
         if self._probe(model.eval()).equal(self._probe(self._plain)):
             raise adapters.no_effect(adapter, self.name)
         self._loaded = adapter, shape, model
@@ -93,6 +98,27 @@ class Transformers(Local):
                 return model(input_ids=ids, decoder_input_ids=ids).logits
             row = (prefixes := tree.Tree()).add(tokens)
             return tree.logits(model, prefixes, [row], row.slots)
+
+
+def with_adapter(model: Any, folder: str | Path, trainable: bool = False) -> Any:
+    """The model under the PEFT adapter in a folder."""
+    with loading(folder) as peft:
+        adapted = peft.PeftModel.from_pretrained(
+            model, folder, is_trainable=trainable, torch_device="cpu"
+        )
+        _fill_by_name(adapted, folder)
+    return adapted
+
+
+def _fill_by_name(model: Any, folder: str | Path) -> None:
+    """peft renames weights as if from an older transformers, which loses some, such as Laguna's."""
+    import peft
+
+    own = dict(model.named_parameters())
+    for name, saved in peft.load_peft_weights(str(folder), "cpu").items():
+        weight = own.get(f"{name.removesuffix('.weight')}.default.weight")
+        if weight is not None and weight.shape == saved.shape:
+            weight.data.copy_(saved)
 
 
 @contextmanager

@@ -4,11 +4,19 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from avatar_engine.models.batching import Batcher
-from avatar_engine.models.chat import ContextError, Lora, Reply, Request, Sampled, TransientError
+from avatar_engine.models.chat import (
+    Backend,
+    ContextError,
+    Lora,
+    Reply,
+    Request,
+    Sampled,
+    TransientError,
+)
 from avatar_engine.models.template import Template, Tokens, following
 
 ENTROPY_PLACES, ENTROPY_TOKENS = 20, 10
@@ -39,6 +47,17 @@ def entropy(logprobs: Iterable[float], vocabulary: int) -> float:
     return -sum(math.exp(x) * x for x in logprobs if x > -math.inf) / math.log(vocabulary)
 
 
+class _Templated(NamedTuple):
+    """A back end for a role that has its own variables for the chat template."""
+
+    batcher: Batcher[tuple[Request, Template]]
+    template: Template
+    window: int | None
+
+    def send(self, request: Request, seconds: float) -> Reply:
+        return self.batcher((request, self.template), seconds)
+
+
 class Local(ABC):
     """If `separate`, the output does not take from the window."""
 
@@ -47,7 +66,13 @@ class Local(ABC):
         self._batcher = Batcher(self._generate)
 
     def send(self, request: Request, seconds: float) -> Reply:
-        return self._batcher(request, seconds)
+        return self._batcher((request, self.template), seconds)
+
+    def with_variables(self, variables: Mapping[str, Any]) -> Backend:
+        """The same weights and batches, under these variables of the chat template."""
+        if variables == self.template.variables:
+            return self
+        return _Templated(self._batcher, Template(self.template.tokenizer, variables), self.window)
 
     @abstractmethod
     def write(
@@ -55,12 +80,16 @@ class Local(ABC):
     ) -> Sequence[Written | None]:
         """None for a job that the deadline cut short."""
 
-    def _generate(self, requests: Sequence[Request], seconds: float) -> list[Reply | Exception]:
+    def _generate(
+        self, requests: Sequence[tuple[Request, Template]], seconds: float
+    ) -> list[Reply | Exception]:
         deadline = time.monotonic() + seconds
         results: dict[int, Reply | Exception] = {}
         groups: dict[Lora | None, dict[int, Job]] = defaultdict(dict)
-        for number, request in enumerate(requests):
-            prompt, cap = self.template.prompt(request.messages), request.max_tokens or 1
+        for number, (request, template) in enumerate(requests):
+            prompt, cap = template.prompt(request.messages), request.max_tokens or 1
+            if request.choices or request.openers or not template.thinks:
+                prompt += template.lead_in(prompt)
             options = [*map(self.template.reply, request.choices)]
             room = self.window - len(prompt) if self.window else math.inf
             if room < max(map(len, options), default=1):
@@ -79,7 +108,7 @@ class Local(ABC):
 
     def _reply(self, job: Job, written: Written) -> Reply:
         tokens, allowed = tuple(written.tokens), None
-        text = self.template.text(tokens)
+        text = self.template.text(tokens, job.prompt)
         if tokens in job.options:
             text = job.request.choices[job.options.index(tokens)]
             allowed = [following(job.options, tokens[:n]) for n in range(len(tokens))]

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from avatar_engine.models import architectures
+from avatar_engine.models.chat import ModelError
 from avatar_engine.models.local import Job, Written
 from avatar_engine.models.template import following
 
@@ -32,16 +34,17 @@ class Padded:
         device = model.device.type
         self.batch_tokens = self.batch_tokens or _BATCH_TOKENS.get(device, _BATCH_TOKENS["cpu"])
         order = sorted(range(len(jobs)), key=lambda n: (_kind(jobs[n]), len(jobs[n].prompt)))
-        batches = self._batches([jobs[n] for n in order], device == "cpu")
+        batches = self._batches([jobs[n] for n in order], model)
         done = [each for batch in batches for each in self._within_memory(model, batch, deadline)]
         placed = dict(zip(order, done, strict=True))
         return [placed[number] for number in range(len(jobs))]
 
-    def _batches(self, jobs: list[Job], on_cpu: bool) -> Iterator[list[Job]]:
+    def _batches(self, jobs: list[Job], model: Any) -> Iterator[list[Job]]:
         """Rows are padded to one length, and all run as long as the one with the highest cap.
 
         On a CPU only writing gains from a batch, so much padding is not worth it for short replies.
         """
+        on_cpu, may_pad = model.device.type == "cpu", architectures.can_be_padded(model.config)
         batch: list[Job] = []
         for job in jobs:
             size = len(job.prompt)
@@ -49,6 +52,7 @@ class Padded:
             padding = sum(size - len(other.prompt) for other in batch)
             if batch and (
                 _kind(job) != _kind(batch[0])
+                or (padding and not may_pad)
                 or (on_cpu and padding > _PADDING_PER_OUTPUT * job.cap)
                 or (len(batch) + 1) * size > self.batch_tokens
                 or end > (self.window or end)
@@ -83,18 +87,24 @@ class Padded:
         options: dict[str, Any] = {"do_sample": False}
         if temperature := batch[0].request.temperature:
             options = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
+            options["min_p"] = None
+        options["repetition_penalty"] = 1.0  # the model's generation_config.json may have its own
         if batch[0].options:
             options["prefix_allowed_tokens_fn"] = lambda row, tokens: (
                 following(batch[row].options, tokens[start:].tolist()) or sorted(self.ends)
             )
-        output = model.generate(
-            **inputs.to(model.device),
-            **{**options, **self.extra},
-            max_new_tokens=max(job.cap for job in batch),
-            max_time=seconds,
-            eos_token_id=sorted(self.ends),
-            pad_token_id=self.tokenizer.pad_token_id,
-        )
+        try:
+            output = model.generate(
+                **inputs.to(model.device),
+                **{**options, **self.extra},
+                max_new_tokens=max(job.cap for job in batch),
+                max_time=seconds,
+                eos_token_id=sorted(self.ends),
+                pad_token_id=self.tokenizer.pad_token_id,
+            )
+        except (ValueError, TypeError) as error:
+            hint = f" Check its extra: {dict(self.extra)}." if self.extra else ""
+            raise ModelError(f"transformers cannot generate: {error}{hint}") from None
         done: list[Written | None] = []
         for job, row in zip(batch, output[:, start:].tolist(), strict=True):
             end = next((n + 1 for n, t in enumerate(row[: job.cap]) if t in self.ends), None)

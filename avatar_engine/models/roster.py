@@ -1,14 +1,16 @@
 """The models of one job, by role, with the budget and the reply cache that they share."""
 
+import json
 import logging
 import threading
 from collections.abc import Mapping
 from math import inf
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Adapter
-from avatar_engine.models import keys
+from avatar_engine.models import extras, keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import Backend
 from avatar_engine.models.embedding import Embedder
@@ -16,6 +18,9 @@ from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.logbook import Replay
 from avatar_engine.models.model import Model
 from avatar_engine.models.reranker import Reranker
+
+if TYPE_CHECKING:
+    from avatar_engine.models.local import Local
 
 log = logging.getLogger(__name__)
 
@@ -108,8 +113,15 @@ class Roster:
 
     def _backend(self, endpoint: Endpoint) -> Backend:
         """Roles that name the same model in this process share its weights."""
-        own = None if endpoint.remote else {"model", "device", "dtype", "window", "extra"}
-        if (key := endpoint.model_dump_json(include=own)) not in self._backends:
+        if endpoint.remote:
+            return self._opened(endpoint.model_dump_json(), endpoint)
+        loading = [endpoint.model, endpoint.device, endpoint.dtype, endpoint.window]
+        key = json.dumps([*loading, extras.arguments(endpoint)], sort_keys=True)
+        local = cast("Local", self._opened(key, endpoint))
+        return local.with_variables(extras.template_variables(endpoint))
+
+    def _opened(self, key: str, endpoint: Endpoint) -> Backend:
+        if key not in self._backends:
             self._backends[key] = _open(endpoint)
         return self._backends[key]
 

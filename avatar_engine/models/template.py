@@ -1,61 +1,123 @@
 """Text to tokens by a model's chat template: one way for serving, training and RL."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
 
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.memo import MB, memoized
+from avatar_engine.core.tokens import shorten
 from avatar_engine.models.chat import Message
 
 Tokens = tuple[int, ...]
 
+SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which templates turn thinking on and off."""
+
+_BLOCKS = {
+    "<think>": "</think>",
+    "[THINK]": "[/THINK]",
+    "<seed:think>": "</seed:think>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
+}
+"""What opens and closes thinking, where that can be in a prompt or be made of special tokens."""
 _MARK = "Sample reply."
+_SAMPLE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
+_TOKEN_BYTES = 40
+_CALL_TAGS = "<tool_call></tool_call>"
+_TAIL = 40  # tokens: enough for any opening tag, even spelled by the byte
 
 
 class Template:
-    """`end` is the token that closes a turn of the model's."""
+    """`end` is the token that closes a turn of the model's. `variables` go to the template."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self.end: int = self._end()
-        self.reply = lru_cache(maxsize=1 << 14)(self._reply)
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
+        self.tokenizer, self.variables = tokenizer, dict(variables or {})
+        self.thinks = thinks(self.variables)
+        self.end: int = tokenizer.eos_token_id
+        self._header = ""
+        if tokenizer.chat_template:
+            self._read_sample()
+        added = tokenizer.added_tokens_decoder
+        self._special = {n: token.content for n, token in added.items() if token.special}
+        self.reply = memoized(self._reply, 16 * MB, lambda tokens: _TOKEN_BYTES * len(tokens))
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        if not self._tokenizer.chat_template:
-            return self._tokenizer.encode("\n\n".join(m["content"] for m in messages))
-        return self._tokenizer.encode(self._text(messages, True), add_special_tokens=False)
+        if not self.tokenizer.chat_template:
+            return self.tokenizer.encode("\n\n".join(m["content"] for m in messages))
+        return self._encode(self._text(messages, True))
 
-    def text(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(
-            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+    def lead_in(self, prompt: Sequence[int]) -> list[int]:
+        """What must follow a prompt for an answer to begin at once. For most, that is nothing."""
+        if not (opened := self._opened(prompt)):
+            return self._encode(self._header) if self._header else []
+        closing = _BLOCKS[opened.rstrip()]
+        return self._encode(f"{closing}\n\n" if opened.endswith("\n") else closing)
+
+    def text(self, tokens: Sequence[int], prompt: Sequence[int] = ()) -> str:
+        """A reply, behind the opening tag if its prompt ended inside a block of thinking.
+
+        Special tokens are left out, unless they mark thinking or a call.
+        """
+        opened = self._opened(prompt)
+        whole = opened + self._decode(tokens)
+        blocks = {a: b for a, b in _BLOCKS.items() if a in whole or b in whole}
+        markup = "".join([*blocks, *blocks.values(), self._header, _CALL_TAGS])
+        shown = [t for t in tokens if t not in self._special or self._special[t] in markup]
+        text = opened + self._decode([t for t in shown if t != self.end])
+        return text.removeprefix(self._header)
 
     def _reply(self, text: str) -> Tokens:
         """What the model writes to say this, up to the end of its turn."""
-        tokens = self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
         return (*tokens, self.end)
+
+    def _opened(self, prompt: Sequence[int]) -> str:
+        """The end of a prompt from the opening tag on, if the template left a block open there."""
+        if self.tokenizer.chat_template:
+            tail = self._decode(prompt[-_TAIL:])
+            for start in _BLOCKS:
+                if tail.rstrip().endswith(start):
+                    return tail[tail.rindex(start) :]
+        return ""
+
+    def _read_sample(self) -> None:
+        """Find the end of a turn, and any header before an answer, such as gpt-oss's channel."""
+        before, _, after = self._text(_SAMPLE, False).rpartition(_MARK)
+        added = self.tokenizer.added_tokens_decoder
+        self.end = next((t for t in self._encode(after) if t in added), self.end)
+        asked = self._text(_SAMPLE[:1], True)
+        header = before.removeprefix(asked) if before.startswith(asked) else ""
+        marked = any(t in added for t in self._encode(header))
+        if marked and not any(end in header for end in _BLOCKS.values()):
+            self._header = header
 
     def _text(self, messages: Sequence[Message], opened: bool) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), add_generation_prompt=opened, tokenize=False
+            return self.tokenizer.apply_chat_template(
+                list(messages), add_generation_prompt=opened, tokenize=False, **self.variables
             )
-        except TemplateError:
+        except (TemplateError, TypeError) as error:
             if messages[0]["role"] != "system":
-                raise
+                given = f" with {self.variables}" if self.variables else ""
+                problem = shorten(str(error), 300)
+                raise InputError(f"the model's chat template fails{given}: {problem}") from None
         joined = f"{messages[0]['content']}\n\n{messages[1]['content']}"  # it has no system role
         return self._text([{"role": "user", "content": joined}, *messages[2:]], opened)
 
-    def _end(self) -> int:
-        tokenizer = self._tokenizer
-        if tokenizer.chat_template:
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
-            after = self._text(turns, False).rpartition(_MARK)[2]
-            tokens = tokenizer.encode(after, add_special_tokens=False)
-            if special := [t for t in tokens if t in tokenizer.added_tokens_decoder]:
-                return special[0]
-        return tokenizer.eos_token_id
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def _decode(self, tokens: Sequence[int]) -> str:
+        return self.tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
+
+
+def thinks(variables: Mapping[str, Any]) -> bool:
+    """Whether these variables of a chat template leave thinking allowed."""
+    return all(variables.get(name, True) for name in SWITCHES)
 
 
 def following(options: Sequence[Tokens], written: Sequence[int]) -> list[int]:

@@ -14,10 +14,13 @@ import torch
 import transformers
 
 from avatar_engine.core.data import Array
+from avatar_engine.models import architectures
 
 _NAME = "avatar_tree"
 _SMALL_SCORES = 8_000_000
 _SPARE_KEYS = 2.0  # rows share a block while it has at most this many times the keys of one
+_HARMLESS = {"dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states"}
+_HARMLESS |= {"output_router_logits", "return_dict", "cache_position", "logits_to_keep"}
 
 
 class Row(NamedTuple):
@@ -62,31 +65,25 @@ class Cache:
 
 
 def enable(model: Any) -> bool:
-    """Switch a model to tree attention, if that is seen to give what its own attention gives.
-
-    It does not for layers with a recurrent state, for instance.
-    """
+    """Switch a model to tree attention, if its architecture is known to allow that and a probe
+    finds that these weights, under this version of transformers, agree."""
+    if not architectures.fits_tree(model.config):
+        return False
     usual = model.config._attn_implementation
     transformers.AttentionInterface.register(_NAME, _attend)
     # The lowest ids are special tokens, on which rounding in bfloat16 can look like a fault.
     start = min(300, model.get_input_embeddings().num_embeddings - 31)
-    first, second, third = ([start + n for n in (11, 12, *range(k, k + 4))] for k in (13, 27, 20))
-
-    def branched(*sequences: list[int]) -> Any:
-        tree = Tree()
-        rows = [tree.add(tokens) for tokens in sequences]
-        ends = [row.slots[-1] for row in rows]
-        return logits(model, tree, rows, ends, Cache(len(tree))).float().log_softmax(-1)
-
+    sequences = [[start + n for n in (11, 12, *range(k, k + 4))] for k in (13, 27)]
+    tree = Tree()
+    rows = [tree.add(tokens) for tokens in sequences]
     with torch.no_grad():
-        ids = torch.tensor([first, second], device=model.device)
-        wanted = model(input_ids=ids).logits[:, -1].float().log_softmax(-1)
+        ids = torch.tensor(sequences, device=model.device)
+        wanted = model(input_ids=ids, use_cache=False).logits[:, -1].float().log_softmax(-1)
         try:
             model.set_attn_implementation(_NAME)
-            got = branched(first, second)
-            close = (got - wanted).abs().mean() < 0.1 * (wanted[0] - wanted[1]).abs().mean()
-            # A leak from one branch into the next can be smaller than rounding, but not nothing.
-            if enabled(model) and close and torch.equal(got[1], branched(third, second)[1]):
+            found = logits(model, tree, rows, [row.slots[-1] for row in rows], Cache(len(tree)))
+            error = (found.float().log_softmax(-1) - wanted).abs().mean()
+            if enabled(model) and error < 0.1 * (wanted[0] - wanted[1]).abs().mean():
                 return True
         except Exception:  # noqa: BLE001 - an architecture can object in any way
             pass
@@ -96,6 +93,15 @@ def enable(model: Any) -> bool:
 
 def enabled(model: Any) -> bool:
     return bool(model.config._attn_implementation == _NAME)
+
+
+def slot_bytes(model: Any) -> int:
+    """What one token takes in a `Cache`. It is measured, since layers can differ in shape."""
+    tree, cache = Tree(), Cache(1)
+    row = tree.add([0])
+    with torch.no_grad():
+        logits(model, tree, [row], row.slots, cache)
+    return sum(states.nbytes for layer in cache.layers.values() for states in layer)
 
 
 def logits(
@@ -125,11 +131,21 @@ def _padded_logits(model: Any, tree: Tree, rows: Sequence[Row], wanted: Sequence
     """For any other model: the rows that no row goes on from, each in full."""
     inner = {slot for row in rows for slot in row.slots[:-1]}
     whole = [row.slots for row in rows if row.slots[-1] not in inner]
-    place = {slot: (n, at) for n, slots in enumerate(whole) for at, slot in enumerate(slots)}
-    width = max(map(len, whole))
-    ids = [[tree.tokens[slot] for slot in slots] + [0] * (width - len(slots)) for slots in whole]
-    found = model(input_ids=torch.tensor(ids, device=model.device), use_cache=False).logits
-    return found[[place[slot][0] for slot in wanted], [place[slot][1] for slot in wanted]]
+    batches = [whole] if architectures.can_be_padded(model.config) else [[x] for x in whole]
+    parts, order, left = [], dict[int, int](), set(wanted)
+    for batch in batches:
+        width = max(map(len, batch))
+        ids = [[tree.tokens[slot] for slot in row] + [0] * (width - len(row)) for row in batch]
+        found = model(input_ids=torch.tensor(ids, device=model.device), use_cache=False).logits
+        places = []
+        for n, row in enumerate(batch):
+            for at, slot in enumerate(row):
+                if slot in left:
+                    left.remove(slot)
+                    order[slot] = len(order)
+                    places.append(n * width + at)
+        parts.append(found.flatten(0, 1)[places])
+    return torch.cat(parts)[[order[slot] for slot in wanted]]
 
 
 class _Block(NamedTuple):
@@ -212,8 +228,9 @@ def _attend(
     sliding_window: int | None = None,
     **options: Any,
 ) -> tuple[Any, None]:
-    if options.get("softcap") or options.get("s_aux") is not None:
-        raise NotImplementedError("capped scores and attention sinks")
+    unknown = {name for name, value in options.items() if value is not None} - _HARMLESS
+    if unknown or attention_mask is not None or not getattr(module, "is_causal", True):
+        raise NotImplementedError(f"attention that is not plainly causal: {sorted(unknown)}")
     query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
     if tree_plan.cache:
         key, value = tree_plan.cache.updated(module.layer_idx, tree_plan.new, key, value)

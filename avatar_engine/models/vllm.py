@@ -6,13 +6,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from avatar_engine.core.errors import missing_extra
-from avatar_engine.models import adapters
+from avatar_engine.models import adapters, extras
 from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local import ENTROPY_PLACES, ENTROPY_TOKENS, Job, Local, Written, entropy
 from avatar_engine.models.template import Template
 
 _WHAT_FITS = -1
+_SAMPLING = (
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
 _LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 
 
@@ -27,7 +35,7 @@ def _on_its_own() -> Iterator[None]:
 
 
 class Vllm(Local):
-    """`extra` goes to `vllm.LLM`."""
+    """`extra` goes to `vllm.LLM`, but for what belongs to its `SamplingParams`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
@@ -40,17 +48,22 @@ class Vllm(Local):
         self._sampling, self._structured = SamplingParams, StructuredOutputsParams
         self._lora, self._requests = LoRARequest, dict[str, Any]()
         options: dict[str, Any] = {"max_model_len": endpoint.window or _WHAT_FITS}
+        variables, extra = extras.template_variables(endpoint), extras.arguments(endpoint)
+        self._own_sampling = {name: extra.pop(name) for name in _SAMPLING if name in extra}
+        if endpoint.dtype:
+            options["dtype"] = endpoint.dtype
         if endpoint.adapter:
             options |= adapters.vllm_options(adapters.rank(endpoint.adapter))
         try:
             with _on_its_own():
-                self._llm = LLM(model=endpoint.name, **options | endpoint.extra)
+                self._llm = LLM(model=endpoint.name, **options | extra)
         except Exception as error:  # noqa: BLE001 - its errors have no narrower base
             raise ModelError(f"vLLM cannot start {endpoint.name}: {error}") from None
         tokenizer = self._llm.get_tokenizer()
         self._vocabulary = len(tokenizer)
         window = self._llm.llm_engine.model_config.max_model_len
-        super().__init__(str(endpoint.model), Template(tokenizer), window, separate=False)
+        template = Template(tokenizer, variables)
+        super().__init__(str(endpoint.model), template, window, separate=False)
 
     def write(
         self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
@@ -91,6 +104,7 @@ class Vllm(Local):
             logprobs=ENTROPY_TOKENS if request.temperature else None,
             structured_outputs=choices,
             stop_token_ids=[self.template.end],
+            **self._own_sampling,
         )
 
     def _request(self, adapter: Lora) -> Any:

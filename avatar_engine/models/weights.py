@@ -31,17 +31,29 @@ def load(
         torch.backends.cuda.enable_cudnn_sdp(False)
     dtype = dtype or ("bfloat16" if _has_bfloat16(device) else "float32")
     try:
-        if kind == "CausalLM" and transformers.AutoConfig.from_pretrained(name).is_encoder_decoder:
-            kind = "Seq2SeqLM"
         if (model := _loaded.get(key := (name, kind, device, dtype))) is None:
-            model = getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, dtype=dtype)
+            model = auto_class(name, kind).from_pretrained(name, dtype=dtype)
             model = _loaded[key] = model.to(device).eval().requires_grad_(False)
         return transformers.AutoTokenizer.from_pretrained(name), model
-    except (OSError, ValueError, RuntimeError, AssertionError) as error:
+    except (OSError, ValueError, RuntimeError, AssertionError, ImportError) as error:
         raise InputError(
             f"cannot load the model {name} on {device}: {shorten(str(error), 300)}\n"
             "Give a Hugging Face model's name, or a folder that holds one."
         ) from None
+
+
+def auto_class(name: str, kind: str) -> Any:
+    """A model that writes text may have an encoder, or be inside one that also reads images."""
+    import transformers
+
+    if kind == "CausalLM":
+        config = transformers.AutoConfig.from_pretrained(name)
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder:
+            kind = "Seq2SeqLM"
+        elif not causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            kind = "ImageTextToText"
+    return getattr(transformers, f"AutoModelFor{kind}")
 
 
 def _has_bfloat16(device: str) -> bool:

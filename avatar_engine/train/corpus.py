@@ -22,12 +22,17 @@ def conversation(episode: Episode, row: Stored) -> Request:
 
 
 def turns(template: Template, messages: Sequence[Message]) -> list[Sampled]:
-    """Each of the actor's turns: the very prompt that serving would give it, and what it wrote."""
-    return [
-        Sampled(template.prompt(messages[:number]), template.reply(message["content"]))
-        for number, message in enumerate(messages)
-        if message["role"] == "assistant"
-    ]
+    """Each of the actor's turns: the very prompt that serving would give it, and what it wrote.
+
+    Where the template opens a block of thinking, the turn closes it before it replies.
+    """
+    found = []
+    for number, message in enumerate(messages):
+        if message["role"] == "assistant":
+            prompt = template.prompt(messages[:number])
+            written = (*template.lead_in(prompt), *template.reply(message["content"]))
+            found.append(Sampled(prompt, written))
+    return found
 
 
 def export(

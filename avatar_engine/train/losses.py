@@ -36,15 +36,22 @@ def read(turn: Sampled) -> list[int]:
     return [*turn.prompt, *turn.tokens[: chosen(turn)[-1]]]
 
 
-def parts(items: Sequence[Item], tokens: int) -> Iterator[Sequence[Item]]:
-    """Runs of items that have up to this many tokens between them, counting shared ones once."""
-    prefixes, start = tree.Tree(), 0
+def parts(items: Sequence[Item], tokens: int, as_tree: bool = True) -> Iterator[Sequence[Item]]:
+    """Runs of items that put up to this many tokens on the device.
+
+    A tree has shared tokens once. Padded rows each have their own, but for a row that goes on
+    from another, which takes its place.
+    """
+    prefixes, start, ends, widest = tree.Tree(), 0, set[int](), 0
     for number, item in enumerate(items):
-        prefixes.add(read(item.turn))
-        if len(prefixes) > tokens and number > start:
+        row = prefixes.add(read(item.turn))
+        if row.new:
+            ends, widest = ends.difference(row.slots) | {row.slots[-1]}, max(widest, len(row.slots))
+        if (len(prefixes) if as_tree else len(ends) * widest) > tokens and number > start:
             yield items[start:number]
             prefixes, start = tree.Tree(), number
-            prefixes.add(read(item.turn))
+            row = prefixes.add(read(item.turn))
+            ends, widest = {row.slots[-1]}, len(row.slots)
     if items:
         yield items[start:]
 

@@ -1,18 +1,24 @@
 """A model under a LoRA adapter, on one device: its gradients, within the memory that there is."""
 
 import logging
+import re
 import shutil
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import peft
 import torch
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models import adapters, hf, tree, weights
+from avatar_engine.models import adapters, extras, hf, tree, weights
 from avatar_engine.models.chat import Sampled
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.template import Template
@@ -36,12 +42,13 @@ class Spec(NamedTuple):
     lora: LoraShape
     train: Train
     seed: int
+    template_variables: Mapping[str, Any] | None = None
 
     @classmethod
     def of(cls, endpoint: Endpoint, settings: Settings, adapter: str | None) -> "Spec":
-        return cls(
-            endpoint.name, endpoint.dtype, adapter, settings.lora, settings.train, settings.seed
-        )
+        training = settings.lora, settings.train, settings.seed
+        variables = extras.template_variables(endpoint)
+        return cls(endpoint.name, endpoint.dtype, adapter, *training, variables)
 
 
 class Student:
@@ -49,12 +56,12 @@ class Student:
         tokenizer, self.base = weights.load(spec.name, "CausalLM", device, spec.dtype)
         if self.base.config.is_encoder_decoder:
             raise InputError(f"{spec.name} has an encoder. A student must be a decoder-only model.")
-        self.spec, self.template = spec, Template(tokenizer)
-        tree.enable(plain := weights.twin(self.base))
-        self.model = _adapted(plain, spec).train()
+        self.spec, self.template = spec, Template(tokenizer, spec.template_variables)
+        self._as_tree = tree.enable(plain := weights.twin(self.base))
+        self.model = _adapted(plain, spec).eval()  # as it is served: no dropout, no noisy routing
         for name, module in self.model.named_modules():
-            if isinstance(module, torch.nn.Dropout) and "lora_" not in name:
-                module.eval()
+            if name.endswith("lora_dropout"):
+                module.train()
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         self.device = plain.device
         self._tokens = spec.train.device_tokens or _DEVICE_TOKENS.get(self.device.type, 1024)
@@ -73,7 +80,7 @@ class Student:
             total = 0.0
             for weight in self.weights:
                 weight.grad = torch.zeros_like(weight)
-            for part in losses.parts(items, self._tokens):
+            for part in losses.parts(items, self._tokens, self._as_tree):
                 with hf.precision(self.model):
                     loss = losses.loss(self.model, part, objective)
                 with hf.precision(self.model, autocast=False):  # checkpointed layers run again
@@ -89,7 +96,8 @@ class Student:
 
         def work() -> list[float]:
             with torch.no_grad(), hf.precision(self.model):
-                parts = ([x.turn for x in part] for part in losses.parts(items, self._tokens))
+                runs = losses.parts(items, self._tokens, self._as_tree)
+                parts = ([x.turn for x in run] for run in runs)
                 return [
                     x for p in parts for x in losses.logprobs(self.model, p, temperature).tolist()
                 ]
@@ -111,8 +119,11 @@ class Student:
         return draft.rename(folder)
 
     def _checkpoint(self) -> None:
-        newer = getattr(self.model, "activation_checkpointing_enable", None)
-        (newer or self.model.gradient_checkpointing_enable)({"use_reentrant": False})
+        """Compute each block again in the backward pass. transformers' own switch for this works
+        only in training mode, which would also turn on dropout."""
+        for block in self.model.modules():
+            if isinstance(block, GradientCheckpointingLayer):
+                block.forward = partial(_checkpointed, block.forward)
         self._checkpointing = True
 
     def _within_memory(self, work: Callable[[], T], items: Sequence[losses.Item]) -> T:
@@ -138,19 +149,20 @@ class Student:
                 )
 
 
+def _checkpointed(forward: Callable[..., T], *given: Any, **named: Any) -> T:
+    return checkpoint(partial(forward, **named), *given, use_reentrant=False)
+
+
 def _adapted(model: Any, spec: Spec) -> Any:
     if spec.adapter:
-        with hf.loading(spec.adapter):
-            made = peft.PeftModel.from_pretrained(
-                model, spec.adapter, is_trainable=True, torch_device="cpu"
-            )
+        made = hf.with_adapter(model, spec.adapter, trainable=True)
     else:
         shape = peft.LoraConfig(
             task_type="CAUSAL_LM",
             r=spec.lora.rank,
             lora_alpha=spec.lora.alpha,
             lora_dropout=spec.lora.dropout,
-            target_modules=list(spec.lora.modules) or "all-linear",
+            target_modules=list(spec.lora.modules) or _linear_layers(model),
         )
         try:
             with warnings.catch_warnings(action="ignore"), torch.random.fork_rng():
@@ -161,9 +173,47 @@ def _adapted(model: Any, spec: Spec) -> Any:
                 f"[lora] does not fit {spec.name}: {shorten(str(error), 300)}"
             ) from None
     config = made.peft_config["default"]
-    if isinstance(config.target_modules, set):  # its order would change the adapter's hash
+    if config.target_parameters:  # the order of a set would change the adapter's hash
+        config.target_parameters = sorted(config.target_parameters)
         config.target_modules = sorted(config.target_modules)
+    else:  # in full: when it loads them, peft would take a short name for the experts' too
+        config.target_modules = sorted(made.base_model.targeted_module_names)
     return made
+
+
+def _linear_layers(model: Any) -> list[str]:
+    """The names of those that an adapter can change: text goes through them, to give one tensor.
+
+    That leaves out the layers for images and sound, a router that also picks its experts, and a
+    grouped layer, whose output has another width. A layer counts as used if its like in another
+    block or expert is. The output layer is left out, and so is that of a state-space mixer, whose
+    fused kernels read its weight directly.
+    """
+    modules = dict(model.named_modules())
+    names = {
+        module: name
+        for name, module in modules.items()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module is not model.get_output_embeddings()
+        and not (name.endswith(".out_proj") and f"{name[:-9]}.conv1d" in modules)
+    }
+    used = set[str]()
+
+    def like(module: Any) -> str:
+        return re.sub(r"\.\d+\.", ".", names[module])
+
+    def note(module: Any, inputs: Any, output: Any) -> None:
+        if not isinstance(output, torch.Tensor):
+            return
+        if isinstance(module, Conv1D) or output.shape[-1] == module.out_features:
+            used.add(like(module))
+
+    with ExitStack() as hooks, torch.no_grad():
+        for module in names:
+            hooks.enter_context(module.register_forward_hook(note))
+        row = (prefixes := tree.Tree()).add(range(10, 18))
+        tree.logits(model, prefixes, [row], row.slots[-1:])
+    return [name for module, name in names.items() if like(module) in used]
 
 
 def merge(name: str, adapter: Path, folder: Path) -> None:
@@ -171,9 +221,7 @@ def merge(name: str, adapter: Path, folder: Path) -> None:
     import transformers
 
     with hf.loading(adapter):
-        base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto")
-        merged = peft.PeftModel.from_pretrained(
-            base, adapter, torch_device="cpu"
-        ).merge_and_unload()
+        base = weights.auto_class(name, "CausalLM").from_pretrained(name, dtype="auto")
+        merged = hf.with_adapter(base, adapter).merge_and_unload()
     merged.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
