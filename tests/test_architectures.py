@@ -109,6 +109,11 @@ def test_a_models_own_repetition_penalty_is_not_applied(tmp_path):
     assert actor(again, max_output_tokens=30)(Request.of("Hi")).sampled.tokens == before
 
 
+def test_padded_rows_are_sampled(tmp_path):
+    served = actor(tiny.of_type(tmp_path, "gemma2"), temperature=2)
+    assert len({served(Request.of("Hi", sample=n)).sampled.tokens for n in range(4)}) > 1
+
+
 def test_padded_rows_count_in_full_against_the_tokens_on_a_device(tmp_path):
     folder = tiny.of_type(tmp_path, "gemma2")
     student = Student(Spec(str(folder), None, None, LoraShape(), Train(device_tokens=100), 0), None)

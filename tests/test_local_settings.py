@@ -141,8 +141,8 @@ def test_a_reply_is_trained_after_the_block_where_serving_without_thinking_puts_
     assert trained.startswith(f"{vllm.prompts[0]}Answer: Ada")
 
 
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_thinking_2507"])
-def test_a_student_with_a_thinking_template_learns_under_default_settings(template):
+def test_a_student_with_a_thinking_template_learns_under_default_settings():
+    template = "qwen3_thinking_2507"  # it opens the block whatever it is told
     folder = tiny.of_type("model", "qwen3", words(template), num_hidden_layers=1)
     examples = [ae.Example(n, f"Is {n} a number?", answer="yes") for n in range(16)]
     task = ae.Task(train=examples[:4], val=examples[4:10], test=examples[10:])
@@ -171,7 +171,8 @@ def test_vllm_gets_its_arguments_and_the_dtype(vllm, monkeypatch):
     assert student_role(extra={"num_beams": 2}).endpoints["actor"].kind == "hf"
 
 
-def test_a_student_that_may_think_gets_room_for_it():
+def test_a_student_thinks_only_if_told_to_and_then_gets_room_for_it():
+    assert student_role().endpoints["actor"].chat_template_kwargs == OFF
     endpoint = student_role(extra={"enable_thinking": True}).endpoints["actor"]
     assert (endpoint.max_output_tokens, endpoint.extra) == (1024, {})
 

@@ -1,13 +1,14 @@
 """A knowledge base from STaRK's processed files."""
 
 import zipfile
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
-from avatar_engine.core.data import Array
+from avatar_engine.core.data import Array, encodable
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.progress import progress
 from avatar_engine.knowledge import node_table, saved
@@ -55,20 +56,25 @@ def _nodes(source: Source, folder: File) -> Iterator[Node]:
     types = source.about.types or _names(folder / "node_type_dict.pkl")
     codes = _codes(folder / "node_types.pt", len(types)).ravel().tolist()
     render, path = getattr(documents, source.name), folder / "node_info.pkl"
+
+    def rendered(number: int, info: documents.Info) -> tuple[str, bytes] | str:
+        """A name and a compressed document, or what is wrong with the node."""
+        try:
+            name, document = render(types[codes[number]], info)
+        except (LookupError, TypeError, AttributeError) as error:
+            return f"{type(error).__name__}: {error}"
+        if number % 1000 == 999:
+            advance(1000)
+        return name, zlib.compress(encodable(document).encode(), 1)
+
     with progress("Reading nodes (once)", len(codes)) as advance:
-        if len(info := pickles.read_dict(path)) != len(codes):
-            raise InputError(f"{path} has {len(info):,} nodes, and node_types.pt {len(codes):,}.")
-        for number, code in enumerate(codes):
-            try:
-                name, document = render(types[code], info.pop(number))
-            except (LookupError, TypeError, AttributeError) as error:
-                raise InputError(
-                    f"{path}: node {number} is not as in STaRK's {source.name} "
-                    f"({type(error).__name__}: {error})."
-                ) from None
-            yield Node(str(number), types[code], name, document)
-            if number % 1000 == 999:
-                advance(1000)
+        found = pickles.read_converted(path, rendered)
+    if len(found) != len(codes):
+        raise InputError(f"{path} has {len(found):,} nodes, and node_types.pt {len(codes):,}.")
+    for number, code in enumerate(codes):
+        if isinstance(node := found.pop(number, "it is missing"), str):
+            raise InputError(f"{path}: node {number} is not as in STaRK's {source.name} ({node}).")
+        yield Node(str(number), types[code], node[0], zlib.decompress(node[1]).decode())
 
 
 def _edges(folder: File, nodes: int, relations: int) -> Iterator[tuple[Array, Array, Array]]:

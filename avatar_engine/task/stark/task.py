@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def read_stark(source: Source, metric: str | None) -> Task:
+    source.check_memory()
     queries = source.file("qa", QUERIES)
     indexes = {name: source.file("qa", f"split/{name}.index") for name in INDEXES[:3]}
     if tenth := source.optional("qa", f"split/{INDEXES[3]}.index"):
