@@ -109,9 +109,19 @@ def test_a_models_own_repetition_penalty_is_not_applied(tmp_path):
     assert actor(again, max_output_tokens=30)(Request.of("Hi")).sampled.tokens == before
 
 
-def test_padded_rows_are_sampled(tmp_path):
-    served = actor(tiny.of_type(tmp_path, "gemma2"), temperature=2)
-    assert len({served(Request.of("Hi", sample=n)).sampled.tokens for n in range(4)}) > 1
+def test_padded_rows_follow_their_seeds_choices_and_openers(tmp_path):
+    folder = tiny.of_type(tmp_path, "gemma2")
+    served, plain = actor(folder, temperature=1), tiny.auto_class("gemma2").from_pretrained(folder)
+    requests = [Request.of(query, sample=n) for n, query in enumerate(QUERIES * 2)]
+    replies = list(workers.each(served, requests, len(requests)))
+    assert len({reply.sampled.tokens for reply in replies}) > len(QUERIES)
+    turn = served(requests[1]).sampled
+    wanted = plain_logits(plain, turn).log_softmax(-1)[range(len(turn.tokens)), turn.tokens]
+    assert turn.tokens == replies[1].sampled.tokens
+    assert turn.logprobs == pytest.approx(wanted.tolist(), abs=1e-3)
+    assert served(Request.of("Hi", choices=("red fox", "red hen"))).text in ("red fox", "red hen")
+    assert 0 < served(Request.of("Hi", openers=("a", "b"))).confidence < 1
+    assert actor(folder, temperature=1, extra={"top_p": 0.9})(requests[0]).output_tokens
 
 
 def test_padded_rows_count_in_full_against_the_tokens_on_a_device(tmp_path):

@@ -78,6 +78,27 @@ class _Reply:
         self.allowed = allowed
 
 
+class Chooser:
+    """A logits processor that makes a greedy `generate` write what a `Decoder` would."""
+
+    def __init__(self, jobs: Sequence[Job], ends: Set[int]) -> None:
+        self._replies, self._end, self._step = [_Reply(job, ends) for job in jobs], min(ends), 0
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        picks = []
+        for reply, logits in zip(self._replies, scores.cpu(), strict=True):
+            if len(reply.tokens) == self._step and not reply.done:
+                reply.choose(logits)
+            picks.append(reply.tokens[self._step] if self._step < len(reply.tokens) else self._end)
+        self._step += 1
+        only = torch.full_like(scores, -torch.inf)
+        only[range(len(picks)), picks] = 0
+        return only
+
+    def written(self) -> list[Written | None]:
+        return [reply.written() if reply.done else None for reply in self._replies]
+
+
 class Decoder:
     """When the cache is full it is emptied, and replies under way read their prompts again."""
 

@@ -9,6 +9,7 @@ import torch
 
 from avatar_engine.models import architectures
 from avatar_engine.models.chat import ModelError
+from avatar_engine.models.decoding import Chooser
 from avatar_engine.models.local import Job, Written
 from avatar_engine.models.template import following
 
@@ -84,12 +85,14 @@ class Padded:
             padding_side="right" if separate else "left",
         )
         start = 1 if separate else inputs["input_ids"].shape[1]
-        options: dict[str, Any] = {"do_sample": False}
-        if temperature := batch[0].request.temperature:
-            options = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
-            options["min_p"] = None
-        options["repetition_penalty"] = 1.0  # the model's generation_config.json may have its own
-        if batch[0].options:
+        chooser = None if separate or self.extra else Chooser(batch, self.ends)
+        options: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
+        if chooser:
+            options |= {"logits_processor": [chooser], "num_beams": 1}
+        elif temperature := batch[0].request.temperature:
+            options |= {"do_sample": True, "temperature": temperature}
+            options |= {"top_k": 0, "top_p": 1.0, "min_p": None}  # over generation_config.json
+        if batch[0].options and not chooser:
             options["prefix_allowed_tokens_fn"] = lambda row, tokens: (
                 following(batch[row].options, tokens[start:].tolist()) or sorted(self.ends)
             )
@@ -105,6 +108,8 @@ class Padded:
         except (ValueError, TypeError) as error:
             hint = f" Check its extra: {dict(self.extra)}." if self.extra else ""
             raise ModelError(f"transformers cannot generate: {error}{hint}") from None
+        if chooser:
+            return chooser.written()
         done: list[Written | None] = []
         for job, row in zip(batch, output[:, start:].tolist(), strict=True):
             end = next((n + 1 for n, t in enumerate(row[: job.cap]) if t in self.ends), None)
