@@ -248,6 +248,11 @@ def learner(asked):
     return f"Answer: w{asked.number}x" if right else "Answer: no idea"
 
 
+def found(run):
+    """The validation score of the best policy that the search found, shipped or not."""
+    return run.record.selection.after if run.record.selection else run.record.val
+
+
 def with_model(task, server, **settings):
     return quick(task, **{"model": "openai:actor", "base_url": server.url, **settings})
 

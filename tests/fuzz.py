@@ -19,7 +19,7 @@ import atheris
 with atheris.instrument_imports(include=["avatar_engine"]):
     import avatar_engine as ae
     from avatar_engine.api import importing
-    from avatar_engine.core import answers, chains
+    from avatar_engine.core import answers, chains, matching, replies
     from avatar_engine.models import compact, text_protocol
     from avatar_engine.models.chat import Reply
     from avatar_engine.task import log_files
@@ -51,9 +51,9 @@ def reply(raw):
     for protocol in (compact, text_protocol):
         protocol.parse(Reply(text), TOOLS)
     chains.parse(text)
-    answers.fields(text)
-    for metric in (answers.exact_match, answers.token_f1, answers.numeric, answers.choice):
-        assert 0 <= metric(EXAMPLE, answers.final_answer(text)) <= 1
+    matching.fields(text)
+    for name in ("exact_match", "f1", "numeric", "choice"):
+        assert 0 <= answers.answer_metric(name)(EXAMPLE, replies.final_answer(text)) <= 1
 
 
 def observation(raw):

@@ -18,7 +18,7 @@ from conftest import (
     with_model,
     write_jsonl,
 )
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scripted import advice, call, error
 
@@ -414,6 +414,7 @@ JSON = st.recursive(
 
 
 @given(st.lists(st.dictionaries(st.text(), JSON, max_size=3), min_size=1, max_size=3))
+@example([{"a": "<think>", "b": "[/THINK]", "c": "<|channel|>final </tool_call>"}])
 def test_the_text_protocol_reads_what_it_writes(arguments):
     text = "\n".join(text_protocol.written(Call("f", json.dumps(given))) for given in arguments)
     calls = text_protocol.parse(Reply(f"Hm. {text}"), [{"function": {"name": "f"}}]).calls

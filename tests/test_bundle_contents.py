@@ -5,10 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from conftest import numbered_folder, with_model, write_jsonl
+from conftest import avatar, numbered_folder, with_model, write_jsonl
 from scripted import advice, call
 
 import avatar_engine as ae
+from avatar_engine.models import keys
 
 TOOL = '''
 def item(number: int) -> str:
@@ -108,9 +109,11 @@ def test_a_demo_whose_row_was_deleted_or_corrected_is_not_exported(serve, monkey
 
     folder = numbered_folder(6, 20)
     run = with_model(folder, serve(script), comparator_model="openai:coach", epochs=1)
-    assert len(manifest(ae.export(run, "before"))["examples"]) == len(run.policy.demos) == 6
+    assert "It holds 6 training examples." in avatar("export", run.path, "before").stdout
     rows = [json.loads(line) for line in (folder / "train.jsonl").read_text().splitlines()]
     write_jsonl(folder / "train.jsonl", [rows[1] | {"answer": "corrected"}, *rows[2:]])
+    for known in ("_forms", "_noted"):  # so that later tests do not take the answer for a secret
+        monkeypatch.setattr(keys, known, getattr(keys, known))
     monkeypatch.setenv("FOUND_LATER_TOKEN", "w1002x")
 
     bundle = ae.export(run, "bundle")
@@ -135,3 +138,11 @@ def test_a_program_forgets_a_deleted_query_and_keeps_one_from_feedback(task):
     bundle = ae.export(run, "bundle")
     assert first.query not in everything(bundle)
     assert manifest(bundle)["examples"] == [second.query, served.query]
+
+
+def test_the_first_error_of_a_run_may_quote_a_row_and_stays_out(serve):
+    run = run_with(serve, {"tools.py": TOOL.format("'a'")})
+    record = json.loads((run.path / "run.json").read_text())
+    record["failures"] |= {"own": 1, "first_own": "cannot parse: What is item 1000?"}
+    (run.path / "run.json").write_text(json.dumps(record))
+    assert "item 1000" not in everything(ae.export(run, "bundle"))

@@ -35,3 +35,10 @@ def test_a_supervisors_model_is_told_of_effects_and_its_cut_advises_nothing(serv
     assert watch("pay", {"bill": 1}, RECEIPT) == "Paid.\n[Supervisor: shortened.]"
     watch("pay", {"bill": 2}, "Error: no receipt", error=True)
     assert "Never advise making it a second time" in server.requests[-1].text
+
+
+def test_a_built_in_tool_that_only_reads_may_be_asked_for_more(serve):
+    code = f"print({RECEIPT!r})"
+    server = serve(lambda asked: "done" if asked.results else call("python", code=code))
+    with_model(numbered(1, 1, tools=["python"]), server, supervise=True, epochs=0)
+    assert "Repeat the call for more" in server.requests[-1].results[0]

@@ -102,7 +102,7 @@ def test_bad_input_is_status_2_with_a_reason(learned, args, said):
     ("file", "content", "said"),
     [
         ("policy.json", '{"format": 2}', "newer avatar-engine"),
-        ("run.json", '{"format": 2}', "newer avatar-engine"),
+        ("run.json", '{"format": 3}', "newer avatar-engine"),
         ("policy.json", "{", "damaged"),
         ("policy.json", '{"program": [{"recipe": {"tool": "shell"}}]}', "program.0.recipe"),
     ],

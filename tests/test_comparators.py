@@ -11,6 +11,7 @@ from conftest import (
     avatar,
     avatar_json,
     downloaded,
+    found,
     learner,
     model_options,
     numbered,
@@ -123,14 +124,14 @@ def test_the_comparator_sees_contrast_evidence_and_memory_but_nothing_held_out(s
         return next(rounds)
 
     server = serve(script)
-    run = with_model(numbered(test=10, tools=[archive]), server, epochs=3, **COACH)
+    run = with_model(numbered(10, 50, 10, tools=[archive]), server, epochs=3, **COACH)
     assert [rule.text for rule in run.policy.playbook] == ["This helps."]
     first, second, _ = (asked.text for asked in server.to("coach"))
     assert all(
         part in first for part in ("# Successes", "Expected: w1009x", "`archive` was called for 10")
     )
     assert re.search(r"refused .*\n  \+ This hurts", second)
-    assert not re.search(r"(item |w)10[12]\d", "".join(asked.text for asked in server.to("coach")))
+    assert not re.search(r"(item |w)10[1-6]\d", "".join(asked.text for asked in server.to("coach")))
 
 
 @pytest.mark.parametrize(
@@ -190,7 +191,7 @@ def test_l1_labels_may_be_named_but_not_for_one_example():
 def test_l1_a_copied_answer_reaches_no_prompt(serve):
     leaky = advice("Item 1007 is w1007x.", "Care helps.", tools={"archive": "Gives w1008x."})
     server = serve(lambda asked: leaky if asked["model"] == "coach" else learner(asked))
-    run = with_model(numbered(tools=[archive]), server, epochs=1, **COACH)
+    run = with_model(numbered(10, 40, tools=[archive]), server, epochs=1, **COACH)
     assert ([rule.text for rule in run.policy.playbook], run.policy.tools) == (["Care helps."], ())
     assert not re.search("w100[78]x", json.dumps(server.to("actor")))
     assert "training example 1007" in avatar("show", run.path).stdout
@@ -215,7 +216,7 @@ def test_l2_demos_come_from_training_alone_by_similarity(serve):
     )
 
 
-def test_l2_rows_of_earlier_runs_are_used_unless_held_out_here(serve):
+def test_rows_of_earlier_runs_are_used_if_they_are_training_rows_here(serve):
     earlier = numbered(train=30, tools=[archive])
     wise = serve(lambda asked: f"w{asked.number}x" if asked.results else OLD)
     first = with_model(earlier, wise)
@@ -227,7 +228,7 @@ def test_l2_rows_of_earlier_runs_are_used_unless_held_out_here(serve):
         task, serve(lambda asked: likes_demos(asked) if "Solved" in asked.system else "no")
     )
     pool = sorted(int(demo.answer[1:5]) for demo in run.policy.demos)
-    assert pool == [*range(1000, 1005), *range(1025, 1030)]
+    assert pool == [*range(1000, 1005)]
     assert run.policy.demos[0].steps[0].tool == "archive"
     assert sql(
         f"SELECT DISTINCT run_id FROM trajectories WHERE trajectory_id IN {run.record.drawn_on}"
@@ -251,7 +252,7 @@ def test_one_refusal_does_not_sink_a_proposal(serve):
             return advice("It helps.")
         return error(400) if "helps" in asked.system and asked.number == 1011 else learner(asked)
 
-    assert with_model(numbered(10, 30), serve(script), epochs=1, **COACH).policy.playbook
+    assert with_model(numbered(10, 60), serve(script), epochs=1, **COACH).policy.playbook
 
 
 def test_g1_no_prompt_passes_the_limit_and_no_rule_is_cut(serve):
@@ -306,7 +307,7 @@ def test_the_comparators_prompt_shrinks_to_its_window(serve):
             else advice("It helps.")
         )
 
-    assert with_model(numbered(), serve(script), epochs=1, **COACH).record.val == pytest.approx(0.6)
+    assert found(with_model(numbered(), serve(script), epochs=1, **COACH)) == pytest.approx(0.6)
 
 
 def test_a_manual_comparator_waits_for_each_reply(serve):
@@ -325,7 +326,11 @@ def test_a_manual_comparator_waits_for_each_reply(serve):
     assert "prompt-2.md" in avatar("resume", "run").stdout
     Path("run/manual/reply-2.txt").write_text(advice("Two helps."))
     record = avatar_json("resume", "run")
-    assert (record["status"], record["val"], len(server.requests)) == ("finished", 0.7, 50)
+    assert (record["status"], record["selection"]["after"], len(server.requests)) == (
+        "finished",
+        0.7,
+        50,
+    )
 
 
 def backwards():

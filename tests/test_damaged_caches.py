@@ -278,3 +278,13 @@ def test_the_cache_drops_its_oldest_entries_but_none_in_use(cache, monkeypatch):
     monkeypatch.setenv("AVATAR_CACHE_GB", "lots")
     with pytest.raises(ae.InputError, match="AVATAR_CACHE_GB"):
         index("fourth")
+
+
+def test_a_bundles_damaged_embedding_model_is_refused(model):
+    kb = ae.KnowledgeBase(ae.Node(word, text=word) for word in ("dog", "violin", "rain"))
+    asked = {"puppy": "dog", "fiddle": "violin", "drizzle": "rain", "storm": "rain"}
+    examples = [ae.Example(query, query, node) for query, node in asked.items()]
+    run = ae.optimize(ae.Task(kb=kb, train=examples[:1], val=examples[1:]), epochs=0)
+    overwrite(ae.export(run, "bundle") / "embedding" / "model.onnx", flipped)
+    with pytest.raises(ae.InputError, match="embedding is damaged"):
+        ae.load_actor("bundle")

@@ -79,3 +79,14 @@ def test_a_beir_query_that_is_also_a_document_is_not_ranked_for_itself():
     *figures, run = beir({"q": 3, "y": 2}, {"y": 1})
     assert [*figures, run.record.val, run.test.after["ndcg@10"]] == [1] * 5
     assert "q12 Q0 q12 1 " not in Path("ranked/bm25.test.trec").read_text()
+
+
+def test_a_relevant_document_that_the_corpus_lacks_counts_as_missed():
+    write_jsonl(Path("b/corpus.jsonl"), [{"_id": x, "text": x} for x in ("dog", "cat")])
+    write_jsonl(Path("b/queries.jsonl"), [{"_id": n, "text": f"dog {n}"} for n in "123"])
+    Path("b/qrels").mkdir()
+    for split, rows in (("train", "1\tdog\t1\n2\tdog\t1\n"), ("test", "3\tdog\t1\n3\tgone\t1\n")):
+        Path(f"b/qrels/{split}.tsv").write_text("query-id\tcorpus-id\tscore\n" + rows)
+    [bm25] = ae.bench("b", metric="ndcg@10", embedding_model="none", out="ranked").systems
+    assert (bm25.metrics["recall@20"], round(bm25.metrics["ndcg@10"], 3)) == (0.5, 0.613)
+    assert "3 0 gone 1" in Path("ranked/test.qrels").read_text()

@@ -5,6 +5,7 @@ import random
 import tracemalloc
 from contextlib import contextmanager
 
+import duckdb
 import numpy as np
 import pytest
 
@@ -77,3 +78,15 @@ def test_many_short_words_stay_within_their_bytes(monkeypatch):
     upper = memo.per_word(str.upper)
     with keeping_at_most(70 * 4000):
         assert all(upper(f"w{n}") == f"W{n}" for n in range(10_000))
+
+
+def test_storing_long_requests_does_not_rewrite_those_before(learned, serving):
+    server, rng = serving(learned.path, "--store", "served.duckdb"), random.Random(0)
+    queries = [rng.randbytes(400_000).hex() for _ in range(9)]
+    for query in queries:
+        server.post("ask", query=query)
+    server.stop()
+    with duckdb.connect("served.duckdb") as db:
+        assert sorted(db.sql("SELECT query FROM trajectories").fetchall()) == sorted(zip(queries))
+        layout = db.sql("SELECT max(row_group_id) FROM pragma_storage_info('_trajectories')")
+        assert layout.fetchall()[0][0] > 0

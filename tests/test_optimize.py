@@ -236,9 +236,8 @@ def test_a_run_never_overwrites_another():
     assert (first.path / "run.json").read_bytes() == before
 
 
-def test_it_goes_on_without_the_default_model_but_not_without_a_chosen_one(tmp_path):
+def test_a_chosen_embedding_model_that_cannot_be_had_is_named(tmp_path):
     env = {"HF_HUB_CACHE": str(tmp_path / "no-models")}
-    assert "Going on without vectors" in avatar("optimize", "starter", env=env).stderr
     error = avatar("optimize", "starter", "--embedding-model", "no/such", env=env, status=2).stderr
     assert "no/such" in error
 
@@ -290,9 +289,10 @@ def test_the_gate(learned, ranks, rules, accepted, examples):
 
     incumbent = Policy(playbook=learned.policy.playbook[:2])
     candidate = Policy(playbook=learned.policy.playbook[-rules:])
-    run = lambda policy, numbers: outcomes(ranks[n] for n in numbers)  # noqa: E731
+    run = lambda policy, some: outcomes(ranks[int(e.id)] for e in some)  # noqa: E731
     values = lambda examples, done: np.array([t.score for t in done])  # noqa: E731
-    gate = Gate(run, values, range(400), incumbent, outcomes([1] * 200 + [2] * 200), margin=0.5)
+    val = [ae.Example(n, f"query {n}") for n in range(400)]
+    gate = Gate(run, values, val, incumbent, outcomes([1] * 200 + [2] * 200), margin=0.5)
     verdict = gate(candidate)
     assert (verdict.accepted, verdict.examples) == (accepted, examples)
     assert gate.incumbent is (candidate if accepted else incumbent)

@@ -4,8 +4,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import sql
-from scripted import Raw, advice
+from conftest import numbered, sql, with_model
+from scripted import Raw, advice, call
 from test_ecosystem import SERVER, examples, fields, lm, reacting, same
 
 import avatar_engine as ae
@@ -98,3 +98,22 @@ def test_an_mcp_gateways_error_is_an_outage_and_a_rejected_call_is_not(serve, st
     server.respond = respond
     [function] = ae.mcp_tools(server.url)
     assert Tool(function, own=True)({}, 30).error == fault
+
+
+def test_a_search_that_is_down_is_an_outage_and_a_rejected_query_is_scored(
+    serve, monkeypatch, no_waits
+):
+    serper = serve(lambda asked: Raw(int(asked["q"]), {"message": "no"}))
+    monkeypatch.setenv("SERPER_BASE_URL", serper.url)
+    monkeypatch.setenv("SERPER_API_KEY", "made-up-0001")
+
+    def searching(status):
+        model = serve(lambda a: "no idea" if a.results else call("web_search", query=status))
+        with_model(numbered(1, 1, tools=["web_search"]), model, epochs=0)
+
+    searching("400")
+    with pytest.raises(ae.AvatarError, match="outage"):
+        searching("503")
+    faults = "SELECT DISTINCT error FROM steps ORDER BY 1"
+    assert sql(faults) == [("exception",), ("outage",)]
+    assert sql("SELECT DISTINCT score FROM trajectories WHERE status = 'ok'") == [(0,)]

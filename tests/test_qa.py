@@ -25,79 +25,6 @@ from scripted import advice, call, error
 import avatar_engine as ae
 from avatar_engine.core import answers
 
-OPTIONS = {"options": "A) a rise\nB) a fall\nC) 4\nD) No change\nE) C. difficile"}
-
-
-@pytest.mark.parametrize(
-    ("metric", "right", "given", "score"),
-    [
-        ("exact_match", "The Beatles", "beatles.", 1),
-        ("exact_match", "6,960", "6960", 1),
-        ("exact_match", "147", "\\boxed{147.0}", 1),
-        ("exact_match", "3.5", "35", 0),
-        ("exact_match", "-5", "5", 0),
-        ("exact_match", "007", "7", 0),
-        ("exact_match", "A", "the", 0),
-        ("exact_match", "A", "", 0),
-        ("exact_match", "C++", "C#", 0),
-        ("exact_match", "東京", "東京。", 1),
-        ("f1", "Barack Hussein Obama", "President Obama", 0.4),
-        ("f1", "yes", "yes it is", 0),
-        ("numeric", "1200", "3 times 400 is $1,200.00.", 1),
-        ("numeric", "0.5", "\\frac{1}{2}", 1),
-        ("numeric", "-3", "3", 0),
-        ("numeric", "3", "10-3", 1),
-        ("numeric", "0", "none", 0),
-        ("numeric", "0", "1/0", 0),
-        ("choice", "B", "b", 1),
-        ("choice", "B", "(B) a fall", 1),
-        ("choice", "B", "A fall", 1),
-        ("choice", "A", "A fall", 0),
-        ("choice", "B", "I think the answer is B.", 1),
-        ("choice", "No change", "**D**", 1),
-        ("choice", "C", "4", 1),
-        ("choice", "B", "B\n\nBecause it drops.", 1),
-        ("choice", "B", "B - a fall", 1),
-        ("choice", "B", "B, because", 1),
-        ("choice", "B", "The answer is B because it drops", 1),
-        ("choice", "E", "C. difficile", 1),
-        ("exact_match", "15 kg", "1.5 kg", 0),
-        ("exact_match", "5 °C", "-5 °C", 0),
-        ("numeric", "1000", "\\boxed{1{,}000}", 1),
-        ("numeric", "-5", "-\\$5", 1),
-    ],
-)
-def test_metrics(metric, right, given, score):
-    example = ae.Example("1", "What happens?", answer=right, inputs=OPTIONS)
-    assert answers.answer_metric(metric)(example, given) == pytest.approx(score)
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        "x",
-        "From the passages, the final answer: x\n\nThis follows from them.",
-        "Answer: y\nNo, wait.\n**Final Answer:** x",
-        "So it is. Answer: x\n",
-        "<answer>x</answer> ok",
-    ],
-)
-def test_the_final_answer(reply):
-    assert answers.final_answer(reply) == "x"
-
-
-@given(st.text(min_size=1), st.text())
-def test_metrics_are_bounded_and_f1_is_at_least_exact_match(right, given):
-    example = ae.Example("1", "q", answer=right, inputs=OPTIONS)
-    assert answers.exact_match(example, right) == 1
-    assert 0 <= answers.exact_match(example, given) <= answers.token_f1(example, given) <= 1
-    assert {answers.numeric(example, given), answers.choice(example, given)} <= {0, 1}
-
-
-@given(st.integers(-(10**12), 10**12))
-def test_a_number_is_read_however_it_is_grouped(value):
-    assert answers.number(f"So it is {value:,}.") == answers.number(f"{value}.0") == value
-
 
 @given(st.lists(st.tuples(st.sampled_from("xyz"), st.sampled_from("xyzw")), min_size=1))
 def test_shares_add_up_to_f1_over_the_set(pairs):
@@ -257,14 +184,14 @@ def test_the_arxivqa_form(options, label, caplog):
     row = {"image": "a.jpg", "options": options, "label": label, "rationale": "It is blue."}
     task, first = read({"id": n, "question": f"q{n}", **row} for n in range(4))
     assert (task.metric, first.prompt) == ("choice", "q0\n\noptions:\nA) Red\nB) Blue")
-    assert (answers.choice(first, "B"), answers.choice(first, "A")) == (1, 0)
+    assert [task.answer_metric("choice")(first, letter) for letter in "BA"] == [1, 0]
     assert "images are not read" in caplog.text
 
 
 def test_real_qa_files(data):
     for path in [*data.glob("samples/toolqa/*/*.jsonl"), *data.glob("samples/et_agent/*/*.jsonl")]:
         examples = ae.load_task(path).examples
-        assert all(answers.exact_match(e, e.answers[-1]) for e in examples), path
+        assert all(answers.answer_metric("exact_match")(e, e.answers[-1]) for e in examples), path
     task = ae.load_task(data / "samples/toolqa/easy/gsm8k-easy.jsonl")
     assert {e.id: e.answer for e in task.examples}["easy-gsm8k-0000"] == "147"
     assert ae.load_task(data / "tasks/gsm8k").metric == "exact_match"

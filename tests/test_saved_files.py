@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import avatar_engine as ae
 from avatar_engine.core import answers
+from avatar_engine.core.replies import final_answer
 from avatar_engine.task.rows import Row
 
 
@@ -197,8 +198,8 @@ def test_queries_in_other_scripts_are_linked_and_learned(letters, maker, town):
 
 def test_answers_in_other_scripts_are_compared_by_character():
     example = ae.Example("1", "q", answer="北京大学")
-    assert answers.exact_match(example, answers.final_answer("Answer：北京 大学。")) == 1
-    assert answers.token_f1(example, "北京") == pytest.approx(2 / 3)
+    assert answers.answer_metric("exact_match")(example, final_answer("Answer：北京 大学。")) == 1
+    assert answers.answer_metric("f1")(example, "北京") == pytest.approx(2 / 3)
 
 
 def test_a_fence_and_quotes_around_triples_are_not_data(task):

@@ -251,7 +251,7 @@ def test_an_agents_comparator_sees_feedback_that_is_only_a_score(serve, serving)
     model = serve(
         lambda asked: advice("This helps.") if asked["model"] == "critic" else learner(asked)
     )
-    run = with_model(folder := numbered_folder(4, 10), model, epochs=0)
+    run = with_model(folder := numbered_folder(4, 40), model, epochs=0)
     server = serving(run.path)
     for number, said in {
         7: {"score": 0, "comment": "Too curt."},

@@ -58,7 +58,8 @@ def test_web_search_follows_serpers_contract(serve, serper, no_waits):
 
 def test_a_failing_search_is_never_a_miss(serve, serper, no_waits, monkeypatch):
     task, server = numbered(val=1, tools=["web_search"]), serve(once("web_search", query="Orm"))
-    serper.replies += [error(503)] * 5 + [Raw(403, {"message": f"Unauthorized {KEY}"})]
+    monkeypatch.setattr("avatar_engine.actors.rollouts._FIRST_WAIT", 0.001)
+    serper.replies += [error(503)] * 25 + [Raw(403, {"message": f"Unauthorized {KEY}"})]
     with pytest.raises(ae.AvatarError, match="outage"):
         with_model(task, server)
     with pytest.raises(ae.AvatarError, match=r"Unauthorized \[key\].*SERPER_API_KEY"):

@@ -77,7 +77,6 @@ def test_ways_to_write_answer_ids(tmp_path, written, ids):
         ("train.csv", "Who?,mara-vos", "'mara-vos' is not the id of any node. Did you mean"),
         ("nodes.csv", "dunmere,town,Again,", "'dunmere' is already used at"),
         ("edges.csv", "dunmere,near,atlantis", "target 'atlantis' is not the id of any node"),
-        ("test.csv", "who wrote  the salt road?,mara-voss", "train.csv, line 2"),
         ("val.csv", "Who?,", "must list at least one"),
         ("val.csv", ",dunmere", "query is empty"),
         ("val.csv", "Who, then?,dunmere", "3 cells under 2 column names"),

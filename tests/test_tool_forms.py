@@ -140,7 +140,7 @@ def test_another_frameworks_tool_is_used_from_tools_py(serve, framework):
 def test_another_frameworks_tool_can_be_given_in_python(serve, kind):
     exec(f"{STAND_INS}\n@{kind}{ITEM}", space := {"__name__": "mine"})
     run = with_model(numbered(2, 2, tools=[space["item"]]), serve(using_item), epochs=0)
-    assert run.record.val == 1
+    assert (run.record.val, run.record.task.own_tools) == (1, ("item",))
     assert ae.load_actor(run, tools=[space["item"]]).ask("Item 7?").answer == "w7x"
 
 

@@ -228,7 +228,7 @@ def test_another_runs_successes_are_replayed_but_never_held_out_ones(small, serv
     earlier = with_model(numbered(12, 2), server, epochs=1)
     asked = len(server.requests)
     run = ae.distill(earlier, task=numbered(6, 3, 3), **tiny.settings(small))
-    assert "optimized on 3 of this task's test queries" in caplog.text
+    assert "saw 3 test queries, which are left out" in caplog.text
     assert len(server.requests) == asked and len(run.record.drawn_on) == 6
     assert sql(
         "SELECT operation, max(example_id) FROM trajectories WHERE operation IS NOT NULL GROUP BY 1"

@@ -8,6 +8,7 @@ from typing import Any
 
 from avatar_engine.core.chains import MISSING
 from avatar_engine.core.example import Example
+from avatar_engine.core.replies import final_answer
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models import keys
@@ -15,6 +16,7 @@ from avatar_engine.models.chat import ContextError, OutageError, RefusedError, R
 from avatar_engine.models.model import Model
 from avatar_engine.models.prompts import render
 from avatar_engine.models.text_protocol import first_object
+from avatar_engine.task.task import Task
 
 Verdict = Mapping[str, Any]
 Scores = tuple[float, dict[str, float]]
@@ -25,7 +27,7 @@ _CORRECT = {"correct": {"type": "boolean"}}
 _INTENTION = {"asked": {"type": "array", "items": _COUNT}, "stated": _COUNT, "covered": _COUNT}
 
 
-def judged(model: Model, description: str, example: Example, done: Trajectory) -> Trajectory:
+def judged(model: Model, task: Task, example: Example, done: Trajectory) -> Trajectory:
     """Without a verdict there is no score: the answer is not counted as wrong."""
     if details := _details(example.meta.get(MISSING)):
         prompt = render(
@@ -37,12 +39,14 @@ def judged(model: Model, description: str, example: Example, done: Trajectory) -
             reply=done.reply or done.answer,
         )
         return _asked(model, prompt, _INTENTION, partial(_intention, details), done)
-    if done.answer.casefold() in (right.casefold() for right in example.answers):
+    given = final_answer(done.answer)
+    but_for_case = given.casefold() in (right.casefold() for right in example.answers)
+    if but_for_case and task.answer_metric("exact_match")(example, given):
         return replace(done, score=1.0)
     prompt = render(
         __file__,
         "judge",
-        description=description,
+        description=task.description,
         query=example.prompt,
         rights=example.answers,
         answer=done.answer,

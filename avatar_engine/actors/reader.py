@@ -29,12 +29,16 @@ class Reader:
             episode.passages = [nodes.column(WHOLE)[nodes.position(node)] for node in best]
         read = self.agent.play(episodes, examples)
         for done, ranked, episode in zip(read, found, episodes, strict=True):
+            if ranked.status != "ok":  # a signal's model refused the query
+                yield ranked
+                continue
             shown = zip(ranked.ids, episode.passages, strict=False)
             seen = "\n".join(f"[{node}] {shorten(text, _KEPT_CHARACTERS)}" for node, text in shown)
             yield replace(
                 done,
                 ids=ranked.ids[:k],
                 ranks=ranked.ranks,
+                grades=ranked.grades,
                 steps=(Step("", "retrieve", {"k": self._passages}, seen), *done.steps),
                 seconds=done.seconds + ranked.seconds,
                 usage=done.usage.plus(ranked.usage),

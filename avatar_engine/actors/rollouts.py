@@ -1,31 +1,39 @@
-"""Running an actor over examples and judging what it did."""
+"""Running an actor over examples, scoring what it did, and trying again after an outage."""
 
 import logging
+import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
-from math import inf
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from avatar_engine.actors.judge import judged
-from avatar_engine.core import patterns, workers
-from avatar_engine.core.answers import JUDGE, final_answer
+from avatar_engine.actors.saved_episodes import SavedEpisodes
+from avatar_engine.core import failures, patterns, workers
+from avatar_engine.core.answers import JUDGE
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
+from avatar_engine.core.replies import final_answer
 from avatar_engine.core.trajectory import RANKED, Trajectory
+from avatar_engine.models.chat import OutageError
 from avatar_engine.models.roster import Roster
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
 
 Keep = Callable[[Example, Trajectory], None]
+Numbered = tuple[int, Trajectory]
+"""A trajectory, and the position of its example."""
 
 _BEARABLE = {"outage": 0.05, "refused": 0.5}
 """The share of the queries that may go unscored. Waiting cures an outage, but not a refusal."""
 _HOPELESS = 8
+_FIRST_WAIT = 0.25
+_LONGEST_WAIT = 4.0
 
 
 class Acts(Protocol):
@@ -33,6 +41,14 @@ class Acts(Protocol):
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
     ) -> Generator[Trajectory, None, None]:
         """A trajectory for each example, in order, with the best `k` nodes."""
+
+
+@runtime_checkable
+class ActsConcurrently(Protocol):
+    def as_completed(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED
+    ) -> Generator[Numbered, None, None]:
+        """Each trajectory as soon as it ends, so that it is scored and saved at once."""
 
 
 def rollout(
@@ -45,33 +61,98 @@ def rollout(
     keep: Keep = lambda example, done: None,
     among: int = 0,
     k: int = RANKED,
+    saved: SavedEpisodes | None = None,
+    retry: bool = True,
 ) -> list[Trajectory]:
-    """`keep` gets each trajectory, even if a later one stops the job, as many outages do.
+    """`keep` gets each trajectory in order, even if the job is stopped, as many outages do.
 
-    If the examples are one part of a larger job, `among` is its size.
+    If the examples are one part of a larger job, `among` is its size. `saved` episodes are not
+    run again. Without `retry`, an outage is final.
     """
-    done: list[Trajectory] = []
-    lost, has_tools = Counter[str](), bool(task.tools or task.kb)
-    bearable = {status: share * max(among, len(examples)) for status, share in _BEARABLE.items()}
-    with progress(label, len(examples)) as advance, closing(actor(policy, examples, k)) as acted:
-        for example, one in zip(examples, _judged(acted, task, examples, roster), strict=True):
-            if one.reply is not None or (one.steps and one.status != "ok"):  # an agent's
-                said = final_answer(one.reply or "")
-                one = patterns.labelled(example, one, said, has_tools)
-            keep(example, one)
-            done.append(one)
-            advance(1)
-            lost[one.status] += 1
-            if lost[one.status] >= _HOPELESS and lost[one.status] > bearable.get(one.status, inf):
-                break
-    for status, most in bearable.items():
-        if lost[status] > most:
-            how = "met an outage" if status == "outage" else "were refused"
-            cause = next(one.error for one in done if one.status == status)
-            raise AvatarError(
-                f"{lost[status]} of {len(done)} queries {how}, and were not scored: {cause}."
-            )
-    return done
+    attempts, policy_id = _Attempts(len(examples), among, retry), policy.id if saved else ""
+    for n, example in enumerate(examples):
+        if saved and (known := saved.get(policy_id, example)):
+            attempts.done[n] = known
+    pause = roster.budget.pause if roster else time.sleep
+    try:
+        with progress(label, len(examples)) as advance:
+            advance(len(attempts.done))
+            for waiting in attempts.rounds(pause):
+                some = [examples[n] for n in waiting]
+                with closing(_acted(actor, policy, some, k)) as acted:
+                    for place, done in _scored(acted, task, some, roster):
+                        if attempts.settles(waiting[place], done):
+                            if saved:
+                                saved.put(policy_id, some[place], done)
+                            advance(1)
+                        if attempts.hopeless():
+                            break
+    finally:
+        for n, done in attempts.history():
+            keep(examples[n], done)
+    return attempts.results()
+
+
+class _Attempts:
+    """Which examples of a job are settled, and which are to be tried again."""
+
+    def __init__(self, size: int, among: int, retry: bool) -> None:
+        self.done: dict[int, Trajectory] = {}
+        self._size, self._retry = size, retry
+        self._bearable = {status: share * max(among, size) for status, share in _BEARABLE.items()}
+        self._outages: dict[int, Trajectory] = {}
+        self._tries, self._lost, self._lost_this_round = Counter[int](), Counter[str](), 0
+        self._tools_are_down = False
+
+    def rounds(self, pause: Callable[[float], None]) -> Iterator[list[int]]:
+        """The examples to run next. A model's server has been given its retries already."""
+        wait = _FIRST_WAIT
+        while waiting := [n for n in range(self._size) if n not in self.done]:
+            if self._lost_this_round:
+                pause(wait)
+                wait = min(2 * wait, _LONGEST_WAIT)
+            self._lost_this_round, self._tools_are_down = 0, False
+            yield waiting
+            if self._too_many(self._lost) or (self.hopeless() and not self._tools_are_down):
+                return
+
+    def settles(self, n: int, done: Trajectory) -> bool:
+        self._tries[n] += 1
+        if done.status == "outage":
+            self._outages.setdefault(n, done)
+            self._lost_this_round += 1
+            self._tools_are_down |= failures.tool_outage(done) is not None
+        if self._retry and self._tries[n] < failures.attempts_allowed(done):
+            return False
+        self.done[n] = done
+        self._lost[done.status] += 1
+        return True
+
+    def hopeless(self) -> bool:
+        return self._too_many(self._lost) or self._too_many(Counter(outage=self._lost_this_round))
+
+    def history(self) -> Iterator[Numbered]:
+        """Each example's trajectory, after the first outage if it got over one."""
+        for n in sorted({*self._outages, *self.done}):
+            done = self.done.get(n)
+            if n in self._outages and (done is None or done.status != "outage"):
+                yield n, self._outages[n]
+            if done:
+                yield n, done
+
+    def results(self) -> list[Trajectory]:
+        latest = self._outages | self.done
+        for status, most in self._bearable.items():
+            if len(lost := [done for done in latest.values() if done.status == status]) > most:
+                how = "met an outage" if status == "outage" else "were refused"
+                raise AvatarError(
+                    f"{len(lost)} of {len(latest)} queries {how}, and were not scored: "
+                    f"{(lost[0].error or '').rstrip('.')}."
+                )
+        return [latest[n] for n in range(self._size)]
+
+    def _too_many(self, lost: Counter[str]) -> bool:
+        return any(lost[s] >= _HOPELESS and lost[s] > most for s, most in self._bearable.items())
 
 
 def check_set_up(done: Sequence[Trajectory]) -> None:
@@ -94,19 +175,38 @@ def check_set_up(done: Sequence[Trajectory]) -> None:
         )
 
 
-def _judged(
-    acted: Iterable[Trajectory], task: Task, examples: Sequence[Example], roster: Roster | None
-) -> Generator[Trajectory, None, None]:
+def _acted(
+    actor: Acts, policy: Policy, examples: Sequence[Example], k: int
+) -> Generator[Numbered, None, None]:
+    if isinstance(actor, ActsConcurrently):
+        yield from actor.as_completed(policy, examples, k)
+    else:
+        with closing(actor(policy, examples, k)) as acted:
+            yield from enumerate(acted)
+
+
+def _scored(
+    acted: Iterator[Numbered], task: Task, examples: Sequence[Example], roster: Roster | None
+) -> Iterator[Numbered]:
     """A user's metric runs on this thread alone. A model judges several answers at a time."""
-    cases = zip(examples, acted, strict=True)
+
+    def score(numbered: Numbered) -> Numbered:
+        n, done = numbered
+        example, done = examples[n], failures.attributed(done)
+        try:
+            if task.metric == JUDGE and roster and done.status == "ok":
+                done = judged(roster["judge"], task, example, done)
+            else:
+                done = task.judge(example, done)
+        except OutageError as error:
+            done = replace(done, status="outage", error=str(error))
+        if done.reply is not None or (done.steps and done.status != "ok"):  # an agent's
+            said = final_answer(done.reply or "")
+            done = patterns.labelled(example, done, said, bool(task.tools or task.kb))
+        return n, done
+
     if task.metric != JUDGE or roster is None:
-        yield from (task.judge(*case) for case in cases)
+        yield from map(score, acted)
         return
-
-    def one(case: tuple[Example, Trajectory]) -> Trajectory:
-        if case[1].status != "ok":
-            return task.judge(*case)
-        return judged(roster["judge"], task.description, *case)
-
-    while batch := list(islice(cases, 4 * roster.concurrency)):
-        yield from workers.each(one, batch, roster.concurrency)
+    while batch := list(islice(acted, 4 * roster.concurrency)):
+        yield from workers.each(score, batch, roster.concurrency)

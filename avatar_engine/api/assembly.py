@@ -11,11 +11,14 @@ from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.actors.program.baselines import baselines
 from avatar_engine.actors.reader import Reader
 from avatar_engine.actors.rollouts import Acts
+from avatar_engine.actors.saved_episodes import SavedEpisodes
 from avatar_engine.api.acting import actor_for
 from avatar_engine.api.knowledge import with_vectors
 from avatar_engine.api.options import supervised
 from avatar_engine.core.chains import CHAIN, MISSING, PERSONA
+from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import GROUP
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import ActorKind
 from avatar_engine.core.signals import needs_vectors
@@ -39,7 +42,7 @@ from avatar_engine.runs.settings import Settings
 from avatar_engine.store.recall import best_training_rows
 from avatar_engine.task.supports import with_supports
 from avatar_engine.task.task import Task
-from avatar_engine.tools.tool import Tool
+from avatar_engine.tools.tool import Tool, source_version
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +97,7 @@ def decided(
     if settings.judge_model and task.metric != "judge":
         log.warning("--judge-model is not used, as the metric is not judge.")
     unseen = list(task.train[0].meta) if kind != "program" and not callable(task.metric) else []
-    if unseen := [name for name in unseen if name not in (CHAIN, MISSING, PERSONA)]:
+    if unseen := [name for name in unseen if name not in (CHAIN, GROUP, MISSING, PERSONA)]:
         log.warning(
             "The model is not shown these columns: %s. See inputs in task.toml.",
             ", ".join(unseen),
@@ -119,6 +122,11 @@ def editor_for(task: Task, actor: Acts, first: Policy, settings: Settings) -> Ed
         )
     public = " ".join(str(tool.schema()) for tool in tools.values())
     return Editor(tools, LeakGuard(task, f"{first.instructions} {public}"), limit)
+
+
+def _version(metric: object) -> str:
+    """Like a tool's version, it changes when the user mends the code."""
+    return metric if isinstance(metric, str) else source_version(metric)
 
 
 def _sparing(comparator: Comparator, budget: Budget) -> Comparator:
@@ -176,6 +184,12 @@ class Assembly:
         signals = (*self.first.program, *self.first.shortlist)
         if not self.embedding_model and any(needs_vectors(x.recipe) for x in signals):
             raise InputError("the policy to start from uses vectors. Give it an embedding model.")
+        if task.lookalike_labels:
+            log.warning(
+                "These labels differ only in their spelling, and count as different classes: %s. "
+                "If any are the same class, spell them alike.",
+                ", ".join(map(repr, task.lookalike_labels)),
+            )
         self._editor = editor_for(task, self.actor, self._words, settings)
         self._retrieval = self._retrieval_comparator()
 
@@ -194,6 +208,20 @@ class Assembly:
             return baselines(self.kb)
         name, start = self._retrieval.start() if self._retrieval else baselines(self.kb).popitem()
         return {f"{name}+reader": start.but(instructions=self._words.instructions)}
+
+    def saved_episodes(self) -> SavedEpisodes | None:
+        """A program has no tools with effects, and is quicker to run again than to read back."""
+        if self.kind == "program":
+            return None
+        limits = {"max_steps", "max_observation", "tool_timeout", "reranker"}
+        sampling = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
+        sampling |= {"tool_protocol", "chat_template_kwargs"}
+        conditions = [self.settings.model_dump_json(include=limits), _version(self.task.metric)]
+        conditions += [tool.version for tool in self._editor.tools.values()]
+        for role, endpoint in sorted(self.roster.endpoints.items()):
+            if role not in ("comparator", "teacher"):
+                conditions.append(endpoint.model_dump_json(include=sampling))
+        return SavedEpisodes(self.roster.replay, digest(conditions))
 
     def comparator(self, journal: Journal, manual: Path, store: Path) -> Comparator:
         """The supervisor's thresholds can gain by saving tokens. All else needs misses."""

@@ -63,6 +63,8 @@ def bench(
         split = split or ("test" if task.test else "val")
         if not (examples := task.split(split)):
             raise InputError(f"the task {task.name} has no {split} split. Try --split val.")
+        for folder in folders:
+            examples = _fair_to(folder, split, examples)
         if out is not None and task.on_answers:
             raise InputError(f"--out writes rankings, and {task.name} is answered in words.")
         if task.on_answers and not chosen.actor_model:
@@ -95,7 +97,7 @@ def bench(
                 models = roster_for(its, budget, saved_url=record.base_url)
                 stack.callback(models.close)
             others |= {str(folder.path)} if its.actor_model != chosen.actor_model else set()
-            systems["run", str(folder.path)] = saved_run(folder, task, examples, its, models)
+            systems["run", str(folder.path)] = saved_run(folder, task, its, models)
         systems |= {("baseline", name): offered[name] for name in (reference, *names)}
         if out is None and task.leaderboard:
             out = (folders[0] if folders else RunFolder(".")).rankings
@@ -105,6 +107,7 @@ def bench(
     result = compare(
         task,
         split,
+        examples,
         {name: done["baseline", name] for name in names if ("baseline", name) in done},
         {name: each for (kind, name), each in done.items() if kind == "run"},
         reference,
@@ -115,6 +118,21 @@ def bench(
     if board:
         more |= {"published": dict(board.published), "published_in": board.source}
     return result.model_copy(update=more)
+
+
+def _fair_to(run: RunFolder, split: str, examples: Sequence[Example]) -> Sequence[Example]:
+    """A test has no query that a run was optimized on. Train and val are what was asked for."""
+    unseen = run.unseen(examples)
+    if len(unseen) == len(examples):
+        return examples
+    said = f"{run.path} was optimized on {len(examples) - len(unseen)} of these {len(examples)}"
+    if split in ("train", "val"):
+        log.warning("%s queries, so its figures are optimistic.", said)
+        return examples
+    if not unseen:
+        raise InputError(f"{said} queries, so they cannot test it. Give the task new ones.")
+    log.warning("%s queries. They are left out for every system.", said)
+    return unseen
 
 
 def _written(

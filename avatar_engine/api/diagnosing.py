@@ -10,6 +10,7 @@ from avatar_engine.api.acting import roster_for
 from avatar_engine.api.options import for_use
 from avatar_engine.api.store import open_store
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.queries import same_query
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL
 from avatar_engine.optimizer import diagnosis
@@ -20,7 +21,7 @@ from avatar_engine.store.reader import Store
 _MOST = 3000
 _LEAST_TASKS = 6
 _ROWS = """
-SELECT trajectory_id, if(job = 'import', example_id, query) AS task
+SELECT trajectory_id, if(job = 'import', example_id, NULL) AS task, query
 FROM (FROM trajectories WHERE {where}
 ) JOIN runs USING (run_id)
 WHERE list_contains($1, run_id) AND split <> 'test' AND score IS NOT NULL AND operation IS NULL
@@ -44,7 +45,7 @@ def diagnose(
     chosen, opened = for_use(config, settings), open_store(store)
     ids = _run_ids(opened, runs)
     found = opened.query(_ROWS.replace("{where}", where or "true"), [ids, _MOST])
-    tasks = {row["trajectory_id"]: row["task"] for row in found}
+    tasks = {row["trajectory_id"]: row["task"] or same_query(row["query"]) for row in found}
     distinct = {}  # a log can repeat a run word for word, which is no further evidence
     for number, (_, case) in whole.read(opened, list(tasks)).items():
         done = case[1]

@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.signals import Rerank
-from avatar_engine.deploy import bundle, companions, examples
-from avatar_engine.models import cache
+from avatar_engine.deploy import bundle, companions
+from avatar_engine.models import cache, checksums
 from avatar_engine.models.embedding import OnnxEmbedder
+from avatar_engine.optimizer.task_rows import held_by, with_current_rows
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs.bundle import MANIFEST, Manifest
 from avatar_engine.runs.folder import RunFolder
@@ -62,6 +64,8 @@ def export(
         with closing(loaded.roster):
             loaded.warm(acts := loaded.acts([own.get(n, n) for n in names], loaded.roster))
         bundle.copy(dict(_parts(loaded, indexes)), draft.path)
+        if draft.embedding.is_dir():
+            checksums.seal(draft.embedding)
         if source.is_bundle and source.merged.is_dir():
             bundle.copy({"merged": source.merged}, draft.path)
         elif merge and policy.adapter:
@@ -76,7 +80,7 @@ def export(
 
 def _current(policy: Policy, source: RunFolder, record: RunRecord) -> Policy:
     """With only the examples that the task still has. A ready task or STaRK does not change."""
-    held, place = len(examples.held_by(policy)), record.task.source
+    held, place = len(held_by(policy)), record.task.source
     if not (held and place and Path(place).is_absolute()):
         return policy
     if not Path(place).exists():
@@ -84,13 +88,15 @@ def _current(policy: Policy, source: RunFolder, record: RunRecord) -> Policy:
         return policy
     try:
         task = as_task(place, record.settings.get("metric"))
+        if task.on_answers is None:
+            task = replace(task, on_answers=record.task.on_answers)
     except InputError as error:
         raise InputError(
             f"{error} Export reads the task, to leave out any example that it no longer has."
         ) from None
     feedback = [example for example, _ in source.feedback()]
-    policy = examples.limited_to(policy, task, feedback)
-    if gone := held - len(examples.held_by(policy)):
+    policy = with_current_rows(policy, task, feedback)
+    if gone := held - len(held_by(policy)):
         log.warning(
             "%d of the policy's %d training examples are no longer in the task, and are left out. "
             "The run's scores were measured with them.",

@@ -10,11 +10,11 @@ from avatar_engine.api.options import learned, reused, reused_whole, usable
 from avatar_engine.api.store import open_store
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.record import ActorKind, Job, RunRecord
+from avatar_engine.core.record import ActorKind, Job, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
+from avatar_engine.optimizer.task_rows import with_current_rows
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.store import served
-from avatar_engine.task.splits import query_key
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -40,11 +40,6 @@ class Origin(NamedTuple):
 
     def first(self, task: Task, kind: ActorKind, job: Job) -> Policy | None:
         """The policy that carries over. A student learns from a program, and needs no demos."""
-        if seen := self.folder.count_seen(map(query_key, task.test)):
-            log.warning(
-                "%s was optimized on %d of this task's test queries, so the test is optimistic.",
-                *(self.folder.path, seen),
-            )
         was_agent = self.record.actor == "agent"
         if job != "optimize":
             return self.policy.but(demos=(), shots=0) if was_agent else None
@@ -53,12 +48,18 @@ class Origin(NamedTuple):
                 f"{self.folder.path} holds the policy of a{'n' * was_agent} {self.record.actor}, "
                 f"which this {kind} cannot start from. Remove --actor, or --from."
             )
-        return self.policy
+        return with_current_rows(self.policy, task)
+
+    def test_uses(self, task: TaskInfo) -> int:
+        """How often its line of runs has used this task's test split."""
+        own = self.record.task
+        same = own.test_split == task.test_split or own.fingerprint == task.fingerprint
+        return max(self.record.test_uses, int(self.record.test is not None)) if same else 0
 
     def feedback(self, store: Path, task: Task) -> list[Case]:
         """What the earlier run had heard, and then what the store holds."""
         earlier = self.record.task.name
-        if task.name != earlier and not self.folder.count_seen(map(query_key, task.train)):
+        if task.name != earlier and len(self.folder.unseen(task.train)) == len(task.train):
             said = "%s was optimized on another task (%s), so its feedback is not used."
             log.warning(said, self.folder.path, earlier)
             return []

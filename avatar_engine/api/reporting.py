@@ -4,7 +4,7 @@ import logging
 from os import PathLike
 from pathlib import Path
 
-from avatar_engine.api.store import open_store
+from avatar_engine.api.store import moved_store, open_store
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.models.logbook import Logbook
@@ -27,7 +27,8 @@ def write_report(
     folder = RunFolder(Path(run))
     if folder.path.is_dir() or folder.path.name != str(run):
         record, policy, usual = folder.record(), folder.policy(), folder.report
-        opened = _holding(record.id, store or record.store or DEFAULT_STORE, store is not None)
+        place = store or moved_store(folder, record) or record.store or DEFAULT_STORE
+        opened = _holding(record.id, place, store is not None)
     else:
         opened = open_store(store)
         stored = opened.run(opened.run_id(run))

@@ -10,11 +10,13 @@ from typing import Any
 from avatar_engine.api import students
 from avatar_engine.api.acting import roster_for
 from avatar_engine.api.assembly import Assembly, decided, settled
+from avatar_engine.api.knowledge import NO_MODEL
 from avatar_engine.api.options import layered, usable
 from avatar_engine.api.runs import Run, carry_out, new_record
+from avatar_engine.api.store import store_of
 from avatar_engine.api.tasks import source_of, task_of
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.record import RunRecord
+from avatar_engine.core.record import RUN_FORMAT, RunRecord
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.loop import over
 from avatar_engine.report.terminal import Watcher
@@ -77,8 +79,11 @@ def resume(
             log.warning("This run is over: %s.", record.stopped_because)
             return Run(folder.path, record, folder.policy())
 
+        store = Path(store).expanduser() if store else store_of(folder, record)
         loaded = settled(task_of(record, task, chosen.metric), record.task.on_answers)
         loaded, chosen, kind = decided(loaded, chosen)
+        if record.task.nodes and record.embedding_model is None:  # it began without vectors
+            chosen = chosen.model_copy(update={"embedding_model": NO_MODEL})
         loaded, heard, _ = with_feedback(loaded, folder.feedback(), kind)
         _check_task(loaded, kind, record, folder)
         own = students.own_reward(chosen, record.job, reward)
@@ -92,8 +97,9 @@ def resume(
             )
             source = source_of(task) if task else record.task.source
             _warn_of_edits(assembly, source, folder, state)
-            fresh = new_record(assembly, source, folder, Path(store or record.store).expanduser())
-            return carry_out(assembly, folder, _renewed(record, fresh), watcher, True, own, heard)
+            fresh = new_record(assembly, source, folder, store)
+            record = _renewed(record, fresh, loaded)
+            return carry_out(assembly, folder, record, watcher, True, own, heard)
 
 
 def _check_settings(chosen: Settings, record: RunRecord, measured: bool) -> None:
@@ -123,12 +129,12 @@ def _warn_of_edits(
         return
     tools = tools_file(source)
     if tools and folder.tools.is_file() and tools.read_bytes() != folder.tools.read_bytes():
-        log.warning("tools.py has changed. It is used from here on, and stored scores stay.")
+        log.warning("tools.py has changed, so what the run compares is measured again with it.")
     if state.best[-1].instructions != assembly.first.instructions:
         log.warning("The task's instructions have changed. This run keeps those it began with.")
 
 
-def _renewed(record: RunRecord, fresh: RunRecord) -> RunRecord:
+def _renewed(record: RunRecord, fresh: RunRecord, task: Task) -> RunRecord:
     """The run's history, with today's settings and places."""
     if fresh.embedding_model != record.embedding_model:
         raise InputError(
@@ -136,4 +142,15 @@ def _renewed(record: RunRecord, fresh: RunRecord) -> RunRecord:
             f"{fresh.embedding_model}. Start a new run."
         )
     changes = {name: getattr(fresh, name) for name in ("settings", "folder", "store", "task")}
-    return record.model_copy(update=changes | {"base_url": fresh.base_url or record.base_url})
+    changes |= {"format": RUN_FORMAT, "base_url": fresh.base_url or record.base_url}
+    changes["test_uses"] = max(record.test_uses, int(record.test is not None))
+    graded = any(e.grades or e.excluded_ids for e in task.examples)
+    if record.format == 1 and (task.on_answers or graded):
+        log.warning(
+            "This run began under older rules of scoring. Its stored scores stay as they are, and "
+            "it goes on as %s, scored anew from the replies that it has paid for.",
+            fresh.id,
+        )
+        changes |= {"id": fresh.id, "continues": record.id, "started_at": fresh.started_at}
+        changes |= {"comparisons": (), "versions": fresh.versions}
+    return record.model_copy(update=changes)

@@ -26,8 +26,10 @@ from avatar_engine.api.options import layered
 from avatar_engine.api.origin import Origin
 from avatar_engine.api.reporting import write_report
 from avatar_engine.api.tasks import as_task, source_of
+from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import Policy
+from avatar_engine.core.queries import query_key
 from avatar_engine.core.record import Job, Outcome, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
 from avatar_engine.models import keys
@@ -37,6 +39,7 @@ from avatar_engine.models.manual import AwaitingReplyError
 from avatar_engine.models.roster import Roster
 from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.optimizer.journal import Journal
+from avatar_engine.optimizer.least_budget import warn_if_too_small
 from avatar_engine.optimizer.loop import Loop
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
@@ -47,7 +50,6 @@ from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.task.feedback import with_feedback
 from avatar_engine.task.ready import tools_file
-from avatar_engine.task.splits import query_key
 from avatar_engine.task.task import SPLITS, Task
 from avatar_engine.tools.tool import Tool
 from avatar_engine.train.rewards import Reward
@@ -130,26 +132,30 @@ def start(
         check_free(Path(out).expanduser())
     with watcher.bars():
         task, chosen, kind = decided(*prepared(), foreign is not None)
-        first = origin.first(task, kind, job) if origin else None
         heard = origin.feedback(store, task) if origin else []
         task, usable, counts = with_feedback(task, heard, kind)
+        first = origin.first(task, kind, job) if origin else None
         own = students.own_reward(chosen, job, reward)
         budget, url = Budget(chosen.limits, started), origin.record.base_url if origin else None
         with closing(roster_for(chosen, budget, task.metric == "judge", url)) as roster:
             actor = foreign(roster) if foreign else None
             assembly = Assembly(task, chosen, kind, roster, first, actor)
             students.check(chosen, roster)
+            if kind != "program" and not chosen.student_model:
+                has_tools = kind == "agent" and bool(task.agent_tools)
+                warn_if_too_small(task, chosen, roster, assembly.first, has_tools)
             prepare(store)  # a store that cannot be used should stop the run before it exists
             with RunFolder.create(out, task.name) as folder:
                 record = new_record(assembly, source_of(given), folder, store)
-                about = {"job": job, "base_url": record.base_url or url, "feedback": counts}
-                record = record.model_copy(update=about | {"parent": origin and origin.record.id})
+                about: dict[str, Any] = {"job": job, "feedback": counts}
+                about["base_url"] = record.base_url or url
                 if origin:
+                    about["parent"] = origin.record.id
+                    about["test_uses"] = origin.test_uses(record.task)
                     origin.hand_down(folder, job)
+                record = record.model_copy(update=about)
                 folder.save_task(
-                    task.kb,
-                    map(query_key, [*task.train, *task.val]),
-                    origin.folder if origin else None,
+                    task.kb, [*task.train, *task.val], origin.folder if origin else None
                 )
                 folder.save_feedback(heard)
                 folder.save(record, assembly.first)
@@ -191,8 +197,15 @@ def carry_out(
                 Workshop(task, actor, roster, settings, folder, journal), reward
             )
         with trained as trainer:
-            loop = Loop(task, actor, comparator, settings, journal, roster, trainer, heard)
-            loop.run(assembly.baselines)
+            # The run that this one started from may have learned from some of the test queries.
+            unseen = folder.unseen(task.test) if record.parent else task.test
+            seen = len(task.test) - len(unseen)
+            if seen:
+                log.warning("The earlier run saw %d test queries, which are left out.", seen)
+                task = replace(task, test=unseen)
+            saved = assembly.saved_episodes()
+            loop = Loop(task, actor, comparator, settings, journal, roster, trainer, heard, saved)
+            loop.run(assembly.baselines, seen)
     except AwaitingReplyError as error:
         journal.abandon("waiting", str(error))
     except (KeyboardInterrupt, Exception) as error:
@@ -250,8 +263,10 @@ def new_record(assembly: Assembly, source: str | None, folder: RunFolder, store:
             source=source,
             fingerprint=task.fingerprint,
             tools=tuple(tool if isinstance(tool, str) else Tool(tool).name for tool in tools),
-            own_tools=tuple(Tool(tool).name for tool in tools if callable(tool)),
+            own_tools=tuple(Tool(tool).name for tool in tools if not isinstance(tool, str)),
             reading=reading.instructions or None,
+            test_split=digest(sorted(set(map(query_key, task.test)))),
+            lookalike_labels=task.lookalike_labels,
         ),
         settings=assembly.settings.model_dump(mode="json"),
         versions=_versions(),

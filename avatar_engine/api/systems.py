@@ -24,7 +24,6 @@ from avatar_engine.optimizer.bench import NO_TOOLS
 from avatar_engine.optimizer.prompts.baselines import reflexion, without_contrast
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.runs.settings import Settings
-from avatar_engine.task.splits import query_key
 from avatar_engine.task.task import Task
 
 log = logging.getLogger(__name__)
@@ -109,9 +108,7 @@ def _given(actor: Acts, policy: Policy) -> tuple[Acts, Policy]:
     return actor, policy
 
 
-def saved_run(
-    folder: RunFolder, task: Task, examples: Sequence[Example], settings: Settings, roster: Roster
-) -> System:
+def saved_run(folder: RunFolder, task: Task, settings: Settings, roster: Roster) -> System:
     """A program is given a reader if answers are wanted, and a reader loses it if ids are."""
     record, policy = usable(folder), folder.policy()
     size = (len(task.kb.nodes), task.kb.edge_count) if task.kb else (0, 0)
@@ -125,11 +122,6 @@ def saved_run(
         log.warning(
             "%s was optimized on another knowledge base (%s); here it runs on this task's.",
             *(folder.path, record.task.name),
-        )
-    if seen := folder.count_seen(map(query_key, examples)):
-        log.warning(
-            "%s was optimized on %d of these %d queries, so its figures are optimistic.",
-            *(folder.path, seen, len(examples)),
         )
     kind: ActorKind = (
         "agent" if record.actor == "agent" else "reader" if task.on_answers else "program"

@@ -14,6 +14,7 @@ from avatar_engine.api.assembly import settled
 from avatar_engine.api.options import layered
 from avatar_engine.api.origin import Origin
 from avatar_engine.api.runs import Run, start
+from avatar_engine.api.store import store_of
 from avatar_engine.api.tasks import as_task, task_of
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
@@ -125,7 +126,8 @@ def _stage(
         return _prepared(loaded, chosen, job, reward)
 
     source = task or record.task.source or ""
-    store = store if job == "evolve" else store or record.store
+    if job != "evolve" and not store and record.store:
+        store = store_of(folder, record)
     return start(job, source, prepared, out, store, progress, started, origin, reward)
 
 
@@ -159,7 +161,8 @@ def export(run: Path, folder: Path, task: Task | str | None, store: Path | None)
         request = corpus.conversation(agent.episodes(policy, [example])[0], row)
         return request if endpoint.native else as_text(request, endpoint)
 
-    pool = Pool(Path(store or record.store or DEFAULT_STORE), record, loaded, settings)
+    store = store or (store_of(saved, record) if record.store else DEFAULT_STORE)
+    pool = Pool(Path(store), record, loaded, settings)
     if not any(map(pool.lesson, pool.examples)):
         raise InputError(f"the store has no successful training trajectory of {run} to export.")
     return corpus.export(pool, written, folder)

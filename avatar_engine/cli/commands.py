@@ -148,14 +148,17 @@ def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, jso
 
     with output.kept_clean():
         path = api.export(run, folder, merge=merge, include=include or ())
-    needs = Manifest.model_validate_json((path / MANIFEST).read_bytes()).needs
+    manifest = Manifest.model_validate_json((path / MANIFEST).read_bytes())
+    needs, examples = manifest.needs, len(manifest.examples)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     if json:
-        return output.show_json({"folder": str(path), "bytes": size, "needs": needs})
+        about = {"folder": str(path), "bytes": size, "examples": examples, "needs": needs}
+        return output.show_json(about)
     parts = ", ".join(part.name + "/" * part.is_dir() for part in sorted(path.iterdir()))
     lines = [f"Wrote {filesize.decimal(size)} to {path}: {parts}"]
     if tools := sorted(file.name for file in path.glob("tools/*")):
         lines.append(f"In tools/: {', '.join(tools)}")
+    lines.append(f"It holds {examples:,} training {'example' if examples == 1 else 'examples'}.")
     lines += [f"It also needs {need}." for need in needs]
     output.show(map(plain, [*lines, f"  avatar serve {shlex.quote(str(path))}"]))
 

@@ -42,6 +42,7 @@ def main() -> None:
 
 
 def _say(message: str) -> None:
+    from avatar_engine.models import keys
     from avatar_engine.report.terminal import plain
 
-    print(plain(message).plain, file=sys.stderr)
+    print(plain(keys.scrub(message)).plain, file=sys.stderr)

@@ -1,21 +1,18 @@
-"""Metrics for answers in words."""
+"""Metrics for answers in words, and a task's class labels."""
 
-import json
-import math
 import re
-import unicodedata
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
+from avatar_engine.core import choices, matching
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.metrics import rank_metric
-from avatar_engine.core.text import spaced
+from avatar_engine.core.numbers import last_number
+from avatar_engine.core.replies import unwrapped, without_reasons
 
 JUDGE = "judge"
 REPORTED = ("exact_match", "f1")
@@ -29,23 +26,6 @@ _OTHER_NAMES = {
     "multiple_choice": "choice",
 }
 _MOST_LABELS = 100
-_MARKS = [  # at the start of a line, or failing that anywhere
-    re.compile(r"^[ \t>*#_-]*(?:final )?answer\**\s*[:：]\**", re.I | re.M),
-    re.compile(r"\banswer\**[:：]\**", re.I),
-]
-_THEN_REASONS = re.compile(r"([^\n]{0,100}[^\n:])\n[ \t]*\n")
-_TAGGED = re.compile(r"<answer>(.*?)</answer>", re.S)
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
-_NUMBER = re.compile(rf"(?<![\w.])([-−]?)[$€£]?({_DIGITS})(?:/(\d+))?")
-_OPTION = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[).:][ \t]+(.+?)(?=\s+\(?[A-Z][).:][ \t]|$)", re.M)
-_OPTION_LINE = re.compile(r"^\(?([A-Z])[).:][ \t]+(.+)$", re.M)
-_LETTER = re.compile(
-    r"\W*(?:(?i:option|choice) )?\(?([A-Za-z])(?:\W*$|[).:,\]*]+\s|[ \t]*\n| [-–—(])"
-)
-_SAID_LETTER = re.compile(
-    r"(?i:answer is|option|choice)\W+([B-HJ-Z]\b|[AI]\b(?! (?!because|as|since)[a-z]))|\(([A-Z])\)"
-)
 
 
 def metric_named(name: str) -> str:
@@ -61,7 +41,7 @@ def metric_named(name: str) -> str:
     except InputError as error:
         raise InputError(
             f"{error} For answers in words, use exact_match, f1, numeric, choice, judge, "
-            "macro_f1 or f1:LABEL."
+            "macro_f1, f1:LABEL, squad_em or squad_f1."
         ) from None
     return name
 
@@ -75,110 +55,75 @@ def over_the_set(name: str) -> bool:
     return name == "macro_f1" or name.startswith("f1:")
 
 
-def answer_metric(name: str) -> AnswerMetric:
-    return exact_match if over_the_set(name) else _METRICS[name]
+def answer_metric(name: str, lookalikes: Collection[str] = ()) -> AnswerMetric:
+    """The best score against any right answer. One of the `lookalikes` must be given as it is."""
+    compare = _exact_match if over_the_set(name) else _METRICS[name]
+    spelled = lookalikes if compare in (_exact_match, _token_f1) else ()
 
+    def score(example: Example, answer: str, right: str) -> float:
+        if "\n" not in right:
+            answer = without_reasons(answer)
+        if right in spelled:
+            return float(label_of(answer, spelled) == right)
+        return compare(example, answer, right)
 
-def final_answer(reply: str) -> str:
-    """What follows the last "Answer:", or is in answer tags; failing that, the whole reply.
-
-    If a short line follows the mark and then a new paragraph, that paragraph is left out.
-    """
-    if tagged := _TAGGED.findall(reply):
-        reply = tagged[-1]
-    elif mark := next((mark for mark in _MARKS if mark.search(reply)), None):
-        reply = mark.split(reply)[-1].strip()
-        reply = short[1] if (short := _THEN_REASONS.match(reply)) else reply
-    return reply.strip()
-
-
-@lru_cache(maxsize=1 << 16)
-def normal(answer: str) -> str:
-    """As in SQuAD, without case, articles or punctuation, but for that of C++, A-, -5 and 1.5."""
-    answer = unicodedata.normalize("NFKC", _unboxed(answer)).casefold()
-    answer = re.sub(r"(?<=\w)-(?![\w-])|(?<![\w-])-(?=\d)", "−", answer)
-    answer = re.sub(r"(?<=\d)\.(?=\d)", "·", answer)
-    kept = (c for c in answer if c in "+#−·" or unicodedata.category(c)[0] not in "PS")
-    words = spaced("".join(kept)).split()
-    return " ".join([w for w in words if w not in ("a", "an", "the")] or words) or answer.strip()
-
-
-def number(text: str, alone: bool = False) -> float | None:
-    """The last number in a text; with `alone`, only if nothing else is there."""
-    text = re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", _unboxed(text))
-    text = re.sub(r"\\[!,$]", "", text).replace("{,}", ",")
-    found = [_NUMBER.fullmatch(text.strip(" *\n%").rstrip("."))] if alone else None
-    if not (found := found or list(_NUMBER.finditer(text))) or found[-1] is None:
-        return None
-    sign, digits, divisor = found[-1].groups()
-    if alone and re.match(r"0\d|\d{16}|.*[eE]", digits):
-        return None  # a code, such as 007, is text
-    value = float(digits.replace(",", "")) / (float(divisor or 1) or math.nan)
-    return (-value if sign else value) if math.isfinite(value) else None
-
-
-def exact_match(example: Example, answer: str) -> float:
-    return float(any(_same(answer, right) for right in example.answers))
-
-
-def token_f1(example: Example, answer: str) -> float:
-    return max(_overlap(answer, right) for right in example.answers)
-
-
-def numeric(example: Example, answer: str) -> float:
-    given = number(answer)
-    rights = (number(right) for right in example.answers)
-    return float(
-        given is not None and any(r is not None and math.isclose(given, r) for r in rights)
-    )
-
-
-def choice(example: Example, answer: str) -> float:
-    given = letter(answer, example)
-    return float(given is not None and any(given == letter(r, example) for r in example.answers))
-
-
-def letter(answer: str, example: Example) -> str | None:
-    """The option that a text picks, by its letter or by its words."""
-    options = dict(_OPTION_LINE.findall(example.prompt))
-    options = options if len(options) > 1 else dict(_OPTION.findall(example.prompt))
-    answer = _unboxed(answer)
-    if len(answer.strip(" *.()[]")) > 1:
-        for same in (str.__eq__, _same):
-            if picked := [key for key, words in options.items() if same(answer, words)]:
-                return picked[0]
-    if (found := _LETTER.match(answer)) and (not options or found[1].upper() in options):
-        return found[1].upper()
-    if picked := [key for key, words in options.items() if _same(answer, words)]:
-        return picked[0]
-    said = _SAID_LETTER.findall(answer)
-    return "".join(said[-1]) if said else None
+    return lambda example, answer: max(score(example, answer, right) for right in example.answers)
 
 
 def labels(examples: Sequence[Example]) -> list[str]:
     """The classes, commonest first, if the answers are a few short ones that keep recurring."""
-    counts, spelled = Counter[str](), dict[str, str]()
-    for answer in (example.answer for example in examples if example.answer):
-        counts[normal(answer)] += 1
-        spelled.setdefault(normal(answer), answer)
-    once = sum(count == 1 for count in counts.values())
-    if len(counts) > min(_MOST_LABELS, counts.total() / 3) or once > max(1, counts.total() / 50):
+    return [label for spellings in _classes(examples) for label in spellings]
+
+
+def lookalike_labels(examples: Sequence[Example]) -> list[str]:
+    """The classes that differ from another only in what a match forgives, such as Aa and AA."""
+    return [label for spellings in _classes(examples) if len(spellings) > 1 for label in spellings]
+
+
+def label_of(answer: str, lookalikes: Collection[str]) -> str:
+    """Equal for answers that name the same class."""
+    for spelled in (answer.strip(), unwrapped(answer), unwrapped(answer).removesuffix(".")):
+        if spelled in lookalikes:
+            return spelled
+    return f" {matching.normal(answer)}"  # the space keeps it from being one of the lookalikes
+
+
+def _classes(examples: Sequence[Example]) -> list[list[str]]:
+    """Each group of answers that match, as its spellings. One that occurs once is a slip."""
+    spellings = Counter(example.answer for example in examples if example.answer)
+    if len(spellings) > 3 * _MOST_LABELS:
         return []
-    short = all(len(label.split()) <= 5 and label[0] != "{" for label in spelled.values())
-    return [spelled[label] for label, _ in counts.most_common()] if short else []
+    groups = defaultdict[str, Counter[str]](Counter)
+    for answer, count in spellings.items():
+        groups[matching.normal(answer)][answer] = count
+    once, total = sum(group.total() == 1 for group in groups.values()), spellings.total()
+    if len(groups) > min(_MOST_LABELS, total / 3) or once > max(1, total / 50):
+        return []
+    if any(len(label.split()) > 5 or label[0] == "{" for label in spellings):
+        return []
+    return [
+        [label for label, count in group.most_common() if count > 1] or list(group)[:1]
+        for group in sorted(groups.values(), key=lambda group: -group.total())
+    ]
 
 
-def shares(name: str, examples: Sequence[Example], answers: Sequence[str]) -> Array:
+def shares(
+    name: str, examples: Sequence[Example], answers: Sequence[str], lookalikes: Collection[str] = ()
+) -> Array:
     """Each example's share in a metric over the set: values whose mean is the metric.
 
     They are jackknife pseudo-values, so the gate and the intervals can treat them as scores.
     """
-    rights = [normal(example.answer or "") for example in examples]
+    rights = [label_of(example.answer or "", lookalikes) for example in examples]
+    matches = answer_metric(name, lookalikes)
     pairs = [
-        (right, right if exact_match(example, answer) else normal(answer))
+        (
+            right,
+            right if matches(example, answer) else label_of(without_reasons(answer), lookalikes),
+        )
         for example, right, answer in zip(examples, rights, answers, strict=True)
     ]
-    classes = set(rights) if name == "macro_f1" else {normal(name.removeprefix("f1:"))}
+    classes = set(rights) if name == "macro_f1" else {label_of(name[len("f1:") :], lookalikes)}
     counts = Counter(pairs)
     without = {pair: _class_f1(counts - Counter([pair]), classes) for pair in counts}
     left_out = np.array([without[pair] for pair in pairs])
@@ -193,53 +138,52 @@ def _class_f1(counts: Counter[tuple[str, str]], classes: Iterable[str]) -> float
     return float(np.mean([2 * counts[c, c] / max(mentions[c], 1) for c in sorted(classes)]))
 
 
-def _unboxed(answer: str) -> str:
-    boxed = _BOXED.findall(answer) if "\\boxed" in answer else None
-    return boxed[-1] if boxed else answer
+def _exact_match(example: Example, answer: str, right: str) -> float:
+    return float(matching.same(answer, right))
 
 
-def fields(answer: str) -> dict[str, Any] | None:
-    """The JSON object that a text holds, if any."""
-    try:
-        return json.loads(answer[answer.index("{") : answer.rindex("}") + 1])
-    except (ValueError, RecursionError):
-        return None
-
-
-def _same_value(given: Any, right: Any) -> bool:
-    if isinstance(right, dict):
-        same_keys = isinstance(given, dict) and given.keys() == right.keys()
-        return same_keys and all(_same_value(given[key], right[key]) for key in right)
-    if isinstance(right, list):
-        same_size = isinstance(given, list) and len(given) == len(right)
-        return same_size and all(map(_same_value, given, right))
-    return _same(str(given), str(right))
-
-
-def _same(answer: str, right: str) -> bool:
-    if right.startswith("{") and (wanted_fields := fields(right)):
-        return _same_value(fields(answer), wanted_fields)
-    given, wanted = number(answer, alone=True), number(right, alone=True)
-    if given is not None and wanted is not None:
-        return given == wanted
-    return normal(answer) == normal(right)
-
-
-def _overlap(answer: str, right: str) -> float:
-    """As in HotpotQA, yes and no earn no partial credit."""
-    if _same(answer, right):
+def _token_f1(example: Example, answer: str, right: str) -> float:
+    if matching.same(answer, right):
         return 1.0
-    given, wanted = normal(answer).split(), normal(right).split()
+    return _overlap(matching.words(answer), matching.words(right))
+
+
+def _squad_em(example: Example, answer: str, right: str) -> float:
+    return float(matching.squad_words(answer) == matching.squad_words(right))
+
+
+def _squad_f1(example: Example, answer: str, right: str) -> float:
+    return _overlap(matching.squad_words(answer), matching.squad_words(right))
+
+
+def _overlap(given: list[str], wanted: list[str]) -> float:
+    """As in HotpotQA, yes and no earn no partial credit."""
     if given == wanted or any(words in (["yes"], ["no"]) for words in (given, wanted)):
-        return 0.0
+        return float(given == wanted)
     return 2 * (Counter(given) & Counter(wanted)).total() / (len(given) + len(wanted))
 
 
-_METRICS: dict[str, AnswerMetric] = {
-    "exact_match": exact_match,
-    "f1": token_f1,
-    "token_f1": token_f1,
-    "macro_f1": exact_match,
-    "numeric": numeric,
-    "choice": choice,
+def _numeric(example: Example, answer: str, right: str) -> float:
+    given, wanted = last_number(answer), last_number(right)
+    return float(given is not None and wanted is not None and given.equals(wanted))
+
+
+def _choice(example: Example, answer: str, right: str) -> float:
+    """Two options with the same text are the same answer."""
+    offered = choices.options(example.prompt)
+    given, wanted = (choices.letter(text, offered) for text in (answer, right))
+    if given is None or wanted is None:
+        return 0.0
+    return float(offered.get(given, given) == offered.get(wanted, wanted))
+
+
+_METRICS: dict[str, Callable[[Example, str, str], float]] = {
+    "exact_match": _exact_match,
+    "f1": _token_f1,
+    "token_f1": _token_f1,
+    "macro_f1": _exact_match,
+    "numeric": _numeric,
+    "choice": _choice,
+    "squad_em": _squad_em,
+    "squad_f1": _squad_f1,
 }

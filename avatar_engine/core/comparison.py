@@ -1,4 +1,4 @@
-"""The record of one proposal's passage through the gate."""
+"""The records of the gate: one proposal's passage, and the choice of what to ship."""
 
 from avatar_engine.core.data import Data
 from avatar_engine.core.policy import Origin, Rule, Tally
@@ -12,6 +12,21 @@ class Verdict(Data, frozen=True):
     before: float
     after: float
     examples: int
+
+
+class Selection(Data, frozen=True):
+    """The best policy that the search found, against its start, on validation.
+
+    `p_value` is how often so many `tries` give such a lead by luck alone. If that policy is not
+    `shipped`, the start is, and about `more_examples` further validation queries would settle it.
+    """
+
+    shipped: bool
+    before: float
+    after: float
+    tries: int
+    p_value: float
+    more_examples: int | None = None
 
 
 class Comparison(Data, frozen=True):

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 GROUP = "group"
+UNRANKED = 10**9
+"""The rank of a right node that was not ranked at all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +51,15 @@ class Example:
     def answers(self) -> tuple[str, ...]:
         return (self.answer, *self.aliases) if self.answer else ()
 
+    @property
+    def absent_ids(self) -> list[str]:
+        """Relevant nodes that have a grade but are not among `answer_ids`: none can be found."""
+        return [n for n, grade in self.grades.items() if grade > 0 and n not in self.answer_ids]
+
     def graded(self, ranks: Sequence[int]) -> tuple[tuple[int, ...], tuple[float, ...]]:
         """From the rank of each of `answer_ids`: those ranks ascending, and the grade at each."""
         pairs = sorted(zip(ranks, self.answer_ids, strict=True))
+        pairs += enumerate(self.absent_ids, 2 * UNRANKED)
         grades = tuple(self.grades.get(node, 1.0) for _, node in pairs) if self.grades else ()
         return tuple(rank for rank, _ in pairs), grades
 

@@ -72,7 +72,7 @@ class Rule(Data, frozen=True):
         return cls(id=signal.id, text=wording.rule(signal), evidence=evidence)
 
     @classmethod
-    def saying(cls, text: str, evidence: Contrast | None = None) -> "Rule":
+    def saying(cls, text: str, evidence: Tally | Contrast | None = None) -> "Rule":
         text = " ".join(text.split())
         return cls(id=digest([text.casefold()])[:8], text=text, evidence=evidence)
 

@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from avatar_engine.core.comparison import Comparison
+from avatar_engine.core.comparison import Comparison, Selection
 from avatar_engine.core.data import Data
 from avatar_engine.core.stage import Stage
 from avatar_engine.core.stats import Difference
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.core.usage import Usage
 
-RUN_FORMAT = 1
+RUN_FORMAT = 2
 ActorKind = Literal["program", "reader", "agent"]
 Job = Literal["optimize", "evolve", "distill", "rl", "compile", "supervise", "serve", "import"]
 WATCHING = ("supervise", "serve", "import")
@@ -27,6 +28,7 @@ class TaskInfo(Data, frozen=True):
     `source` is where to find the task again, and `fingerprint` tells whether its examples changed.
     `tools` names all of an agent's tools, and `own_tools` those that are the user's.
     `reading` is what to tell a model that answers from a program's passages, if it has answers.
+    `test_split` is a hash of the test queries. `lookalike_labels` must be spelled exactly.
     """
 
     name: str
@@ -44,6 +46,8 @@ class TaskInfo(Data, frozen=True):
     tools: tuple[str, ...] = ()
     own_tools: tuple[str, ...] = ()
     reading: str | None = None
+    test_split: str = ""
+    lookalike_labels: tuple[str, ...] = ()
 
     @classmethod
     def unknown(cls, name: str) -> "TaskInfo":
@@ -57,8 +61,9 @@ class Outcome(Data, frozen=True):
     """The starting baseline and the final policy on the test split, measured once at the end.
 
     If the policy uses priors, `without_priors` is the score of the last one that did not.
-    `unscored` queries met an outage or were truncated under either policy, and are left out.
-    If `compared` is set, `before` and `gain` are from a sample of that many queries.
+    `unscored` queries got no proper reply from the server, and are left out. So are the `seen`
+    ones, on which the run that this one started from was optimized. If `compared` is set, `before`
+    and `gain` are from a sample of that many queries.
     """
 
     before: dict[str, float]
@@ -67,6 +72,28 @@ class Outcome(Data, frozen=True):
     without_priors: float | None = None
     unscored: int = 0
     compared: int | None = None
+    seen: int = 0
+
+
+class Failures(Data, frozen=True):
+    """Counts of the episodes that went wrong, with the first error of each kind.
+
+    The actor's `own` were scored. `outages`, which include a server's refusals, were not.
+    """
+
+    own: int = 0
+    first_own: str | None = None
+    outages: int = 0
+    first_outage: str | None = None
+
+    def plus(self, done: Trajectory) -> "Failures":
+        if not done.error:
+            return self
+        if done.score is None:
+            counted = {"outages": self.outages + 1, "first_outage": self.first_outage or done.error}
+        else:
+            counted = {"own": self.own + 1, "first_own": self.first_own or done.error}
+        return self.model_copy(update=counted)
 
 
 class RunRecord(Data, frozen=True):
@@ -76,9 +103,13 @@ class RunRecord(Data, frozen=True):
     demos or replayed. `base_url` is what OPENAI_BASE_URL said, for use where that is not set.
     `job` is the command that began it, and `parent` the id of the run that it began from.
     `feedback` counts the served queries that it learned from, by what became of them.
+
+    `selection` says whether the best policy found is the one shipped. `test_uses` counts the tests
+    on this test split so far, by any run in its store or its line. A run that began under other
+    rules of scoring goes on under a new id, and `continues` the old one.
     """
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     id: str
     status: Literal["running", "waiting", "finished", "interrupted", "failed"] = "running"
     stopped_because: str | None = None
@@ -105,6 +136,10 @@ class RunRecord(Data, frozen=True):
     parent: str | None = None
     stages: tuple[Stage, ...] = ()
     feedback: dict[str, int] = Field(default_factory=dict)
+    selection: Selection | None = None
+    failures: Failures = Failures()
+    test_uses: int = 0
+    continues: str | None = None
 
     @classmethod
     def watching(
@@ -123,6 +158,11 @@ class RunRecord(Data, frozen=True):
             embedding_model=None,
             **usual | more,
         )
+
+    @property
+    def tested(self) -> int:
+        """How many queries the test figure is on."""
+        return self.task.examples["test"] - self.test.unscored - self.test.seen if self.test else 0
 
     @property
     def total(self) -> Usage:

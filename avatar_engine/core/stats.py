@@ -7,11 +7,12 @@ import numpy as np
 from avatar_engine.core.data import Array, Data
 
 _RESAMPLES = 4000
+_BATCHES = 20
 _LEVEL = 0.05
 
 
 class Difference(Data, frozen=True):
-    """A mean paired difference, its 95% bootstrap interval, and a two-sided sign-flip test."""
+    """A mean paired difference, with its 95% interval and the p-value of a sign-flip test."""
 
     mean: float
     low: float
@@ -20,26 +21,67 @@ class Difference(Data, frozen=True):
     significant: bool
 
 
-def paired(after: Sequence[float], before: Sequence[float]) -> Difference:
-    """Compare two systems on the same queries.
+def paired(
+    after: Sequence[float], before: Sequence[float], units: Array | None = None
+) -> Difference:
+    """Compare two systems on the same queries. Those of one of the `units` count once.
 
-    The bootstrap is overconfident on a handful of queries, so a difference is significant only
-    if the permutation test agrees with the interval.
+    The interval holds every gain that the test does not reject, so it excludes zero just when the
+    difference is significant. Its ends are quantiles of the means of random subsets of the units
+    (Hartigan, 1969). Five units or fewer can reject nothing.
     """
     delta = np.subtract(after, before, dtype=float)
-    values, counts = np.unique(delta, return_counts=True)
-    rng = np.random.default_rng(0)
-    means = rng.multinomial(len(delta), counts / len(delta), _RESAMPLES) @ values / len(delta)
-    low, high = np.quantile(means, [_LEVEL / 2, 1 - _LEVEL / 2])
-    flipped = (2 * rng.binomial(counts, 0.5, (_RESAMPLES, len(counts))) - counts) @ values
-    p_value = (1 + np.sum(np.abs(flipped) >= abs(delta.sum()) - 1e-9)) / (1 + _RESAMPLES)
+    if not delta.any():
+        return Difference(mean=0, low=0, high=0, p_value=1, significant=False)
+    numbers = np.arange(len(delta)) if units is None else np.unique(units, return_inverse=True)[1]
+    each = np.column_stack([np.bincount(numbers, delta).round(12), np.bincount(numbers)])
+    kinds, counts = np.unique(each, axis=0, return_counts=True)
+    drawn = np.random.default_rng(0).binomial(counts, 0.5, (_RESAMPLES, len(counts)))
+    sums, sizes = (drawn @ kinds).T
+    means = np.append((sums / np.where(sizes, sizes, np.nan)).round(12), np.nan)
+    tail = int(np.ceil(_LEVEL / 2 * len(means))) - 1
+    lows = np.sort(np.nan_to_num(means, nan=-1.0))  # an empty subset speaks for no gain
+    highs = np.sort(np.nan_to_num(means, nan=1.0))[::-1]
+    p_value = min(1.0, 2 * min(np.mean(lows <= 0), np.mean(highs >= 0)))
+    # Even if every unit gained alike, a share of queries that was never drawn may gain nothing.
+    mean = float(delta.mean())
+    surest = mean * (_LEVEL / 2) ** (1 / len(each))
+    low, high = float(min(lows[tail], surest, mean)), float(max(highs[tail], surest, mean))
     return Difference(
-        mean=float(delta.mean()),
-        low=float(low),
-        high=float(high),
-        p_value=float(p_value),
-        significant=bool(p_value < _LEVEL and (low > 0 or high < 0)),
+        mean=mean, low=low, high=high, p_value=float(p_value), significant=low > 0 or high < 0
     )
+
+
+def mean_and_error(delta: Array, units: Array) -> tuple[float, float]:
+    """The mean, and its standard error if only the `units` are independent."""
+    spread = np.linalg.norm(np.bincount(units, delta - delta.mean()))
+    return float(delta.mean()), float(spread / len(delta))
+
+
+def lead(gains: Array) -> float:
+    """The sum of the units' gains, in standard deviations of that sum under random signs."""
+    return float(gains.sum() / max(float(np.linalg.norm(gains)), 1e-12))
+
+
+def lucky_leads(steps: Array) -> Array:
+    """The leads that a search reaches by luck alone.
+
+    A row of `steps` is one try: what a candidate gained over the incumbent on each unit. The search
+    is replayed many times with each unit's sign flipped at random, keeping the tries that raise its
+    lead. So tries that touch the same units count as fewer, and tries that add up count as more.
+    """
+    steps = steps[:, steps.any(axis=0)]
+    rng, shape = np.random.default_rng(0), (_RESAMPLES // _BATCHES, steps.shape[1])
+    gains = np.vstack([rng.choice([-1.0, 1.0], shape) @ steps.T for _ in range(_BATCHES)])
+    overlaps = steps @ steps.T
+    kept, best = np.zeros_like(gains), np.full(_RESAMPLES, -np.inf)
+    for alone in np.eye(len(steps)):
+        for chosen in (kept + alone, np.broadcast_to(alone, kept.shape)):
+            variance = np.sum(chosen @ overlaps * chosen, axis=1)
+            leads = np.sum(chosen * gains, axis=1) / np.sqrt(np.maximum(variance, 1e-12))
+            better = leads > best
+            kept[better], best[better] = chosen[better], leads[better]
+    return best
 
 
 def pulls(scores: Array, first: Array, second: Array, groups: Array) -> Array:

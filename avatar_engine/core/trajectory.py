@@ -35,13 +35,11 @@ Operation = Literal[
 GOOD = 0.8
 """A trajectory that scores this much can be learned from."""
 UNSCORED = ("truncated", "refused", "outage")
-"""The server was at fault, so these say nothing about the policy."""
+"""The statuses that are not the actor's own doing. `core/failures.py` has the rule."""
 LIVE = "live"
 """The split of trajectories that were served, imported or watched."""
 RANKED = 20
 """How many of the best nodes a trajectory keeps."""
-UNRANKED = 10**9
-"""The rank of a right node that an agent did not name."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +118,11 @@ class Trajectory:
     @property
     def interventions(self) -> list[Intervention]:
         """The supervisor's, on this agent and on any that it called."""
-        return [each for step in _nested(self.steps) for each in step.interventions]
+        return [each for step in self.all_steps() for each in step.interventions]
+
+    def all_steps(self) -> Iterator[Step]:
+        """Its own, and those of any agents that it called."""
+        return _nested(self.steps)
 
 
 Case = tuple[Example, Trajectory]

@@ -4,6 +4,8 @@ import os
 import threading
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
+from contextlib import closing
+from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -21,36 +23,63 @@ def started(work: Callable[[], R]) -> Future[R]:
 
 
 def each(work: Callable[[T], R], items: Sequence[T], workers: int) -> Generator[R, None, None]:
-    """Results in order. After a failure no item is started, and those under way are waited for.
+    """The results of `as_completed`, in order."""
+    ready: dict[int, R] = {}
+    with closing(as_completed(work, items, workers)) as finished:
+        for number in range(len(items)):
+            while number not in ready:
+                ready.update([next(finished)])
+            yield ready.pop(number)
 
-    That lets calls that are already paid for reach the cache. Ctrl-C waits for nothing.
+
+def as_completed(
+    work: Callable[[T], R], items: Sequence[T], workers: int
+) -> Generator[tuple[int, R], None, None]:
+    """Each result with its item's position, as soon as it is ready.
+
+    After a failure no item is started, and those under way are given before it is raised. That
+    lets work that is already paid for be kept. Ctrl-C waits for nothing.
     """
     if workers == 1 or len(items) == 1:
-        yield from map(work, items)
+        yield from enumerate(map(work, items))
         return
-    futures: list[Future[R]] = [Future() for _ in items]
+    finished = SimpleQueue[tuple[int, Future[R]] | None]()
     waiting, lock, stop = iter(enumerate(items)), threading.Lock(), threading.Event()
 
     def serve() -> None:
         while True:
             with lock:
                 if stop.is_set() or (taken := next(waiting, None)) is None:
-                    return
+                    return finished.put(None)
             number, item = taken
-            if not _fulfil(futures[number], work, item):
+            if not _fulfil(future := Future[R](), work, item):
                 stop.set()
+            finished.put((number, future))
 
     threads = [started(serve) for _ in range(min(workers, len(items)))]
+    errors: dict[int, BaseException] = {}
     try:
-        for future in futures:
-            yield future.result()
-    except (Exception, GeneratorExit) as error:
+        for _ in threads:  # each one ends with a None
+            for number, future in iter(finished.get, None):
+                if error := future.exception():
+                    errors[number] = error
+                else:
+                    yield number, future.result()
+    except GeneratorExit as closed:
         stop.set()
-        for thread in () if isinstance(error.__context__, KeyboardInterrupt) else threads:
+        for thread in () if _interrupted(closed) else threads:
             thread.result()
         raise
     finally:
         stop.set()
+    if errors:
+        raise errors[min(errors)]
+
+
+def _interrupted(error: BaseException | None) -> bool:
+    while isinstance(error, GeneratorExit):
+        error = error.__context__
+    return isinstance(error, KeyboardInterrupt)
 
 
 def _fulfil(future: Future[R], work: Callable[..., R], *arguments: object) -> bool:

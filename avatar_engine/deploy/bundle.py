@@ -12,10 +12,10 @@ from avatar_engine.actors.agent.prompt import Prompter
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.deploy import examples
 from avatar_engine.deploy.listing import as_python
 from avatar_engine.knowledge.saved import share
 from avatar_engine.models import keys
+from avatar_engine.optimizer.task_rows import held_by
 from avatar_engine.runs.bundle import MANIFEST, Manifest
 from avatar_engine.runs.folder import RunFolder, Saved, check_unused
 from avatar_engine.tools.tool import Tool
@@ -75,7 +75,7 @@ def finish(
         policy=policy.id,
         files=tuple(sorted(path.as_posix() for path in paths)),
         needs=tuple(map(keys.scrub, needs)),
-        examples=tuple(examples.held_by(policy)),
+        examples=tuple(held_by(policy)),
     )
     (draft.path / MANIFEST).write_text(manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
     return manifest
@@ -118,6 +118,7 @@ def _portable(record: RunRecord, policy: Policy) -> RunRecord:
         "policy_id": policy.id,
         "comparisons": comparisons,
         "drawn_on": (),
+        "failures": record.failures.model_copy(update={"first_own": None, "first_outage": None}),
         "stopped_because": record.stopped_because if record.status == "finished" else None,
     }
     return record.model_copy(update=changes)

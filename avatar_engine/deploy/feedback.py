@@ -1,10 +1,10 @@
 """Turning what a client says of a reply into a score and a right answer."""
 
 from avatar_engine.core import answers
-from avatar_engine.core.example import Example
+from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.record import TaskInfo
-from avatar_engine.core.trajectory import UNRANKED, UNSCORED, Trajectory
+from avatar_engine.core.trajectory import UNSCORED, Trajectory
 from avatar_engine.deploy.forms import RefusalError, Verdict
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models import keys
@@ -20,7 +20,7 @@ class Scorer:
         named = task.metric not in ("metric", answers.JUDGE)
         self._on_ranks = rank_metric(task.metric if named and ranks else "hit@1")
         self._on_words = answers.answer_metric(
-            task.metric if named and task.on_answers else "exact_match"
+            task.metric if named and task.on_answers else "exact_match", task.lookalike_labels
         )
 
     def __call__(self, verdict: Verdict, done: Trajectory, run_id: str) -> Feedback:

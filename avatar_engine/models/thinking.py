@@ -1,5 +1,6 @@
 """Telling a model's thinking from its answer, in the markup of each model family."""
 
+import json
 import re
 
 from avatar_engine.models.chat import Reply
@@ -17,6 +18,8 @@ _PLAIN_TAGS = {"<thinking>": "</thinking>", "<thought>": "</thought>"}
 """An answer could hold these, so they count only where they open the reply."""
 
 _TAG = re.compile(f"({_OPEN}|{_CLOSE})")
+_CALL = re.compile(r"<tool_call>\s*(?=\{)")
+_MARKUP = re.compile(r"<(?=[|/a-z])|◁|\[(?=/?[A-Z_]+\])")
 _RESPONSE = re.compile(r"<response>(.*?)(?:</response>)?", re.S)  # Granite, after its thinking
 
 # gpt-oss writes messages in channels. A server that drops special tokens leaves only their names.
@@ -35,7 +38,7 @@ _MESSAGE_END = re.compile(r"<\|(?:end|call|return)\|>")
 
 def split(reply: Reply) -> tuple[str, list[str]]:
     """The text outside thinking, and the thoughts. Thinking that is not closed runs to the end."""
-    text, thoughts = _without_channels(reply.text.strip(), reply.cut)
+    text, thoughts = _without_channels(_with_calls_escaped(reply.text.strip()), reply.cut)
     answer, inside, closed = "", False, bool(reply.reasoning)
     *pieces, last = _TAG.split(_with_usual_tags(text))
     for piece, tag in zip(pieces[::2], pieces[1::2], strict=True):
@@ -53,6 +56,20 @@ def split(reply: Reply) -> tuple[str, list[str]]:
     if closed and (response := _RESPONSE.fullmatch(answer)):
         answer = response[1].strip()
     return answer, thoughts
+
+
+def _with_calls_escaped(text: str) -> str:
+    """A tag inside a call's JSON is part of an argument. Escaped, it is not taken for markup."""
+    done, decoder = "", json.JSONDecoder(strict=False)
+    while call := _CALL.search(text):
+        done, text = done + text[: call.end()], text[call.end() :]
+        try:
+            end = decoder.raw_decode(text)[1]
+        except (ValueError, RecursionError):
+            break
+        done += _MARKUP.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text[:end])
+        text = text[end:]
+    return done + text
 
 
 def _with_usual_tags(text: str) -> str:

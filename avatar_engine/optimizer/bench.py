@@ -1,15 +1,18 @@
 """Several systems on the same queries, each against one reference."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 from pydantic import Field
 
-from avatar_engine.core import answers, behaviour, metrics
+from avatar_engine.core import answers, behaviour, failures, metrics, stats
 from avatar_engine.core.data import Array, Data
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.core.example import Example
-from avatar_engine.core.stats import Difference, paired
+from avatar_engine.core.example import UNRANKED, Example
+from avatar_engine.core.queries import units
+from avatar_engine.core.record import Failures
+from avatar_engine.core.stats import Difference
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.task.task import Task
 
@@ -23,7 +26,8 @@ class System(Data, frozen=True):
     """`metrics` are fractions. `gains` are over the reference, which has none itself.
 
     `tokens`, `model_calls` and `tool_calls` are means per query. `unscored` queries met an outage
-    or were truncated, and are left out. Only a system in which a model answers has `behaviour`.
+    or were refused; where the reference has a score for one, it counts as a miss. `failures`
+    counts the episodes that went wrong. Only a system in which a model answers has `behaviour`.
 
     `tokens` include the supervisor's, which are also given as `supervisor_tokens`. `overuse` is the
     share of queries on which it called a tool although `no-tools` got them right.
@@ -41,6 +45,7 @@ class System(Data, frozen=True):
     tokens_per_correct: float | None = None
     supervisor_tokens: float = 0.0
     overuse: float | None = None
+    failures: Failures = Failures()
 
 
 class Bench(Data, frozen=True):
@@ -67,20 +72,22 @@ class Bench(Data, frozen=True):
 def compare(
     task: Task,
     split: str,
+    examples: Sequence[Example],
     baselines: Results,
     runs: Results,
     reference: str,
     skipped: Sequence[str],
     on_other_models: Collection[str],
 ) -> Bench:
-    examples = task.split(split)
-    base = _per_query(task, examples, baselines[reference]) if reference in baselines else {}
-
     def system(name: str, done: Sequence[Trajectory], baseline: bool) -> System:
         if not (scored := [t for t in done if t.score is not None]):
             raise AvatarError(f"{name} could not be scored on any query: {done[0].error}")
         any_model = any(t.output_tokens for t in scored)
-        own = {} if baseline and name == reference else _per_query(task, examples, done)
+        measured, changes = means(task, examples, done), {}
+        if reference in baselines and not (baseline and name == reference):
+            paired = failures.paired(examples, baselines[reference], done)
+            counted = dict(enumerate(done)) | dict(zip(paired.positions, paired.after, strict=True))
+            measured, changes = means(task, examples, list(counted.values())), gains(task, paired)
         conduct = [behaviour.measures(t) for t in scored if any_model]
         spent, right = sum(t.usage.tokens for t in scored), sum(t.score or 0 for t in scored)
         unaided = baselines.get(NO_TOOLS) if any_model and name not in on_other_models else None
@@ -88,10 +95,9 @@ def compare(
         return System(
             name=name,
             baseline=baseline,
-            metrics=means(task, examples, done) | _parts(scored),
-            gains={
-                metric: difference(v, base[metric]) for metric, v in own.items() if metric in base
-            },
+            metrics=measured | _parts(scored),
+            gains=changes,
+            failures=reduce(Failures.plus, done, Failures()),
             tokens=float(np.mean([t.usage.tokens for t in scored])),
             model_calls=float(np.mean([t.usage.calls for t in scored])),
             tool_calls=float(np.mean([t.tool_calls for t in scored])),
@@ -131,11 +137,17 @@ def _parts(done: Sequence[Trajectory]) -> dict[str, float]:
     return {n: float(np.mean([t.parts[n] for t in done if n in t.parts])) for n in names}
 
 
-def difference(after: Array, before: Array) -> Difference:
-    both = ~np.isnan(after + before)
-    if not both.any():
+def gains(task: Task, paired: failures.Paired) -> dict[str, Difference]:
+    """The change in each metric that both sides have."""
+    if not paired.examples:
         raise AvatarError("no query was scored for both systems, so they cannot be compared.")
-    return paired(after[both].tolist(), before[both].tolist())
+    before, after = (_per_query(task, paired.examples, x) for x in (paired.before, paired.after))
+    numbers = units(paired.examples)
+    return {
+        name: stats.paired(values.tolist(), before[name].tolist(), numbers)
+        for name, values in after.items()
+        if name in before
+    }
 
 
 def _per_query(
@@ -143,10 +155,11 @@ def _per_query(
 ) -> dict[str, Array]:
     values: dict[str, list[float]] = {}
     if not task.on_answers:
-        values = {m: [metrics.rank_metric(m)(t.ranks) for t in done] for m in metrics.REPORTED}
+        ranks = [t.ranks or (UNRANKED,) for t in done]  # an outage leaves none
+        values = {m: [*map(metrics.rank_metric(m), ranks)] for m in metrics.REPORTED}
     elif task.metric not in ("numeric", "choice") and all(e.answer for e in examples):
         for name in answers.REPORTED[: 1 if answers.labels(task.train) else None]:
-            metric = answers.answer_metric(name)
+            metric = task.answer_metric(name)
             values[name] = [metric(e, t.answer) for e, t in zip(examples, done, strict=True)]
     if task.on_answers and all(t.ranks for t in done):
         values[_SUPPORT] = [metrics.rank_metric(_SUPPORT)(t.ranks) for t in done]

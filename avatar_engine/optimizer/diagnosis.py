@@ -111,7 +111,8 @@ def diagnose(rows: Sequence[Row], advisor: Advisor | None = None, seed: int = 0)
         _Half([row for row in rows if (row.task in early) == side], tools) for side in (True, False)
     )
     checked = _checked(_strongest(first), first, second)
-    faults = sorted(recurring([row.case for row in rows], tools), key=lambda f: -len(f[1]))
+    missed = [row for row in rows if row.case[1].score != 1]
+    faults = sorted(recurring([row.case for row in missed], tools), key=lambda f: -len(f.cases))
     result = Diagnosis(
         trajectories=len(rows),
         tasks=len(tasks),
@@ -119,7 +120,9 @@ def diagnose(rows: Sequence[Row], advisor: Advisor | None = None, seed: int = 0)
         findings=tuple(each for each in checked if each.gap and each.gap.significant),
         unconfirmed=tuple(each for each in checked if not (each.gap and each.gap.significant)),
         faults=tuple(
-            Fault(text=f"{said[0].upper()}{said[1:]}.", misses=len(seen), example=rows[seen[0]].id)
+            Fault(
+                text=f"{said[0].upper()}{said[1:]}.", misses=len(seen), example=missed[seen[0]].id
+            )
             for said, seen in faults[:_FAULTS]
         ),
     )
@@ -173,7 +176,7 @@ def _checked(findings: Sequence[Finding], first: _Half, second: _Half) -> list[C
                 found=first.contrast(kept, broken),
                 checked=second.contrast(*sides) if sides else None,
                 gap=next(gaps) if sides else None,
-                same_task=stats.paired(*zip(*pairs, strict=True))
+                same_task=stats.paired([a for a, _ in pairs], [b for _, b in pairs])
                 if len(pairs) >= _LEAST_TASKS
                 else None,
                 same_tasks=len(pairs),

@@ -15,12 +15,16 @@ from avatar_engine.optimizer.memory import Memory
 
 @dataclass(frozen=True)
 class Epoch:
-    """Every case comes from the training split. One with no score is on neither side."""
+    """Every case comes from the training split. One with no score is on neither side.
+
+    `comments` are served queries, none of them held out, on whose answers users commented.
+    """
 
     number: int
     cases: Sequence[Case]
     memory: Memory
     rng: np.random.Generator
+    comments: Sequence[Case] = ()
 
     @property
     def policy(self) -> Policy:

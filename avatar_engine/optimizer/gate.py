@@ -1,13 +1,16 @@
 """The gate: a paired comparison of a proposal with the incumbent on validation examples."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from avatar_engine.core.comparison import Verdict
+from avatar_engine.core import failures, stats
+from avatar_engine.core.comparison import Selection, Verdict
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
+from avatar_engine.core.queries import units
 from avatar_engine.core.trajectory import Trajectory
 
 Run = Callable[[Policy, Sequence[Example]], list[Trajectory]]
@@ -19,13 +22,17 @@ _CLEAR_LOSS = 2.5  # standard errors
 _UNFIT = ("truncated", "refused")
 _BEARABLE_UNFIT = 0.1
 _CLEAR_SAVING = 2.0
+_PROVEN_SAVING = 3.0
 _LEAST_SAVING = 0.05
+_LUCK = 0.15  # at most this share of searches with nothing to learn ship a change
+_POWER = 0.84  # standard errors past the bar, to pass it 4 times in 5
 
 
 class Gate:
     """Holds the incumbent. `examples` should be shuffled: the first few may decide alone.
 
-    An example that has no score under either policy is left out of their comparison.
+    It lets small gains through, so that the search can build on them. `selection` then says
+    whether they add up to more than luck. `tries` has what each candidate gained on each unit.
     """
 
     def __init__(
@@ -33,16 +40,25 @@ class Gate:
         run: Run,
         values: Values,
         examples: Sequence[Example],
-        incumbent: Policy,
+        start: Policy,
         trajectories: Sequence[Trajectory],
         margin: float,
     ) -> None:
         self._run, self._values, self._examples, self._margin = run, values, examples, margin
-        self.incumbent, self.trajectories = incumbent, list(trajectories)
+        self._units = units(examples)
+        self.start, self._at_start = start, list(trajectories)
+        self.incumbent, self.trajectories = start, list(trajectories)
+        self.tries: list[tuple[float, ...]] = []
 
     @property
     def score(self) -> float:
-        return float(np.nanmean(self._values(self._examples, self.trajectories)))
+        return float(self._pairs(self._at_start, self.trajectories).after.mean())
+
+    def restore(self, incumbent: Policy, tries: Sequence[tuple[float, ...]]) -> None:
+        """Go on from where an earlier search stood."""
+        self.tries = list(tries)
+        if incumbent != self.start:
+            self.incumbent, self.trajectories = incumbent, self._run(incumbent, self._examples)
 
     def __call__(self, candidate: Policy) -> Verdict:
         if candidate.same_as(self.incumbent):
@@ -57,55 +73,91 @@ class Gate:
             if verdict is not None:
                 break
         assert verdict is not None
+        if verdict.examples:
+            gains = self._pairs(self.trajectories, after).by_unit(self._units.max() + 1)
+            self.tries.append(tuple(gains.round(6).tolist()))
         if verdict.accepted:
             self.incumbent, self.trajectories = candidate, after
         return verdict
 
+    def selection(self) -> Selection | None:
+        """Whether to ship the incumbent in place of the start. None if they are the same."""
+        if self.incumbent == self.start:
+            return None
+        pairs = self._pairs(self._at_start, self.trajectories)
+        lead = stats.lead(pairs.by_unit(self._units.max() + 1))
+        lucky = stats.lucky_leads(np.array(self.tries))
+        p_value = float(np.mean(lucky >= lead - 1e-4))
+        no_worse = pairs.after.sum() >= pairs.before.sum() - 1e-9
+        shipped = no_worse and (p_value < _LUCK or pairs.saving(_PROVEN_SAVING) is not None)
+        more = None
+        if not shipped and lead > 0:
+            needed = max(float(np.quantile(lucky, 1 - _LUCK)), lead) + _POWER
+            more = math.ceil(len(self._examples) * ((needed / lead) ** 2 - 1))
+        return Selection(
+            shipped=bool(shipped),
+            before=float(pairs.before.mean()),
+            after=float(pairs.after.mean()),
+            tries=len(self.tries),
+            p_value=p_value,
+            more_examples=more,
+        )
+
     def _verdict(self, candidate: Policy, after: Sequence[Trajectory]) -> Verdict | None:
         """None if it is too early to say."""
-        pairs = list(zip(self._examples, self.trajectories, after, strict=False))
-        scored = [pair for pair in pairs if None not in (pair[1].score, pair[2].score)]
-        unfit = sum(old.score is not None and new.status in _UNFIT for _, old, new in pairs)
+        both = list(zip(self.trajectories, after, strict=False))
+        unfit = sum(old.score is not None and new.status in _UNFIT for old, new in both)
         lost = unfit > _BEARABLE_UNFIT * len(self._examples)
-        if lost or not scored:
+        if lost or not any(None not in (old.score, new.score) for old, new in both):
             reason = "the server cut or refused its prompts" if lost else "nothing was scored"
             return Verdict(accepted=False, reason=reason, before=self.score, after=0, examples=0)
-        examples, old, new = zip(*scored, strict=True)
-        was, now = self._values(examples, old), self._values(examples, new)
-        gain, error = _mean_and_error(now + _nearness(new) - was - _nearness(old))
+        pairs = self._pairs(self.trajectories, after)
+        gain, error = stats.mean_and_error(pairs.gains, pairs.units)
 
         def verdict(accepted: bool, reason: str) -> Verdict:
-            means = {"before": float(was.mean()), "after": float(now.mean())}
+            means = {"before": float(pairs.before.mean()), "after": float(pairs.after.mean())}
             return Verdict(accepted=accepted, reason=reason, examples=len(after), **means)
 
         if len(after) < len(self._examples):
             clear = gain < -_CLEAR_LOSS * error
             return verdict(False, "clearly worse, so dropped early") if clear else None
-        if now.sum() < was.sum() - 1e-9:
+        if pairs.after.sum() < pairs.before.sum() - 1e-9:
             return verdict(False, "a lower score")
         if gain > self._margin * error + 1e-9:
             return verdict(True, "better")
-        if gain >= -1e-12 and (saving := self._saving(candidate, old, new)):
+        shorter = len(candidate.playbook) < len(self.incumbent.playbook)
+        if gain >= -1e-12 and (saving := "rules" if shorter else pairs.saving(_CLEAR_SAVING)):
             return verdict(True, f"no worse, with fewer {saving}")
         return verdict(False, "no gain beyond noise")
 
-    def _saving(
-        self, candidate: Policy, old: Sequence[Trajectory], new: Sequence[Trajectory]
-    ) -> str | None:
-        if len(candidate.playbook) < len(self.incumbent.playbook):
-            return "rules"
-        if not any(t.score for t in new):
+    def _pairs(self, old: Sequence[Trajectory], new: Sequence[Trajectory]) -> "_Pairs":
+        paired = failures.paired(self._examples[: len(new)], old[: len(new)], new)
+        return _Pairs(paired, self._values, self._units[paired.positions])
+
+
+class _Pairs:
+    """Two policies on the same examples. `gains` are in credit: the score plus nearness."""
+
+    def __init__(self, paired: failures.Paired, values: Values, units: Array) -> None:
+        self._old, self._new, self.units = paired.before, paired.after, units
+        self.before, self.after = (values(paired.examples, side) for side in (self._old, self._new))
+        self.gains = self.after + _nearness(self._new) - self.before - _nearness(self._old)
+
+    def by_unit(self, count: int) -> Array:
+        return np.bincount(self.units, self.gains, count)
+
+    def saving(self, errors: float) -> str | None:
+        """What the new policy uses less of, by so many standard errors."""
+        if not any(t.score for t in self._new):
             return None  # failing more cheaply is no progress
-        for unit in ("calls", "tokens"):
-            was, now = (np.array([getattr(t.usage, unit) for t in done]) for done in (old, new))
-            saved, error = _mean_and_error(was - now)
-            if saved > max(_LEAST_SAVING * was.mean(), _CLEAR_SAVING * error):
-                return unit
+        for name in ("calls", "tokens"):
+            was, now = (
+                np.array([getattr(t.usage, name) for t in done]) for done in (self._old, self._new)
+            )
+            saved, error = stats.mean_and_error(was - now, self.units)
+            if saved > max(_LEAST_SAVING * was.mean(), errors * error):
+                return name
         return None
-
-
-def _mean_and_error(delta: Array) -> tuple[float, float]:
-    return float(delta.mean()), float(delta.std() / np.sqrt(len(delta)))
 
 
 def _nearness(trajectories: Sequence[Trajectory]) -> Array:

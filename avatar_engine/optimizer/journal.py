@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 
 from avatar_engine.actors.rollouts import Keep
@@ -15,6 +14,7 @@ from avatar_engine.core.record import Outcome, RunRecord
 from avatar_engine.core.stage import Stage
 from avatar_engine.core.trajectory import Pattern, Trajectory
 from avatar_engine.models.budget import Budget
+from avatar_engine.optimizer.gate import Gate
 from avatar_engine.runs.checkpoint import Checkpoint
 from avatar_engine.runs.folder import RunFolder
 from avatar_engine.store.recorder import Recorder
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
-    """`policy` is always the best so far, and is on disk before anything else is.
+    """`policy` is always the one to ship if the run ended now, and is the first thing saved.
 
     `watch` is called with the record whenever there is news. `comparisons` is one growing list.
     """
@@ -52,13 +52,20 @@ class Journal:
         ]
         self._recorder.rewind(self.epoch if checkpoint else -1, undone)
         if checkpoint:
-            self.policy = checkpoint.best[0]
-            self._update(val=checkpoint.val)
+            self.policy, chosen = checkpoint.shipped[0], checkpoint.selection
+            val = chosen.before if chosen and not chosen.shipped else checkpoint.val
+            self._update(selection=chosen, val=val)
         self._update(status="running", stopped_because=None, finished_at=None, test=None)
         self._update(epochs=self.epoch)
 
     def keeper(self, policy: Policy, split: str) -> Keep:
-        return partial(self._recorder.trajectory, policy.id, self.epoch, split)
+        policy_id, epoch = policy.id, self.epoch
+
+        def keep(example: Example, done: Trajectory) -> None:
+            if self._recorder.trajectory(policy_id, epoch, split, example, done) and done.error:
+                self._update(failures=self.record.failures.plus(done))
+
+        return keep
 
     def made(
         self, policy: Policy, example: Example, done: Trajectory, how: str, parent: int | None
@@ -80,7 +87,27 @@ class Journal:
         self.policy = policies[name]
         self._update(baselines=dict(scores), baseline=name, val=scores[name])
 
-    def compared(self, candidate: Policy, comparison: Comparison) -> None:
+    def remeasured(self, baseline: float) -> None:
+        """A resumed run measures its baseline again, as its tools or its metric may differ."""
+        self._update(baselines=self.record.baselines | {self.record.baseline: baseline})
+
+    def carried_over(self, scores: Mapping[Policy, float], baseline: Policy) -> None:
+        """For a run that goes on under a new id: the policies that it has, with today's scores."""
+        for policy, score in scores.items():
+            origin = (self.record.baseline or "") if policy == baseline else "proposal"
+            self._recorder.policy(policy, 0, origin, accepted=True, val_score=score)
+        self._update(baselines={self.record.baseline: scores[baseline]})
+
+    def select(self, gate: Gate) -> None:
+        """Take the gate's word on which policy to ship."""
+        chosen = gate.selection()
+        if chosen and not chosen.shipped:
+            self.policy, val = gate.start, chosen.before
+        else:
+            self.policy, val = gate.incumbent, gate.score
+        self._update(selection=chosen, val=val)
+
+    def compared(self, candidate: Policy, comparison: Comparison, gate: Gate) -> None:
         verdict = comparison.verdict
         size = self.record.task.examples["val"]
         whole = verdict.examples == min(size, self.record.settings.get("val_sample") or size)
@@ -89,9 +116,7 @@ class Journal:
             self._recorder.policy(candidate, self.epoch, "proposal", verdict.accepted, score)
         self._recorder.comparison(comparison)
         self.comparisons.append(comparison)
-        if verdict.accepted:
-            self.policy = candidate
-        self._update(**{"val": verdict.after} if verdict.accepted else {})
+        self.select(gate)
         self._watch(self.record)
 
     def drew_on(self, trajectory_ids: Iterable[int]) -> None:
@@ -106,6 +131,9 @@ class Journal:
         self._watch(self.record)
 
     def finish(self, why: str, test: Outcome | None) -> None:
+        if test:
+            earlier = max(self.record.test_uses, self._recorder.earlier_tests(self.record.task))
+            self._update(test_uses=earlier + 1)
         self._close("finished", why, test)
         self.save()
 

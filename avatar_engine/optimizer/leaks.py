@@ -5,6 +5,7 @@ from functools import cached_property
 
 from avatar_engine.core import answers, text
 from avatar_engine.core.example import Example
+from avatar_engine.core.numbers import only_number
 from avatar_engine.task.task import Task
 
 _RARE = 2
@@ -69,7 +70,7 @@ class LeakGuard:
 
 def _telling(answer: str, written: str) -> bool:
     """Whether it is unlikely to be there by chance, as "2", "100" or "list" could be."""
-    if answers.number(answer, alone=True) is not None:
+    if only_number(answer) is not None:
         return len("".join(filter(str.isdigit, answer)).strip("0")) >= _TELLING_DIGITS
     words = text.WORD.findall(answer)
     if len(words) > 1:

@@ -7,6 +7,7 @@ import numpy as np
 
 from avatar_engine.actors.agent.prompt import size
 from avatar_engine.actors.rollouts import Acts, check_set_up, rollout
+from avatar_engine.actors.saved_episodes import SavedEpisodes
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.stage import StageName
@@ -19,7 +20,7 @@ from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.memory import Memory
 from avatar_engine.optimizer.outcome import final_test
 from avatar_engine.optimizer.pace import Pace
-from avatar_engine.runs.checkpoint import Checkpoint
+from avatar_engine.runs.checkpoint import CHECKPOINT_FORMAT, Checkpoint
 from avatar_engine.runs.settings import Settings
 from avatar_engine.task.task import Task
 
@@ -38,8 +39,8 @@ def over(state: Checkpoint, settings: Settings) -> str | None:
 
 
 class Loop:
-    """A stopped run goes on from its checkpoint. The reply cache carries it through the epoch
-    that was under way without paying again.
+    """A stopped run goes on from its checkpoint. The `saved` episodes and the reply cache carry
+    it through the epoch that was under way without paying again.
 
     `heard` are served trajectories with feedback. Those that became training examples get up to
     half of each sample. Those that have only a score join the first epoch's cases.
@@ -55,8 +56,9 @@ class Loop:
         roster: Roster,
         trainer: Trainer | None = None,
         heard: Sequence[Case] = (),
+        saved: SavedEpisodes | None = None,
     ) -> None:
-        self._heard = heard
+        self._heard, self._saved = heard, saved
         self._task, self._actor, self._comparator = task, actor, comparator
         self._settings, self._journal, self._roster = settings, journal, roster
         self._rng = np.random.default_rng(settings.seed)
@@ -64,7 +66,8 @@ class Loop:
         self._trainer = trainer
         self._pace = Pace(roster.budget, journal, settings, len(task.test), trainer is not None)
 
-    def run(self, baselines: Baselines) -> None:
+    def run(self, baselines: Baselines, seen: int = 0) -> None:
+        """`seen` counts the test queries that were left out of the task, for the record."""
         try:
             why = self._search(baselines)
         except BudgetError as error:
@@ -74,7 +77,9 @@ class Loop:
         try:
             if state and self._task.test:
                 run, some = partial(self._run, "test"), self._pace.tested(state.best[-1])
-                test = final_test(self._task, run, state.best, self._prompted, some)
+                shipped = state.best[state.best.index(self._journal.policy) :]
+                test = final_test(self._task, run, shipped, self._prompted, some)
+                test = test.model_copy(update={"seen": seen})
         except BudgetError as error:
             why = why if why == str(error) else f"{why}; then {error} during the test"
         self._journal.finish(why, test)
@@ -83,19 +88,20 @@ class Loop:
         """Returns why it stopped."""
         val = self._shuffled(self._task.val)[: self._settings.val_sample]
         state = self._journal.checkpoint
+        if state and state.format == 1:
+            state = self._carried_over(state, val)
         if state is None:
             state, done = self._start(baselines(), val)
+            gate = self._gate(val, state.start, done)
         elif why := over(state, self._settings):
             return why
         else:
-            done = self._run("val", state.best[0], val)
-            self._rng.bit_generator.state = state.rng
-        run, margin = partial(self._run, "val"), self._settings.margin
-        gate = Gate(run, self._task.values, val, state.best[0], done, margin)
+            gate = self._resumed(state, val)
         while not (why := over(state, self._settings)):
             self._pace.hold_for_test(gate, gate.incumbent)
             state = self._stage(state, gate) if state.pending else self._epoch(state, gate)
-            self._journal.end_epoch(state)
+            standing = {"tries": tuple(gate.tries), "selection": self._journal.record.selection}
+            self._journal.end_epoch(state := state.model_copy(update=standing))
         return why
 
     def _start(
@@ -120,6 +126,35 @@ class Loop:
         self._journal.end_epoch(state)
         return state, results[best]
 
+    def _resumed(self, state: Checkpoint, val: Sequence[Example]) -> Gate:
+        gate = self._gate(val, state.start, self._run("val", state.start, val))
+        if not state.released:
+            self._journal.remeasured(gate.score)
+        gate.restore(state.best[0], state.tries)
+        self._journal.select(gate)
+        self._rng.bit_generator.state = state.rng
+        return gate
+
+    def _carried_over(self, state: Checkpoint, val: Sequence[Example]) -> Checkpoint:
+        """From format 1. What was learned stands, unless only the old scores made it a gain."""
+        first, last = state.best[-1], state.best[0]
+        gates = {
+            p: self._gate(val, p, self._run("val", p, val)) for p in dict.fromkeys([first, last])
+        }
+        best = state.best
+        if self._journal.record.continues:
+            best = best if gates[last].score >= gates[first].score else (first,)
+            self._journal.carried_over({p: gates[p].score for p in (first, best[0])}, first)
+        self._journal.select(gates[best[0]])
+        changes = {"best": best, "released": len(best) - 1, "val": gates[best[0]].score}
+        state = state.model_copy(update=changes | {"format": CHECKPOINT_FORMAT})
+        self._journal.end_epoch(state)
+        return state
+
+    def _gate(self, val: Sequence[Example], start: Policy, done: Sequence[Trajectory]) -> Gate:
+        run = partial(self._run, "val")
+        return Gate(run, self._task.values, val, start, done, self._settings.margin)
+
     def _epoch(self, state: Checkpoint, gate: Gate) -> Checkpoint:
         self._roster.budget.check_time()
         self._journal.epoch = number = state.epoch + 1
@@ -127,19 +162,26 @@ class Loop:
         cases = list(zip(examples, self._run("train", gate.incumbent, examples), strict=True))
         if number == 1:
             cases += [case for case in self._heard if not (case[0].answer or case[0].answer_ids)]
-        epoch = Epoch(number, cases, Memory(state.best, self._journal.comparisons), self._rng)
+        memory = Memory(state.best, self._journal.comparisons)
+        comments = [case for case in self._heard if case[1].feedback]
+        epoch = Epoch(number, cases, memory, self._rng, comments)
         tried, ended = self._compare(epoch, gate), None
         accepted = gate.incumbent is not epoch.policy
-        if not (epoch.negatives or accepted):
+        idle = 0 if accepted else state.idle + 1
+        if len(examples) < len(self._task.train):
+            if not (epoch.negatives or tried):
+                idle = state.idle  # the next sample may have misses
+        elif not (epoch.negatives or accepted):
             ended = "no training query was missed, so there is nothing to contrast"
-        elif not tried and len(examples) == len(self._task.train):
+        elif not tried:
             ended = "the evidence supports no further edit"
         return Checkpoint(
             epoch=number,
             best=(gate.incumbent, *state.best) if accepted else state.best,
             val=gate.score,
             rng=dict(self._rng.bit_generator.state),
-            idle=0 if accepted else state.idle + 1,
+            idle=idle,
+            released=state.released,
             ended=None if self._trainer else ended,
             pending=self._due(number),
             pace=self._pace.seconds,
@@ -161,7 +203,7 @@ class Loop:
             verdict = gate(proposal.policy)
             epoch = Epoch(state.epoch, (), Memory(state.best), self._rng)
             compared = epoch.comparison(f"{state.epoch}.{name}", proposal, verdict)
-            self._journal.compared(proposal.policy, compared)
+            self._journal.compared(proposal.policy, compared, gate)
             if verdict.accepted:
                 changes |= {"best": (gate.incumbent, *state.best), "val": gate.score, "idle": 0}
         return state.model_copy(update=changes | {"pace": dict(self._pace.seconds)})
@@ -176,7 +218,7 @@ class Loop:
             verdict = gate(proposal.policy)
             tokens = size(proposal.policy) if self._prompted else None
             compared = epoch.comparison(name, proposal, verdict, tokens)
-            self._journal.compared(proposal.policy, compared)
+            self._journal.compared(proposal.policy, compared, gate)
             if verdict.accepted:
                 break
             self._roster.budget.check_time()
@@ -186,9 +228,8 @@ class Loop:
         keep = self._journal.keeper(policy, split)
         label = f"Answering {split} queries"
         among = len(self._task.val[: self._settings.val_sample]) if split == "val" else 0
-        run = partial(
-            rollout, self._actor, policy, self._task, examples, label, self._roster, keep, among
-        )
+        job = (self._actor, policy, self._task, examples, label, self._roster, keep, among)
+        run = partial(rollout, *job, saved=self._saved)
         done = self._pace.timed(policy, run) if split == "val" else run()
         if self._prompted:
             self._journal.save()

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from avatar_engine.core import failures
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Outcome
-from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.optimizer.bench import difference, means
+from avatar_engine.optimizer.bench import gains, means
 from avatar_engine.optimizer.gate import Run
 from avatar_engine.task.task import Task
 
@@ -22,24 +23,28 @@ def final_test(
     first, last = best[-1], best[0]
     unaided = (p for p in best if prompted or all(x.recipe.tool != "prior" for x in p.program))
     plain = next(unaided, last)  # a run that began from another may have had priors throughout
-    done: dict[Policy, dict[int, Trajectory]] = {}
-    for policy in dict.fromkeys([first, plain, last]):
-        numbers = range(len(task.test)) if policy in (plain, last) else some
-        done[policy] = dict(zip(numbers, run(policy, [task.test[n] for n in numbers]), strict=True))
-    lost = {n for each in done.values() for n in each if each[n].score is None}
-    kept, both = ([n for n in done[policy] if n not in lost] for policy in (last, first))
-    if not both:
-        cause = next(t.error for each in done.values() for t in each.values() if t.score is None)
+    some = range(len(task.test)) if first in (plain, last) else some
+    sample = [task.test[n] for n in some]
+    done = {
+        policy: run(policy, task.test if policy in (plain, last) else sample)
+        for policy in dict.fromkeys([first, plain, last])
+    }
+    paired = failures.paired(sample, done[first], [done[last][n] for n in some])
+    if not any(
+        None not in (t.score, done[last][n].score) for n, t in zip(some, done[first], strict=True)
+    ):
+        cause = next(t.error for each in done.values() for t in each if t.score is None)
         raise AvatarError(f"no test query could be scored: {cause}")
-
-    def on(policy: Policy, numbers: Sequence[int]) -> tuple[list[Example], list[Trajectory]]:
-        return [task.test[n] for n in numbers], [done[policy][n] for n in numbers]
-
+    beyond = sorted(set(range(len(task.test))) - set(some))
+    examples = [*paired.examples, *(task.test[n] for n in beyond)]
+    after = [*paired.after, *(done[last][n] for n in beyond)]
     return Outcome(
-        before=means(task, *on(first, both)),
-        after=means(task, *on(last, kept)),
-        gain=difference(task.values(*on(last, both)), task.values(*on(first, both))),
-        without_priors=None if plain is last else float(task.values(*on(plain, kept)).mean()),
-        unscored=len(lost),
-        compared=len(both) if both != kept else None,
+        before=means(task, paired.examples, paired.before),
+        after=means(task, examples, after),
+        gain=gains(task, paired)[task.metric_name],
+        without_priors=(
+            None if plain is last else float(np.nanmean(task.values(task.test, done[plain])))
+        ),
+        unscored=len(task.test) - sum(t.score is not None for t in after),
+        compared=len(paired.examples) if beyond else None,
     )

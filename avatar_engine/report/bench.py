@@ -5,6 +5,7 @@ from collections.abc import Callable
 from avatar_engine.core.behaviour import NAMES
 from avatar_engine.core.usage import Usage
 from avatar_engine.optimizer.bench import Bench, System
+from avatar_engine.report import summary
 from avatar_engine.report.terminal import percent, plain
 from avatar_engine.report.views import View, interval, table
 
@@ -49,10 +50,7 @@ def view(result: Bench) -> View:
         yield plain("Overuse: it called a tool, and no-tools got the query right.", "dim")
     yield from _behaviour(result)
     for system in result.systems:
-        if system.unscored:
-            yield plain(
-                f"{system.name}: {system.unscored} queries got no proper reply, and are left out."
-            )
+        yield from (plain(f"{system.name}: {said}") for said in summary.failures(system.failures))
     if result.skipped:
         yield plain(
             f"Not reached{' within the budget' * (not result.error)}: {', '.join(result.skipped)}."

@@ -15,7 +15,7 @@ from avatar_engine.core.data import encodable
 from avatar_engine.core.policy import Policy, strongest
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import shorten
-from avatar_engine.report import charts
+from avatar_engine.report import charts, summary
 from avatar_engine.report.terminal import change, percent
 from avatar_engine.store import browsing
 from avatar_engine.store.reader import Store
@@ -62,7 +62,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"percent": percent, "shorten": shorten, "change": change}
     environment.filters |= {"number": "{:,.0f}".format, "signed": lambda x: f"{100 * x:+.1f}"}
-    environment.globals["strongest"] = strongest
+    environment.globals |= {"strongest": strongest, "summary": summary}
     return environment.get_template("page.html")
 
 

@@ -40,7 +40,7 @@ def write(
         lines = (
             f"{_word(e.id)} 0 {_word(node)} {e.grades.get(node, 1):g}\n"
             for e in examples
-            for node in e.answer_ids
+            for node in (*e.answer_ids, *e.absent_ids)
         )
         judged.write_text("".join(lines), encoding="utf-8", newline="")
     except OSError as error:

@@ -18,6 +18,7 @@ from avatar_engine.core.stats import Difference
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.probes import Check
+from avatar_engine.report import summary
 from avatar_engine.report.terminal import epoch_line, percent, plain, stage_lines
 
 View = Iterator[RenderableType]
@@ -125,26 +126,27 @@ def outcome(record: RunRecord) -> View:
     elif record.stopped_because:
         epochs = f"{record.epochs} epoch{'s' * (record.epochs != 1)}"
         yield plain(f"Stopped after {epochs}: {record.stopped_because}.")
+    yield from map(plain, summary.failures(record.failures))
+    if said := summary.selection(record):
+        yield plain(said, "bold")
     if test is None:
         if record.status == "finished" and record.job not in WATCHING:
-            why = "The test was not run" if task.examples["test"] else "The task has no test split"
+            why = (
+                "The test was not run"
+                if task.examples["test"]
+                else "The task has no test split with answers"
+            )
             yield plain(f"{why}, so this run claims no gain.", "bold")
         return
     kind = "synthetic queries" if task.synthetic else "queries"
     before, after = percent(test.before[task.metric]), percent(test.after[task.metric])
     yield plain(
-        f"Test {task.metric} on {task.examples['test'] - test.unscored:,} {kind}: "
-        f"{before} ({record.baseline}) → {after}",
+        f"Test {task.metric} on {record.tested:,} {kind}: {before} ({record.baseline}) → {after}",
         "bold",
     )
     verdict = "significant" if test.gain.significant else "not significant"
     yield plain(f"Change {interval(test.gain)}, the 95% paired interval: {verdict}.")
-    if test.compared:
-        yield plain(f"To save time, the first score and the change are on {test.compared} of them.")
-    if test.unscored:
-        yield plain(f"{test.unscored} more got no proper reply from the server, and are left out.")
-    if test.without_priors is not None:
-        yield plain(f"The best policy that used no priors: {percent(test.without_priors)}.")
+    yield from map(plain, summary.test_notes(record))
 
 
 def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) -> View:

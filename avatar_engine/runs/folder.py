@@ -15,7 +15,9 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, invalid
+from avatar_engine.core.example import Example
 from avatar_engine.core.policy import POLICY_FORMAT, Policy
+from avatar_engine.core.queries import as_typed, query_key
 from avatar_engine.core.record import RUN_FORMAT, RunRecord
 from avatar_engine.core.trajectory import Case
 from avatar_engine.knowledge import saved
@@ -105,14 +107,14 @@ class RunFolder:
         return self._read("training/guide.json", Policy, POLICY_FORMAT)
 
     def save_task(
-        self, kb: KnowledgeBase | None, queries: Iterable[str], parent: "RunFolder | None"
+        self, kb: KnowledgeBase | None, examples: Iterable[Example], parent: "RunFolder | None"
     ) -> None:
         """Keep the knowledge base, and hashes of the queries that this run or its parent sees."""
         if kb is not None:
             saved.save(kb, self.path / "knowledge")
+        marks = {_mark(query_key(example)) for example in examples}
         self._replace(
-            "seen.json",
-            json.dumps(sorted({*map(_mark, queries), *(parent._seen() if parent else ())})),
+            "seen.json", json.dumps(sorted(marks.union(parent._seen() if parent else ())))
         )
 
     def save_feedback(self, cases: list[Case]) -> None:
@@ -146,9 +148,10 @@ class RunFolder:
         except (OSError, ValueError) as error:
             raise self._damaged("knowledge", error) from None
 
-    def count_seen(self, queries: Iterable[str]) -> int:
+    def unseen(self, examples: Iterable[Example]) -> list[Example]:
+        """Those that neither this run nor its parent learned from, or chose by."""
         seen = self._seen()
-        return sum(_mark(query) in seen for query in queries)
+        return [e for e in examples if seen.isdisjoint(map(_mark, (query_key(e), as_typed(e))))]
 
     def _seen(self) -> set[str]:
         try:

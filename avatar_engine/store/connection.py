@@ -56,10 +56,13 @@ def prepare(path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path, wait: bool = True) -> Iterator[duckdb.DuckDBPyConnection]:
+def writing(
+    path: Path, wait: bool = True, merge: bool = True
+) -> Iterator[duckdb.DuckDBPyConnection]:
     """A transaction for the caller to commit, after creating or migrating the store if need be.
 
-    Without `wait`, a lock is given only a moment.
+    Without `wait`, a lock is given only a moment. Without `merge`, new rows are not merged into
+    the last row group, which takes time and memory in proportion to all the text in that group.
     """
     try:
         if not path.exists():
@@ -69,7 +72,7 @@ def writing(path: Path, wait: bool = True) -> Iterator[duckdb.DuckDBPyConnection
             f"cannot create {path}: {error.strerror}. Choose another --store."
         ) from None
     with _in_process:
-        db = _connect(path, read_only=False, wait=wait)
+        db = _connect(path, read_only=False, wait=wait, merge=merge)
         try:
             with _uninterrupted(), closing(db):
                 db.begin()
@@ -109,13 +112,16 @@ def _create(path: Path) -> None:
     lock.unlink(missing_ok=True)
 
 
-def _connect(path: Path, read_only: bool, wait: bool = True) -> duckdb.DuckDBPyConnection:
+def _connect(
+    path: Path, read_only: bool, wait: bool = True, merge: bool = True
+) -> duckdb.DuckDBPyConnection:
     if path.is_dir() or (path.is_file() and not _is_duckdb(path)):
         raise InputError(f"{path} is not a DuckDB store. Choose another --store.")
+    config = _CONFINED if merge else {"max_vacuum_tasks": 0, **_CONFINED}
     started, warned = time.monotonic(), False
     while True:
         try:
-            return duckdb.connect(path.absolute(), read_only, config={**_CONFINED})
+            return duckdb.connect(path.absolute(), read_only, config={**config})
         except duckdb.Error as error:
             cause = str(error).replace(str(path.absolute()), "").lower().replace("block", "")
             if not any(sign in cause for sign in _LOCKED):

@@ -15,8 +15,7 @@ _MOST = 5000
 # Other runs count only if they ended before this one began, so a resumed epoch sees the same rows.
 _BEST = f"""
 WITH best AS (
-    SELECT t.*, coalesce((r.record ->> '$.task.source') = $source, false) AS same_source
-    FROM trajectories t JOIN _runs r USING (run_id)
+    SELECT t.* FROM trajectories t JOIN _runs r USING (run_id)
     WHERE t.split = 'train' AND t.status = 'ok' AND t.score >= $good AND r.actor = $actor
       AND NOT coalesce((r.settings ->> 'constrained')::BOOLEAN, false) AND NOT {SMART_RUN}
       AND (run_id = $run AND t.epoch <= $epoch OR run_id <> $run AND r.finished_at < $started)
@@ -25,7 +24,7 @@ WITH best AS (
     ) = 1
     ORDER BY run_id <> $run, r.task <> $task, trajectory_id DESC LIMIT $most
 )
-SELECT trajectory_id, run_id, same_source, query, expected, expected_ids, answer, score, tool_calls,
+SELECT trajectory_id, query, expected, expected_ids, answer, score, tool_calls,
        coalesce(list((tool, arguments, observation) ORDER BY step)
                 FILTER (step IS NOT NULL AND s.error IS NULL AND parent_step IS NULL), [])
 FROM best LEFT JOIN steps s USING (trajectory_id, run_id)
@@ -35,11 +34,9 @@ GROUP BY ALL ORDER BY score DESC, tool_calls, trajectory_id
 
 @dataclass(frozen=True)
 class Recalled:
-    """`steps` leaves out the calls that failed. `same_source`: its task had the same path."""
+    """`steps` leaves out the calls that failed."""
 
     trajectory_id: int
-    run_id: str
-    same_source: bool
     query: str
     expected: str | None
     answer_ids: tuple[str, ...]
@@ -51,14 +48,11 @@ def best_training_rows(path: Path, run: RunRecord, epoch: int) -> list[Recalled]
     """From actors of this run's kind: the best-scored first, then those with the fewest calls."""
     given: dict[str, object] = {"good": GOOD, "most": _MOST, "actor": run.actor, "epoch": epoch}
     given |= {"run": run.id, "task": run.task.name, "started": run.started_at.replace(tzinfo=None)}
-    given |= {"source": run.task.source}
     with reading(path) as db:
         rows = db.execute(_BEST, given).fetchall()
     return [
-        Recalled(
-            number, run_id, same, query, expected, tuple(ids), answer, tuple(map(_move, steps))
-        )
-        for number, run_id, same, query, expected, ids, answer, _, _, steps in rows
+        Recalled(number, query, expected, tuple(ids), answer, tuple(map(_move, steps)))
+        for number, query, expected, ids, answer, _, _, steps in rows
     ]
 
 

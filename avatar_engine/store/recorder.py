@@ -12,11 +12,11 @@ import duckdb
 import pyarrow as pa
 
 from avatar_engine.core.comparison import Comparison
-from avatar_engine.core.example import Example
+from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.record import RunRecord
-from avatar_engine.core.trajectory import LIVE, UNRANKED, Pattern, Step, Trajectory
-from avatar_engine.store.connection import writing
+from avatar_engine.core.record import RunRecord, TaskInfo
+from avatar_engine.core.trajectory import LIVE, Pattern, Step, Trajectory
+from avatar_engine.store.connection import reading, writing
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ UPDATE _trajectories t SET score = coalesce(f.score, t.score),
     rank = if(f.expected_ids IS NULL, t.rank, f.rank),
     feedback = coalesce(f.feedback::VARCHAR, t.feedback)
 FROM heard f WHERE t.run_id = f.run_id AND t.example_id = f.example_id AND t.split = '{LIVE}'
+"""
+_TESTS = """
+SELECT greatest(count(*), max((record ->> 'test_uses')::INTEGER)) FROM _runs
+WHERE run_id <> $1 AND test_after IS NOT NULL
+  AND ((record ->> '$.task.test_split') = $2 OR (record ->> '$.task.fingerprint') = $3)
 """
 
 
@@ -102,14 +107,14 @@ class Recorder:
         operation: str | None = None,
         parent: int | None = None,
         asked_at: datetime | None = None,
-    ) -> None:
+    ) -> bool:
         """A policy's own scored trajectory for an example is stored once, however often it is used.
 
         One that training made has an `operation`, and perhaps a stored `parent`. One that was
-        served has `asked_at`, and keeps its query and inputs apart.
+        served has `asked_at`, and keeps its query and inputs apart. Returns whether it is new.
         """
         if (key := (policy_id, split, example.id)) in self._scored and not operation:
-            return
+            return False
         if trajectory.score is not None and not operation and split != LIVE:
             self._scored.add(key)
         number = len(self._rows["_trajectories"]) + 1  # `commit` moves it past the stored ones
@@ -146,6 +151,7 @@ class Recorder:
             confidence=trajectory.confidence,
             tools=self._steps(number, trajectory.steps),
         )
+        return True
 
     def _steps(self, number: int, steps: Sequence[Step]) -> list[str]:
         """Returns their tools. The steps of agents that were called come after the caller's."""
@@ -233,10 +239,16 @@ class Recorder:
             self._scored = set(stored.fetchall())
             db.commit()
 
-    def commit(self, record: RunRecord, wait: bool = True) -> None:
+    def earlier_tests(self, task: TaskInfo) -> int:
+        """How often other runs have used this task's test split."""
+        with reading(self._path) as db:
+            given = [self._run_id, task.test_split, task.fingerprint]
+            return int(db.execute(_TESTS, given).fetchall()[0][0])
+
+    def commit(self, record: RunRecord, wait: bool = True, merge: bool = True) -> None:
         rows = {**self._rows, "_runs": [_run_row(record)]}
         batches = {table: pa.Table.from_pylist(batch) for table, batch in rows.items() if batch}
-        with writing(self._path, wait) as db:
+        with writing(self._path, wait, merge) as db:
             db.execute("DELETE FROM _runs WHERE run_id = ?", [self._run_id])
             for table, batch in batches.items():
                 _insert(db, table, batch)

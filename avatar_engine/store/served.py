@@ -26,5 +26,7 @@ def request(store: Store, request_id: str) -> whole.Whole | None:
 
 def with_feedback(store: Store, run: RunRecord) -> list[Case]:
     """What was served by this run or by those that it came from, oldest first."""
-    ids = [row["trajectory_id"] for row in store.query(_HEARD, [[run.id, run.parent]])]
+    ids = [
+        row["trajectory_id"] for row in store.query(_HEARD, [[run.id, run.parent, run.continues]])
+    ]
     return [found.case for found in whole.read(store, ids).values()]

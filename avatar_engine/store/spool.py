@@ -29,7 +29,10 @@ from avatar_engine.store.recorder import Feedback, Recorder
 log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 1.0
-_FILE_BYTES = 1 << 25  # a file is held in memory while it is moved
+_FILE_BYTES = 1 << 22  # a file is held in memory while it is moved
+_LONG_ENTRY, _MOST_MERGED = 1 << 14, 1 << 22
+_MERGE_EVERY = 600
+"""Once long entries have more than `_MOST_MERGED` bytes, only one move in so many merges rows."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Spool:
         self._claim.acquire()
         (self._folder / "run.json").write_text(record.model_dump_json(), encoding="utf-8")
         self._file: BinaryIO | None = None
-        self._failing = False
+        self._failing, self._long_bytes, self._moves = False, 0, 0
         self._files, self._lock, self._closed = 0, threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._keep_moving, daemon=True)
         self._thread.start()
@@ -74,6 +77,8 @@ class Spool:
             self._file.write(line)
             self._file.flush()
             self.waiting += 1
+            if len(line) > _LONG_ENTRY:
+                self._long_bytes += len(line)
             if self._file.tell() > _FILE_BYTES:
                 self._file.close()
                 self._file = None
@@ -108,7 +113,9 @@ class Spool:
             file.close()
         spent = {role: used._asdict() for role, used in self.budget.spent.items()}
         record = self.record.model_copy(update={"spent": spent, **changes})
-        _store(self.store, record, paths, again=self._failing)
+        self._moves += 1
+        merge = self._long_bytes <= _MOST_MERGED or self._moves % _MERGE_EVERY == 0
+        _store(self.store, record, paths, again=self._failing, merge=merge)
         with self._lock:
             self.waiting -= count
 
@@ -128,10 +135,12 @@ def recover(store: Path) -> None:
             log.warning("The rows in %s could not be stored: %s", saved.parent, error)
 
 
-def _store(store: Path, record: RunRecord, paths: Sequence[Path], again: bool = False) -> None:
+def _store(
+    store: Path, record: RunRecord, paths: Sequence[Path], again: bool = False, merge: bool = True
+) -> None:
     """A file goes in whole or not at all. `again`: it may have gone in just before a fault."""
     if not paths:
-        Recorder(store, record.id).commit(record, wait=False)
+        Recorder(store, record.id).commit(record, wait=False, merge=merge)
     for path in paths:
         recorder, entries = Recorder(store, record.id), list(_entries(path))
         ids = [entry.example.id for entry in entries if isinstance(entry, Served)]
@@ -142,7 +151,7 @@ def _store(store: Path, record: RunRecord, paths: Sequence[Path], again: bool = 
             elif not stored:
                 case = entry.example, entry.done
                 recorder.trajectory(record.policy_id, 0, LIVE, *case, asked_at=entry.at)
-        recorder.commit(record, wait=False)
+        recorder.commit(record, wait=False, merge=merge and path == paths[-1])
         path.unlink()
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from avatar_engine.core.errors import InputError
@@ -11,7 +12,7 @@ from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.judgements import relevant
 from avatar_engine.task.references import References
 from avatar_engine.task.rows import Row, as_text
-from avatar_engine.task.splits import apart, divide
+from avatar_engine.task.splits import divide
 from avatar_engine.task.table import find_file, find_table, read_table
 
 log = logging.getLogger(__name__)
@@ -39,8 +40,7 @@ def read_splits(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
     if not train:
         test, train = divide(test, 0.4)
         log.warning("%s has only test queries, so 60%% of them are taken to learn from.", folder)
-    val = apart(val, test)
-    return {"train": apart(train, val, test), "val": val, "test": test}
+    return {"train": train, "val": val, "test": test}
 
 
 def _judgements(folder: Path) -> list[Path | None]:
@@ -63,18 +63,30 @@ def _judged(path: Path, queries: Mapping[str, Row], nodes: Nodes) -> list[Exampl
             raise row.error("the score must be a number.")
         if query not in queries or not queries[query].text("query"):
             raise row.error(f"no query has the id {query!r} and some text.")
-        if node in nodes or grade <= 0:
-            judged.setdefault(query, (row.where, {}))[1][node] = grade
-        else:
+        judged.setdefault(query, (row.where, {}))[1][node] = grade
+        if grade > 0 and node not in nodes:
             lost.append(row.where)
     if lost:
-        said = "%s: the corpus lacks this document, so it is left out (%d in this file)."
-        log.warning(said, lost[0], len(lost))
+        log.warning(
+            "%s: the corpus lacks this document (%d in this file). It counts as missed, and a "
+            "query with no other is left out.",
+            *(lost[0], len(lost)),
+        )
     found = (
         (where, _example(queries[query], grades, nodes), grades)
         for query, (where, grades) in judged.items()
     )
-    return [example for _, example in relevant(found)]
+    findable = (_findable(example, nodes) for _, example in relevant(found))
+    return [example for example in findable if example.answer_ids]
+
+
+def _findable(example: Example, nodes: Nodes) -> Example:
+    """A relevant document that the corpus lacks keeps its grade, and so stays a miss."""
+    present = tuple(node for node in example.answer_ids if node in nodes)
+    if present == example.answer_ids:
+        return example
+    grades = {node: example.grades.get(node, 1.0) for node in example.answer_ids}
+    return replace(example, answer_ids=present, grades=grades)
 
 
 def _example(row: Row, grades: Mapping[str, float], nodes: Nodes) -> Example:

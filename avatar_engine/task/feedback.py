@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from avatar_engine.core import text
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.core.record import ActorKind
 from avatar_engine.core.trajectory import Case, Trajectory
-from avatar_engine.task.splits import check, query_key
+from avatar_engine.task.splits import check
 from avatar_engine.task.task import Task
 
 _WRONG = 0.5
@@ -29,7 +29,7 @@ def with_feedback(
     in_task = _in_task(task)
     train, val, usable, fates = list(task.train), list(task.val), list[Case](), Counter[str]()
     for example, done in _latest(task, heard):
-        held_out = int(digest([_words(example.text)]), 16) % _ONE_IN == 0
+        held_out = int(digest([query_key(example)]), 16) % _ONE_IN == 0
         if in_task(example):
             fate = "already in the task"
         elif _fits(task, example):
@@ -47,10 +47,10 @@ def with_feedback(
 
 def _in_task(task: Task) -> Callable[[Example], bool]:
     """A held-out query is known by its words alone, with any inputs, unless training shares it."""
-    train, held_out = set(map(query_key, task.train)), [*task.val, *task.test]
-    bare = {_words(e.query) for e in held_out} - {_words(e.query) for e in task.train} - {""}
-    whole = {_words(e.text) for e in held_out}
-    return lambda e: query_key(e) in train or _words(e.text) in whole or _words(e.query) in bare
+    whole = set(map(query_key, task.examples))
+    held_out = {same_query(e.query) for e in (*task.val, *task.test)}
+    bare = held_out - {same_query(e.query) for e in task.train} - {""}
+    return lambda e: query_key(e) in whole or same_query(e.query) in bare
 
 
 def _latest(task: Task, heard: Sequence[Case]) -> Iterable[Case]:
@@ -94,7 +94,3 @@ def _fits(task: Task, example: Example) -> bool:
 
 def _has_answer(example: Example) -> bool:
     return bool(example.answer or example.answer_ids)
-
-
-def _words(query: str) -> str:
-    return " ".join(text.words(query)) or query.strip()

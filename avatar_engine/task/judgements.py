@@ -10,10 +10,11 @@ from typing import Any
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.queries import query_key
 from avatar_engine.task.choices import OPTIONS
 from avatar_engine.task.references import References
 from avatar_engine.task.rows import Row, as_text, nested
-from avatar_engine.task.splits import Located, query_key
+from avatar_engine.task.splits import Located
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
-from avatar_engine.core import answers
+from avatar_engine.core import choices
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.example import Example
 from avatar_engine.core.limits import check_length
+from avatar_engine.core.numbers import only_number
+from avatar_engine.core.queries import as_typed, units
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.knowledge.nodes import Nodes
 from avatar_engine.task.own_code import UserMetric
@@ -15,25 +17,23 @@ Located = tuple[str, Example]
 """An example, with where it came from."""
 
 
-def query_key(example: Example) -> str:
-    """Two examples with the same key ask the same thing."""
-    return " ".join(example.text.casefold().split())
-
-
 def divide(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
-    """Take a share by a hash of the query, so that row order and repeats do not matter."""
-    keys = sorted({query_key(example) for example in examples}, key=lambda key: digest([key]))
-    taken = set(keys[: max(1, round(share * len(keys)))])
+    """Take a share of the units by a hash of their queries, so that row order does not matter."""
+    pairs = list(zip(units(examples).tolist(), examples, strict=True))
+    ordered = sorted(pairs, key=lambda pair: digest([as_typed(pair[1])]))
+    order = list(dict.fromkeys(unit for unit, _ in ordered))
+    taken = set(order[: max(1, round(share * len(order)))])
     return (
-        [example for example in examples if query_key(example) in taken],
-        [example for example in examples if query_key(example) not in taken],
+        [example for unit, example in pairs if unit in taken],
+        [example for unit, example in pairs if unit not in taken],
     )
 
 
 def apart(examples: Sequence[Example], *others: Sequence[Example]) -> list[Example]:
-    """Without the queries that the `others` also ask. Published splits can have a few."""
-    taken = {query_key(example) for split in others for example in split}
-    return [example for example in examples if query_key(example) not in taken]
+    """Without those that share a query or a group with the `others`."""
+    numbers = units([*examples, *(example for split in others for example in split)]).tolist()
+    taken = set(numbers[len(examples) :])
+    return [e for e, unit in zip(examples, numbers, strict=False) if unit not in taken]
 
 
 def check(
@@ -47,7 +47,6 @@ def check(
             "this task ranks nodes, but has no knowledge base. Give it one, or give each "
             "example an answer and use a metric such as exact_match."
         )
-    queries: dict[str, tuple[str, str]] = {}
     for split, examples in splits.items():
         ids: dict[str, str] = {}
         for where, example in examples:
@@ -57,11 +56,8 @@ def check(
                     "Give each query its own id."
                 )
             check_length(example, f"{where}: ")
-            other_split, first = queries.setdefault(query_key(example), (split, where))
-            if other_split != split:
-                raise InputError(
-                    f"{where}: this query is also at {first}. Keep each query in one split."
-                )
+            if not all(example.grades.get(node, 1) > 0 for node in example.answer_ids):
+                raise InputError(f"{where}: a grade must be above 0. Leave out the other nodes.")
             if on_answers and not callable(metric):
                 _check_answer(where, example, metric)
             found_by_answer = split == "train" and splits.get("val") and example.answer
@@ -83,9 +79,12 @@ def check(
 def _check_answer(where: str, example: Example, metric: str | None) -> None:
     if not example.answer:
         raise InputError(f"{where}: the answer is empty. Fill it in or remove the row.")
-    if metric == "numeric" and answers.number(example.answer) is None:
-        raise InputError(f"{where}: the metric is numeric, but {example.answer[:60]!r} is not.")
-    if metric == "choice" and answers.letter(example.answer, example) is None:
+    if metric == "numeric" and only_number(example.answer) is None:
+        raise InputError(
+            f"{where}: the metric is numeric, but {example.answer[:60]!r} is not a plain number. "
+            "Write it like 1234.5, with no unit, or use the metric exact_match."
+        )
+    if metric == "choice" and not choices.letter(example.answer, choices.options(example.prompt)):
         raise InputError(
             f"{where}: the answer {example.answer[:60]!r} is neither the letter nor the text of "
             "one of the options."

@@ -1,9 +1,11 @@
 """A task: examples in three splits, a metric, tools and perhaps a knowledge base."""
 
 import json
+import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +19,11 @@ from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.trajectory import UNSCORED, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.task.own_code import UserMetric, call_metric
-from avatar_engine.task.splits import asks_for_answers, check, divide
+from avatar_engine.task.splits import apart, asks_for_answers, check, divide
 from avatar_engine.tools import toolbox
 from avatar_engine.tools.tool import Tool
+
+log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 
@@ -35,7 +39,8 @@ class Leaderboard(NamedTuple):
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Task:
     """Examples are checked on construction. A missing `val` is split off `train`. A task with
-    only `test` can be benchmarked, but not learned from.
+    only `test` can be benchmarked, but not learned from. A query or a group that is in two splits
+    stays in the later one alone.
 
     `metric` is a name such as "recall@5" or "f1", or a function of an example and the answer that
     returns a score from 0 to 1, or a score and feedback. `tools` are your own typed functions and
@@ -75,12 +80,14 @@ class Task:
             self.metric,
             self.on_answers,
         )
+        self._separate_splits()
         if not self.val:
             val, train = divide(self.train, 0.25)
             self._set(train=train, val=val)
         if not (self.train and self.val) and (self.val or not self.test):
             raise InputError(
-                f"the task {self.name} needs at least one training and one validation query."
+                f"the task {self.name} needs at least one training and one validation query. "
+                "Repeats of a query count as one, and so do rows that share a group."
             )
         self._check_tools()
         self._check_classes()
@@ -107,9 +114,17 @@ class Task:
         """With no built-in tool named, an agent gets the knowledge base's primitives."""
         if self.kb is None or any(isinstance(tool, str) for tool in self.tools):
             return list(self.tools)
-        own = {Tool(tool).name for tool in self.tools if callable(tool)}
+        own = {Tool(tool).name for tool in self.tools if not isinstance(tool, str)}
         usual = toolbox.PRIMITIVES if self.kb.edge_count else toolbox.PRIMITIVES[:2]
         return [*(name for name in usual if name not in own), *self.tools]
+
+    @cached_property
+    def lookalike_labels(self) -> tuple[str, ...]:
+        """Class labels that only their exact spelling tells apart."""
+        return tuple(answers.lookalike_labels(self.examples)) if self.on_answers else ()
+
+    def answer_metric(self, name: str) -> answers.AnswerMetric:
+        return answers.answer_metric(name, self.lookalike_labels)
 
     @property
     def fingerprint(self) -> str:
@@ -138,7 +153,7 @@ class Task:
             given = trajectory.answer if self.on_answers else list(trajectory.ids)
             score, feedback = call_metric(self.metric, example, given, self.metric_timeout)
         elif self.on_answers:
-            score = answers.answer_metric(self.metric_name)(example, trajectory.answer)
+            score = self.answer_metric(self.metric_name)(example, trajectory.answer)
         else:
             score = rank_metric(self.metric_name, trajectory.grades)(trajectory.ranks)
         return replace(trajectory, score=score, feedback=feedback)
@@ -148,8 +163,8 @@ class Task:
         values = np.array([t.score for t in done], dtype=float)
         kept = [n for n, trajectory in enumerate(done) if trajectory.score is not None]
         if kept and answers.over_the_set(self.metric_name):
-            given = [done[n].answer for n in kept]
-            values[kept] = answers.shares(self.metric_name, [examples[n] for n in kept], given)
+            scored, given = [examples[n] for n in kept], [done[n].answer for n in kept]
+            values[kept] = answers.shares(self.metric_name, scored, given, self.lookalike_labels)
         return values
 
     def _set(self, **values: object) -> None:
@@ -166,6 +181,23 @@ class Task:
             self._set(on_answers=asks_for_answers(self.kb, self.examples, [*self.val, *self.test]))
         if self.metric is None and self.on_answers is not None:
             self._set(metric="exact_match" if self.on_answers else "hit@1")
+
+    def _separate_splits(self) -> None:
+        for name, later in (("train", [*self.val, *self.test]), ("val", self.test)):
+            given = getattr(self, name)
+            if not (given and later) or len(kept := apart(given, later)) == len(given):
+                continue
+            if not kept:
+                raise InputError(
+                    f"every {name} row of {self.name} shares its query or its group with a later "
+                    "split. Keep each query and each group in one split."
+                )
+            log.warning(
+                "%d of %d %s rows share a query or a group with a later split, and are dropped "
+                "from %s.",
+                *(len(given) - len(kept), len(given), name, name),
+            )
+            self._set(**{name: kept})
 
     def _check_tools(self) -> None:
         if isinstance(self.tools, str) or callable(self.tools):
@@ -185,7 +217,8 @@ class Task:
             )
         if self.metric_name.startswith("f1:"):
             label, known = self.metric_name[3:], {e.answer or "" for e in self.val or self.test}
-            if answers.normal(label) not in map(answers.normal, known):
+            named = {answers.label_of(each, self.lookalike_labels) for each in known}
+            if answers.label_of(label, self.lookalike_labels) not in named:
                 raise InputError(
                     f"no validation example has the answer {label!r}, so its F1 cannot be "
                     f"measured.{suggest(label, known)}"

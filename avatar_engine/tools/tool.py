@@ -70,9 +70,7 @@ class Tool:
             ) from None
         self.parameters = self._parameters.schema
         self.original = getattr(named, frameworks.ORIGINAL, named)
-        code = getattr(inspect.unwrap(self.original), "__code__", None)
-        source = Path(getattr(code, "co_filename", ""))
-        self.version = digest([source.read_bytes()]) if own and source.is_file() else ""
+        self.version = source_version(self.original) if own else ""
 
     def schema(self, description: str | None = None) -> dict[str, Any]:
         about = {"name": self.name, "description": description or self.description}
@@ -124,6 +122,17 @@ def is_outage(error: BaseException) -> bool:
     if isinstance(error, OutageError):
         return not isinstance(error, RefusedError)
     return failures.is_outage(error)
+
+
+def source_version(function: Any) -> str:
+    """A hash of the file that defines it; or of its own code, if it was typed into a notebook."""
+    function = inspect.unwrap(function.func if isinstance(function, partial) else function)
+    if (code := getattr(function, "__code__", None)) is None:
+        return ""
+    if (source := Path(code.co_filename)).is_file():
+        return digest([source.read_bytes()])
+    constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
+    return digest([code.co_code, *code.co_names, repr(constants)])
 
 
 def _check_named(name: str, description: str, given: Any) -> None:

@@ -9,10 +9,11 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.attempts import attempt
-from avatar_engine.models.chat import ModelError
+from avatar_engine.models.chat import ModelError, OutageError, RefusedError
 from avatar_engine.models.endpoint import Endpoint, check_url
 from avatar_engine.models.http import Connections
 from avatar_engine.models.roster import Roster
+from avatar_engine.tools.tool import Result
 
 _URL, _KEY, _ADDRESS = "https://google.serper.dev", "SERPER_API_KEY", "SERPER_BASE_URL"
 _RESULTS = 10
@@ -25,14 +26,20 @@ class Web:
     def __init__(self, roster: Roster) -> None:
         self._roster = roster
 
-    def web_search(self, query: str) -> str:
+    def web_search(self, query: str) -> Result:
         """Search the web. Gives the title, address and a snippet of up to 10 pages."""
         if not query.strip():
             raise InputError("the query is empty.")
         key = digest(["web_search", query])
         if (known := self._roster.replay.get(key)) is None:
-            self._roster.replay.put(key, known := keys.scrub(_listed(self._asked(query))))
-        return str(known)
+            try:
+                found = self._asked(query)
+            except RefusedError as error:  # it objects to this query, which the model can change
+                return Result(f"Error: {error}.", "exception")
+            except OutageError as error:
+                return Result(f"Error: {error}.", "outage")
+            self._roster.replay.put(key, known := keys.scrub(_listed(found)))
+        return Result(str(known))
 
     def _asked(self, query: str) -> dict[str, Any]:
         endpoint, connections = self._server

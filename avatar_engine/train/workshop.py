@@ -55,4 +55,6 @@ class Workshop:
             return self.agent.play(episodes, examples, k, model)
 
         among = len(self.task.train)
-        return rollout(play, Policy(), self.task, examples, None, self.roster, keep, among)
+        return rollout(
+            play, Policy(), self.task, examples, None, self.roster, keep, among, retry=False
+        )

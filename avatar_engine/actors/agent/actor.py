@@ -7,17 +7,16 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from itertools import takewhile
 
-from avatar_engine.actors.agent.calls import Calls, caller
-from avatar_engine.actors.agent.episode import Episode
+from avatar_engine.actors.agent.calls import call_tool, caller
+from avatar_engine.actors.agent.episode import Episode, Run
 from avatar_engine.actors.agent.moves import Moves
 from avatar_engine.actors.agent.prompt import Prompter
 from avatar_engine.actors.agent.ranking import ranked
 from avatar_engine.core import chains, workers
-from avatar_engine.core.answers import final_answer
-from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
+from avatar_engine.core.replies import asks_for_mark, final_answer
 from avatar_engine.core.trajectory import RANKED, Status, Trajectory
 from avatar_engine.knowledge.base import KnowledgeBase
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Reply, TruncatedError
@@ -58,6 +57,19 @@ class Agent:
     ) -> Generator[Trajectory, None, None]:
         return self.play(self.episodes(policy, examples), examples, k)
 
+    def as_completed(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED
+    ) -> Generator[tuple[int, Trajectory], None, None]:
+        """For episodes that are to be scored. These end at an outage, and are tried again."""
+        episodes = self.episodes(policy, examples)
+        for episode in episodes:
+            episode.ends_at_outage = True
+        jobs, at_once = (
+            list(zip(episodes, examples, strict=True)),
+            self.at_once(self._roster["actor"]),
+        )
+        return workers.as_completed(partial(self._finished, None, k), jobs, at_once)
+
     def play(
         self,
         episodes: Sequence[Episode],
@@ -66,24 +78,24 @@ class Agent:
         model: Model | None = None,
     ) -> Generator[Trajectory, None, None]:
         """Take each episode to its end, from wherever it stands, with the actor or with `model`."""
-
-        def one(job: tuple[Episode, Example]) -> Trajectory:
-            episode, example = job
-            while episode.status is None:
-                self.turn(episode, model or self._roster.actor(episode.adapter))
-            return self._trajectory(episode, example, k)
-
         jobs = list(zip(episodes, examples, strict=True))
         live = any(episode.status is None for episode in episodes)
-        return workers.each(one, jobs, self.at_once(model or self._roster["actor"]) if live else 1)
+        at_once = self.at_once(model or self._roster["actor"]) if live else 1
+        return workers.each(partial(self._finished, model, k), jobs, at_once)
+
+    def _finished(self, model: Model | None, k: int, job: tuple[Episode, Example]) -> Trajectory:
+        episode, example = job
+        while episode.status is None:
+            self.turn(episode, model or self._roster.actor(episode.adapter))
+        return self._trajectory(episode, example, k)
 
     def turn(self, episode: Episode, model: Model) -> Reply | None:
         """One reply and its calls. If the model gives none, the episode ends."""
         reply = None
         episode.openers = episode.openers if model.role == "actor" else ()
         with _charged(episode):
-            reply, key = self._fitting(episode, model)
-            episode.advance(reply, self._calls(episode, key))
+            reply = self._fitting(episode, model)
+            episode.advance(reply, self._calls(episode))
         return reply
 
     def episodes(self, policy: Policy, examples: Sequence[Example]) -> list[Episode]:
@@ -125,12 +137,11 @@ class Agent:
     def enact(self, episode: Episode, replies: Iterable[Reply]) -> None:
         """Take these replies as if the model had written them. Their calls are really made."""
         for reply in takewhile(lambda _: episode.status is None, replies):
-            key = digest([episode.query, *(repr((s.tool, s.arguments)) for s in episode.steps)])
             with _charged(episode):
-                episode.advance(reply, self._calls(episode, key))
+                episode.advance(reply, self._calls(episode))
 
-    def _calls(self, episode: Episode, key: str) -> Calls:
-        return Calls(self.tools, episode, key, self._roster.replay, self._settings.tool_timeout)
+    def _calls(self, episode: Episode) -> Run:
+        return partial(call_tool, self.tools, episode, self._settings.tool_timeout)
 
     def _supervisor(self, policy: Policy, inherited: Supervisor | None) -> Supervisor | None:
         limits = inherited.limits if inherited else policy.supervisor
@@ -138,7 +149,9 @@ class Agent:
             return None
         model = inherited.model if inherited else self._roster.get("supervisor")
         verifier = partial(self._verified, model) if model else None
-        return Supervisor(limits, model, verifier, self._settings.max_observation)
+        read_only = {name for name, tool in self.tools.items() if not tool.own} - {"ask_user"}
+        room = self._settings.max_observation
+        return Supervisor(limits, model, verifier, room, frozenset(read_only))
 
     def _verified(self, model: Model, question: str) -> str:
         """The supervisor's model checks a fact with this agent's tools, itself unsupervised."""
@@ -155,11 +168,10 @@ class Agent:
 
     def _trajectory(self, episode: Episode, example: Example, k: int) -> Trajectory:
         assert episode.status is not None
-        said = episode.reply or ""
         done = Trajectory(
             query=example.prompt,
             ids=(),
-            answer=final_answer(chains.unmarked(said) if self._settings.smart.on else said),
+            answer=self._answer(episode),
             steps=with_reads([turn.steps for turn in episode.turns]),
             status=episode.status,
             seconds=episode.seconds,
@@ -171,10 +183,21 @@ class Agent:
         )
         return ranked(self.browser, done, episode, example, k) if self.browser else done
 
-    def _fitting(self, episode: Episode, model: Model) -> tuple[Reply, str]:
-        """The next reply and its key. How far the prompt had to shrink is replayed too."""
+    def _answer(self, episode: Episode) -> str:
+        """The whole reply, unless the model was asked, or is trained, to mark its answer."""
+        said, settings = episode.reply or "", self._settings
+        if settings.smart.on:
+            return final_answer(chains.unmarked(said))
+        trained = episode.adapter or settings.student_model or settings.constrained
+        if trained or asks_for_mark(f"{episode.systems[-1]}\n{episode.query}"):
+            return final_answer(said)
+        has_demos = len(episode.systems) > 1  # whose replies all open with the mark
+        return (said.removeprefix("Answer:") if has_demos else said).strip()
+
+    def _fitting(self, episode: Episode, model: Model) -> Reply:
+        """The next reply. How far the prompt had to shrink is replayed too."""
         replay = self._roster.replay
-        first = key = model.key(request := episode.request())
+        first = model.key(request := episode.request())
         known, cuts = replay.get(f"cuts {first}") or 0, 0
         while True:
             try:
@@ -185,10 +208,10 @@ class Agent:
             except ContextError:
                 if not episode.shrink():
                     raise
-            cuts, key = cuts + 1, model.key(request := episode.request())
+            cuts, request = cuts + 1, episode.request()
         if cuts > known:
             replay.put(f"cuts {first}", cuts)
-        return reply, key
+        return reply
 
 
 @contextmanager

@@ -18,7 +18,6 @@ from avatar_engine.tools.tool import Result
 
 Run = Callable[[str, Mapping[str, Any]], Result]
 
-_CALLS_PER_TURN = 8
 _SHORTEST = 100
 _LAST_CHANCE = "\n\nNo more tool calls are allowed. Give your final answer now."
 _NO_ANSWER = (
@@ -44,7 +43,8 @@ class Episode:
     the model once, and then reads as its own thought; under `moves` it only bars an answer.
 
     An agent that is another's tool has that tool's `name`, and its caller's scene as `outer`.
-    `openers` and `sure` are a `Request`'s. `persona` is for a simulated user alone.
+    `openers` and `sure` are a `Request`'s. `persona` is for a simulated user alone. Unless it
+    `ends_at_outage`, the model is told when a tool's service is down, and goes on.
     """
 
     systems: list[str]
@@ -62,6 +62,7 @@ class Episode:
     supervisor: Supervisor | None = None
     name: str | None = None
     outer: Scene | None = None
+    ends_at_outage: bool = False
     nudge: str = ""
     turns: list[Turn] = field(default_factory=list)
     sets: dict[str, tuple[str, ...]] = field(default_factory=dict)
@@ -130,15 +131,20 @@ class Episode:
                 cause = "; the output cap was spent on thinking" * reply.cut
                 self.end("format_error", f"the reply had no answer and no tool call{cause}")
         elif over:
-            self.end("step_limit", f"there was no answer after {self.max_steps} steps")
+            said = f"there was no answer after {self.max_steps} steps"
+            if self.turns and (last := self.turns[-1].steps[-1]).error:
+                said += f", the last of which gave: {shorten(last.given, 200)}"
+            self.end("step_limit", said)
         else:
             turn = Turn(reply.text, [])
-            for call in reply.calls[:_CALLS_PER_TURN]:
+            for call in reply.calls:
                 step = self._step(call, run, thought, spent)
                 if not turn.steps:
                     self.turns.append(turn)
                 turn.steps.append(replace(step, confidence=reply.confidence))
                 thought, spent = "", 0
+                if step.error == "outage" and self.ends_at_outage:
+                    return self.end("outage", step.given)
 
     def shrink(self) -> bool:
         """Halve the observations, or else drop the demos. False if nothing is left to cut."""

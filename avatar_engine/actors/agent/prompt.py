@@ -4,19 +4,15 @@ from collections import Counter
 from collections.abc import Sequence
 from math import log, sqrt
 
-from avatar_engine.core import answers, text, tokens
+from avatar_engine.core import answers, matching, text, tokens
 from avatar_engine.core.policy import Demo, Policy
+from avatar_engine.core.queries import same_query
 from avatar_engine.models.prompts import render
 from avatar_engine.task.task import Task
 
 DEMO_CHARACTERS = 1200
 """A demo's query is shortened to this."""
 _MOST_NAMED = 40
-
-
-def same_query(query: str) -> str:
-    """Equal for queries that differ only in case, spacing or punctuation."""
-    return " ".join(text.words(query)) or query
 
 
 def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Policy:
@@ -27,7 +23,7 @@ def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Pol
         list(dict.fromkeys(h.relation for h in kb.graph.hops)) if kb and kb.edge_count else []
     )
     labels = answers.labels(task.train)
-    objects = [answers.fields(e.answer) for e in task.train if e.answer and e.answer[0] == "{"]
+    objects = [matching.fields(e.answer) for e in task.train if e.answer and e.answer[0] == "{"]
     instructions = render(
         __file__,
         "first",

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from avatar_engine.actors.agent.episode import Episode
-from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import UNRANKED, Trajectory
+from avatar_engine.core.example import UNRANKED, Example
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.tools.browsing import Browser
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from avatar_engine.actors.agent.prompt import size
 from avatar_engine.core import answers
 from avatar_engine.core.policy import Origin, Proposal, Rule
+from avatar_engine.core.tokens import shorten
 from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advice, Advisor
 from avatar_engine.optimizer.epoch import Epoch
@@ -18,6 +19,7 @@ from avatar_engine.tools.tool import Tool
 _RULES_AT_ONCE = 3
 _ALONE = 2
 _FINDINGS_SHOWN = 8
+_COMMENTS_PER_CASE = 5
 _LAYOUTS = ((8, 12_000, 600), (8, 1500, 400), (5, 800, 250), (3, 400, 150), (1, 200, 80))
 """Cases on each side, and the characters of a query and of an observation, from most to least."""
 
@@ -78,7 +80,7 @@ class AdvisedComparator(CountingComparator):
                 size=size(policy),
                 limit=self._editor.limit,
                 tools=_tools(self._editor, epoch),
-                counts=[_missed(epoch), *findings.summary()],
+                counts=[_missed(epoch), *findings.summary(), *_comments(epoch, cases, room)],
                 findings=findings.best(self._taken(epoch), _FINDINGS_SHOWN),
                 sides={"Successes": good[:cases], "Failures": bad[:cases]},
                 names=lambda ids: (
@@ -134,6 +136,16 @@ def _parameters(tool: Tool) -> dict[str, object]:
     return tool.parameters["properties"] | {
         k: v for k, v in tool.parameters.items() if k == "$defs"
     }
+
+
+def _comments(epoch: Epoch, cases: int, room: int) -> Iterator[str]:
+    """The latest ones, each with its query and answer."""
+    for example, done in epoch.comments[-_COMMENTS_PER_CASE * cases :]:
+        parts = (example.prompt, done.answer, done.feedback or "")
+        query, answer, comment = (
+            json.dumps(shorten(part, room), ensure_ascii=False) for part in parts
+        )
+        yield f"A user asked {query}, was told {answer}, and commented: {comment}"
 
 
 def _missed(epoch: Epoch) -> str:

@@ -1,13 +1,14 @@
 """Proposing the best stored training trajectories as a pool of demos."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from avatar_engine.actors.agent.prompt import DEMO_CHARACTERS, same_query, size
+from avatar_engine.actors.agent.prompt import DEMO_CHARACTERS, size
 from avatar_engine.core.policy import Demo, Move, Proposal, Rule
+from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.core.tokens import estimate, shorten
 from avatar_engine.optimizer.epoch import Epoch
 from avatar_engine.optimizer.prompts.editing import Editor
+from avatar_engine.optimizer.task_rows import is_right
 from avatar_engine.store.recall import Recalled
 from avatar_engine.task.task import Task
 
@@ -15,32 +16,17 @@ RULE = "demos"
 _POOL = 64
 _GROWTH = 1.5
 _STEP_CHARACTERS = 160
-_SHARED = 0.25
 
 
 def usable(rows: Sequence[Recalled], task: Task) -> list[Recalled]:
-    """The stored rows that this task may learn from: never one that asks a held-out query.
-
-    A row must ask one of its training queries and expect the same answer. Or else it must come
-    from a run of the same task: one read from the same path, or with queries of this one.
-    """
-    held_out, train = _held_out(task), {same_query(e.prompt): e for e in task.train}
-    bare = {same_query(e.query) for e in (*task.val, *task.test) if e.query}
-    keys = [same_query(row.query) for row in rows]
-    shared = Counter(
-        r.run_id for r, k in zip(rows, keys, strict=True) if k in train or k in held_out
-    )
-    totals = Counter(row.run_id for row in rows)
-    kept: dict[str, Recalled] = {}
-    for row, key in zip(rows, keys, strict=True):
-        if example := train.get(key):
-            fits = (row.expected, row.answer_ids) == (example.answer, example.answer_ids)
-        else:
-            related = row.same_source or shared[row.run_id] > _SHARED * totals[row.run_id]
-            # The other run may have had other inputs after the query.
-            fits = related and same_query(row.query.partition("\n\n")[0]) not in bare
-        if fits and key not in held_out:
-            kept.setdefault(key, row)
+    """The stored rows that are about a training row of the task as it is now: one for each."""
+    train, kept = {e.prompt: e for e in task.train}, dict[str, Recalled]()
+    for row in rows:
+        if (example := train.get(row.query)) is None:
+            continue
+        same = (row.expected, row.answer_ids) == (example.answer, example.answer_ids)
+        if same and is_right(task, example, row.answer):
+            kept.setdefault(query_key(example), row)
     return list(kept.values())
 
 
@@ -87,10 +73,11 @@ class DemoComparator:
                 lenient = self._task.metric in ("choice", "numeric")  # it may have been a sentence
                 answer = (row.expected if lenient else None) or row.answer
                 pool[Demo(query=query, steps=moves, answer=answer)] = row.trajectory_id
-        taken = {same_query(demo.query) for demo in pool} | _held_out(self._task)
+        taken = {same_query(demo.query) for demo in pool}
         for example, _ in () if tools else epoch.negatives:
             query = shorten(example.prompt, DEMO_CHARACTERS)
-            if example.answer and taken.isdisjoint(map(same_query, (query, example.prompt))):
+            if example.answer and same_query(query) not in taken:
+                taken.add(same_query(query))
                 pool[Demo(query=query, answer=example.answer)] = None
         demos = sorted(pool, key=lambda demo: demo.query)
         return {demos[n]: pool[demos[n]] for n in epoch.rng.permutation(len(demos))}
@@ -99,7 +86,3 @@ class DemoComparator:
 def _brief(step: Move) -> Move:
     seen = shorten(" ".join(step.observation.split()), _STEP_CHARACTERS)
     return step.model_copy(update={"observation": seen})
-
-
-def _held_out(task: Task) -> set[str]:
-    return {same_query(form) for e in (*task.val, *task.test) for form in (e.prompt, e.text)}

@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from avatar_engine.core import answers, text
+from avatar_engine.core import matching, text
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Case, Trajectory
 
+BE_BRIEF = "give only the answer itself, with no sentence, unit or reason"
 _LEAST = 2
 _LEAST_TERMS = 3
 
@@ -22,16 +23,25 @@ class _Fault(NamedTuple):
     kind: str = ""
 
 
-def recurring(cases: Sequence[Case], tools: Sequence[str]) -> Iterator[tuple[str, list[int]]]:
-    """Each piece of advice, with the positions of the misses that call for it."""
+class Recurring(NamedTuple):
+    """Advice against a fault, and the positions of all the cases that have it, missed or not."""
+
+    advice: str
+    cases: list[int]
+
+
+def recurring(cases: Sequence[Case], tools: Sequence[str]) -> Iterator[Recurring]:
     groups: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
     for n, (example, done) in enumerate(cases):
-        for fault in _faults(example, done, tools) if done.score != 1 else ():
+        for fault in _faults(example, done, tools):
             groups[fault.advice, fault.kind][n] = fault.message
     for (advice, _), seen in groups.items():
-        shared = _shared(list(seen.values()))
-        if len(seen) >= _LEAST and ("{}" not in advice or len(text.terms(shared)) >= _LEAST_TERMS):
-            yield advice.replace("{}", f'"{shorten(shared, 200)}"'), list(seen)
+        in_misses = [message for n, message in seen.items() if cases[n][1].score != 1]
+        if len(in_misses) < _LEAST:
+            continue
+        shared = _shared(in_misses)
+        if "{}" not in advice or len(text.terms(shared)) >= _LEAST_TERMS:
+            yield Recurring(advice.replace("{}", f'"{shorten(shared, 200)}"'), list(seen))
 
 
 def _faults(example: Example, done: Trajectory, tools: Sequence[str]) -> Iterator[_Fault]:
@@ -53,8 +63,8 @@ def _faults(example: Example, done: Trajectory, tools: Sequence[str]) -> Iterato
         yield _Fault("earlier answers got the feedback {}; avoid that", feedback, feedback[:8])
     if done.status == "step_limit":
         yield _Fault("answer as soon as you can, as the number of tool calls is limited")
-    if _wordy(example, done.answer):
-        yield _Fault("give only the answer itself, with no sentence, unit or reason")
+    if done.score != 1 and _wordy(example, done.answer):
+        yield _Fault(BE_BRIEF)
 
 
 def _shared(messages: Sequence[str]) -> str:
@@ -66,6 +76,8 @@ def _shared(messages: Sequence[str]) -> str:
 
 def _wordy(example: Example, answer: str) -> bool:
     """The right answer is in there, among other words. A letter would be there by chance."""
-    given = answers.normal(answer)
-    rights = (answers.normal(right) for right in example.answers)
-    return any(r != given and f" {r} " in f" {given} " for r in rights if r.isdigit() or len(r) > 1)
+    return any(
+        matching.contains(answer, right) and not matching.same(answer, right)
+        for right in example.answers
+        if right.isdigit() or len(right) > 1
+    )

@@ -11,10 +11,10 @@ from bm25s.stopwords import STOPWORDS_EN_PLUS
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
-from avatar_engine.core.policy import Contrast, Rule
+from avatar_engine.core.policy import Contrast, Rule, Tally
 from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.models.embedding import unit
-from avatar_engine.optimizer.prompts.faults import recurring
+from avatar_engine.optimizer.prompts.faults import BE_BRIEF, recurring
 from avatar_engine.optimizer.prompts.habits import Habit, habits, using
 
 _LEAST = 2
@@ -142,10 +142,18 @@ class Findings:
                 yield replace(found, claim=Claim(word, None, False))
 
     def _faults(self) -> Iterator[Finding]:
-        """What is wrong on its face, even where no trajectory did better."""
+        """What is wrong on its face, unless the trajectories without it did no better.
+
+        A wordy answer is its own evidence: the right one is in it.
+        """
         for said, seen in recurring(self._cases, list(self._tools)):
             broken = np.isin(np.arange(len(self._cases)), seen)
-            yield self._finding(_when("", said), ~broken, broken, np.log(len(seen)))
+            merit = float(np.log(np.sum(broken & self._missed)))
+            if broken.all() or self._scores[~broken].mean() > self._scores[broken].mean():
+                yield self._finding(_when("", said), ~broken, broken, merit)
+            elif said == BE_BRIEF:
+                tally = Tally(misses=int(self._missed.sum()), fixes=len(seen), breaks=0)
+                yield Finding(Rule.saying(_when("", said), tally), merit, broken)
 
     def _confusions(self) -> Iterator[Finding]:
         """With class labels: words that all but decide the label, and that the model overlooks."""

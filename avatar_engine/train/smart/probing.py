@@ -8,6 +8,7 @@ from avatar_engine.actors.agent.actor import Agent
 from avatar_engine.actors.agent.prompt import first_policy
 from avatar_engine.core import answers, workers
 from avatar_engine.core.example import Example
+from avatar_engine.core.matching import contains
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.core.trajectory import GOOD, Trajectory
@@ -106,6 +107,7 @@ class Chains:
 
 def _says(example: Example, done: Trajectory) -> bool:
     """Whether the reply holds an answer that the question does not."""
-    asked, said = (f" {answers.normal(text)} " for text in (example.prompt, done.answer))
-    rights = (f" {answers.normal(right)} " for right in example.answers)
-    return any(right in said and right not in asked for right in rights)
+    return any(
+        contains(done.answer, right) and not contains(example.prompt, right)
+        for right in example.answers
+    )

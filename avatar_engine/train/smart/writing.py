@@ -4,8 +4,9 @@ import json
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from avatar_engine.core import answers, chains, patterns
+from avatar_engine.core import chains, patterns
 from avatar_engine.core.example import Example
+from avatar_engine.core.replies import final_answer
 from avatar_engine.core.trajectory import GOOD, Step, Trajectory
 from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model
@@ -72,7 +73,7 @@ def with_tools(
         script.append(calling(step.tool, step.arguments, "\n".join(lines)))
         said = []
     ending = _bare(row.reply)
-    ending = f"Answer: {ending}" if answers.final_answer(ending) == ending else ending
+    ending = f"Answer: {ending}" if final_answer(ending) == ending else ending
     return [*script, saying("\n".join([*said, _marked(chains.REASONING, ending, marked)]))]
 
 

@@ -1,0 +1,57 @@
+"""The training rows that a policy holds, kept to those that the task has now."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from avatar_engine.actors.agent.prompt import DEMO_CHARACTERS
+from avatar_engine.core.answers import JUDGE
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Answered, Demo, Policy
+from avatar_engine.core.queries import query_key, same_query
+from avatar_engine.core.tokens import shorten
+from avatar_engine.core.trajectory import GOOD
+from avatar_engine.task.task import Task
+
+
+def held_by(policy: Policy) -> list[str]:
+    """The queries of its demos, and those that a program remembers."""
+    return [held.query for held in policy.demos] + [held.query for held in policy.answered]
+
+
+def with_current_rows(policy: Policy, task: Task, served: Sequence[Example] = ()) -> Policy:
+    """Without the rows that were since deleted, corrected or held out. `served` ones stay."""
+    if not held_by(policy):
+        return policy
+    rows = defaultdict[str, list[Example]](list)
+    for example in task.train:
+        for key in _keys(example):
+            rows[key].append(example)
+    served_keys = {key for example in served for key in _keys(example)}
+
+    def stays(held: Demo | Answered) -> bool:
+        key = same_query(held.query)
+        return key in served_keys or any(_agrees(task, row, held) for row in rows[key])
+
+    demos, answered = tuple(filter(stays, policy.demos)), tuple(filter(stays, policy.answered))
+    return policy.but(demos=demos, answered=answered, shots=policy.shots if demos else 0)
+
+
+def is_right(task: Task, example: Example, answer: str) -> bool:
+    """Whether an answer that once scored well still does, as far as a built-in metric can tell.
+
+    A judge or the user's metric may cost money or read a tool's state, and is not asked.
+    """
+    if not (task.on_answers and example.answer) or callable(task.metric) or task.metric == JUDGE:
+        return True
+    return task.answer_metric(task.metric_name)(example, answer) >= GOOD
+
+
+def _keys(example: Example) -> set[str]:
+    """Of its query as a demo has it, and as a program remembers it."""
+    return {same_query(shorten(example.prompt, DEMO_CHARACTERS)), query_key(example)}
+
+
+def _agrees(task: Task, row: Example, held: Demo | Answered) -> bool:
+    if isinstance(held, Answered):
+        return not row.answer_ids or set(held.answer_ids) <= set(row.answer_ids)
+    return is_right(task, row, held.answer)
