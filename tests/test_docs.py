@@ -10,7 +10,7 @@ from conftest import ROOT, avatar, write_jsonl
 import avatar_engine as ae
 from avatar_engine.cli.app import app
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(kind, pages=PAGES):
