@@ -1,6 +1,7 @@
 """Writing a run's report."""
 
 import logging
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from avatar_engine.core.policy import Policy
 from avatar_engine.models.logbook import Logbook
 from avatar_engine.report import page
 from avatar_engine.runs.folder import RunFolder
+from avatar_engine.store.connection import reading
 from avatar_engine.store.reader import DEFAULT_STORE, Store
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,8 @@ def write_report(
         record, policy = stored, opened.policy(stored.policy_id) or Policy()
         folder, usual = RunFolder(record.folder), Path(f"{record.id}.html")
     steps = Logbook(folder.log if record.stages else None).read()
-    content, path = page.render(record, policy, opened, steps), Path(out or usual).expanduser()
+    with reading(opened.path) if opened else nullcontext():  # opening it once is much quicker
+        content, path = page.render(record, policy, opened, steps), Path(out or usual).expanduser()
     try:
         path.write_text(content, encoding="utf-8")
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:

@@ -1,6 +1,7 @@
 """Keeping a run's folder and the store in step with the loop."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -20,6 +21,8 @@ from avatar_engine.runs.folder import RunFolder
 from avatar_engine.store.recorder import Recorder
 
 log = logging.getLogger(__name__)
+
+_STALE_SECONDS = 5.0
 
 
 class Journal:
@@ -42,6 +45,12 @@ class Journal:
         self.checkpoint: Checkpoint | None = None
         self.comparisons: list[Comparison] = []
         self.epoch, self.was_tested = 0, record.test is not None
+        self._saved_at = time.monotonic()
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the store is due an update for those who follow the run. Each costs 0.1 s."""
+        return time.monotonic() - self._saved_at > _STALE_SECONDS
 
     def rewind(self, checkpoint: Checkpoint | None) -> None:
         """Go back to the end of the last whole epoch or stage. Stored trajectories all stay."""
@@ -150,6 +159,7 @@ class Journal:
         self._update(spent={role: used._asdict() for role, used in self._budget.spent.items()})
         self._folder.save(self.record, self.policy)
         self._recorder.commit(self.record, wait)
+        self._saved_at = time.monotonic()
 
     def _close(self, status: str, why: str, test: Outcome | None) -> None:
         if self.record.baseline is None:

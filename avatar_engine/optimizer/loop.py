@@ -231,8 +231,8 @@ class Loop:
         job = (self._actor, policy, self._task, examples, label, self._roster, keep, among)
         run = partial(rollout, *job, saved=self._saved)
         done = self._pace.timed(policy, run) if split == "val" else run()
-        if self._prompted:
-            self._journal.save()
+        if self._prompted and (split == "train" or self._journal.is_stale):
+            self._journal.save()  # comparators read the training trajectories from the store
         return done
 
     def _sample(self) -> list[Example]:
