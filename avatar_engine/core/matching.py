@@ -15,11 +15,12 @@ from avatar_engine.core.text import spaced
 
 _TYPOGRAPHY = str.maketrans("−–—‐‑‘’“”。", "-----''\"\".", "\ufe0e\ufe0f\u200b\ufeff")
 _NOT_RAISED = re.compile("[^²³¹¼-¾\u2070-\u209f\u2150-\u215f]+")  # NFKC would make 10² into 102
-_MILLI = re.compile(r"(?<=\d) ?m(?=(?:Wh?|V|Ah?|Hz|Pa|J|N|Ω)\b)")  # mW is not MW
+_MILLI = re.compile(r"(?<=\d) ?m(?=(?:Wh?|V|Ah?|Hz|Pa|J|M|N|Ω)\b)")  # mW is not MW
 _BITS = re.compile(r"(?<=\d) ?([KMGT])b(?=\b|ps\b)")  # and Mb is not MB
 _ARTICLE = re.compile(r"(?:the (?=\w\w)|an? (?=[^\W\d]{2})(?!(?:and|or)\b))")
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-_AMOUNT = re.compile(r"([-$€£¥₹ ]*)(\d*)\.(\d+)(\D*)")
+# 1.500 is left as it is, since in much of the world it is 1500.
+_AMOUNT = re.compile(r"([-$€£¥₹ ]*)(?![1-9]\d{0,2}\.\d{3}(?!\d))(\d*)\.(\d+)(\D*)")
 _TOKEN = re.compile(r"\d+(?:\.\d+)*|(?<![\w.])\.\d+|[^\W\d]+|\S")
 _AROUND_WORDS = re.compile(r"""(?<!\S)["'(\[]+|["')\].,;:!?]+(?!\S)|(?<=[^\W\d])['.-](?=[^\W\d])""")
 

@@ -8,7 +8,19 @@ from typing import NamedTuple
 from avatar_engine.core.replies import unwrapped
 
 _SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SCALES |= {"k": 3, "M": 6, "B": 9, "bn": 9, "千": 3, "万": 4, "亿": 8, "億": 8}
+_SCALES |= {
+    "lakh": 5,
+    "crore": 7,
+    "k": 3,
+    "K": 3,
+    "M": 6,
+    "B": 9,
+    "bn": 9,
+    "千": 3,
+    "万": 4,
+    "亿": 8,
+    "億": 8,
+}
 _LONGEST = 100
 _ROUNDING = Fraction(1, 10**15)  # what printing a float can change
 
@@ -20,7 +32,10 @@ _FIGURE = re.compile(
         (?:[.,:/^']\d+ | \^-\d+ | \ \d{3}(?!\d) | \ \d+/\d+ | [eE][-+]?\d+)*
         [π²³]?
     )
-    (?P<scale>(?i:\ (?:hundred|thousand|million|billion|trillion))\b | (?:k|M|B|bn)\b | [千万亿億])?
+    (?P<scale>
+        (?i:\ (?:hundred|thousand|lakh|million|crore|billion|trillion)s?)\b
+        | (?:[kKMB]|bn)\b | [千万亿億]
+    )?
     (?P<percent>\ ?%)?""",
     re.X,
 )
@@ -59,6 +74,7 @@ def _plain(text: str) -> str:
     text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", unwrapped(text))
     text = re.sub(r"\\[!,]|\\(?=[$%])", "", text).replace("{,}", ",").replace("\\sqrt{", "√")
     text = re.sub(r"\^\{(-?\d+)\}", r"^\1", text)
+    text = re.sub(r"(?i)(?:^|(?<=\bis ))(?:minus|negative) (?=\d)", "-", text)
     text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
     text = re.sub("[^²³]+", lambda part: unicodedata.normalize("NFKC", part[0]), text)
     return re.sub(" +", " ", re.sub("[−–‐]", "-", text).replace("⁄", "/")).strip()
@@ -74,7 +90,7 @@ def _read(figure: re.Match[str]) -> Number | None:
     else:
         return None
     if scale := (figure["scale"] or "").strip():
-        value *= 10 ** (_SCALES.get(scale) or _SCALES[scale.lower()])
+        value *= 10 ** (_SCALES.get(scale) or _SCALES[scale.lower().removesuffix("s")])
     if figure["sign"] or figure["inner_sign"]:
         value = -value
     return Number(value, figure["currency"] or (figure["percent"] or "").strip())

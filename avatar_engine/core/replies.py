@@ -14,7 +14,8 @@ _BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 _LEAD_IN = re.compile(
     r"(?:the )?(?:final |correct )?answer is:?\s|(?:最终)?答案[是为為][:：]?", re.I
 )
-_WRAPPERS = (("**", "**"), ("`", "`"), ('"', '"'), ("“", "”"), ("\\text{", "}"), ("\\(", "\\)"))
+_WRAPPERS = [(mark, mark) for mark in ("**", "*", "`", '"', "'", "$")]
+_WRAPPERS += [("“", "”"), ("\\(", "\\)"), ("\\text{", "}")]
 _THEN_REASONS = re.compile(r"([^\n]{0,100}[^\n:,])\n[ \t]*\n\s*(?:\S+\s+){2}.*[.!。]", re.S)
 
 
