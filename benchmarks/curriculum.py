@@ -17,6 +17,7 @@ import avatar_engine as ae
 from avatar_engine.core.stats import paired
 
 GRPO = {"algorithm": "grpo", "pareto": False, "sigma_calls": 0, "sigma_length": 0}
+_VAL = 20  # enough for a checkpoint to be shown better than no training, and so be built on
 ARMS = {
     "checkpoint": ("program", ae.distill, {}),
     "full curriculum": ("checkpoint", ae.rl, {}),
@@ -78,7 +79,7 @@ if __name__ == "__main__":
     whole, record = ae.load_task(given.task), given.folder / "results.jsonl"
     held_out = whole.split(given.split)
     examples = random.Random(0).sample(held_out, min(given.queries, len(held_out)))
-    small = replace(whole, val=random.Random(0).sample(whole.val, 2), test=())
+    small = replace(whole, val=random.Random(0).sample(whole.val, _VAL), test=())
     given.folder.mkdir(exist_ok=True)
     record.touch()
     results = [json.loads(line) for line in record.read_text().splitlines()]

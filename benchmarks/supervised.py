@@ -15,6 +15,7 @@ from statistics import fmean
 
 import avatar_engine as ae
 from avatar_engine.core.stats import paired
+from avatar_engine.runs.folder import RunFolder
 
 READ, TAUGHT = 10, 2  # passages; training on ten would leave time for only a few dozen queries
 WHOLE = {"max_observation": 20_000}
@@ -55,7 +56,9 @@ def trained(task, given):
 
 def by_student(task, examples, given, supervise):
     tools = [searching(task.kb, READ)]
-    actor = ae.load_actor(trained(task, given), tools=tools, supervise=supervise, **WHOLE)
+    run = trained(task, given)
+    actor = ae.load_actor(run, tools=tools, supervise=supervise, **WHOLE)
+    actor.policy = actor.policy.but(adapter=RunFolder(run).record().stages[-1].adapter)
     return actor.ask_many(examples)
 
 
