@@ -260,7 +260,7 @@ def test_every_comment_on_served_answers_is_shown_to_the_comparator(serve, servi
     served = serving("bundle")
     for n in range(6):
         reply = served.post("ask", query=f"And item {n}?")
-        served.post("feedback", id=reply["id"], score=0.2, comment=f"remark-{n}")
+        served.post("feedback", id=reply["id"], score=0, comment=f"remark-{n}")
     served.stop()
     run = with_model(numbered(100), server, from_run="bundle", epochs=1, **COACH)
     assert run.record.feedback == {"shown to the comparator": 6}
