@@ -9,7 +9,6 @@ this measures the statistics, and says nothing of any model. Runs that are in FI
 import argparse
 import json
 import random
-import re
 import sys
 import tempfile
 from dataclasses import replace
@@ -17,17 +16,14 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
-from scripted import Server, advice
+from scripted import Server
 
 import avatar_engine as avatar
 
-ADVISED = {"comparator_model": "openai:comparator"}
-SCENARIOS = {  # distinct queries in each split, copies of each row, the gain to be had, settings
-    "nothing to learn": ((30, 40, 40), 1, 0.0, {}),
-    "nothing to learn, with a comparator model": ((20, 40, 40), 1, 0.0, ADVISED),
-    "nothing to learn, each row 20 times": ((8, 12, 20), 20, 0.0, {}),
-    "a real gain": ((30, 100, 40), 1, 0.2, {}),
-    "a real gain, with a comparator model": ((20, 100, 40), 1, 0.2, ADVISED),
+SCENARIOS = {  # distinct queries in each split, copies of each row, and the gain to be had
+    "nothing to learn": ((30, 40, 40), 1, 0.0),
+    "nothing to learn, each row 20 times": ((8, 12, 20), 20, 0.0),
+    "a real gain": ((30, 100, 40), 1, 0.2),
 }
 TOPICS = ["invoice", "refund", "delivery", "account", "password", "order", "address", "warranty"]
 
@@ -50,14 +46,11 @@ def task_for(seed, sizes, copies):
 
 
 def script_for(seed, gain):
-    """The gain comes with the demos, or with the comparator's first rule. All else is noise."""
+    """The gain comes with the demos. All else is noise."""
 
     def script(asked):
         rng = random.Random(f"{seed} {asked.text}")
-        if asked["model"] == "comparator":
-            first = "# Earlier proposals" not in asked.text
-            return advice("Read it twice." if first else f"Mind point {rng.getrandbits(32):x}.")
-        helped = re.search("Read it twice|Solved examples", asked.system)
+        helped = "Solved examples" in asked.system
         right = label(seed, asked.number)
         wrong = {"yes": "no", "no": "yes"}[right]
         return f"Answer: {right if rng.random() < 0.5 + (gain if helped else 0) else wrong}"
@@ -67,12 +60,12 @@ def script_for(seed, gain):
 
 def one_run(scenario, seed):
     """`any_change` is the test's verdict on the shipped prompt beside an arbitrary other one."""
-    sizes, copies, gain, settings = SCENARIOS[scenario]
+    sizes, copies, gain = SCENARIOS[scenario]
     task, server = task_for(seed, sizes, copies), Server(script_for(seed, gain))
     with tempfile.TemporaryDirectory() as folder:
         places = {"out": Path(folder, "run"), "store": Path(folder, "store.duckdb")}
         model = {"model": "openai:coin", "base_url": server.url, "concurrency": 1}
-        run = avatar.optimize(task, **places, **model, **settings, progress=False)
+        run = avatar.optimize(task, **places, **model, progress=False)
         found = {
             "shipped": bool(run.policy.playbook or run.policy.demos),
             "significant": run.test.gain.significant,

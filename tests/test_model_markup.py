@@ -111,6 +111,7 @@ def test_each_of_several_calls_is_read(text):
         "<|python_tag|>find(code=open('x').read())",
         '<tool_call>{"name": "find", "code": "17"}</tool_call>',
         '{"name": "find", "arguments": {"code": 17,}}',
+        "{'name': 'find', 'arguments': {'code': '17'}}",
         'Let me look.\n{"name": "lookup", "arguments": {"code": "1',
     ],
 )
@@ -128,6 +129,7 @@ def test_a_bare_call_of_a_tool_that_does_not_exist_is_a_call():
     [
         '{"name": "Ada", "age": 36}',
         '{"name": "find"}',
+        "{'name': 'Ada', 'age': 36}",
         '[{"name": "find", "kind": "verb"}, 3]',
         '{"name": "ResNet", "parameters": {"layers": 50}}',
         '{"name": "Socrates", "arguments": ["virtue is knowledge"]}',

@@ -34,7 +34,9 @@ _END = re.compile(r"</(?:\w+:)?(?:tool|function)_?calls?>|<\|\w+\|>|<\w+_call\|?
 _RESULT = re.compile(
     r"<\|?tool_response>|\[TOOL_RESULTS?\]|<function_results>|<\uff5ctool▁outputs?▁begin\uff5c>"
 )
-_NAME = re.compile(r'(?:"name"\s*:\s*"|<function=|name="|functions\.|\bcall:)([\w.-]{1,64})')
+_NAME = re.compile(
+    r"""(?:["']name["']\s*:\s*["']|<function=|name="|functions\.|\bcall:)([\w.-]{1,64})"""
+)
 
 _NAME_KEYS, _ARGUMENT_KEYS = ("name", "tool_name"), ("arguments", "parameters", "args", "input")
 _OTHER_KEYS = {"id", "type", "tool_call_id"}
@@ -55,8 +57,10 @@ _XML_CLOSE = re.compile(r"\s*</(?:function|[^<>\s]*invoke|tool_call)>")
 _GEMMA = re.compile(r"call:([\w.-]+)(\{.*?\})\s*(?=<tool_call\|>|<end_function_call>|\Z)", re.S)
 _GEMMA_PART = re.compile(r'(<\|"\|>|<escape>)(.*?)\1|(\w+)(?=\s*:)', re.S)
 
-_BARE_JSON = re.compile(r'(?:```(?:json)?\s*)?(?=(?:\[\s*)?\{\s*")')
-_BARE_BROKEN = re.compile(r'\[?\s*\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(arguments|parameters)"\s*:')
+_BARE_JSON = re.compile(r"""(?:```(?:json)?\s*)?(?=(?:\[\s*)?\{\s*["'])""")
+_BARE_BROKEN = re.compile(  # which includes a call in Python's single quotes
+    r"""\[?\s*\{\s*["']name["']\s*:\s*["']([\w.-]+)["']\s*,\s*["'](arguments|parameters)["']\s*:"""
+)
 _ANSWER = re.compile(r"^[^\w\n]*(?:final )?answer[^\w\n]*:", re.I | re.M)
 _MOST_TRIES = 50
 _decoder = json.JSONDecoder(strict=False)
