@@ -8,31 +8,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from avatar_engine.api.actor import Actor, load_actor
-    from avatar_engine.api.bench import bench
-    from avatar_engine.api.diagnosing import diagnose
-    from avatar_engine.api.estimate import estimate
-    from avatar_engine.api.exporting import export
-    from avatar_engine.api.importing import import_logs
-    from avatar_engine.api.knowledge import retrieval_tools
-    from avatar_engine.api.reporting import write_report
-    from avatar_engine.api.resuming import resume
-    from avatar_engine.api.runs import Run, optimize
-    from avatar_engine.api.serving import serve
-    from avatar_engine.api.store import open_store
-    from avatar_engine.api.supervising import Supervisor
-    from avatar_engine.api.tasks import load_task
-    from avatar_engine.api.training import distill, evolve, rl
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
     from avatar_engine.core.trajectory import Trajectory
+    from avatar_engine.data.task import Task
     from avatar_engine.integrations.dspy_module import dspy_module
     from avatar_engine.integrations.dspy_optimizer import DspyOptimizer
     from avatar_engine.integrations.smolagents import supervise
-    from avatar_engine.knowledge.base import KnowledgeBase
-    from avatar_engine.knowledge.nodes import Node
+    from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+    from avatar_engine.retrieval.knowledge.nodes import Node
+    from avatar_engine.runs.actor import Actor, load_actor
+    from avatar_engine.runs.bench import bench
+    from avatar_engine.runs.diagnosing import diagnose
+    from avatar_engine.runs.estimate import estimate
+    from avatar_engine.runs.exporting import export
+    from avatar_engine.runs.importing import import_logs
+    from avatar_engine.runs.knowledge import retrieval_tools
+    from avatar_engine.runs.reporting import write_report
+    from avatar_engine.runs.resuming import resume
+    from avatar_engine.runs.serving import serve
+    from avatar_engine.runs.start import Run, optimize
+    from avatar_engine.runs.store import open_store
+    from avatar_engine.runs.supervising import Supervisor
+    from avatar_engine.runs.tasks import load_task
+    from avatar_engine.runs.training import distill, evolve, rl
     from avatar_engine.store.reader import Store
-    from avatar_engine.task.task import Task
     from avatar_engine.tools.mcp_client import mcp_tools
 
 __all__ = [
@@ -70,31 +70,31 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api.actor": ("Actor", "load_actor"),
-    "api.bench": ("bench",),
-    "api.knowledge": ("retrieval_tools",),
-    "api.runs": ("Run", "optimize"),
-    "api.resuming": ("resume",),
-    "api.estimate": ("estimate",),
-    "api.store": ("open_store",),
-    "api.supervising": ("Supervisor",),
-    "api.tasks": ("load_task",),
-    "api.training": ("evolve", "distill", "rl"),
-    "api.exporting": ("export",),
-    "api.serving": ("serve",),
-    "api.diagnosing": ("diagnose",),
-    "api.importing": ("import_logs",),
-    "api.reporting": ("write_report",),
+    "runs.actor": ("Actor", "load_actor"),
+    "runs.bench": ("bench",),
+    "runs.knowledge": ("retrieval_tools",),
+    "runs.start": ("Run", "optimize"),
+    "runs.resuming": ("resume",),
+    "runs.estimate": ("estimate",),
+    "runs.store": ("open_store",),
+    "runs.supervising": ("Supervisor",),
+    "runs.tasks": ("load_task",),
+    "runs.training": ("evolve", "distill", "rl"),
+    "runs.exporting": ("export",),
+    "runs.serving": ("serve",),
+    "runs.diagnosing": ("diagnose",),
+    "runs.importing": ("import_logs",),
+    "runs.reporting": ("write_report",),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),
     "core.trajectory": ("Trajectory",),
     "integrations.dspy_module": ("dspy_module",),
     "integrations.dspy_optimizer": ("DspyOptimizer",),
     "integrations.smolagents": ("supervise",),
-    "knowledge.base": ("KnowledgeBase",),
-    "knowledge.nodes": ("Node",),
+    "retrieval.knowledge.base": ("KnowledgeBase",),
+    "retrieval.knowledge.nodes": ("Node",),
     "store.reader": ("Store",),
-    "task.task": ("Task",),
+    "data.task": ("Task",),
     "tools.mcp_client": ("mcp_tools",),
 }
 

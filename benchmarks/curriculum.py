@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import avatar_engine as ae
+from avatar_engine.core.policy import ADAPTER
 from avatar_engine.core.stats import paired
 
 GRPO = {"algorithm": "grpo", "pareto": False, "sigma_calls": 0, "sigma_length": 0}
@@ -34,7 +35,7 @@ ARMS = {
 
 def measure(run: ae.Run, examples: list[ae.Example]) -> dict[str, list[float]]:
     actor = ae.load_actor(run)
-    actor.policy = actor.policy.but(adapter=run.record.stages[-1].adapter or actor.policy.adapter)
+    actor.policy = actor.policy.but(adapter=run.record.stages[-1].adapter or actor.policy[ADAPTER])
     done = list(actor.ask_many(examples))
     right = [
         float(bool(t.ids) and t.ids[0] in e.answer_ids) for e, t in zip(examples, done, strict=True)

@@ -12,8 +12,8 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from avatar_engine.optimizer.diagnosis import Row, diagnose
-from avatar_engine.task import conversations
+from avatar_engine.agents.comparators.diagnosis import Row, diagnose
+from avatar_engine.data import conversations
 
 
 def as_they_are(rows, rng):

@@ -19,6 +19,7 @@ sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 from scripted import Server
 
 import avatar_engine as avatar
+from avatar_engine.agents.components import DEMOS
 
 SCENARIOS = {  # distinct queries in each split, copies of each row, and the gain to be had
     "nothing to learn": ((30, 40, 40), 1, 0.0),
@@ -67,7 +68,7 @@ def one_run(scenario, seed):
         model = {"model": "openai:coin", "base_url": server.url, "concurrency": 1}
         run = avatar.optimize(task, **places, **model, progress=False)
         found = {
-            "shipped": bool(run.policy.playbook or run.policy.demos),
+            "shipped": bool(run.policy.playbook or run.policy[DEMOS]),
             "significant": run.test.gain.significant,
         }
         if not gain:

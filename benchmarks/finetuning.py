@@ -20,8 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 import avatar_engine as ae
-from avatar_engine.api.training import export
-from avatar_engine.runs.training import LoraShape, Train
+from avatar_engine.config import LoraShape, Train
+from avatar_engine.runs.training import export
 from avatar_engine.train import corpus, losses
 from avatar_engine.train.student import Spec, Student
 

@@ -16,7 +16,7 @@ import duckdb
 from ratios import record, seconds
 
 import avatar_engine as ae
-from avatar_engine.runs.folder import RunFolder
+from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.store import named
 
 STEPS = 10_000_000

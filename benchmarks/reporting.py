@@ -16,7 +16,7 @@ from playwright.sync_api import sync_playwright
 from ratios import record, seconds
 
 import avatar_engine as ae
-from avatar_engine.runs.folder import RunFolder
+from avatar_engine.optimizer.run_folder import RunFolder
 
 SIZE = 100_000
 

@@ -19,6 +19,8 @@ from statistics import fmean, median
 
 from ratios import record, seconds
 
+from avatar_engine.retrieval.components import PROGRAM
+
 EPOCHS, EXACT_QUERIES = 3, 100
 
 
@@ -53,7 +55,7 @@ def optimized(home, name, epochs):
         "seconds": time.perf_counter() - started,
         "epochs": times,
         "peak": peak_gb(),
-        "rules": len(run.policy.program),
+        "rules": len(run.policy[PROGRAM]),
         "hit@1": [run.test.before["hit@1"], run.test.after["hit@1"]],
     }
 

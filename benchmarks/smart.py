@@ -17,7 +17,7 @@ import numpy as np
 
 import avatar_engine as ae
 from avatar_engine.core.stats import paired
-from avatar_engine.runs.folder import RunFolder
+from avatar_engine.optimizer.run_folder import RunFolder
 
 WORDINGS = ["What is {}?", "Calculate {}.", "{} = ?", "How much is {}?"]
 SAVING = 0.3  # of the calls, on validation

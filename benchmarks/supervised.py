@@ -15,7 +15,7 @@ from statistics import fmean
 
 import avatar_engine as ae
 from avatar_engine.core.stats import paired
-from avatar_engine.runs.folder import RunFolder
+from avatar_engine.optimizer.run_folder import RunFolder
 
 READ, TAUGHT = 10, 2  # passages; training on ten would leave time for only a few dozen queries
 WHOLE = {"max_observation": 20_000}

@@ -31,7 +31,7 @@ from ratios import record
 from rollouts import server
 
 import avatar_engine as ae
-from avatar_engine.actors.agent.prompt import first_policy
+from avatar_engine.agents.prompt import first_policy
 from avatar_engine.core.replies import final_answer
 from avatar_engine.core.stats import paired
 

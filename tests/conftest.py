@@ -103,7 +103,7 @@ def learned(tmp_path_factory):
 @pytest.fixture
 def task(tmp_path):
     """A copy of the starter task to edit."""
-    from avatar_engine.task.ready import copy_ready
+    from avatar_engine.data.ready import copy_ready
 
     copy_ready(tmp_path / "task")
     return tmp_path / "task"
@@ -287,7 +287,7 @@ def small(tmp_path_factory):
 def acting(policy, kb):
     """A program's actor, with no run behind it."""
     import avatar_engine as ae
-    from avatar_engine.actors.program.actor import ProgramActor
+    from avatar_engine.retrieval.program.ranker import Ranker
 
-    program = ProgramActor(kb)
+    program = Ranker(kb)
     return ae.Actor(policy, kb, (), program, lambda host: program)

@@ -5,7 +5,14 @@ import os
 import sys
 
 _FORKS = multiprocessing.get_context("forkserver")
-_OWN = ("cli.commands", "api.resuming", "api.training", "api.bench", "train.cycle", "deploy.app")
+_OWN = (
+    "cli.commands",
+    "runs.resuming",
+    "runs.training",
+    "runs.bench",
+    "train.cycle",
+    "serving.app",
+)
 _OTHERS = ("pytest", "httpx2", "pandas", "transformers.models.llama.modeling_llama")
 _FORKS.set_forkserver_preload([*(f"avatar_engine.{name}" for name in _OWN), *_OTHERS])
 

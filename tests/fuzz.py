@@ -18,12 +18,12 @@ import atheris
 
 with atheris.instrument_imports(include=["avatar_engine"]):
     import avatar_engine as ae
-    from avatar_engine.api import importing
     from avatar_engine.core import answers, chains, matching, replies
+    from avatar_engine.data import log_files
+    from avatar_engine.data.graph_files import read_graph
     from avatar_engine.models import compact, text_protocol
     from avatar_engine.models.chat import Reply
-    from avatar_engine.task import log_files
-    from avatar_engine.task.graph_files import read_graph
+    from avatar_engine.runs import importing
     from avatar_engine.tools.tool import Tool
 
     load_task, supervisor = ae.load_task, ae.Supervisor(store=False, long=1, keep=60)

@@ -14,24 +14,24 @@ from pydantic import BaseModel
 
 import avatar_engine as ae
 from avatar_engine.cli.app import app
-from avatar_engine.runs.settings import EMBEDDING_KEYS, Settings
+from avatar_engine.config import EMBEDDING_KEYS, Settings
+from avatar_engine.data.config import TaskConfig
+from avatar_engine.retrieval.tools.toolbox import BUILT_IN
 from avatar_engine.store import named
-from avatar_engine.task.config import TaskConfig
-from avatar_engine.tools.toolbox import BUILT_IN
 
 VIEWS = ("runs", "policies", "comparisons", "trajectories", "steps", "interventions")
 KINDS = ("avatar", "setting", "task.toml", "view", "tool", "query", "json", "GET", "POST")
 RETURNED = {
-    "api.supervising": ["Watch"],
+    "runs.supervising": ["Watch"],
     "core.policy": ["Policy", "Rule"],
     "core.record": ["RunRecord", "Outcome"],
     "core.stats": ["Difference"],
     "core.trajectory": ["Step", "Intervention"],
     "core.usage": ["Usage"],
     "optimizer.bench": ["Bench", "System"],
-    "optimizer.diagnosis": ["Diagnosis", "Checked", "Fault"],
+    "agents.comparators.diagnosis": ["Diagnosis", "Checked", "Fault"],
     "report.estimate": ["Estimate", "Spending"],
-    "tools.retrieval": ["RetrievalTools"],
+    "retrieval.tools.scoring": ["RetrievalTools"],
 }
 """The classes of what public functions return. Their names and places are not promised."""
 

@@ -18,6 +18,7 @@ from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Trajectory
 from avatar_engine.report import views
 from avatar_engine.report.terminal import Watcher, plain
+from avatar_engine.retrieval.components import PROGRAM
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def evolve(
 def distill(run: Path, export: Path | None, json: bool, **options: Any) -> None:
     if export is None:
         return _go_on(api.distill, run, _for_training(options), json)
-    from avatar_engine.api import training
+    from avatar_engine.runs import training
 
     task, store = options.pop("task"), options.pop("store")
     if unused := [
@@ -93,7 +94,7 @@ def ask(
     json: bool,
     **settings: Any,
 ) -> None:
-    from avatar_engine.task.choices import OPTIONS, as_options
+    from avatar_engine.data.choices import OPTIONS, as_options
 
     if (query is None and not field) == (input is None):
         raise InputError("give either a query or --input FILE.")
@@ -110,7 +111,7 @@ def ask(
         done = actor.ask(query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs)
     if done.error:
         log.warning("%s%s.", "No answer: " * (done.status != "ok"), done.error.rstrip("."))
-    ranks_only = bool(actor.policy.program) and not actor.policy.instructions
+    ranks_only = bool(actor.policy[PROGRAM]) and not actor.policy.instructions
     if ranks_only and not done.steps:
         log.warning("Nothing matched this query, so the order of these nodes means nothing.")
     if json:
@@ -123,12 +124,12 @@ def ask(
         if explain and done.confidence is not None:
             output.show([plain(f"Confidence in its own knowledge: {done.confidence:.0%}", "dim")])
         unnamed = done.ids if explain else done.ids[1:]  # a reply may give only ids or a label
-        if unnamed and not actor.policy.program:
+        if unnamed and not actor.policy[PROGRAM]:
             output.show([_nodes(actor, done.ids)])
 
 
 def doctor(config: Path | None, json: bool, **settings: Any) -> None:
-    from avatar_engine.api.doctor import doctor
+    from avatar_engine.runs.doctor import doctor
 
     found: list[dict[str, Any]] = []
     for subject, check in doctor(config, **settings):
@@ -144,7 +145,7 @@ def doctor(config: Path | None, json: bool, **settings: Any) -> None:
 
 
 def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, json: bool) -> None:
-    from avatar_engine.runs.bundle import MANIFEST, Manifest
+    from avatar_engine.optimizer.manifest import MANIFEST, Manifest
 
     with output.kept_clean():
         path = api.export(run, folder, merge=merge, include=include or ())
@@ -168,7 +169,7 @@ def serve(run: Path, **options: Any) -> None:
 
 
 def init(folder: Path, example: str, json: bool) -> None:
-    from avatar_engine.task.ready import copy_ready
+    from avatar_engine.data.ready import copy_ready
 
     files = copy_ready(folder, example)
     said = f"Wrote {', '.join(files)} to {folder}. Put your own rows in them, or try it as it is:"
@@ -178,7 +179,7 @@ def init(folder: Path, example: str, json: bool) -> None:
 def synth(
     source: str, out: Path | None, queries: int, seed: int, synonyms: str | None, json: bool
 ) -> None:
-    from avatar_engine.api import tasks
+    from avatar_engine.runs import tasks
 
     out = out or Path(f"{Path(source).resolve().name}-synth")
     counts = tasks.synth(source, out, queries, seed, synonyms)
@@ -188,8 +189,8 @@ def synth(
 
 
 def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -> None:
-    from avatar_engine.api.estimate import estimated
     from avatar_engine.report import estimate
+    from avatar_engine.runs.estimate import estimated
 
     with output.kept_clean():
         guess = estimated(task, evolving, **settings)
@@ -224,8 +225,8 @@ def _show_run(run: api.Run, task: str, store: Path | None, json: bool) -> None:
 
 def _ask_file(actor: api.Actor, file: Path, k: int, explain: bool, results: TextIO) -> None:
     """Every row is printed, and then any outages fail the command."""
+    from avatar_engine.data.example_files import read_queries
     from avatar_engine.models.budget import BudgetError
-    from avatar_engine.task.example_files import read_queries
 
     examples, lost, answered = read_queries(file, actor.inputs), [], 0
     try:

@@ -34,7 +34,7 @@ def query(
 
 
 def show(what: str | None, store: Path | None, json: bool) -> None:
-    from avatar_engine.runs.folder import RunFolder
+    from avatar_engine.optimizer.run_folder import RunFolder
 
     value: Any
     if what is None:

@@ -1,7 +1,7 @@
 """The records of the gate: one proposal's passage, and the choice of what to ship."""
 
 from avatar_engine.core.data import Data
-from avatar_engine.core.policy import Origin, Rule, Tally
+from avatar_engine.core.playbook import Rule, Tally
 
 
 class Verdict(Data, frozen=True):
@@ -43,6 +43,6 @@ class Comparison(Data, frozen=True):
     removed: tuple[Rule, ...]
     evidence: Tally | None
     verdict: Verdict
-    origin: Origin = "evidence"
+    origin: str = "evidence"
     notes: tuple[str, ...] = ()
     prompt_tokens: int | None = None

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from avatar_engine.core.data import Data
+from avatar_engine.core.policy import Component
 from avatar_engine.core.usage import Usage
 
 Trigger = Literal["report", "error", "loop", "interval", "long"]
@@ -27,6 +28,9 @@ class Thresholds(Data, frozen=True):
     window: int = Field(default=3, ge=0)
     interval: int = Field(default=8, ge=0)
     hints: int = Field(default=2, ge=0)
+
+
+SUPERVISOR = Component[Thresholds | None]("supervisor", TypeAdapter(Thresholds | None), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,7 +33,7 @@ Operation = Literal[
 """How the flywheel made a trajectory."""
 
 GOOD = 0.8
-"""A trajectory that scores this much can be learned from."""
+"""The least score of a success, where scores run from 0 to 1. See `success_bar`."""
 UNSCORED = ("truncated", "refused", "outage")
 """The statuses that are not the actor's own doing. `core/failures.py` has the rule."""
 LIVE = "live"
@@ -111,6 +111,9 @@ class Trajectory:
     parts: Mapping[str, float] = field(default_factory=dict)
     grades: tuple[float, ...] = field(default=(), repr=False)
 
+    def succeeded(self, bar: float = GOOD) -> bool:
+        return self.score is not None and self.score >= bar
+
     @property
     def tool_calls(self) -> int:
         return len(self.steps)
@@ -126,6 +129,17 @@ class Trajectory:
 
 
 Case = tuple[Example, Trajectory]
+
+
+def success_bar(scores: Iterable[float | None]) -> float:
+    """The least score of a success among these: the top fifth of their range.
+
+    So a metric that never gives a full score, or never a low one, still has successes and
+    failures. Where all are equal, only a full score is a success.
+    """
+    known = [score for score in scores if score is not None]
+    worst, best = min(known, default=0), max(known, default=0)
+    return round(worst + GOOD * (best - worst), 12) if best - worst > 1e-9 else 1.0
 
 
 def _nested(steps: Iterable[Step]) -> Iterator[Step]:

@@ -7,7 +7,8 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
-from avatar_engine.actors.agent.prompt import Prompter
+from avatar_engine.agents.components import TOOL_NOTES
+from avatar_engine.agents.prompt import Prompter
 from avatar_engine.core import tokens, workers
 from avatar_engine.core.data import jsonable
 from avatar_engine.core.example import Example
@@ -17,7 +18,7 @@ from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ModelError
 from avatar_engine.models.dspy_lm import import_dspy
-from avatar_engine.models.roster import Roster
+from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.tools.frameworks import described
 from avatar_engine.tools.results import as_data
 from avatar_engine.tools.tool import Tool, is_outage
@@ -28,7 +29,7 @@ _KEPT_CHARACTERS = 4000
 
 def with_policy(program: Any, policy: Policy) -> Any:
     """A copy whose predictors' instructions end with what was learned, as DSPy saves only those."""
-    notes = (f"About the tool `{note.name}`: {note.description}" for note in policy.tools)
+    notes = (f"About the tool `{note.name}`: {note.description}" for note in policy[TOOL_NOTES])
     learned, made = "\n\n".join([Prompter(policy)(""), *notes]).strip(), program.deepcopy()
     for predictor in made.predictors() if learned else ():
         signature = predictor.signature
@@ -51,11 +52,15 @@ class DspyActor:
     """`given` has DSPy's examples by id. Each one's last prediction is left in `predictions`."""
 
     def __init__(
-        self, program: Any, given: Mapping[str, Any], predictions: dict[str, Any], roster: Roster
+        self,
+        program: Any,
+        given: Mapping[str, Any],
+        predictions: dict[str, Any],
+        models: ModelRegistry,
     ) -> None:
         self._dspy = dspy = import_dspy("DspyOptimizer")
         self._program, self._given, self._predictions = program, given, predictions
-        self._roster = roster
+        self._models = models
         self._context = dict(dspy.settings.config)  # threads do not inherit it
         found = (
             tool
@@ -74,7 +79,7 @@ class DspyActor:
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
     ) -> Generator[Trajectory, None, None]:
         one = partial(self._one, with_policy(self._program, policy))
-        return workers.each(one, examples, self._roster.concurrency)
+        return workers.each(one, examples, self._models.concurrency)
 
     def _one(self, program: Any, example: Example) -> Trajectory:
         dspy, given, started = self._dspy, self._given[example.id], perf_counter()
@@ -87,7 +92,7 @@ class DspyActor:
         }
         done = Trajectory(example.prompt, (), "")
         with (
-            self._roster.budget.call("actor", Usage(1)) as ticket,
+            self._models.budget.call("actor", Usage(1)) as ticket,
             dspy.context(**self._context | own),
             dspy.track_usage() as tracked,
         ):

@@ -4,9 +4,9 @@ from functools import cache
 from os import PathLike
 from typing import Any
 
-from avatar_engine.api.actor import Actor, load_actor
 from avatar_engine.core.errors import InputError
 from avatar_engine.models.dspy_lm import import_dspy
+from avatar_engine.runs.actor import Actor, load_actor
 
 
 def dspy_module(actor: Actor | str | PathLike[str], *, k: int = 5, **settings: Any) -> Any:

@@ -7,13 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.api.options import layered
-from avatar_engine.api.runs import Run, start
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
+from avatar_engine.data.task import Task
 from avatar_engine.integrations.dspy_actor import DspyActor, with_policy, written
 from avatar_engine.models.dspy_lm import import_dspy
-from avatar_engine.task.task import Task
+from avatar_engine.runs.options import layered
+from avatar_engine.runs.start import Run, start
 
 _NOT_FOR_PROGRAMS = ("model", "student", "actor", "supervise", "supervisor_model", "max_cost")
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from avatar_engine.api.supervising import Supervisor, Watch
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.trajectory import Status
+from avatar_engine.runs.supervising import Supervisor, Watch
 
 
 def supervise(agent: Any, **settings: Any) -> Supervisor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.usage import Usage
-from avatar_engine.models.logbook import Logbook
+from avatar_engine.models.logbook import JsonlLog
 
 _LIMITS = ("call", "token", "cost", "time")
 
@@ -45,14 +45,14 @@ class Budget:
     def __init__(self, limits: Limits | None = None, started: float | None = None) -> None:
         self.limits = limits or Limits()
         self._started = time.monotonic() if started is None else started
-        self._ledger, self._changed = Logbook(None), threading.Condition()
+        self._ledger, self._changed = JsonlLog(None), threading.Condition()
         self._held, self._flying, self._closed = Limits(0, 0, 0, 0), 0, threading.Event()
         self._spent: dict[str, Usage] = {}
         self._retried: set[str] = set()
 
     def keep_in(self, path: Path) -> None:
         """Take over the spending in this ledger, and write to it from now on."""
-        self._ledger, earlier, seconds = Logbook(path), dict(self._spent), 0.0
+        self._ledger, earlier, seconds = JsonlLog(path), dict(self._spent), 0.0
         for role, *usage, seconds in self._ledger.read():  # noqa: B007 - the last time counts
             self._count(role, Usage(*usage))
         self._started -= seconds

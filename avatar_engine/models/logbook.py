@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Logbook:
+class JsonlLog:
     """With no path, nothing is kept."""
 
     def __init__(self, path: Path | None) -> None:
@@ -34,12 +34,12 @@ class Replay:
     """A run's model replies and tool results, so that going over old ground costs nothing."""
 
     def __init__(self) -> None:
-        self._logbook, self.on = Logbook(None), False
+        self._logbook, self.on = JsonlLog(None), False
         self._known: dict[str, Any] = {}
 
     def keep_in(self, path: Path) -> None:
         """Until this is called, nothing is remembered."""
-        self._logbook, self.on = Logbook(path), True
+        self._logbook, self.on = JsonlLog(path), True
         self._known = dict(self._logbook.read())
 
     def get(self, key: str) -> Any:

@@ -1,1 +1,1 @@
-"""The loop and its parts: evidence, comparators, weight fitting, gate, memory, bench."""
+"""The search loop, with its gate, guards and records. It works for any actor."""

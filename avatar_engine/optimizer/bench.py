@@ -14,7 +14,7 @@ from avatar_engine.core.queries import units
 from avatar_engine.core.record import Failures
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.task.task import Task
+from avatar_engine.data.task import Task
 
 Results = Mapping[str, Sequence[Trajectory]]
 

@@ -5,24 +5,24 @@ from functools import partial
 
 import numpy as np
 
-from avatar_engine.actors.agent.prompt import size
-from avatar_engine.actors.rollouts import Acts, check_set_up, rollout
-from avatar_engine.actors.saved_episodes import SavedEpisodes
+from avatar_engine.agents.prompt import size
+from avatar_engine.config import Settings
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.stage import StageName
 from avatar_engine.core.trajectory import Case, Trajectory
+from avatar_engine.data.task import Task
 from avatar_engine.models.budget import BudgetError
-from avatar_engine.models.roster import Roster
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer.checkpoint import CHECKPOINT_FORMAT, Checkpoint
 from avatar_engine.optimizer.epoch import Comparator, Epoch, Trainer
 from avatar_engine.optimizer.gate import Gate
-from avatar_engine.optimizer.journal import Journal
 from avatar_engine.optimizer.memory import Memory
 from avatar_engine.optimizer.outcome import final_test
-from avatar_engine.optimizer.pace import Pace
-from avatar_engine.runs.checkpoint import CHECKPOINT_FORMAT, Checkpoint
-from avatar_engine.runs.settings import Settings
-from avatar_engine.task.task import Task
+from avatar_engine.optimizer.planner import BudgetPlanner
+from avatar_engine.optimizer.recorder import RunRecorder
+from avatar_engine.optimizer.rollouts import Acts, check_set_up, rollout
+from avatar_engine.optimizer.saved_episodes import SavedEpisodes
 
 Baselines = Callable[[], Mapping[str, Policy]]
 
@@ -52,19 +52,21 @@ class Loop:
         actor: Acts,
         comparator: Comparator,
         settings: Settings,
-        journal: Journal,
-        roster: Roster,
+        recorder: RunRecorder,
+        models: ModelRegistry,
         trainer: Trainer | None = None,
         heard: Sequence[Case] = (),
         saved: SavedEpisodes | None = None,
     ) -> None:
         self._heard, self._saved = heard, saved
         self._task, self._actor, self._comparator = task, actor, comparator
-        self._settings, self._journal, self._roster = settings, journal, roster
+        self._settings, self._recorder, self._models = settings, recorder, models
         self._rng = np.random.default_rng(settings.seed)
-        self._prompted = journal.record.actor != "program"
+        self._prompted = recorder.record.actor != "program"
         self._trainer = trainer
-        self._pace = Pace(roster.budget, journal, settings, len(task.test), trainer is not None)
+        self._planner = BudgetPlanner(
+            models.budget, recorder, settings, len(task.test), trainer is not None
+        )
 
     def run(self, baselines: Baselines, seen: int = 0) -> None:
         """`seen` counts the test queries that were left out of the task, for the record."""
@@ -72,22 +74,22 @@ class Loop:
             why = self._search(baselines)
         except BudgetError as error:
             why = str(error)
-        self._roster.budget.release()
-        state, test = self._journal.checkpoint, None
+        self._models.budget.release()
+        state, test = self._recorder.checkpoint, None
         try:
             if state and self._task.test:
-                run, some = partial(self._run, "test"), self._pace.tested(state.best[-1])
-                shipped = state.best[state.best.index(self._journal.policy) :]
+                run, some = partial(self._run, "test"), self._planner.tested(state.best[-1])
+                shipped = state.best[state.best.index(self._recorder.policy) :]
                 test = final_test(self._task, run, shipped, self._prompted, some)
                 test = test.model_copy(update={"seen": seen})
         except BudgetError as error:
             why = why if why == str(error) else f"{why}; then {error} during the test"
-        self._journal.finish(why, test)
+        self._recorder.finish(why, test)
 
     def _search(self, baselines: Baselines) -> str:
         """Returns why it stopped."""
         val = self._shuffled(self._task.val)[: self._settings.val_sample]
-        state = self._journal.checkpoint
+        state = self._recorder.checkpoint
         if state and state.format == 1:
             state = self._carried_over(state, val)
         if state is None:
@@ -98,10 +100,10 @@ class Loop:
         else:
             gate = self._resumed(state, val)
         while not (why := over(state, self._settings)):
-            self._pace.hold_for_test(gate, gate.incumbent)
+            self._planner.hold_for_test(gate, gate.incumbent)
             state = self._stage(state, gate) if state.pending else self._epoch(state, gate)
-            standing = {"tries": tuple(gate.tries), "selection": self._journal.record.selection}
-            self._journal.end_epoch(state := state.model_copy(update=standing))
+            standing = {"tries": tuple(gate.tries), "selection": self._recorder.record.selection}
+            self._recorder.end_epoch(state := state.model_copy(update=standing))
         return why
 
     def _start(
@@ -120,18 +122,18 @@ class Loop:
             val=mean[best],
             rng=rng,
             pending=self._due(0),
-            pace=self._pace.seconds,
+            pace=self._planner.seconds,
         )
-        self._journal.start(best, baselines, mean)
-        self._journal.end_epoch(state)
+        self._recorder.start(best, baselines, mean)
+        self._recorder.end_epoch(state)
         return state, results[best]
 
     def _resumed(self, state: Checkpoint, val: Sequence[Example]) -> Gate:
         gate = self._gate(val, state.start, self._run("val", state.start, val))
         if not state.released:
-            self._journal.remeasured(gate.score)
+            self._recorder.remeasured(gate.score)
         gate.restore(state.best[0], state.tries)
-        self._journal.select(gate)
+        self._recorder.select(gate)
         self._rng.bit_generator.state = state.rng
         return gate
 
@@ -142,13 +144,13 @@ class Loop:
             p: self._gate(val, p, self._run("val", p, val)) for p in dict.fromkeys([first, last])
         }
         best = state.best
-        if self._journal.record.continues:
+        if self._recorder.record.continues:
             best = best if gates[last].score >= gates[first].score else (first,)
-            self._journal.carried_over({p: gates[p].score for p in (first, best[0])}, first)
-        self._journal.select(gates[best[0]])
+            self._recorder.carried_over({p: gates[p].score for p in (first, best[0])}, first)
+        self._recorder.select(gates[best[0]])
         changes = {"best": best, "released": len(best) - 1, "val": gates[best[0]].score}
         state = state.model_copy(update=changes | {"format": CHECKPOINT_FORMAT})
-        self._journal.end_epoch(state)
+        self._recorder.end_epoch(state)
         return state
 
     def _gate(self, val: Sequence[Example], start: Policy, done: Sequence[Trajectory]) -> Gate:
@@ -156,13 +158,13 @@ class Loop:
         return Gate(run, self._task.values, val, start, done, self._settings.margin)
 
     def _epoch(self, state: Checkpoint, gate: Gate) -> Checkpoint:
-        self._roster.budget.check_time()
-        self._journal.epoch = number = state.epoch + 1
+        self._models.budget.check_time()
+        self._recorder.epoch = number = state.epoch + 1
         examples = self._sample()
         cases = list(zip(examples, self._run("train", gate.incumbent, examples), strict=True))
         if number == 1:
             cases += [case for case in self._heard if not (case[0].answer or case[0].answer_ids)]
-        memory = Memory(state.best, self._journal.comparisons)
+        memory = Memory(state.best, self._recorder.comparisons)
         comments = [case for case in self._heard if case[1].feedback]
         epoch = Epoch(number, cases, memory, self._rng, comments)
         tried, ended = self._compare(epoch, gate), None
@@ -184,7 +186,7 @@ class Loop:
             released=state.released,
             ended=None if self._trainer else ended,
             pending=self._due(number),
-            pace=self._pace.seconds,
+            pace=self._planner.seconds,
         )
 
     def _due(self, epoch: int) -> tuple[StageName, ...]:
@@ -194,19 +196,19 @@ class Loop:
         """An adapter that has been paid for gets its verdict, even out of the test's time."""
         assert self._trainer is not None
         name, policy = state.pending[0], gate.incumbent
-        usage, seconds = self._pace.of_verdict(gate)
+        usage, seconds = self._planner.of_verdict(gate)
         changes: dict[str, object] = {"pending": state.pending[1:]}
-        with self._roster.budget.keeping(usage):
+        with self._models.budget.keeping(usage):
             proposal = self._trainer(name, state.epoch, policy, seconds)
         if proposal:
-            self._roster.budget.release()
+            self._models.budget.release()
             verdict = gate(proposal.policy)
             epoch = Epoch(state.epoch, (), Memory(state.best), self._rng)
             compared = epoch.comparison(f"{state.epoch}.{name}", proposal, verdict)
-            self._journal.compared(proposal.policy, compared, gate)
+            self._recorder.compared(proposal.policy, compared, gate)
             if verdict.accepted:
                 changes |= {"best": (gate.incumbent, *state.best), "val": gate.score, "idle": 0}
-        return state.model_copy(update=changes | {"pace": dict(self._pace.seconds)})
+        return state.model_copy(update=changes | {"pace": dict(self._planner.seconds)})
 
     def _compare(self, epoch: Epoch, gate: Gate) -> int:
         """Put proposals to the gate until one passes. Returns how many were tried."""
@@ -214,25 +216,25 @@ class Loop:
         for tried, proposal in enumerate(self._comparator(epoch), 1):
             name = f"{epoch.number}.{tried}"
             proposal = proposal.from_comparison(name)
-            self._pace.hold_for_test(gate, proposal.policy)
+            self._planner.hold_for_test(gate, proposal.policy)
             verdict = gate(proposal.policy)
             tokens = size(proposal.policy) if self._prompted else None
             compared = epoch.comparison(name, proposal, verdict, tokens)
-            self._journal.compared(proposal.policy, compared, gate)
+            self._recorder.compared(proposal.policy, compared, gate)
             if verdict.accepted:
                 break
-            self._roster.budget.check_time()
+            self._models.budget.check_time()
         return tried
 
     def _run(self, split: str, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:
-        keep = self._journal.keeper(policy, split)
+        keep = self._recorder.keeper(policy, split)
         label = f"Answering {split} queries"
         among = len(self._task.val[: self._settings.val_sample]) if split == "val" else 0
-        job = (self._actor, policy, self._task, examples, label, self._roster, keep, among)
+        job = (self._actor, policy, self._task, examples, label, self._models, keep, among)
         run = partial(rollout, *job, saved=self._saved)
-        done = self._pace.timed(policy, run) if split == "val" else run()
-        if self._prompted and (split == "train" or self._journal.is_stale):
-            self._journal.save()  # comparators read the training trajectories from the store
+        done = self._planner.timed(policy, run) if split == "val" else run()
+        if self._prompted and (split == "train" or self._recorder.is_stale):
+            self._recorder.save()  # comparators read the training trajectories from the store
         return done
 
     def _sample(self) -> list[Example]:

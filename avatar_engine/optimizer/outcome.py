@@ -8,9 +8,10 @@ from avatar_engine.core import failures
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Outcome
+from avatar_engine.data.task import Task
 from avatar_engine.optimizer.bench import gains, means
 from avatar_engine.optimizer.gate import Run
-from avatar_engine.task.task import Task
+from avatar_engine.retrieval.components import PROGRAM
 
 
 def final_test(
@@ -21,7 +22,7 @@ def final_test(
     A program with no reader is also tested without its priors.
     """
     first, last = best[-1], best[0]
-    unaided = (p for p in best if prompted or all(x.recipe.tool != "prior" for x in p.program))
+    unaided = (p for p in best if prompted or all(x.recipe.tool != "prior" for x in p[PROGRAM]))
     plain = next(unaided, last)  # a run that began from another may have had priors throughout
     some = range(len(task.test)) if first in (plain, last) else some
     sample = [task.test[n] for n in some]

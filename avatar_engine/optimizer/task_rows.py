@@ -3,19 +3,21 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from avatar_engine.actors.agent.prompt import DEMO_CHARACTERS
+from avatar_engine.agents.components import DEMOS, SHOTS, Demo
+from avatar_engine.agents.prompt import DEMO_CHARACTERS
 from avatar_engine.core.answers import JUDGE
 from avatar_engine.core.example import Example
-from avatar_engine.core.policy import Answered, Demo, Policy
+from avatar_engine.core.policy import Policy
 from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import GOOD
-from avatar_engine.task.task import Task
+from avatar_engine.data.task import Task
+from avatar_engine.retrieval.components import ANSWERED, Answered
 
 
 def held_by(policy: Policy) -> list[str]:
     """The queries of its demos, and those that a program remembers."""
-    return [held.query for held in policy.demos] + [held.query for held in policy.answered]
+    return [held.query for held in policy[DEMOS]] + [held.query for held in policy[ANSWERED]]
 
 
 def with_current_rows(policy: Policy, task: Task, served: Sequence[Example] = ()) -> Policy:
@@ -32,8 +34,10 @@ def with_current_rows(policy: Policy, task: Task, served: Sequence[Example] = ()
         key = same_query(held.query)
         return key in served_keys or any(_agrees(task, row, held) for row in rows[key])
 
-    demos, answered = tuple(filter(stays, policy.demos)), tuple(filter(stays, policy.answered))
-    return policy.but(demos=demos, answered=answered, shots=policy.shots if demos else 0)
+    demos, answered = tuple(filter(stays, policy[DEMOS])), tuple(filter(stays, policy[ANSWERED]))
+    return policy.but(
+        demos=demos or None, answered=answered or None, shots=policy[SHOTS] if demos else None
+    )
 
 
 def is_right(task: Task, example: Example, answer: str) -> bool:

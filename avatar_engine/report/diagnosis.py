@@ -1,7 +1,7 @@
 """A diagnosis, laid out for a terminal."""
 
-from avatar_engine.core.policy import Contrast
-from avatar_engine.optimizer.diagnosis import Checked, Diagnosis
+from avatar_engine.agents.comparators.diagnosis import Checked, Diagnosis
+from avatar_engine.core.playbook import Contrast
 from avatar_engine.report.terminal import plain
 from avatar_engine.report.views import View, interval
 

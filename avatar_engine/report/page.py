@@ -11,18 +11,23 @@ from typing import Any
 
 import jinja2
 
+from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
 from avatar_engine.core.data import encodable
-from avatar_engine.core.policy import Policy, strongest
+from avatar_engine.core.playbook import strongest
+from avatar_engine.core.policy import ADAPTER, Component, Policy
 from avatar_engine.core.record import RunRecord
+from avatar_engine.core.supervision import SUPERVISOR
 from avatar_engine.core.tokens import shorten
 from avatar_engine.report import charts, summary
 from avatar_engine.report.terminal import change, percent
+from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.store import browsing
 from avatar_engine.store.reader import Store
 from avatar_engine.store.whole import Whole
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _CASES, _STEPS, _CHARACTERS = 400, 16, 500
+_SHOWN: list[Component[Any]] = [PROGRAM, TOOL_NOTES, DEMOS, SHOTS, ADAPTER, SUPERVISOR]
 _CURVES = {"loss": "Loss", "reward": "Reward", "calls": "Calls per query"}
 _STAGES = {"distill": "fine-tuning", "rl": "RL"}
 
@@ -36,8 +41,9 @@ def render(
     page = _template().render(
         run=record,
         policy=policy,
+        components={component.name: policy[component] for component in _SHOWN},
         rules=strongest(policy.playbook, len(policy.playbook)),
-        weights={signal.id: signal.weight for signal in policy.program},
+        weights={signal.id: signal.weight for signal in policy[PROGRAM]},
         added=added,
         curve=_learning(record),
         training=list(_training(log)),

@@ -11,7 +11,7 @@ from avatar_engine.core.data import inert
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.runs.folder import slug
+from avatar_engine.optimizer.run_folder import slug
 
 DEPTH = 100
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from avatar_engine.core import progress
 from avatar_engine.core.comparison import Comparison
-from avatar_engine.core.policy import strongest
+from avatar_engine.core.playbook import strongest
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.stage import Stage
 from avatar_engine.core.tokens import shorten

@@ -11,15 +11,19 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
-from avatar_engine.core.policy import Policy, strongest
+from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
+from avatar_engine.core.playbook import strongest
+from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import WATCHING, RunRecord
-from avatar_engine.core.signals import Code
 from avatar_engine.core.stats import Difference
+from avatar_engine.core.supervision import SUPERVISOR
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.probes import Check
 from avatar_engine.report import summary
 from avatar_engine.report.terminal import epoch_line, percent, plain, stage_lines
+from avatar_engine.retrieval.components import PROGRAM, advice_in
+from avatar_engine.retrieval.signals import Code
 
 View = Iterator[RenderableType]
 
@@ -64,13 +68,13 @@ def runs(found: Sequence[Mapping[str, Any]]) -> View:
 
 def playbook(policy: Policy, most: int | None = None) -> View:
     """With `most`, only the rules that fixed the most misses."""
-    weights = {signal.id: signal.weight for signal in policy.program}
+    weights = {signal.id: signal.weight for signal in policy[PROGRAM]}
     rules = list(policy.playbook)
     title = f"Policy {policy.id}: {len(rules)} rule{'s' * (len(rules) != 1)}"
     if most is not None and len(rules) > most:
         rules, title = strongest(rules, most), f"{title}, of which these {most} fixed the most"
-    if policy.adapter:
-        title += f", and the adapter {policy.adapter.id} on {policy.adapter.base}"
+    if adapter := policy[ADAPTER]:
+        title += f", and the adapter {adapter.id} on {adapter.base}"
     yield plain(title, "bold")
     if signals := [rule for rule in rules if rule.id in weights]:
         yield table(
@@ -80,13 +84,13 @@ def playbook(policy: Policy, most: int | None = None) -> View:
         )
     if policy.instructions and most is None:
         yield plain(policy.instructions)
-    yield from (plain(f"- {rule}") for rule in policy.advice)
-    yield from (plain(f"Tool {note.name}: {note.description}") for note in policy.tools)
-    if policy.supervisor:
-        yield plain(f"Supervised: {', '.join(f'{k} {v:,}' for k, v in policy.supervisor)}.")
-    if policy.demos:
-        yield plain(f"Each query sees the {policy.shots} nearest of {len(policy.demos)} demos.")
-    for signal in policy.program if most is None else ():
+    yield from (plain(f"- {rule}") for rule in advice_in(policy))
+    yield from (plain(f"Tool {note.name}: {note.description}") for note in policy[TOOL_NOTES])
+    if thresholds := policy[SUPERVISOR]:
+        yield plain(f"Supervised: {', '.join(f'{k} {v:,}' for k, v in thresholds)}.")
+    if policy[DEMOS]:
+        yield plain(f"Each query sees the {policy[SHOTS]} nearest of {len(policy[DEMOS])} demos.")
+    for signal in policy[PROGRAM] if most is None else ():
         if isinstance(signal.recipe, Code):
             yield plain(f"\n{signal.recipe.source}")
 

@@ -1,1 +1,1 @@
-"""Run folders on disk, and the settings of a run."""
+"""Putting the parts together to start, resume, load, benchmark and export runs."""

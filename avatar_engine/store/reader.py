@@ -99,7 +99,7 @@ class Store:
 
     def policy(self, policy_id: str) -> Policy | None:
         rows = self.query("SELECT policy FROM policies WHERE policy_id = ? LIMIT 1", [policy_id])
-        return Policy.model_validate_json(rows[0]["policy"]) if rows else None
+        return Policy.from_json(rows[0]["policy"]) if rows else None
 
     def trajectory(self, trajectory_id: int) -> dict[str, Any] | None:
         """A row of `trajectories`, with its `steps`, and with each step's `interventions` and the

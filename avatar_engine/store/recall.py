@@ -4,7 +4,6 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from avatar_engine.core.policy import Move
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import GOOD
 from avatar_engine.store.connection import reading
@@ -34,14 +33,14 @@ GROUP BY ALL ORDER BY score DESC, tool_calls, trajectory_id
 
 @dataclass(frozen=True)
 class Recalled:
-    """`steps` leaves out the calls that failed."""
+    """`steps` has each call's tool, arguments and result. It leaves out the calls that failed."""
 
     trajectory_id: int
     query: str
     expected: str | None
     answer_ids: tuple[str, ...]
     answer: str
-    steps: tuple[Move, ...]
+    steps: tuple[tuple[str, str, str], ...]
 
 
 def best_training_rows(path: Path, run: RunRecord, epoch: int) -> list[Recalled]:
@@ -56,6 +55,6 @@ def best_training_rows(path: Path, run: RunRecord, epoch: int) -> list[Recalled]
     ]
 
 
-def _move(step: tuple[str, str, str]) -> Move:
+def _move(step: tuple[str, str, str]) -> tuple[str, str, str]:
     arguments = json.dumps(json.loads(step[1]), ensure_ascii=False)
-    return Move(tool=step[0], arguments=arguments, observation=step[2])
+    return step[0], arguments, step[2]

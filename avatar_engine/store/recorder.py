@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.example import UNRANKED, Example
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord, TaskInfo
 from avatar_engine.core.trajectory import LIVE, Pattern, Step, Trajectory
 from avatar_engine.store.connection import reading, writing
@@ -68,8 +68,8 @@ class Recorder:
             accepted=accepted,
             val_score=val_score,
             playbook=[rule.text for rule in policy.playbook],
-            policy=policy.model_dump_json(exclude_none=True),
-            adapter=policy.adapter.id if policy.adapter else None,
+            policy=policy.to_json(),
+            adapter=adapter.id if (adapter := policy[ADAPTER]) else None,
         )
 
     def comparison(self, comparison: Comparison) -> None:

@@ -11,7 +11,7 @@ from avatar_engine.core.trajectory import Step
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ModelError, Request
 from avatar_engine.models.prompts import render
-from avatar_engine.models.roster import Roster
+from avatar_engine.models.registry import ModelRegistry
 
 _terminal = threading.Lock()
 
@@ -28,19 +28,19 @@ asker: ContextVar[Asker] = ContextVar("asker")
 
 
 class User:
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def ask_user(self, question: str) -> str:
         """Ask the user about something that only they know, such as what they want."""
         about = asker.get()
-        if model := self._roster.get("user"):
+        if model := self._models.get("user"):
             earlier = [step for step in about.steps if step.tool == "ask_user" and not step.error]
             prompt = render(__file__, "user", about=about, earlier=earlier, question=question)
             return model(Request.of(prompt, sample=0)).text
         key = digest(["ask_user", about.query, question])
-        if (known := self._roster.replay.get(key)) is None:
-            self._roster.replay.put(key, known := _typed(about.query, question))
+        if (known := self._models.replay.get(key)) is None:
+            self._models.replay.put(key, known := _typed(about.query, question))
         return str(known)
 
 

@@ -12,7 +12,7 @@ from avatar_engine.models.attempts import attempt
 from avatar_engine.models.chat import ModelError, OutageError, RefusedError
 from avatar_engine.models.endpoint import Endpoint, check_url
 from avatar_engine.models.http import Connections
-from avatar_engine.models.roster import Roster
+from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.tools.tool import Result
 
 _URL, _KEY, _ADDRESS = "https://google.serper.dev", "SERPER_API_KEY", "SERPER_BASE_URL"
@@ -23,22 +23,22 @@ _SECONDS = 30
 class Web:
     """A search counts as a call in the budget, is retried like one, and is kept for resuming."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
 
     def web_search(self, query: str) -> Result:
         """Search the web. Gives the title, address and a snippet of up to 10 pages."""
         if not query.strip():
             raise InputError("the query is empty.")
         key = digest(["web_search", query])
-        if (known := self._roster.replay.get(key)) is None:
+        if (known := self._models.replay.get(key)) is None:
             try:
                 found = self._asked(query)
             except RefusedError as error:  # it objects to this query, which the model can change
                 return Result(f"Error: {error}.", "exception")
             except OutageError as error:
                 return Result(f"Error: {error}.", "outage")
-            self._roster.replay.put(key, known := keys.scrub(_listed(found)))
+            self._models.replay.put(key, known := keys.scrub(_listed(found)))
         return Result(str(known))
 
     def _asked(self, query: str) -> dict[str, Any]:
@@ -47,7 +47,7 @@ class Web:
         def send(seconds: float) -> tuple[dict[str, Any], Usage]:
             return connections.post("/search", {"q": query, "num": _RESULTS}, seconds), Usage(1)
 
-        return attempt(send, Usage(1), "search", endpoint, self._roster.budget)
+        return attempt(send, Usage(1), "search", endpoint, self._models.budget)
 
     @cached_property
     def _server(self) -> tuple[Endpoint, Connections]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.actors.agent.episode import Episode, Turn
+from avatar_engine.agents.episode import Episode, Turn
 from avatar_engine.core.example import Example
 from avatar_engine.models.chat import Message, Request, Sampled
 from avatar_engine.models.template import Template

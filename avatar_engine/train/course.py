@@ -16,10 +16,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from avatar_engine.core.errors import AvatarError, InputError
-from avatar_engine.core.policy import Adapter, Policy
+from avatar_engine.core.policy import ADAPTER, Adapter, Policy
 from avatar_engine.core.progress import Advance
 from avatar_engine.core.stage import Stage, StageName
-from avatar_engine.models.logbook import Logbook
+from avatar_engine.models.logbook import JsonlLog
 from avatar_engine.train.crew import Crew
 from avatar_engine.train.groups import Graded
 from avatar_engine.train.losses import Item, Objective, chosen
@@ -69,7 +69,7 @@ class Course:
     ) -> None:
         self.name, self.shop, self.policy, self.student = name, shop, policy, student
         self._crew, self._path, self._key = crew, shop.folder.stage, _key(name, shop, policy)
-        self._log = Logbook(shop.folder.log)
+        self._log = JsonlLog(shop.folder.log)
         self._optimizer = torch.optim.AdamW(
             student.weights, betas=(0.9, 0.99), weight_decay=0, fused=student.device.type != "mps"
         )
@@ -120,12 +120,12 @@ class Course:
         state.done, state.seconds = min(1, max(done, self.timed)), self._spent + now - self._started
         for name, value in values.items():
             state.curves.setdefault(name, []).append(value)
-        journal = self.shop.journal
+        recorder = self.shop.recorder
         if values:
             self._log.add(
-                {"epoch": journal.epoch, "stage": self.name, "step": state.steps, **values}
+                {"epoch": recorder.epoch, "stage": self.name, "step": state.steps, **values}
             )
-            step = sum(stage.steps for stage in journal.record.stages) + state.steps
+            step = sum(stage.steps for stage in recorder.record.stages) + state.steps
             self._crew.accelerator.log({f"{self.name}/{k}": v for k, v in values.items()}, step)
         shown = (name for name in ("loss", "reward", "calls") if name in state.curves)
         note = ", ".join(f"{name} {fmean(state.curves[name][-8:]):.3f}" for name in shown)
@@ -135,7 +135,7 @@ class Course:
             self.save()
 
     def save(self) -> None:
-        self.shop.journal.save()
+        self.shop.recorder.save()
         state = bytearray(_STATE.dump_json(self.state))  # it can be too large for the metadata
         tensors = {"state": torch.frombuffer(state, dtype=torch.uint8)}
         for number, weight in enumerate(self.student.weights):
@@ -152,7 +152,7 @@ class Course:
     def finish(self, notes: Sequence[str]) -> Stage:
         state, shop, adapter = self.state, self.shop, None
         if state.steps:
-            earlier = self.policy.adapter and self.policy.adapter.indicators
+            earlier = (before := self.policy[ADAPTER]) and before.indicators
             adapter = Adapter(
                 id=self.student.save(shop.folder.adapters).name,
                 base=self.student.spec.name,
@@ -166,7 +166,7 @@ class Course:
             ]
         stage = Stage(
             name=self.name,
-            epoch=shop.journal.epoch,
+            epoch=shop.recorder.epoch,
             start=self.policy.id,
             adapter=adapter,
             steps=state.steps,
@@ -178,7 +178,7 @@ class Course:
             reward=_ends(state.curves.get("reward", [])),
             notes=tuple(notes),
         )
-        shop.journal.trained(stage)
+        shop.recorder.trained(stage)
         self._path.unlink(missing_ok=True)
         return stage
 
@@ -205,7 +205,7 @@ def under_way(name: StageName, shop: Workshop, policy: Policy) -> bool:
 
 
 def _key(name: StageName, shop: Workshop, policy: Policy) -> str:
-    return json.dumps([_FORMAT, shop.journal.epoch, name, policy.id, shop.settings.lora.rank])
+    return json.dumps([_FORMAT, shop.recorder.epoch, name, policy.id, shop.settings.lora.rank])
 
 
 @contextmanager

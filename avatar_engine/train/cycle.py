@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from avatar_engine.actors.program.actor import ProgramActor
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.policy import ADAPTER, Policy, Proposal
 from avatar_engine.core.record import Job
 from avatar_engine.core.stage import Stage, StageName
+from avatar_engine.data.task import Task
 from avatar_engine.models.budget import BudgetError
-from avatar_engine.optimizer.programs.for_reader import RetrievalComparator
-from avatar_engine.task.task import Task
+from avatar_engine.retrieval.learner.for_reader import RetrievalComparator
+from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.train import rewards
 from avatar_engine.train.course import Course, under_way
 from avatar_engine.train.crew import Crew
@@ -56,14 +56,14 @@ class Cycle:
     def __call__(
         self, name: StageName, epoch: int, policy: Policy, gate_seconds: float
     ) -> Proposal | None:
-        stages = self._shop.journal.record.stages
+        stages = self._shop.recorder.record.stages
         stage = next(
             (s for s in stages if (s.name, s.epoch, s.start) == (name, epoch, policy.id)), None
         )
         stage = stage or self._train(name, policy, self._seconds(name, epoch, gate_seconds))
         if stage.adapter is None:
             return None
-        trained = policy.but(adapter=stage.adapter, parent=policy.id)
+        trained = policy.but(adapter=stage.adapter).child_of(policy)
         return Proposal(trained, f"{stage}.", (), origin=name)
 
     def _seconds(self, name: StageName, epoch: int, gate_seconds: float) -> float:
@@ -72,16 +72,16 @@ class Cycle:
         cycles = [now[now.index(name) :] if name in now else (name,), *later][:8]
         weights = [_WEIGHTS[each] * _LATER**n for n, cycle in enumerate(cycles) for each in cycle]
         verdict = _VERDICT * gate_seconds
-        seconds = allowance(weights, self._shop.roster.budget.seconds_left, verdict)
-        if seconds < (verdict / 2 if self._shop.journal.record.stages else 1):
+        seconds = allowance(weights, self._shop.models.budget.seconds_left, verdict)
+        if seconds < (verdict / 2 if self._shop.recorder.record.stages else 1):
             raise BudgetError("the time limit was reached")
         return seconds
 
     def _train(self, name: StageName, policy: Policy, seconds: float) -> Stage:
-        shop, budget = self._shop, self._shop.roster.budget
+        shop, budget = self._shop, self._shop.models.budget
         shop.folder.training.mkdir(exist_ok=True)
-        end, endpoint = budget.seconds + seconds, shop.roster.endpoints["actor"]
-        start = shop.roster.actor(policy.adapter).endpoint.adapter
+        end, endpoint = budget.seconds + seconds, shop.models.endpoints["actor"]
+        start = shop.models.actor(policy[ADAPTER]).endpoint.adapter
         settings = shop.settings
         spec = Spec.of(endpoint, settings, start)
 
@@ -124,6 +124,6 @@ class Cycle:
         kb = shop.agent.browser.kb
         plain = shop.settings.model_copy(update={"priors": False})
         retrieval = Task(kb=kb, train=task.train, val=task.val, metric=task.rank_metric_name)
-        search = RetrievalComparator(ProgramActor(kb), retrieval, plain, shop.roster.budget)
+        search = RetrievalComparator(Ranker(kb), retrieval, plain, shop.models.budget)
         shop.folder.save_guide(best := search.best(seconds))
         return best

@@ -6,6 +6,7 @@ from functools import cache
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.policy import ADAPTER
 from avatar_engine.core.progress import progress
 from avatar_engine.models.model import as_text
 from avatar_engine.models.tree import Tree
@@ -24,7 +25,7 @@ _PASSES, _MOST_PASSES, _FEW_ROWS = 2, 8, 600
 def fine_tune(course: Course, lessons: Sequence[tuple[Example, Stored]]) -> None:
     """Rows come in an endless seeded order, which a later stage takes up where this one stops."""
     shop, state, settings = course.shop, course.state, course.shop.settings.distill
-    endpoint = shop.roster.endpoints["actor"]
+    endpoint = shop.models.endpoints["actor"]
 
     @cache
     def items(number: int) -> list[Item]:
@@ -62,9 +63,9 @@ def fine_tune(course: Course, lessons: Sequence[tuple[Example, Stored]]) -> None
 
 
 def _order(course: Course, count: int) -> Callable[[int], int]:
-    stages = course.shop.journal.record.stages
+    stages = course.shop.recorder.record.stages
     earlier = sum(stage.rows for stage in stages if stage.name == "distill")
-    parent = course.shop.journal.record.parent and course.policy.adapter is not None
+    parent = course.shop.recorder.record.parent and course.policy[ADAPTER] is not None
 
     @cache
     def shuffled(lap: int) -> list[int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from avatar_engine.actors.agent.episode import Episode
+from avatar_engine.agents.episode import Episode
 from avatar_engine.core import workers
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
@@ -88,5 +88,5 @@ def sample(
     for number, group in enumerate(groups):
         group.done = done[number * size : (number + 1) * size]
         for trajectory in group.done:
-            shop.journal.made(policy, group.example, trajectory, "rl", None)
+            shop.recorder.made(policy, group.example, trajectory, "rl", None)
     return groups

@@ -107,7 +107,7 @@ class Curriculum:
         if self._sampler is None or self._sampler[0] != steps:
             shutil.rmtree(self._live, ignore_errors=True)
             folder = str(course.student.save(self._live)) if steps else course.student.spec.adapter
-            model = self._shop.roster.variant(
+            model = self._shop.models.variant(
                 "actor", cached=False, adapter=folder, temperature=self._settings.temperature
             )
             self._sampler = steps, model
@@ -185,4 +185,4 @@ class Curriculum:
         return "the rollouts of each question had equal rewards"
 
     def _rng(self, *purpose: object) -> np.random.Generator:
-        return self._shop.rng("rl", self._shop.journal.epoch, self._state.round, *purpose)
+        return self._shop.rng("rl", self._shop.recorder.epoch, self._state.round, *purpose)

@@ -16,14 +16,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from avatar_engine.config import LoraShape, Settings, Train
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import adapters, extras, hf, tree, weights
 from avatar_engine.models.chat import Sampled
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.template import Template
-from avatar_engine.runs.settings import Settings
-from avatar_engine.runs.training import LoraShape, Train
 from avatar_engine.train import losses
 
 log = logging.getLogger(__name__)

@@ -7,18 +7,18 @@ from pathlib import Path
 
 import numpy as np
 
-from avatar_engine.actors.agent.actor import Agent
-from avatar_engine.actors.agent.episode import Episode
-from avatar_engine.actors.rollouts import rollout
+from avatar_engine.agents.agent import Agent
+from avatar_engine.agents.episode import Episode
+from avatar_engine.config import Settings
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import RANKED, Trajectory
+from avatar_engine.data.task import Task
 from avatar_engine.models.model import Model
-from avatar_engine.models.roster import Roster
-from avatar_engine.optimizer.journal import Journal
-from avatar_engine.runs.folder import RunFolder
-from avatar_engine.runs.settings import Settings
-from avatar_engine.task.task import Task
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer.recorder import RunRecorder
+from avatar_engine.optimizer.rollouts import rollout
+from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.train.flywheel.pool import Pool
 
 
@@ -26,14 +26,14 @@ from avatar_engine.train.flywheel.pool import Pool
 class Workshop:
     task: Task
     agent: Agent
-    roster: Roster
+    models: ModelRegistry
     settings: Settings
     folder: RunFolder
-    journal: Journal
+    recorder: RunRecorder
 
     def pool(self) -> Pool:
-        self.journal.save()
-        record = self.journal.record
+        self.recorder.save()
+        record = self.recorder.record
         return Pool(Path(record.store), record, self.task, self.settings)
 
     def rng(self, *purpose: object) -> np.random.Generator:
@@ -56,5 +56,5 @@ class Workshop:
 
         among = len(self.task.train)
         return rollout(
-            play, Policy(), self.task, examples, None, self.roster, keep, among, retry=False
+            play, Policy(), self.task, examples, None, self.models, keep, among, retry=False
         )

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from avatar_engine.core.errors import InputError
-from avatar_engine.knowledge.base import KnowledgeBase
-from avatar_engine.knowledge.networkx_form import Edge
-from avatar_engine.knowledge.nodes import Node
-from avatar_engine.task.config import read_config
-from avatar_engine.task.synth import synthesize
+from avatar_engine.data.config import read_config
+from avatar_engine.data.synth import synthesize
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.knowledge.networkx_form import Edge
+from avatar_engine.retrieval.knowledge.nodes import Node
 
 QUERIES = 1600
 LAY_SYNONYMS = "lay_synonyms"

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from pathlib import Path
 
+from avatar_engine.config import Settings
 from avatar_engine.core.example import Example
 from avatar_engine.core.record import RunRecord
-from avatar_engine.runs.settings import Settings
+from avatar_engine.data.task import Task
 from avatar_engine.store.experience import Stored, experience
-from avatar_engine.task.task import Task
 
 _GUESSED = (None, "rl", "sample", "hint")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 from avatar_engine.core import workers
 from avatar_engine.core.chains import CHAIN
 from avatar_engine.core.example import Example
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.core.trajectory import GOOD, Operation, Trajectory
 from avatar_engine.models.budget import BudgetError
@@ -49,7 +49,7 @@ class Flywheel:
         self._shop, self._policy, self._settings = shop, policy, shop.settings.flywheel
         self._guide: Policy | None = None
         self._deadline = math.inf
-        self._teacher, agent = shop.roster.get("teacher"), shop.agent
+        self._teacher, agent = shop.models.get("teacher"), shop.agent
         self._seeds = None
         if agent.browser and agent.moves:
             self._seeds = seeds.Seeds(agent.browser, agent.moves, agent.built_in)
@@ -93,7 +93,7 @@ class Flywheel:
 
         def keep(batch: Iterator[Draft], example: Example, done: Trajectory) -> None:
             parent = next(batch).parent
-            shop.journal.made(self._policy, example, done, name, parent.id if parent else None)
+            shop.recorder.made(self._policy, example, done, name, parent.id if parent else None)
             self.tried[name] += 1
             self.worked[name] += (done.score or 0) >= GOOD
 
@@ -101,7 +101,7 @@ class Flywheel:
             while batch := [draft for _, draft in zip(range(_AT_ONCE), waiting, strict=False)]:
                 examples = [draft.example for draft in batch]
                 episodes = shop.agent.episodes(self._policy, examples)
-                seed = shop.rng(name, shop.journal.epoch, self._round).integers(2**31)
+                seed = shop.rng(name, shop.recorder.epoch, self._round).integers(2**31)
                 for episode, draft in zip(episodes, batch, strict=True):
                     shop.agent.enact(episode, draft.script)
                     episode.nudge, episode.sample = draft.nudge, (episode.sample or 0) ^ int(seed)
@@ -113,14 +113,14 @@ class Flywheel:
 
     @property
     def _late(self) -> bool:
-        self._shop.roster.budget.check_time()
+        self._shop.models.budget.check_time()
         return time.monotonic() > self._deadline
 
     def _writer(self) -> Model:
         if self._teacher:
             return self._teacher
-        adapter = self._shop.roster.actor(self._policy.adapter).endpoint.adapter
-        return self._shop.roster.variant("actor", temperature=1.0, adapter=adapter)
+        adapter = self._shop.models.actor(self._policy[ADAPTER]).endpoint.adapter
+        return self._shop.models.variant("actor", temperature=1.0, adapter=adapter)
 
     def _open(self, pool: Pool, operation: str | None) -> list[Example]:
         """The queries with no success, on which this operation was not yet tried."""
@@ -137,7 +137,7 @@ class Flywheel:
             row = pool.best(example, own=False)
             fits = row and row.reply and scripts.uses_only(row, self._shop.agent.tools)
             if row and fits and not pool.tried("replay", example, row):
-                self._shop.journal.drew_on([row.id])
+                self._shop.recorder.drew_on([row.id])
                 yield Draft(example, scripts.pruned(row) or scripts.of(row.steps, row.reply), row)
 
     def _follow(self, pool: Pool) -> Iterator[Draft]:
@@ -187,11 +187,11 @@ class Flywheel:
         misses = self._misses(pool, "correct")
         known = [(e, row, right) for e, row in misses if (right := pool.lesson(e))]
         known = [each for each in known if pool.solved(each[0]) and each[2].operation != "chain"]
-        self._shop.journal.relabel([(row.id, *scripts.first_flaw(row, r)) for _, row, r in known])
+        self._shop.recorder.relabel([(row.id, *scripts.first_flaw(row, r)) for _, row, r in known])
         yield from (Draft(e, scripts.of(right.steps, right.reply), row) for e, row, right in known)
         unsolved = [(example, row) for example, row in misses if not pool.solved(example)]
         flaws = self._reviews(review.flaw, unsolved)
-        self._shop.journal.relabel(
+        self._shop.recorder.relabel(
             [(row.id, min(x.step, len(row.steps)) or None, x.pattern) for _, row, x in flaws]
         )
         for example, row, flaw in flaws:
@@ -215,7 +215,7 @@ class Flywheel:
         """What the rules find is checked by replay. After what the teacher finds, it goes on."""
         unsure, successes = [], self._successes(pool, "prune")
         # Shortcuts are exceptions, and slow down a student that has yet to learn the rule.
-        ready = self._policy.adapter and "follow" in self._shop.agent.built_in
+        ready = self._policy[ADAPTER] and "follow" in self._shop.agent.built_in
         if self._seeds and ready and not self._round:
             yield from (Draft(e, x, row) for e, row, x in shortcuts(self._seeds, successes))
         for example, row in successes:
@@ -245,5 +245,5 @@ class Flywheel:
             return []
         new = self._paid([c for c in cases if (ask.__name__, c[1].id) not in self._reviewed])
         self._reviewed.update((ask.__name__, row.id) for _, row in new)
-        found = workers.each(lambda case: ask(teacher, case[1]), new, self._shop.roster.concurrency)
+        found = workers.each(lambda case: ask(teacher, case[1]), new, self._shop.models.concurrency)
         return [(*case, verdict) for case, verdict in zip(new, found, strict=True) if verdict]

@@ -6,15 +6,15 @@ from itertools import combinations, islice
 from sys import getsizeof
 from typing import NamedTuple
 
-from avatar_engine.actors.agent.moves import Moves
-from avatar_engine.actors.program.actor import ProgramActor
+from avatar_engine.agents.moves import Moves
 from avatar_engine.core import text
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, memoized, text_bytes
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.signals import Hop
-from avatar_engine.tools.browsing import Browser
-from avatar_engine.tools.retrieval import RetrievalTools
+from avatar_engine.retrieval.program.ranker import Ranker
+from avatar_engine.retrieval.signals import Hop
+from avatar_engine.retrieval.tools.browsing import Browser
+from avatar_engine.retrieval.tools.scoring import RetrievalTools
 from avatar_engine.tools.tool import Tool
 from avatar_engine.train.flywheel.scripts import Script, calling, saying
 
@@ -44,7 +44,7 @@ class Seeds:
 
     def routes(self, guide: Policy, examples: Sequence[Example]) -> Iterator[Script | None]:
         """The way by which the program reaches the right node that it ranks highest."""
-        actor = ProgramActor(self._kb)
+        actor = Ranker(self._kb)
         for batch in actor.batches(len(examples)):
             scored = actor.score(guide, [examples[n].text for n in batch])
             for row, example in enumerate(examples[n] for n in batch):

@@ -4,8 +4,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from avatar_engine.actors.agent.actor import Agent
-from avatar_engine.actors.agent.prompt import first_policy
+from avatar_engine.agents.agent import Agent
+from avatar_engine.agents.prompt import first_policy
 from avatar_engine.core import answers, workers
 from avatar_engine.core.example import Example
 from avatar_engine.core.matching import contains
@@ -29,11 +29,11 @@ class Chains:
 
     def __init__(self, shop: Workshop, policy: Policy) -> None:
         self._shop, self._policy, self._marked = shop, policy, shop.settings.smart.indicators
-        self._unaided = Agent(shop.roster, (), shop.settings)
+        self._unaided = Agent(shop.models, (), shop.settings)
         self._plain = first_policy(shop.task, "plain")
         self._labelled = bool(answers.labels(shop.task.train))
         self.probed = self.known = 0
-        can_open = shop.roster.endpoints["actor"].kind == "hf"
+        can_open = shop.models.endpoints["actor"].kind == "hf"
         self._openings: Sequence[tuple[str, ...]] = _OPENINGS if can_open else _OPENINGS[1:]
 
     def build(self, seconds: float) -> None:
@@ -55,7 +55,7 @@ class Chains:
         shop, drafts = self._shop, list[tuple[Example, Script, Stored | None]]()
         unknown = []
         for example, done in zip(examples, self._probe(examples), strict=True):
-            shop.journal.made(self._policy, example, done, "probe", None)
+            shop.recorder.made(self._policy, example, done, "probe", None)
             self.probed += done.score is not None
             if self._knows(example, done):
                 self.known += 1
@@ -70,7 +70,7 @@ class Chains:
         for episode, (_, script, _) in zip(episodes, drafts, strict=True):
             shop.agent.enact(episode, script)
         for (example, _, row), done in zip(drafts, shop.finished(episodes, chosen), strict=True):
-            shop.journal.made(self._policy, example, done, "chain", row.id if row else None)
+            shop.recorder.made(self._policy, example, done, "chain", row.id if row else None)
 
     def _probe(self, examples: Sequence[Example]) -> list[Trajectory]:
         """The first batch is tried with each opening, and the one that knows more is kept."""
@@ -86,9 +86,9 @@ class Chains:
 
     def _step_by_step(self, rows: Sequence[Stored]) -> list[Script]:
         """The student is asked each step's question. It missed the whole, so one call stays."""
-        roster = self._shop.roster
-        split = partial(writing.subgoals, roster.get("teacher"))
-        goals = list(workers.each(split, rows, roster.concurrency))
+        models = self._shop.models
+        split = partial(writing.subgoals, models.get("teacher"))
+        goals = list(workers.each(split, rows, models.concurrency))
         places = [(r, n) for r, own in enumerate(goals) for n, x in enumerate(own) if x.question]
         asked = [Example("0", goals[r][n].question, answer=goals[r][n].answer) for r, n in places]
         known: list[set[int]] = [set() for _ in rows]

@@ -1,1 +1,0 @@
-"""Actors turn a policy and a query into a trajectory."""

@@ -1,1 +1,0 @@
-"""The agent actor: a language model in a short tool loop."""

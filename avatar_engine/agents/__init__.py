@@ -1,0 +1,1 @@
+"""Actors in which a language model answers: the built-in agent and the reader."""

@@ -1,0 +1,47 @@
+"""Making an episode's tool calls."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from avatar_engine.agents.episode import Episode
+from avatar_engine.core.tokens import shorten
+from avatar_engine.supervisor.decision import MOST_READ
+from avatar_engine.supervisor.scene import Scene
+from avatar_engine.supervisor.supervisor import Supervisor
+from avatar_engine.tools.ask_user import Asker, asker
+from avatar_engine.tools.tool import Result, Tool
+
+caller: ContextVar[tuple[str | None, Scene | None, Supervisor | None]] = ContextVar(
+    "caller", default=(None, None, None)
+)
+"""While a tool that is an agent runs: its name, and its caller's scene and supervisor."""
+
+
+def call_tool(
+    tools: Mapping[str, Tool],
+    episode: Episode,
+    timeout: float,
+    name: str,
+    arguments: Mapping[str, Any],
+) -> Result:
+    """The call is always really made, as it may have effects."""
+    tool = tools[name]
+    if name == "follow" and not tool.own and isinstance(arguments.get("nodes"), str | list):
+        given = arguments["nodes"]
+        names = map(str, [given] if isinstance(given, str) else given)
+        arguments = {**arguments, "nodes": [n for x in names for n in episode.sets.get(x, [x])]}
+    if name == "ask_user":
+        asker.set(Asker(episode.query, episode.persona, episode.steps))
+    if tool.delegates:
+        token = caller.set((name, episode.scene, episode.supervisor))
+        try:
+            return tool(arguments, timeout)
+        finally:
+            caller.reset(token)
+    result = tool(arguments, timeout)
+    if tool.own:
+        return result._replace(
+            text=shorten(result.text, MOST_READ if episode.supervisor else episode.room)
+        )
+    return result

@@ -1,0 +1,95 @@
+"""Proposing the best stored training trajectories as a pool of demos."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from avatar_engine.agents.comparators.editing import Editor
+from avatar_engine.agents.components import DEMOS, Demo, Move
+from avatar_engine.agents.prompt import DEMO_CHARACTERS, size
+from avatar_engine.core.playbook import Rule
+from avatar_engine.core.policy import Proposal
+from avatar_engine.core.queries import query_key, same_query
+from avatar_engine.core.tokens import estimate, shorten
+from avatar_engine.data.task import Task
+from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.optimizer.task_rows import is_right
+from avatar_engine.retrieval.components import PROGRAM
+from avatar_engine.store.recall import Recalled
+
+RULE = "demos"
+_POOL = 64
+_GROWTH = 1.5
+_STEP_CHARACTERS = 160
+
+
+def usable(rows: Sequence[Recalled], task: Task) -> list[Recalled]:
+    """The stored rows that are about a training row of the task as it is now: one for each."""
+    train, kept = {e.prompt: e for e in task.train}, dict[str, Recalled]()
+    for row in rows:
+        if (example := train.get(row.query)) is None:
+            continue
+        same = (row.expected, row.answer_ids) == (example.answer, example.answer_ids)
+        if same and is_right(task, example, row.answer):
+            kept.setdefault(query_key(example), row)
+    return list(kept.values())
+
+
+class DemoComparator:
+    """`recall` gives the store's best rows up to an epoch; `drew_on` hears which are proposed."""
+
+    def __init__(
+        self,
+        task: Task,
+        editor: Editor,
+        shots: int,
+        recall: Callable[[int], Sequence[Recalled]],
+        drew_on: Callable[[Iterable[int]], None],
+    ) -> None:
+        self._task, self._editor, self._shots = task, editor, shots
+        self._recall, self._drew_on = recall, drew_on
+
+    def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
+        if not self._shots or RULE in epoch.memory.failed():
+            return
+        # A demo that is too long is left out, so that it does not crowd out the others.
+        room = (self._editor.limit - size(epoch.policy.but(demos=None))) / (self._shots + 1)
+        pool = {
+            d: row for d, row in self._pool(epoch).items() if estimate(d.model_dump_json()) < room
+        }
+        demos = tuple(pool)[:_POOL]
+        policy = epoch.policy.but(demos=demos, shots=self._shots).child_of(epoch.policy)
+        if len(demos) > _GROWTH * len(epoch.policy[DEMOS]) and size(policy) <= self._editor.limit:
+            self._drew_on(row for demo in demos if (row := pool[demo]) is not None)
+            said = (
+                f"Show the {min(self._shots, len(demos))} nearest of {len(demos)} solved examples"
+            )
+            yield Proposal(policy, f"{said}.", (Rule(id=RULE, text=said),), origin="memory")
+
+    def _pool(self, epoch: Epoch) -> dict[Demo, int | None]:
+        """Each demo with its stored row, in a seeded order. Without tools, a missed example and
+        its given answer make a demo too."""
+        tools, pool = self._editor.tools, dict[Demo, int | None]()
+        for row in usable(self._recall(epoch.number), self._task):
+            steps = [
+                Move(tool=t, arguments=a, observation=o)
+                for t, a, o in row.steps
+                if not epoch.policy[PROGRAM]
+            ]
+            if all(step.tool in tools for step in steps):
+                moves = tuple(map(_brief, steps))
+                query = shorten(row.query, DEMO_CHARACTERS)
+                lenient = self._task.metric in ("choice", "numeric")  # it may have been a sentence
+                answer = (row.expected if lenient else None) or row.answer
+                pool[Demo(query=query, steps=moves, answer=answer)] = row.trajectory_id
+        taken = {same_query(demo.query) for demo in pool}
+        for example, _ in () if tools else epoch.negatives:
+            query = shorten(example.prompt, DEMO_CHARACTERS)
+            if example.answer and same_query(query) not in taken:
+                taken.add(same_query(query))
+                pool[Demo(query=query, answer=example.answer)] = None
+        demos = sorted(pool, key=lambda demo: demo.query)
+        return {demos[n]: pool[demos[n]] for n in epoch.rng.permutation(len(demos))}
+
+
+def _brief(step: Move) -> Move:
+    seen = shorten(" ".join(step.observation.split()), _STEP_CHARACTERS)
+    return step.model_copy(update={"observation": seen})

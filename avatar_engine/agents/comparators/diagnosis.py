@@ -1,0 +1,213 @@
+"""What separates success from failure in any trajectories.
+
+The comparator's findings are made on half of the tasks, and checked on the other half.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from avatar_engine.agents.comparators.faults import recurring
+from avatar_engine.agents.comparators.findings import Finding, Findings
+from avatar_engine.agents.comparators.habits import ANY_TOOL, Habit, habits
+from avatar_engine.core import stats
+from avatar_engine.core.data import Array, Data, digest
+from avatar_engine.core.playbook import Contrast
+from avatar_engine.core.trajectory import Case, Trajectory
+from avatar_engine.models.prompts import render
+from avatar_engine.optimizer.advisor import Advisor
+
+_CHECKED = 5
+_LEAST_TASKS = 3
+_SAME_SIDES = 0.7  # a correlation
+_FAULTS = 5
+_LAYOUTS = ((6, 400), (4, 200), (2, 100), (1, 60))
+"""Trajectories on each side, and the characters of each of their parts."""
+
+
+class Row(NamedTuple):
+    """A scored trajectory, its id in the store, and the task that it was an attempt at."""
+
+    id: int
+    task: str
+    case: Case
+
+
+class Checked(Data, frozen=True):
+    """`found` is the evidence on the first half, and `checked` and `gap` that on the second.
+
+    `same_task` is the gap between attempts at one task, over the `same_tasks` of both halves that
+    have both sides. `positive` and `negative` are trajectories to look at.
+    """
+
+    text: str
+    found: Contrast
+    checked: Contrast | None = None
+    gap: stats.Difference | None = None
+    same_task: stats.Difference | None = None
+    same_tasks: int = 0
+    positive: int
+    negative: int
+
+
+class Fault(Data, frozen=True):
+    """It is wrong on its face, and was seen in so many `misses`, such as the `example`."""
+
+    text: str
+    misses: int
+    example: int
+
+
+class Diagnosis(Data, frozen=True):
+    """`findings` held on the second half, and the `unconfirmed` ones did not.
+
+    `opinion` and `suggestions` are a model's, if one was asked. They are not checked.
+    """
+
+    runs: tuple[str, ...] = ()
+    trajectories: int
+    tasks: int
+    successes: int
+    findings: tuple[Checked, ...]
+    unconfirmed: tuple[Checked, ...]
+    faults: tuple[Fault, ...]
+    opinion: str | None = None
+    suggestions: tuple[str, ...] = ()
+
+
+class _Half:
+    def __init__(self, rows: Sequence[Row], tools: Sequence[str]) -> None:
+        self.rows, cases = rows, [row.case for row in rows]
+        self.scores = np.array([done.score for _, done in cases], dtype=float)
+        self.groups = np.unique([row.task for row in rows], return_inverse=True)[1]
+        self.findings = Findings(cases, dict.fromkeys(tools, ""), habits_of=_habits)
+
+    def sides(self, finding: Finding) -> tuple[Array, Array]:
+        assert finding.claim is not None
+        return self.findings.sides(finding.claim)
+
+    def telling(self, finding: Finding) -> tuple[Array, Array] | None:
+        """The sides, unless either has too few tasks to say anything."""
+        sides = self.sides(finding)
+        return sides if all(len(set(self.groups[s])) >= _LEAST_TASKS for s in sides) else None
+
+    def contrast(self, kept: Array, broken: Array) -> Contrast:
+        return Contrast(
+            kept=int(kept.sum()),
+            kept_score=round(float(self.scores[kept].mean()), 3),
+            broken=int(broken.sum()),
+            broken_score=round(float(self.scores[broken].mean()), 3),
+        )
+
+
+def diagnose(rows: Sequence[Row], advisor: Advisor | None = None, seed: int = 0) -> Diagnosis:
+    tasks = sorted({row.task for row in rows}, key=lambda task: digest([str(seed), task]))
+    early = set(tasks[::2])
+    tools = sorted({step.tool for row in rows for step in row.case[1].steps} - {""})
+    first, second = (
+        _Half([row for row in rows if (row.task in early) == side], tools) for side in (True, False)
+    )
+    checked = _checked(_strongest(first), first, second)
+    missed = [row for row in rows if row.case[1].score != 1]
+    faults = sorted(recurring([row.case for row in missed], tools), key=lambda f: -len(f.cases))
+    result = Diagnosis(
+        trajectories=len(rows),
+        tasks=len(tasks),
+        successes=sum(row.case[1].score == 1 for row in rows),
+        findings=tuple(each for each in checked if each.gap and each.gap.significant),
+        unconfirmed=tuple(each for each in checked if not (each.gap and each.gap.significant)),
+        faults=tuple(
+            Fault(
+                text=f"{said[0].upper()}{said[1:]}.", misses=len(seen), example=missed[seen[0]].id
+            )
+            for said, seen in faults[:_FAULTS]
+        ),
+    )
+    if advisor is None:
+        return result
+    advice = advisor(0, _prompts(rows, result, seed))
+    said = {"opinion": advice.problem or advice.diagnosis, "suggestions": tuple(advice.add)}
+    return result.model_copy(update=said)
+
+
+def _habits(done: Trajectory, tools: Sequence[str]) -> set[Habit]:
+    """Also what a rule could hardly ask for, but a reader would want to know."""
+    found = habits(done, tools)
+    for most in (n for n in (2, 4, 8, 16, 32) if 0 < len(done.steps) <= n):
+        found.add(Habit(f"need at most {most} calls", f"make more than {most} calls", ANY_TOOL))
+    if any(step.error for step in done.steps):
+        found.add(Habit(None, "avoid calls that fail", ANY_TOOL))
+    return found
+
+
+def _strongest(half: _Half) -> list[Finding]:
+    """Those that the most tasks speak for, and no two that divide the trajectories alike."""
+    ranked = []
+    for finding in half.findings.claims():
+        if sides := half.telling(finding):
+            pulls = stats.pulls(half.scores, *sides, half.groups)
+            lead = pulls.sum() / np.linalg.norm(pulls)
+            narrow = bool(finding.claim and finding.claim.word)
+            ranked.append((narrow, -round(lead, 6), -finding.merit, finding.rule.text, finding))
+    chosen: list[tuple[Finding, Array]] = []
+    for *_, finding in sorted(ranked, key=lambda entry: entry[:4]):
+        kept, broken = half.sides(finding)
+        split = kept.astype(float) - broken
+        if all(abs(np.corrcoef(split, other)[0, 1]) < _SAME_SIDES for _, other in chosen):
+            chosen.append((finding, split))
+        if len(chosen) == _CHECKED:
+            break
+    return [finding for finding, _ in chosen]
+
+
+def _checked(findings: Sequence[Finding], first: _Half, second: _Half) -> list[Checked]:
+    later = [second.telling(finding) for finding in findings]
+    gaps = iter(stats.holm([stats.grouped(second.scores, *s, second.groups) for s in later if s]))
+    checked = []
+    for finding, sides in zip(findings, later, strict=True):
+        kept, broken = first.sides(finding)
+        pairs = [pair for half in (first, second) for pair in _within_tasks(half, finding)]
+        checked.append(
+            Checked(
+                text=finding.rule.text,
+                found=first.contrast(kept, broken),
+                checked=second.contrast(*sides) if sides else None,
+                gap=next(gaps) if sides else None,
+                same_task=stats.paired([a for a, _ in pairs], [b for _, b in pairs])
+                if len(pairs) >= _LEAST_TASKS
+                else None,
+                same_tasks=len(pairs),
+                positive=first.rows[int(np.argmax(np.where(kept, first.scores, -1)))].id,
+                negative=first.rows[int(np.argmin(np.where(broken, first.scores, 2)))].id,
+            )
+        )
+    return checked
+
+
+def _within_tasks(half: _Half, finding: Finding) -> Iterator[tuple[float, float]]:
+    kept, broken = half.sides(finding)
+    for group in sorted(set(half.groups[kept]) & set(half.groups[broken])):
+        own = half.groups == group
+        yield half.scores[own & kept].mean(), half.scores[own & broken].mean()
+
+
+def _prompts(rows: Sequence[Row], result: Diagnosis, seed: int) -> Iterator[str]:
+    """Tasks with both a success and a failure come first, as they show the most."""
+    ends = Counter(task for task, _ in {(row.task, row.case[1].score == 1) for row in rows})
+    rows = sorted(rows, key=lambda row: (-ends[row.task], digest([str(seed), row.task])))
+    good, bad = (
+        [*{row.task: row.case for row in rows if (row.case[1].score == 1) == side}.values()]
+        for side in (True, False)
+    )
+    for count, room in _LAYOUTS:
+        yield render(
+            __file__,
+            "diagnose",
+            result=result,
+            sides={"Successes": good[:count], "Failures": bad[:count]},
+            as_json=lambda value: json.dumps(value, ensure_ascii=False),
+            room=room,
+        )

@@ -1,0 +1,231 @@
+"""Counted evidence for agents: what separates success from failure, and on which queries."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from bm25s.stopwords import STOPWORDS_EN_PLUS
+
+from avatar_engine.agents.comparators.faults import BE_BRIEF, recurring
+from avatar_engine.agents.comparators.habits import Habit, habits, using
+from avatar_engine.core import text
+from avatar_engine.core.data import Array
+from avatar_engine.core.playbook import Contrast, Rule, Tally
+from avatar_engine.core.trajectory import Case, Trajectory
+from avatar_engine.models.embedding import unit
+
+_LEAST = 2
+_LEAST_QUERIES = 3
+_MOST_WORDS = 200
+_MOST_HABITS = 200
+_SAME_MISSES = 0.8
+_LEAST_FREEDOM = 0.1
+_FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS) - {"who", "when", "where", "why", "how", "not"}
+
+
+class Claim(NamedTuple):
+    """Among the queries that say `word`, if any, those with the habit do `better`, or worse.
+
+    With no habit, it is about the word itself.
+    """
+
+    word: str
+    habit: Habit | None
+    better: bool
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`misses` marks the failed trajectories that the rule would bear on."""
+
+    rule: Rule
+    merit: float
+    misses: Array
+    claim: Claim | None = None
+
+
+class Findings:
+    """`tools` has each one's description. `habits_of` can see more than a rule could ask for."""
+
+    def __init__(
+        self,
+        cases: Sequence[Case],
+        tools: Mapping[str, str],
+        labelled: bool = False,
+        habits_of: Callable[[Trajectory, Sequence[str]], set[Habit]] = habits,
+    ) -> None:
+        self._cases = [case for case in cases if case[1].score is not None]
+        self._tools, self._labelled = tools, labelled
+        self._scores = np.array([done.score for _, done in self._cases], dtype=float)
+        self._missed, self._all = self._scores < 1, np.ones(len(self._cases), bool)
+        self._habits = [habits_of(done, list(tools)) for _, done in self._cases]
+        self._masks: dict[Habit, Array] = {}
+        self._words = self._common_words()
+
+    def claims(self) -> list[Finding]:
+        """The findings that other trajectories could bear out or not."""
+        return [*self._contrasts(), *self._topics()]
+
+    def sides(self, claim: Claim) -> tuple[Array, Array]:
+        """The trajectories that should do better by a claim, and those that should do worse."""
+        word, habit = text.stem(claim.word), claim.habit
+        says = np.array([not word or word in own for own in self._stems])
+        scope, has = (says, self._having(habit)) if habit else (self._all, says)
+        scope = scope & self._having(habit.within) if habit and habit.within else scope
+        return scope & (has == claim.better), scope & (has != claim.better)
+
+    @cached_property
+    def _stems(self) -> list[set[str]]:
+        return [set(map(text.stem, text.words(example.text))) for example, _ in self._cases]
+
+    def best(self, taken: set[str], count: int) -> list[Rule]:
+        """The strongest findings whose ids are not taken, each about misses of its own."""
+        found = [*self._contrasts(), *self._faults(), *self._confusions(), *self._hunches()]
+        chosen, covered = [], ~self._all
+        for finding in sorted(found, key=lambda f: (-round(f.merit, 6), f.rule.text)):
+            misses = finding.misses.sum()
+            if (
+                finding.rule.id not in taken
+                and (finding.misses & covered).sum() < _SAME_MISSES * misses
+            ):
+                chosen.append(finding.rule)
+                covered = covered | finding.misses
+        return chosen[:count]
+
+    def summary(self) -> list[str]:
+        """Plain counts, for a model to read."""
+        ends = Counter(done.status for _, done in self._cases if done.status != "ok")
+        lines = [f"{count} ended with {status}." for status, count in ends.most_common()]
+        for name in self._tools:
+            used, failed = self._having(using(name)), self._having(Habit(None, None, using(name)))
+            rates = f", {np.sum(used & self._missed)} of them misses and {failed.sum()} with errors"
+            lines.append(f"`{name}` was called for {used.sum()} queries{rates * bool(used.any())}.")
+        fired = [{each.trigger for each in done.interventions} for _, done in self._cases]
+        for trigger in sorted(set().union(*fired)):
+            on = np.array([trigger in own for own in fired])
+            misses = np.sum(on & self._missed)
+            lines.append(
+                f"The supervisor's `{trigger}` fired for {on.sum()}, {misses} of them misses."
+            )
+        return lines
+
+    def _contrasts(self) -> Iterator[Finding]:
+        """Each habit under each word. The more that were looked at, the more one must stand out."""
+        counts = Counter(habit for own in self._habits for habit in own)
+        common = sorted(
+            (h for h, n in counts.items() if n >= _LEAST), key=lambda h: (-counts[h], str(h))
+        )
+        common = common[:_MOST_HABITS]
+        for word, holds in (("", self._all), *self._words.items()):
+            price = 0.5 * (1 + np.log(max(1, len(common) * (len(self._words) if word else 1))))
+            for habit in common:
+                scope = holds & self._having(habit.within) if habit.within else holds
+                has, lacks = scope & self._having(habit), scope & ~self._having(habit)
+                lead = self._lead(has, lacks)
+                said = habit.do if lead > 0 else habit.avoid
+                if said and (merit := lead**2 / 2 - price) > 0 and self._free(habit, scope):
+                    kept, broken = (has, lacks) if lead > 0 else (lacks, has)
+                    # Of two rules that fit alike, the one that says what to do is clearer.
+                    merit += 0.01 * (lead > 0) + 0.01 * (habit.within is None)
+                    found = self._finding(_when(word, said), kept, broken, merit)
+                    yield replace(found, claim=Claim(word, habit, lead > 0))
+
+    def _topics(self) -> Iterator[Finding]:
+        for word, holds in self._words.items():
+            lead = self._lead(~holds, holds)
+            if lead > 0 and (merit := lead**2 / 2 - 0.5 * (1 + np.log(len(self._words)))) > 0:
+                said = f'Queries that say "{word}" fail more often.'
+                found = self._finding(said, ~holds, holds, merit)
+                yield replace(found, claim=Claim(word, None, False))
+
+    def _faults(self) -> Iterator[Finding]:
+        """What is wrong on its face, unless the trajectories without it did no better.
+
+        A wordy answer is its own evidence: the right one is in it.
+        """
+        for said, seen in recurring(self._cases, list(self._tools)):
+            broken = np.isin(np.arange(len(self._cases)), seen)
+            merit = float(np.log(np.sum(broken & self._missed)))
+            if broken.all() or self._scores[~broken].mean() > self._scores[broken].mean():
+                yield self._finding(_when("", said), ~broken, broken, merit)
+            elif said == BE_BRIEF:
+                tally = Tally(misses=int(self._missed.sum()), fixes=len(seen), breaks=0)
+                yield Finding(Rule.saying(_when("", said), tally), merit, broken)
+
+    def _confusions(self) -> Iterator[Finding]:
+        """With class labels: words that all but decide the label, and that the model overlooks."""
+        rights = np.array([example.answer or "" for example, _ in self._cases])
+        for word, holds in self._words.items() if self._labelled else ():
+            [(label, count)] = Counter(rights[holds].tolist()).most_common(1)
+            missed = holds & self._missed & (rights == label)
+            surprise = -count * np.log(np.mean(rights == label)) - 0.5 * np.log(len(self._words))
+            if count >= 0.9 * holds.sum() and missed.sum() >= _LEAST and surprise > 0:
+                said = _when(word, f"the answer is usually {label}")
+                yield self._finding(
+                    said, holds & ~self._missed, missed, surprise * missed.sum() / count
+                )
+
+    def _hunches(self) -> Iterator[Finding]:
+        """Tools that were never tried on a kind of query that mostly fails. These rank last."""
+        for name, description in self._tools.items():
+            about = set(text.terms(f"{text.spoken(name)} {description}"))
+            used = self._having(using(name))
+            for word, holds in (("", self._all), *self._words.items()):
+                missed, fits = holds & self._missed, text.stem(word) in about
+                stands_out = self._lead(~holds, holds) > 2.3 and missed.sum() >= 0.8 * holds.sum()
+                if missed.sum() >= _LEAST and not (used & holds).any() and (not word or stands_out):
+                    merit = (missed.sum() ** 2 / holds.sum()) / len(holds) + fits - 3
+                    yield self._finding(_when(word, f"call `{name}`"), ~self._all, holds, merit)
+
+    def _finding(self, said: str, kept: Array, broken: Array, merit: float) -> Finding:
+        evidence = Contrast(
+            kept=int(kept.sum()),
+            kept_score=round(float(self._scores[kept].mean()), 3) if kept.any() else 0.0,
+            broken=int(broken.sum()),
+            broken_score=round(float(self._scores[broken].mean()), 3),
+        )
+        return Finding(Rule.saying(said, evidence), float(merit), broken & self._missed)
+
+    def _lead(self, first: Array, second: Array) -> float:
+        """The difference between two groups' mean scores, in standard errors."""
+        a, b = self._scores[first], self._scores[second]
+        if min(len(a), len(b)) < _LEAST or not (spread := self._scores[first | second].std()):
+            return 0.0
+        return float((a.mean() - b.mean()) / (spread * np.sqrt(1 / len(a) + 1 / len(b))))
+
+    def _free(self, habit: Habit, scope: Array) -> bool:
+        """Whether like queries differ in the habit. If they never do, its contrast is only that
+        of easy kinds of query with hard ones."""
+        has = self._having(habit)[scope].astype(float)
+        likeness = self._likeness[np.ix_(scope, scope)]
+        nearest = likeness >= likeness.max(axis=1, keepdims=True) - 1e-9
+        expected = nearest @ has / nearest.sum(axis=1)
+        return bool(np.mean((has - expected) ** 2) > _LEAST_FREEDOM * has.var())
+
+    @cached_property
+    def _likeness(self) -> Array:
+        """The cosine of each two queries' common words; -1 for a query with itself."""
+        words = unit(np.array([self._all, *self._words.values()], np.float32).T)
+        return (words @ words.T).round(4) - 2 * np.eye(len(words))
+
+    def _having(self, habit: Habit) -> Array:
+        if habit not in self._masks:
+            self._masks[habit] = np.array([habit in own for own in self._habits])
+        return self._masks[habit]
+
+    def _common_words(self) -> dict[str, Array]:
+        spelled: dict[str, str] = {}
+        stems = []
+        for example, _ in self._cases:
+            words = [w for w in text.words(example.text) if w not in _FUNCTION_WORDS]
+            stems.append({spelled.setdefault(text.stem(word), word) for word in words})
+        counts = Counter(word for own in stems for word in sorted(own))
+        usable = [w for w, n in counts.most_common() if _LEAST_QUERIES <= n <= len(stems) - _LEAST]
+        return {word: np.array([word in own for own in stems]) for word in usable[:_MOST_WORDS]}
+
+
+def _when(word: str, said: str) -> str:
+    return f'When the query says "{word}", {said}.' if word else f"{said[0].upper()}{said[1:]}."

@@ -1,0 +1,157 @@
+"""Comparators that edit what a model reads: by counting, by asking a model, or blindly."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from avatar_engine.agents.comparators.editing import Editor
+from avatar_engine.agents.comparators.findings import Findings
+from avatar_engine.agents.prompt import size
+from avatar_engine.core import answers
+from avatar_engine.core.playbook import Rule
+from avatar_engine.core.policy import Proposal
+from avatar_engine.core.tokens import shorten
+from avatar_engine.data.task import Task
+from avatar_engine.models.prompts import render
+from avatar_engine.optimizer.advisor import Advice, Advisor
+from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.retrieval.components import advice_in
+from avatar_engine.tools.tool import Tool
+
+_RULES_AT_ONCE = 3
+_ALONE = 2
+_FINDINGS_SHOWN = 8
+_COMMENTS_PER_CASE = 5
+_LAYOUTS = ((8, 12_000, 600), (8, 1500, 400), (5, 800, 250), (3, 400, 150), (1, 200, 80))
+"""Cases on each side, and the characters of a query and of an observation, from most to least."""
+
+
+class CountingComparator:
+    """Needs no model: it proposes the strongest findings together, then the first ones alone."""
+
+    def __init__(self, task: Task, editor: Editor) -> None:
+        self._task, self._editor = task, editor
+        self._labelled = bool(task.on_answers and answers.labels(task.train))
+
+    def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
+        findings, taken = self._findings(epoch), self._taken(epoch)
+        said = " ".join([_missed(epoch), *findings.summary()])
+        if len(rules := findings.best(taken, _RULES_AT_ONCE)) > 1:
+            yield self._editor(epoch.policy, said, "evidence", rules)
+        for _ in range(_ALONE):
+            if rules := findings.best(taken, 1):
+                taken.add(rules[0].id)
+                yield self._editor(epoch.policy, said, "evidence", rules)
+
+    def _findings(self, epoch: Epoch) -> Findings:
+        tools = {name: tool.description for name, tool in self._editor.tools.items()}
+        return Findings(epoch.cases, tools, self._labelled)
+
+    def _taken(self, epoch: Epoch) -> set[str]:
+        return epoch.memory.failed() | {rule.id for rule in epoch.policy.playbook}
+
+
+class AdvisedComparator(CountingComparator):
+    """A model reads the contrast, the findings and the memory bank. If its reply cannot be used,
+    the findings are proposed as they are."""
+
+    def __init__(self, task: Task, editor: Editor, advisor: Advisor) -> None:
+        super().__init__(task, editor)
+        self._advisor = advisor
+
+    def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
+        advice = self._advisor(epoch.number, self._prompts(epoch))
+        yield edited(self._editor, epoch, advice, "model")
+        if advice.problem:
+            yield from super().__call__(epoch)
+
+    def _prompts(self, epoch: Epoch) -> Iterator[str]:
+        findings, policy, most = self._findings(epoch), epoch.policy, _LAYOUTS[0][0]
+        scored = epoch.some([*epoch.positives, *epoch.negatives], len(epoch.cases))
+        scored.sort(key=lambda case: case[1].score or 0)
+        worst, best = scored[0][1].score or 0, scored[-1][1].score or 0
+        bad = [case for case in scored if (case[1].score or 0) <= (worst + best) / 2][:most]
+        good = [case for case in scored if (case[1].score or 0) > (worst + best) / 2][::-1][:most]
+        nodes = self._task.kb.nodes if self._task.kb else None
+        for cases, query_room, room in _LAYOUTS:
+            yield render(
+                __file__,
+                "compare",
+                task=self._task,
+                policy=policy,
+                rules=advice_in(policy),
+                size=size(policy),
+                limit=self._editor.limit,
+                tools=_tools(self._editor, epoch),
+                counts=[_missed(epoch), *findings.summary(), *_comments(epoch, cases, room)],
+                findings=findings.best(self._taken(epoch), _FINDINGS_SHOWN),
+                sides={"Successes": good[:cases], "Failures": bad[:cases]},
+                names=lambda ids: (
+                    [nodes.label(nodes.position(i)) for i in ids[:5]] if nodes else []
+                ),
+                as_json=lambda value: json.dumps(value, ensure_ascii=False),
+                history=epoch.memory.comparisons[-cases - 2 :],
+                query_room=query_room,
+                room=room,
+            )
+
+
+class UncontrastedComparator:
+    """AvaTaR-C: the actor revises its own rules from errors and time-outs, and sees no scores."""
+
+    def __init__(self, editor: Editor, advisor: Advisor) -> None:
+        self._editor, self._advisor = editor, advisor
+
+    def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
+        done = [trajectory for _, trajectory in epoch.cases]
+        errors = Counter(f"{x.tool}: {x.observation}" for t in done for x in t.steps if x.error)
+        errors.update(t.error for t in done if t.error and t.score is not None)
+        shown = epoch.some(epoch.cases, _LAYOUTS[0][0])
+        prompts = (
+            render(
+                __file__,
+                "revise",
+                policy=epoch.policy,
+                rules=advice_in(epoch.policy),
+                tools=_tools(self._editor, epoch),
+                queries=[example.prompt for example, _ in shown[:cases]],
+                errors=errors.most_common(cases),
+                room=room,
+            )
+            for cases, _, room in _LAYOUTS
+        )
+        yield edited(self._editor, epoch, self._advisor(epoch.number, prompts), "blind")
+
+
+def edited(editor: Editor, epoch: Epoch, advice: Advice, origin: str) -> Proposal:
+    rules = [Rule.saying(written) for written in advice.add]
+    notes = [f"No edit: {advice.problem}"] if advice.problem else []
+    return editor(epoch.policy, advice.diagnosis, origin, rules, advice.remove, advice.tools, notes)
+
+
+def _tools(editor: Editor, epoch: Epoch) -> Sequence[tuple[str, str, str]]:
+    return [
+        (name, json.dumps(_parameters(tool)), editor.description(epoch.policy, name))
+        for name, tool in editor.tools.items()
+    ]
+
+
+def _parameters(tool: Tool) -> dict[str, object]:
+    return tool.parameters["properties"] | {
+        k: v for k, v in tool.parameters.items() if k == "$defs"
+    }
+
+
+def _comments(epoch: Epoch, cases: int, room: int) -> Iterator[str]:
+    """The latest ones, each with its query and answer."""
+    for example, done in epoch.comments[-_COMMENTS_PER_CASE * cases :]:
+        parts = (example.prompt, done.answer, done.feedback or "")
+        query, answer, comment = (
+            json.dumps(shorten(part, room), ensure_ascii=False) for part in parts
+        )
+        yield f"A user asked {query}, was told {answer}, and commented: {comment}"
+
+
+def _missed(epoch: Epoch) -> str:
+    misses = len(epoch.negatives)
+    return f"{misses} of {misses + len(epoch.positives)} training queries missed."

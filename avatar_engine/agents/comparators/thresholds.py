@@ -1,0 +1,119 @@
+"""Learning the supervisor's thresholds from what it did, and from replays of what it could."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from avatar_engine.core import text, tokens
+from avatar_engine.core.example import Example
+from avatar_engine.core.playbook import Rule
+from avatar_engine.core.policy import Proposal
+from avatar_engine.core.supervision import SUPERVISOR, Thresholds
+from avatar_engine.core.trajectory import Case, Step, Trajectory
+from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.supervisor.filter import run_length
+from avatar_engine.supervisor.scene import Scene
+from avatar_engine.supervisor.supervisor import Supervisor
+
+Edit = tuple[str, int, str]
+"""A threshold, its new value and the evidence."""
+
+_LEAST = 2
+_LEAST_KEPT = 200
+_WORTH_TRYING = 0.1  # of all tokens
+_BEARABLE_LOSS = 0.05
+_WORDING = {
+    "keep": "The supervisor keeps up to {:,} characters of a result.",
+    "window": "The supervisor takes {} equal calls for a loop.",
+    "interval": "The supervisor reviews progress every {} steps.",
+}
+
+
+def proposals(epoch: Epoch) -> Iterator[Proposal]:
+    """One threshold at a time. Those that may mend misses come before those that save."""
+    policy, refused = epoch.policy, epoch.memory.failed()
+    if (limits := policy[SUPERVISOR]) is None:
+        return
+    cases = [case for case in epoch.cases if case[1].score is not None]
+    for find in (_lost_answers, _late_hints, _wasted_calls, _spare_text):
+        for name, value, evidence in find(limits, cases):
+            rule = Rule.saying(_WORDING[name].format(value))
+            changed = policy.but(supervisor=limits.model_copy(update={name: value})).child_of(
+                policy
+            )
+            if rule.id not in refused:
+                yield Proposal(changed, evidence, (rule,), origin="supervisor", notes=(evidence,))
+
+
+def _lost_answers(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
+    lost = sum(done.score != 1 and _hidden(example, done.steps) for example, done in cases)
+    if lost >= _LEAST and limits.keep:
+        yield "keep", 2 * limits.keep, f"In {lost} misses, the answer was in what it cut."
+
+
+def _late_hints(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
+    if limits.window > 2:
+        repeating = [done for _, done in cases if _longest_run(done) >= limits.window - 1]
+        if (missed := sum(done.score != 1 for done in repeating)) >= max(
+            _LEAST, 0.8 * len(repeating)
+        ):
+            said = f"{missed} of the {len(repeating)} that repeated a call so often missed."
+            yield "window", limits.window - 1, said
+    stalled = [done.tool_calls for _, done in cases if done.status == "step_limit"]
+    if len(stalled) >= _LEAST and 4 <= min(stalled) <= limits.interval:
+        yield "interval", min(stalled) // 2, f"{len(stalled)} ran out of steps before a review."
+
+
+def _wasted_calls(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
+    paid = [each for _, done in cases for each in done.interventions if each.usage.calls]
+    reviews = [each.action for each in paid if each.trigger == "interval"]
+    if len(reviews) >= _LEAST and "provide_guidance" not in reviews:
+        yield "interval", 2 * limits.interval, f"None of {len(reviews)} reviews led to anything."
+    if (net := sum(each.saving for each in paid if each.trigger == "long")) < 0:
+        yield "keep", 2 * limits.keep, f"Compressing cost {-net:,} tokens more than it saved."
+
+
+def _spare_text(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
+    """The mildest cut that would save enough, unless it would hide the successes' answers."""
+
+    def replayed(keep: int) -> tuple[int, int]:
+        hook, saved, hidden = Supervisor(limits.model_copy(update={"keep": keep})), 0, 0
+        for example, done in cases:
+            steps: list[Step] = []
+            for step in done.steps:
+                fresh = replace(step, observation=step.given, original=None, interventions=())
+                steps.append(hook(Scene(done.query, steps), fresh))
+            for n, (was, now) in enumerate(zip(done.steps, steps, strict=True)):
+                cut = tokens.estimate(was.observation) - tokens.estimate(now.observation)
+                saved += max(0, cut) * (len(steps) - n)
+            hidden += done.score == 1 and _hidden(example, steps) > _hidden(example, done.steps)
+        return saved, hidden
+
+    spent, keep = sum(done.usage.tokens for _, done in cases), limits.keep
+    right = sum(done.score == 1 for _, done in cases)
+    while right and (keep := keep // 2) >= _LEAST_KEPT:
+        saved, hidden = replayed(keep)
+        if hidden > _BEARABLE_LOSS * right:
+            return
+        if saved >= _WORTH_TRYING * spent > 0:
+            said = (
+                f"it saves {saved / spent:.0%} of the tokens, and hides {hidden} of {right} answers"
+            )
+            yield "keep", keep, f"Replayed, {said}."
+            return
+
+
+def _hidden(example: Example, steps: Sequence[Step]) -> bool:
+    """Whether a tool gave the answer, and the agent was not shown it."""
+    if all(step.original is None for step in steps):
+        return False
+    wanted = [
+        f" {key} " for each in example.answers or example.answer_ids if (key := text.key(each))
+    ]
+    given = f" {text.key(' '.join(step.given for step in steps))} "
+    shown = f" {text.key(' '.join(step.observation for step in steps))} "
+    return any(key in given for key in wanted) and not any(key in shown for key in wanted)
+
+
+def _longest_run(done: Trajectory) -> int:
+    steps = done.steps
+    return max((run_length(Scene("", steps[:n]), step) for n, step in enumerate(steps)), default=0)

@@ -1,0 +1,78 @@
+"""What a policy says to the model: the system prompt, with demos chosen for the query."""
+
+from collections import Counter
+from collections.abc import Sequence
+from math import log, sqrt
+
+from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES, Demo
+from avatar_engine.core import answers, matching, text, tokens
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.queries import same_query
+from avatar_engine.data.task import Task
+from avatar_engine.models.prompts import render
+from avatar_engine.retrieval.components import advice_in
+
+DEMO_CHARACTERS = 1200
+"""A demo's query is shortened to this."""
+_MOST_NAMED = 40
+
+
+def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Policy:
+    """The task's own words, and the form of answer that its metric needs."""
+    kb = task.kb
+    types = kb.nodes.type_names if kb else []
+    relations = (
+        list(dict.fromkeys(h.relation for h in kb.graph.hops)) if kb and kb.edge_count else []
+    )
+    labels = answers.labels(task.train)
+    objects = [matching.fields(e.answer) for e in task.train if e.answer and e.answer[0] == "{"]
+    instructions = render(
+        __file__,
+        "first",
+        task=task,
+        kind=kind,
+        constrained=constrained,
+        tools=kind == "agent" and task.agent_tools,
+        types=types if len(types) <= _MOST_NAMED else [],
+        relations=relations if len(relations) <= _MOST_NAMED else [],
+        keys=list(dict.fromkeys(key for found in objects for key in found or ())),
+        labels=labels if len(labels) > 1 and isinstance(task.metric, str) else [],
+    )
+    return Policy(instructions=instructions)
+
+
+def size(policy: Policy) -> int:
+    """The estimated tokens of its longest system prompt, and of its tool descriptions."""
+    longest = sorted(policy[DEMOS], key=lambda demo: -len(_render(Policy(), [demo])))
+    described = "".join(note.description for note in policy[TOOL_NOTES])
+    return tokens.estimate(_render(policy, longest[: policy[SHOTS]]) + described)
+
+
+class Prompter:
+    """Demos are chosen by the rare words that they share with the query, which needs no model."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy, self.bare = policy, _render(policy, ())
+        self._terms = [set(text.terms(demo.query)) for demo in policy[DEMOS]]
+        self._queries = [same_query(demo.query) for demo in policy[DEMOS]]
+        counts = Counter(term for terms in self._terms for term in terms)
+        self._rarity = {term: log(1 + len(self._terms) / n) for term, n in counts.items()}
+
+    def __call__(self, query: str) -> str:
+        """A query is never shown its own demo. The nearest comes last."""
+        if not (pool := self._policy[DEMOS]):
+            return self.bare
+        asked, own = set(text.terms(query)), same_query(tokens.shorten(query, DEMO_CHARACTERS))
+        nearness = {
+            n: sum(self._rarity[term] for term in sorted(asked & terms)) / sqrt(1 + len(terms))
+            for n, terms in enumerate(self._terms)
+            if self._queries[n] != own
+        }
+        nearest = sorted(nearness, key=lambda n: -nearness[n])[: self._policy[SHOTS]]
+        return _render(self._policy, [pool[n] for n in reversed(nearest)])
+
+
+def _render(policy: Policy, demos: Sequence[Demo]) -> str:
+    return render(
+        __file__, "system", instructions=policy.instructions, rules=advice_in(policy), demos=demos
+    )

@@ -1,0 +1,45 @@
+"""QA over a knowledge base: a program retrieves passages, and a model answers from them."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import replace
+
+from avatar_engine.agents.agent import Agent
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.tokens import shorten
+from avatar_engine.core.trajectory import RANKED, Step, Trajectory
+from avatar_engine.retrieval.program.ranker import Ranker
+from avatar_engine.retrieval.signals import WHOLE
+
+_KEPT_CHARACTERS = 300
+
+
+class Reader:
+    def __init__(self, program: Ranker, agent: Agent, passages: int) -> None:
+        self.program, self.agent, self._passages = program, agent, passages
+
+    def __call__(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED
+    ) -> Generator[Trajectory, None, None]:
+        nodes = self.program.kb.nodes
+        found = list(self.program(policy, examples, max(k, self._passages)))
+        episodes = self.agent.episodes(policy, examples)
+        for episode, ranked in zip(episodes, found, strict=True):
+            best = ranked.ids[: self._passages]
+            episode.passages = [nodes.column(WHOLE)[nodes.position(node)] for node in best]
+        read = self.agent.play(episodes, examples)
+        for done, ranked, episode in zip(read, found, episodes, strict=True):
+            if ranked.status != "ok":  # a signal's model refused the query
+                yield ranked
+                continue
+            shown = zip(ranked.ids, episode.passages, strict=False)
+            seen = "\n".join(f"[{node}] {shorten(text, _KEPT_CHARACTERS)}" for node, text in shown)
+            yield replace(
+                done,
+                ids=ranked.ids[:k],
+                ranks=ranked.ranks,
+                grades=ranked.grades,
+                steps=(Step("", "retrieve", {"k": self._passages}, seen), *done.steps),
+                seconds=done.seconds + ranked.seconds,
+                usage=done.usage.plus(ranked.usage),
+            )

@@ -1,1 +1,0 @@
-"""The public verbs. They wire the layers together."""

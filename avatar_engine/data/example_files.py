@@ -1,0 +1,285 @@
+"""Files of examples and of queries. Those in a named format are first put into the general form."""
+
+import datetime
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from avatar_engine.core.answers import judges_answers
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import GROUP, Example
+from avatar_engine.data import chats, choices, formats, judgements, labels
+from avatar_engine.data.choices import OPTIONS
+from avatar_engine.data.config import TaskConfig, read_config
+from avatar_engine.data.formats import FORMATS, PLAIN, Shared
+from avatar_engine.data.judgements import BETWEEN_IDS, RELEVANCE
+from avatar_engine.data.references import References
+from avatar_engine.data.rows import (
+    INPUT,
+    Columns,
+    Formatted,
+    Row,
+    as_shown,
+    as_text,
+    column_key,
+    literal_list,
+    nested,
+    no_column,
+)
+from avatar_engine.data.split_files import Split, single
+from avatar_engine.data.splits import Located
+from avatar_engine.data.table import holds_lists, read_table
+from avatar_engine.retrieval.knowledge.nodes import Node
+
+log = logging.getLogger(__name__)
+
+_MOST_BLANK = 0.03
+_QUERY_COLUMNS = {
+    "id": ["id", "query_id", "qid", "_id"],
+    "query": ["query", "question", "problem", "prompt", "input", "text"],
+    OPTIONS: ["options", "choices"],
+}
+_EXAMPLE_COLUMNS = {
+    RELEVANCE: [],  # first, since it may be given the name of another, such as label
+    **_QUERY_COLUMNS,
+    "answer_ids": ["answer_ids", "answer_id"],
+    "supporting_ids": ["supporting_ids"],
+    "answers": ["answers"],
+    "answer": ["answer", "label", "output", "target", "expected"],
+}
+_OTHER_QUERIES = ("instruction", "sentence", "messages", "conversations")
+_DEFAULT_ID = "default id"
+
+
+@dataclass
+class ExampleFile:
+    """One split's examples. `metric` is the one that their form implies."""
+
+    located: list[Located]
+    has_ids: bool
+    ranks_nodes: bool
+    metric: str | None = None
+
+
+@dataclass
+class ExampleFiles:
+    """The splits, with the passages, built-in tools and system prompt that came with their rows."""
+
+    splits: dict[str, ExampleFile] = field(default_factory=dict)
+    passages: Mapping[str, Node] = field(default_factory=dict)
+    tools: Sequence[str] = ()
+    instructions: str = ""
+
+
+def read_examples(path: Path, config: TaskConfig, nodes: References | None) -> ExampleFile:
+    return read_splits(single(path), path.parent, config, nodes).splits["train"]
+
+
+def read_splits(
+    splits: Mapping[str, Split],
+    folder: Path,
+    config: TaskConfig,
+    nodes: References | None,
+    has_own_metric: bool = False,
+) -> ExampleFiles:
+    """The tables are read together, so that what is settled for one split holds for them all."""
+    shared, tables, used = Shared(nodes is not None), dict[str, list[Row]](), dict[str, list[str]]()
+    for name, split in splits.items():
+        rows = _split_rows(split, folder, config)
+        used[name] = _formats(rows, config)
+        tables[name] = _converted(rows, used[name], shared)
+        if not tables[name]:
+            raise InputError(f'{split.files[0]}: no output has a "### Final Response".')
+    names = list(dict.fromkeys(each for own in used.values() for each in own))
+    if names and not config.format:
+        said = '%s is read in the format %s. If that is wrong, put format = "plain" in task.toml.'
+        log.warning(said, splits[next(filter(used.get, used))].files[0], " and ".join(names))
+
+    tables = _with_labels(tables, splits, has_own_metric)
+    if nodes and not (config.columns.answer or (config.metric and judges_answers(config.metric))):
+        ranks = config.metric is not None
+        tables = {name: judgements.with_answer_ids(r, nodes, ranks) for name, r in tables.items()}
+    every = [row for rows in tables.values() for row in rows]
+    if not any("answer_ids" in row.values for row in every):
+        implied = next(filter(None, (FORMATS[name].option_answers for name in names)), None)
+        lettered = iter(choices.with_letters(every, config.option_answers or implied))
+        tables = {name: [next(lettered) for _ in rows] for name, rows in tables.items()}
+
+    files = ExampleFiles({}, shared.passages, shared.tools, chats.shared_system_prompt(every))
+    for name, rows in tables.items():
+        files.splits[name] = file = _examples(rows, config, nodes, files.instructions)
+        file.metric = file.metric or next(
+            filter(None, (FORMATS[f].metric for f in used[name])), None
+        )
+        if any(OPTIONS in row.values and row.extra.get("image") for row in rows):
+            said = "%s: the images are not read. The model sees only the text."
+            log.warning(said, splits[name].files[0])
+    return files
+
+
+def read_queries(path: Path, inputs: Sequence[str]) -> list[Example]:
+    """Queries to answer. One with no id gets its row's number. A task.toml nearby names columns."""
+    config = read_config(path.parent)
+    own = config.columns.over(_QUERY_COLUMNS)
+    columns = {role: [*own[role], *names] for role, names in _QUERY_COLUMNS.items()}
+    rows = _rows(path, columns, inputs, [])
+    names = [name for name in _formats(rows, config) if name in ("alpaca", "arc", "chat")]
+    examples = []
+    for number, row in enumerate(_converted(rows, names, Shared(True)), 1):
+        query, given = _asked(formats.with_lettered_options(row) if OPTIONS in inputs else row, "")
+        examples.append(Example(row.text("id") or str(number), query, inputs=given))
+    return examples
+
+
+def _rows(path: Path, columns: Columns, inputs: Sequence[str], chosen: Sequence[str]) -> list[Row]:
+    """With further inputs, a row needs no query of its own."""
+    named = {INPUT + name: [name] for name in inputs if column_key(name) not in columns[OPTIONS]}
+    if not named and "query" not in chosen:
+        columns = {**columns, "query": [*columns["query"], *_OTHER_QUERIES]}
+    return read_table(path, {**named, **columns}, [*(named or ["query"]), *chosen])
+
+
+def _split_rows(split: Split, folder: Path, config: TaskConfig) -> list[Row]:
+    columns = dict(config.columns.over(_EXAMPLE_COLUMNS))
+    columns |= {"answers": []} if config.columns.answer else {}
+    found: list[Row] = []
+    for path in split.files:
+        if not (rows := _rows(path, columns, config.inputs, config.columns.chosen(columns))):
+            continue
+        group = column_key(config.columns.group or GROUP)
+        role = next((role for role, name in rows[0].names.items() if name == group), "")
+        if config.columns.group and not (role or any(group in row.extra for row in rows)):
+            raise no_column(path, GROUP, group, [*rows[0].names.values(), *rows[0].extra])
+        is_input = role.startswith(INPUT) or bool(config.columns.group)
+        has_lists = holds_lists(path)
+        for row in labels.with_class_names(rows, path, folder):
+            cell = row.values.get(role) if role and is_input else row.extra.get(group)
+            about = {GROUP: as_text(cell), _DEFAULT_ID: f"{split.name}-{len(found) + 1}"}
+            found.append(_with_alternatives(row, has_lists).updated(about))
+    if not found:
+        raise InputError(f"{split.files[0]} has no rows. Add queries or remove the file.")
+    return found
+
+
+def _with_alternatives(row: Row, has_lists: bool) -> Row:
+    """Where a cell cannot be a list, one may be written out; under `answers`, with `|` or `;`."""
+    if not row.values.keys() & {"answer", "answers"}:
+        return row
+    value = row.values.get("answer", row.values.get("answers"))
+    if isinstance(value, str) and not (has_lists or isinstance(value, Formatted)):
+        if "answer" not in row.values and nested(value) is value:
+            value = list(row.items("answers", "|;\n"))
+        elif re.match(r"""\[\s*['"]""", value):
+            value = literal_list(value) or value
+    return row.updated({"answer": value})
+
+
+def _formats(rows: Sequence[Row], config: TaskConfig) -> list[str]:
+    if config.format:
+        return [] if config.format == PLAIN else [config.format]
+    return formats.recognised(rows)
+
+
+def _converted(rows: list[Row], names: Sequence[str], shared: Shared) -> list[Row]:
+    for name in names:
+        rows = [read for row in rows if (read := FORMATS[name].read(row, shared))]
+    return rows
+
+
+def _with_labels(
+    tables: Mapping[str, list[Row]], splits: Mapping[str, Split], has_own_metric: bool
+) -> dict[str, list[Row]]:
+    """Without a split whose labels are hidden: any figure on it would be 0."""
+    kept: dict[str, list[Row]] = {}
+    for name, rows in tables.items():
+        others = [row for earlier in kept.values() for row in earlier]
+        why, path = labels.hidden(rows, others, not has_own_metric), splits[name].files[0]
+        if why and others:
+            effect = (
+                "there will be no test figure" if name == "test" else "train is divided instead"
+            )
+            log.warning("%s: %s. This split is left out, and %s.", path, why, effect)
+        elif not why and (labelled := labels.labelled(rows)):
+            kept[name] = labelled
+        else:
+            raise InputError(
+                f"{path}: {why or 'no row has a class'}. Use a split that has its labels, such as "
+                "train or validation."
+            )
+    return kept
+
+
+def _examples(
+    rows: list[Row], config: TaskConfig, nodes: References | None, instructions: str
+) -> ExampleFile:
+    ranks = any("answer_ids" in row.values for row in rows)
+    if ranks and config.format != PLAIN:
+        rows = judgements.with_relevance(rows)
+    file, blank = ExampleFile([], any(row.text("id") for row in rows), ranks), []
+    for row in rows:
+        query, inputs = _asked(row, instructions)
+        answer, *aliases = _answers(row, config.metric == "numeric") or [""]
+        grades = judgements.graded_ids(row, nodes) if ranks else None
+        if grades is None:
+            ids = row.items("answer_ids" if ranks else "supporting_ids", BETWEEN_IDS, nodes or ())
+            ids = tuple(nodes(row.where, node) for node in ids) if nodes else ids
+        else:
+            ids = tuple(grades)
+        if "answer" in row.values and not (answer or ids or ranks):
+            blank.append(row.where)
+        if OPTIONS in inputs and not ranks:
+            file.metric = "choice"
+        meta = {k: str(v) if isinstance(v, Formatted) else v for k, v in row.extra.items()}
+        example = Example(
+            row.text("id") or row.text(_DEFAULT_ID),
+            query,
+            ids,
+            answer or None,
+            inputs,
+            tuple(aliases),
+            meta,
+            grades=grades or {},
+            group=row.text(GROUP),
+        )
+        file.located.append((row.where, example))
+    if 0 < len(blank) <= _MOST_BLANK * len(rows):  # any more, and the check of the task says so
+        log.warning("%s: a row with no answer is left out (%d in this file).", blank[0], len(blank))
+        file.located = [(where, e) for where, e in file.located if where not in blank]
+    if any(example.grades for _, example in file.located):
+        file.located = judgements.merged(file.located)
+    return file
+
+
+def _asked(row: Row, instructions: str) -> tuple[str, dict[str, str]]:
+    roles = [role for role in row.values if role.startswith(INPUT)]
+    inputs = {role.removeprefix(INPUT): as_shown(row.values[role]) for role in roles}
+    if options := choices.options_of(row).texts:
+        inputs[OPTIONS] = choices.lettered_text(options)
+    if not any(value for name, value in inputs.items() if name != OPTIONS):
+        row.need("query")
+    parts = ["" if instructions else row.text(chats.SYSTEM), as_shown(row.values.get("query"))]
+    return "\n\n".join(filter(None, parts)), inputs
+
+
+def _answers(row: Row, is_numeric: bool) -> list[str]:
+    """A list holds alternatives, any of which is right."""
+    value = row.values.get("answer")
+    values = value if isinstance(value, list) else [value]
+    return [text for each in values for text in _spellings(each, is_numeric) if text]
+
+
+def _spellings(value: Any, is_numeric: bool) -> list[str]:
+    """As its author sees it, and as it is stored."""
+    if isinstance(value, dict):
+        return [as_text(json.dumps(value, ensure_ascii=False, default=str))]
+    if isinstance(value, Formatted):
+        return [as_text(value), value.shown] if is_numeric else [value.shown, as_text(value)]
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return [value.date().isoformat(), as_text(value)]
+    if isinstance(value, datetime.time) and not (value.second or value.microsecond):
+        return [as_text(value), value.isoformat("minutes")]
+    return [as_text(value)]

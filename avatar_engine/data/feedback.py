@@ -1,0 +1,96 @@
+"""Adding served queries to a task, as far as the feedback on them gives their answers."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.queries import query_key, same_query
+from avatar_engine.core.record import ActorKind
+from avatar_engine.core.trajectory import Case, Trajectory
+from avatar_engine.data.splits import check
+from avatar_engine.data.task import Task
+
+_WRONG = 0.5
+_ONE_IN = 4  # goes to validation, so that the gate can see a gain on new kinds of query
+
+
+def with_feedback(
+    task: Task, heard: Sequence[Case], kind: ActorKind
+) -> tuple[Task, list[Case], dict[str, int]]:
+    """The task, the cases that training may see, and a count of the queries by their fate.
+
+    The task's own examples are never changed, and a query keeps its split from run to run.
+    """
+    if not heard:
+        return task, [], {}
+    in_task = _in_task(task)
+    train, val, usable, fates = list(task.train), list(task.val), list[Case](), Counter[str]()
+    for example, done in _latest(task, heard):
+        held_out = int(digest([query_key(example)]), 16) % _ONE_IN == 0
+        if in_task(example):
+            fate = "already in the task"
+        elif _fits(task, example):
+            fate = f"added to {'val' if held_out else 'train'}"
+            (val if held_out else train).append(example)
+            usable += [] if held_out else [(example, done)]
+        elif kind == "agent" and done.score is not None and not _has_answer(example):
+            fate = "shown to the comparator"
+            usable.append((example, done))
+        else:
+            fate = "left out for want of a usable answer"
+        fates[fate] += 1
+    return replace(task, train=train, val=val), usable, dict(sorted(fates.items()))
+
+
+def _in_task(task: Task) -> Callable[[Example], bool]:
+    """A held-out query is known by its words alone, with any inputs, unless training shares it."""
+    whole = set(map(query_key, task.examples))
+    held_out = {same_query(e.query) for e in (*task.val, *task.test)}
+    bare = held_out - {same_query(e.query) for e in task.train} - {""}
+    return lambda e: query_key(e) in whole or same_query(e.query) in bare
+
+
+def _latest(task: Task, heard: Sequence[Case]) -> Iterable[Case]:
+    """For each query, the last right answer, unless that was then served and found wrong."""
+    latest: dict[str, Case] = {}
+    for given, done in heard:
+        example, earlier = _answered(task, given, done), latest.get(key := query_key(given))
+        stands = earlier and _has_answer(earlier[0]) and not _refuted(earlier[0], done)
+        if _has_answer(example) or not stands:
+            latest[key] = example, replace(done, query=example.prompt)
+    return latest.values()
+
+
+def _answered(task: Task, example: Example, done: Trajectory) -> Example:
+    """A full score says that the served answer was right."""
+    if _refuted(example, done):
+        return replace(example, answer=None, answer_ids=())
+    if done.score != 1 or _has_answer(example):
+        return example
+    if task.on_answers:
+        return replace(example, answer=done.answer or None)
+    return replace(example, answer_ids=done.ids[:1])
+
+
+def _refuted(example: Example, done: Trajectory) -> bool:
+    same = example.answer == done.answer if example.answer else example.answer_ids == done.ids[:1]
+    return same and done.score is not None and done.score < _WRONG
+
+
+def _fits(task: Task, example: Example) -> bool:
+    """A metric that reads further columns cannot score a served query."""
+    if not _has_answer(example) or (callable(task.metric) and task.train[0].meta):
+        return False
+    try:
+        nodes = task.kb.nodes if task.kb else None
+        check({"val": [("", example)]}, nodes, task.metric, task.on_answers)
+    except InputError:
+        return False
+    return bool(example.answer or not task.on_answers)
+
+
+def _has_answer(example: Example) -> bool:
+    return bool(example.answer or example.answer_ids)

@@ -1,0 +1,225 @@
+"""A task: examples in three splits, a metric, tools and perhaps a knowledge base."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from avatar_engine.core import answers
+from avatar_engine.core.data import Array, digest
+from avatar_engine.core.errors import InputError, suggest
+from avatar_engine.core.example import Example
+from avatar_engine.core.limits import METRIC_SECONDS
+from avatar_engine.core.metrics import rank_metric
+from avatar_engine.core.trajectory import UNSCORED, Trajectory
+from avatar_engine.data.own_code import UserMetric, call_metric
+from avatar_engine.data.splits import apart, asks_for_answers, check, divide
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.tools import toolbox
+from avatar_engine.tools.tool import Tool
+
+log = logging.getLogger(__name__)
+
+SPLITS = ("train", "val", "test")
+
+
+class Leaderboard(NamedTuple):
+    """The held-out splits that it takes rankings for, and the test Hit@1 given in `source`."""
+
+    splits: Mapping[str, Sequence[Example]]
+    published: Mapping[str, float]
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Task:
+    """Examples are checked on construction. A missing `val` is split off `train`. A task with
+    only `test` can be benchmarked, but not learned from. A query or a group that is in two splits
+    stays in the later one alone.
+
+    `metric` is a name such as "recall@5" or "f1", or a function of an example and the answer that
+    returns a score from 0 to 1, or a score and feedback. `tools` are your own typed functions and
+    the names of built-in tools.
+
+    `on_answers` says whether the metric gets the answer in words or the ranked ids. It follows from
+    the metric or the examples. If they have both answers and ids, it is true when there is a model.
+    """
+
+    train: Sequence[Example]
+    val: Sequence[Example] = ()
+    test: Sequence[Example] = ()
+    kb: KnowledgeBase | None = None
+    metric: str | UserMetric | None = None
+    metric_timeout: float = METRIC_SECONDS
+    tools: Sequence[str | Callable[..., Any]] = ()
+    name: str = "task"
+    description: str = ""
+    instructions: str = ""
+    synthetic: bool = False
+    embedding_model: str | None = None
+    on_answers: bool | None = None
+    leaderboard: Leaderboard | None = None
+    source: str | None = field(default=None, init=False)  # of a loaded task, until it is changed
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kb, KnowledgeBase | None):
+            raise InputError("kb must be a KnowledgeBase, such as KnowledgeBase.from_networkx(g).")
+        if not all(isinstance(e, Example) for e in self.examples):
+            raise InputError("a task's splits are lists of Example(id, query, answer_ids, answer).")
+        if not 0 < self.metric_timeout <= 86_400:
+            raise InputError("metric_timeout must be above 0 seconds, and at most 86400.")
+        self._settle_metric()
+        check(
+            {s: [(f"{s}[{n}]", e) for n, e in enumerate(self.split(s))] for s in SPLITS},
+            self.kb.nodes if self.kb else None,
+            self.metric,
+            self.on_answers,
+        )
+        self._separate_splits()
+        if not self.val:
+            val, train = divide(self.train, 0.25)
+            self._set(train=train, val=val)
+        if not (self.train and self.val) and (self.val or not self.test):
+            raise InputError(
+                f"the task {self.name} needs at least one training and one validation query. "
+                "Repeats of a query count as one, and so do rows that share a group."
+            )
+        self._check_tools()
+        self._check_classes()
+
+    def __repr__(self) -> str:
+        sizes = ", ".join(f"{len(self.split(split))} {split}" for split in SPLITS)
+        return f"<Task {self.name}: {f'{len(self.kb.nodes)} nodes; ' if self.kb else ''}{sizes}>"
+
+    @property
+    def examples(self) -> list[Example]:
+        return [example for split in SPLITS for example in self.split(split)]
+
+    @property
+    def metric_name(self) -> str:
+        return "metric" if callable(self.metric) else self.metric or "hit@1"
+
+    @property
+    def rank_metric_name(self) -> str:
+        """What stands in for any other metric where only ranks are at hand."""
+        return self.metric if isinstance(self.metric, str) and not self.on_answers else "hit@1"
+
+    @property
+    def agent_tools(self) -> list[str | Callable[..., Any]]:
+        """With no built-in tool named, an agent gets the knowledge base's primitives."""
+        if self.kb is None or any(isinstance(tool, str) for tool in self.tools):
+            return list(self.tools)
+        own = {Tool(tool).name for tool in self.tools if not isinstance(tool, str)}
+        usual = toolbox.PRIMITIVES if self.kb.edge_count else toolbox.PRIMITIVES[:2]
+        return [*(name for name in usual if name not in own), *self.tools]
+
+    @cached_property
+    def lookalike_labels(self) -> tuple[str, ...]:
+        """Class labels that only their exact spelling tells apart."""
+        return tuple(answers.lookalike_labels(self.examples)) if self.on_answers else ()
+
+    def answer_metric(self, name: str) -> answers.AnswerMetric:
+        return answers.answer_metric(name, self.lookalike_labels)
+
+    @property
+    def fingerprint(self) -> str:
+        """Saved runs hold this, so the way that it is made must never change."""
+        rows = (
+            json.dumps([split, e.id, e.query, dict(e.inputs), e.answers, e.answer_ids])
+            for split in SPLITS
+            for e in self.split(split)
+        )
+        return digest([self.metric_name, *rows, self.kb.nodes.ids.key if self.kb else ""])
+
+    def split(self, name: str) -> Sequence[Example]:
+        own = {each: getattr(self, each) for each in SPLITS}
+        splits = {**own, **(self.leaderboard.splits if self.leaderboard else {}), **own}
+        if name not in splits:
+            *some, last = splits
+            raise InputError(f"there is no split {name!r}. Use {', '.join(some)} or {last}.")
+        return splits[name]
+
+    def judge(self, example: Example, trajectory: Trajectory) -> Trajectory:
+        """For any metric but a model's judgement. An episode that gave no answer scores 0."""
+        if trajectory.status != "ok":
+            return replace(trajectory, score=None if trajectory.status in UNSCORED else 0.0)
+        feedback = None
+        if callable(self.metric):
+            given = trajectory.answer if self.on_answers else list(trajectory.ids)
+            score, feedback = call_metric(self.metric, example, given, self.metric_timeout)
+        elif self.on_answers:
+            score = self.answer_metric(self.metric_name)(example, trajectory.answer)
+        else:
+            score = rank_metric(self.metric_name, trajectory.grades)(trajectory.ranks)
+        return replace(trajectory, score=score, feedback=feedback)
+
+    def values(self, examples: Sequence[Example], done: Sequence[Trajectory]) -> Array:
+        """A value per example, whose mean is the metric; NaN where there is no score."""
+        values = np.array([t.score for t in done], dtype=float)
+        kept = [n for n, trajectory in enumerate(done) if trajectory.score is not None]
+        if kept and answers.over_the_set(self.metric_name):
+            scored, given = [examples[n] for n in kept], [done[n].answer for n in kept]
+            values[kept] = answers.shares(self.metric_name, scored, given, self.lookalike_labels)
+        return values
+
+    def _set(self, **values: object) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _settle_metric(self) -> None:
+        if isinstance(self.metric, str):
+            self._set(metric=(name := answers.metric_named(self.metric)))
+            self._set(on_answers=answers.judges_answers(name))
+        elif not callable(self.metric) and self.metric is not None:
+            raise InputError("metric must be a name, such as 'exact_match', or a function.")
+        elif self.on_answers is None:
+            self._set(on_answers=asks_for_answers(self.kb, self.examples, [*self.val, *self.test]))
+        if self.metric is None and self.on_answers is not None:
+            self._set(metric="exact_match" if self.on_answers else "hit@1")
+
+    def _separate_splits(self) -> None:
+        for name, later in (("train", [*self.val, *self.test]), ("val", self.test)):
+            given = getattr(self, name)
+            if not (given and later) or len(kept := apart(given, later)) == len(given):
+                continue
+            if not kept:
+                raise InputError(
+                    f"every {name} row of {self.name} shares its query or its group with a later "
+                    "split. Keep each query and each group in one split."
+                )
+            log.warning(
+                "%d of %d %s rows share a query or a group with a later split, and are dropped "
+                "from %s.",
+                *(len(given) - len(kept), len(given), name, name),
+            )
+            self._set(**{name: kept})
+
+    def _check_tools(self) -> None:
+        if isinstance(self.tools, str) or callable(self.tools):
+            raise InputError("tools must be a list of functions and names of built-in tools.")
+        toolbox.check_names((t for t in self.tools if isinstance(t, str)), self.kb is not None)
+        names = Counter(t if isinstance(t, str) else Tool(t).name for t in self.tools)
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise InputError(f"two tools are called {twice[0]}. Rename or remove one.")
+
+    def _check_classes(self) -> None:
+        labels = answers.labels([*self.train, *self.val]) if self.on_answers else []
+        if self.metric == "f1" and labels:
+            raise InputError(
+                f"the answers are class labels ({', '.join(labels[:5])}), on which the metric f1 "
+                f'(word overlap) would only be accuracy. Use "f1:{labels[-1]}" for that class\'s '
+                "F1 over the set, macro_f1, or token_f1 if you do mean word overlap."
+            )
+        if self.metric_name.startswith("f1:"):
+            label, known = self.metric_name[3:], {e.answer or "" for e in self.val or self.test}
+            named = {answers.label_of(each, self.lookalike_labels) for each in known}
+            if answers.label_of(label, self.lookalike_labels) not in named:
+                raise InputError(
+                    f"no validation example has the answer {label!r}, so its F1 cannot be "
+                    f"measured.{suggest(label, known)}"
+                )

@@ -1,0 +1,180 @@
+"""Turning a file into text, and JSON text into rows."""
+
+import bz2
+import codecs
+import gzip
+import json
+import logging
+import lzma
+import re
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from avatar_engine.core import limits
+from avatar_engine.core.errors import InputError
+from avatar_engine.data.rows import Records
+
+log = logging.getLogger(__name__)
+
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
+_PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")  # gzip, zstd and xz
+_UNPACKERS: dict[str, Callable[[Path], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": partial(pa.input_stream, compression="zstd"),
+}
+_MOST_UNPACKED = 1 << 30
+_SAVE = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
+_SAMPLE = 200_000
+_LINE_OF_JSON = re.compile(r"^(?=\{)", re.M)
+
+
+def unpacked_name(path: Path) -> Path:
+    """The path without the suffix of its compression: test.csv for test.csv.gz."""
+    return path.with_suffix("") if path.suffix.lower() in _UNPACKERS else path
+
+
+def kind_of(path: Path) -> str:
+    return unpacked_name(path).suffix.lower()
+
+
+def read_text(path: Path, may_be_torn: bool = False) -> str:
+    """A log `may_be_torn`: its writer may have been stopped in the middle of a line."""
+    raw = _read_bytes(path, may_be_torn)
+    if raw.startswith(_PACKED):
+        raise InputError(
+            f"{path}: this file is compressed. Unpack it, or end its name in "
+            f"{', '.join(_UNPACKERS)}."
+        )
+    if may_be_torn and re.match(rb'\s*(\[\s*)?\{\s*"', raw):
+        # A crash can leave zeros at the end, or a part of a character.
+        raw = raw.rstrip(b"\0").rstrip(bytes(range(128, 256)))
+    encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
+    try:
+        content = raw.decode(encoding)
+    except UnicodeDecodeError:
+        content = "\0"
+    if "\0" in content:
+        content = _guessed(path, raw)
+    content = content.replace("\r\n", "\n").replace("\r", "\n")
+    content = content.replace("\n\ufeff", "\n")  # the marks of files that were joined
+    fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", content, re.S)  # as pasted from a chat
+    return fenced[1] if fenced else content
+
+
+def _read_bytes(path: Path, may_be_torn: bool) -> bytes:
+    if (unpacker := _UNPACKERS.get(path.suffix.lower())) is None:
+        return path.read_bytes()
+    raw = bytearray()
+    try:
+        with unpacker(path) as file:
+            while chunk := file.read1(1 << 20):
+                raw += chunk
+                if len(raw) > _MOST_UNPACKED:
+                    raise InputError(f"{path} holds over 1 GiB. Unpack it first.")
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if not (may_be_torn and raw and isinstance(error, EOFError)):
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"{path}: this file cannot be unpacked ({cause}).") from None
+        log.warning("%s was cut short. It is read as far as it goes.", path)
+    return bytes(raw)
+
+
+def _guessed(path: Path, raw: bytes) -> str:
+    """An older encoding has no mark, so the user is shown what was made of it."""
+    import chardet
+
+    lines = raw.split(b"\n")
+    odd = [n for n, line in enumerate(lines) if not line.isascii()]
+    bad = [n for n in odd if lines[n].decode(errors="ignore").encode() != lines[n]]
+    if b"\0" not in raw and 2 * len(bad) <= len(odd):
+        raise InputError(f"{path}, line {bad[0] + 1}: unlike the rest, this is not UTF-8. {_SAVE}")
+    sample = raw if b"\0" in raw else b"\n".join(lines[n] for n in odd)
+    encoding = chardet.detect(sample[:_SAMPLE])["encoding"]
+    try:
+        content = raw.decode(encoding or "")
+    except (UnicodeError, LookupError):
+        content = "\0"
+    if "\0" in content:
+        if 0 < raw.count(0) < len(raw) / 100 and not bad:
+            line = raw.count(b"\n", 0, raw.index(0)) + 1
+            raise InputError(f"{path}, line {line}: there is a NUL character. Remove it.")
+        raise InputError(f"{path}: this is not text in any known encoding. {_SAVE}")
+    if first := re.search(r"[^\x00-\x7f]", content):
+        shown = content[max(0, first.start() - 20) : first.start() + 20]
+        said = "%s is not UTF-8. Read as %s, it has %r. If that is wrong: %s"
+        log.warning(said, path, encoding, " ".join(shown.split()), _SAVE)
+    return content
+
+
+def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records:
+    """Objects one after another, or in one array, however they are laid out in lines.
+
+    If the file `may_be_torn` and has any whole row, the torn ones are left out and named.
+    """
+    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
+
+    def skip(position: int) -> int:
+        return space.match(content, position).end()  # type: ignore[union-attr]
+
+    position, line, counted = skip(0), 1, 0
+    torn: list[str] = []
+    whole = 0
+    if in_array := content.startswith("[", position):
+        position = skip(position + 1)
+    while position < len(content) and not (in_array and content[position] == "]"):
+        line, counted = line + content.count("\n", counted, position), position
+        where = f"{path}, line {line}"
+        try:
+            record, position = decoder.raw_decode(content, start := position)
+        except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "a value is too large or nested too deeply")
+            torn.append(f"{where}: this row is not valid JSON ({cause}).")
+            if not (may_be_torn and isinstance(error, json.JSONDecodeError)):
+                raise InputError(torn[-1]) from None
+            if in_array and "\n" in content[error.pos :].strip():
+                raise InputError(torn[-1]) from None
+            following = _LINE_OF_JSON.search(content, start + 1)
+            position = following.start() if following else len(content)
+            continue
+        if not isinstance(record, dict):
+            raise InputError(f'{where}: a row must be a JSON object, such as {{"id": "a"}}.')
+        if position - start > limits.ROW_CHARACTERS:
+            raise too_long(where)
+        brackets = content.count("[", start, position) + content.count("{", start, position)
+        if brackets > limits.NESTING and _too_deep(record):
+            raise InputError(f"{where}: this row is nested over {limits.NESTING} deep. Flatten it.")
+        yield where, record
+        whole += 1
+        position = skip(position)
+        if content.startswith(",", position):
+            position = skip(position + 1)
+    if torn and not whole:
+        raise InputError(torn[0])
+    if torn:
+        log.warning("%s It is left out (%d in this file).", torn[0], len(torn))
+    elif in_array and content[position:].strip() != "]":
+        raise InputError(f"{path}, after line {line}: the JSON array does not end with the file.")
+
+
+def too_long(where: str) -> InputError:
+    return InputError(
+        f"{where}: this row has over {limits.ROW_CHARACTERS:,} characters. Split it into several."
+    )
+
+
+def _too_deep(record: dict[str, Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(limits.NESTING):
+        inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
+        level = [x for x in inner if isinstance(x, dict | list)]
+    return bool(level)

@@ -1,1 +1,0 @@
-"""Bundles, and serving an actor."""

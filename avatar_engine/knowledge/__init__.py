@@ -1,1 +1,0 @@
-"""The knowledge base: nodes, text indexes, vectors, entity linking and the graph."""

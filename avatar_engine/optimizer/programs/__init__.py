@@ -1,1 +1,0 @@
-"""Comparators of retrieval programs."""

@@ -1,1 +1,0 @@
-"""Counting what separates right answers from wrong winners, over an epoch of training queries."""

@@ -1,1 +1,0 @@
-"""Comparators of what a model reads: rules, tool descriptions and demos."""

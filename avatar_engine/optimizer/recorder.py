@@ -1,0 +1,171 @@
+"""Keeping a run's folder and the store in step with the loop."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from avatar_engine.core.comparison import Comparison
+from avatar_engine.core.errors import AvatarError
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.record import Outcome, RunRecord
+from avatar_engine.core.stage import Stage
+from avatar_engine.core.trajectory import Pattern, Trajectory
+from avatar_engine.models.budget import Budget
+from avatar_engine.optimizer.checkpoint import Checkpoint
+from avatar_engine.optimizer.gate import Gate
+from avatar_engine.optimizer.rollouts import Keep
+from avatar_engine.optimizer.run_folder import RunFolder
+from avatar_engine.store.recorder import Recorder
+
+log = logging.getLogger(__name__)
+
+_STALE_SECONDS = 5.0
+
+
+class RunRecorder:
+    """`policy` is always the one to ship if the run ended now, and is the first thing saved.
+
+    `watch` is called with the record whenever there is news. `comparisons` is one growing list.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        writer: Recorder,
+        record: RunRecord,
+        policy: Policy,
+        budget: Budget,
+        watch: Callable[[RunRecord], None],
+    ) -> None:
+        self._folder, self._writer, self._budget, self._watch = folder, writer, budget, watch
+        self.record, self.policy = record, policy
+        self.checkpoint: Checkpoint | None = None
+        self.comparisons: list[Comparison] = []
+        self.epoch, self.was_tested = 0, record.test is not None
+        self._saved_at = time.monotonic()
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the store is due an update for those who follow the run. Each costs 0.1 s."""
+        return time.monotonic() - self._saved_at > _STALE_SECONDS
+
+    def rewind(self, checkpoint: Checkpoint | None) -> None:
+        """Go back to the end of the last whole epoch or stage. Stored trajectories all stay."""
+        self.checkpoint, self.epoch = checkpoint, checkpoint.epoch if checkpoint else 0
+        undone = [f"{self.epoch}.{name}" for name in checkpoint.pending] if checkpoint else []
+        self.comparisons += [
+            c for c in self.record.comparisons if c.epoch <= self.epoch and c.id not in undone
+        ]
+        self._writer.rewind(self.epoch if checkpoint else -1, undone)
+        if checkpoint:
+            self.policy, chosen = checkpoint.shipped[0], checkpoint.selection
+            val = chosen.before if chosen and not chosen.shipped else checkpoint.val
+            self._update(selection=chosen, val=val)
+        self._update(status="running", stopped_because=None, finished_at=None, test=None)
+        self._update(epochs=self.epoch)
+
+    def keeper(self, policy: Policy, split: str) -> Keep:
+        policy_id, epoch = policy.id, self.epoch
+
+        def keep(example: Example, done: Trajectory) -> None:
+            if self._writer.trajectory(policy_id, epoch, split, example, done) and done.error:
+                self._update(failures=self.record.failures.plus(done))
+
+        return keep
+
+    def made(
+        self, policy: Policy, example: Example, done: Trajectory, how: str, parent: int | None
+    ) -> None:
+        """Keep a trajectory that training made."""
+        self._writer.trajectory(policy.id, self.epoch, "train", example, done, how, parent)
+
+    def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
+        self._writer.relabel(flaws)
+
+    def trained(self, stage: Stage) -> None:
+        self._update(stages=(*self.record.stages, stage))
+        self.save()
+        self._watch(self.record)
+
+    def start(self, name: str, policies: Mapping[str, Policy], scores: Mapping[str, float]) -> None:
+        for origin, policy in policies.items():
+            self._writer.policy(policy, 0, origin, origin == name, scores[origin])
+        self.policy = policies[name]
+        self._update(baselines=dict(scores), baseline=name, val=scores[name])
+
+    def remeasured(self, baseline: float) -> None:
+        """A resumed run measures its baseline again, as its tools or its metric may differ."""
+        self._update(baselines=self.record.baselines | {self.record.baseline: baseline})
+
+    def carried_over(self, scores: Mapping[Policy, float], baseline: Policy) -> None:
+        """For a run that goes on under a new id: the policies that it has, with today's scores."""
+        for policy, score in scores.items():
+            origin = (self.record.baseline or "") if policy == baseline else "proposal"
+            self._writer.policy(policy, 0, origin, accepted=True, val_score=score)
+        self._update(baselines={self.record.baseline: scores[baseline]})
+
+    def select(self, gate: Gate) -> None:
+        """Take the gate's word on which policy to ship."""
+        chosen = gate.selection()
+        if chosen and not chosen.shipped:
+            self.policy, val = gate.start, chosen.before
+        else:
+            self.policy, val = gate.incumbent, gate.score
+        self._update(selection=chosen, val=val)
+
+    def compared(self, candidate: Policy, comparison: Comparison, gate: Gate) -> None:
+        verdict = comparison.verdict
+        size = self.record.task.examples["val"]
+        whole = verdict.examples == min(size, self.record.settings.get("val_sample") or size)
+        score = verdict.after if whole else None
+        if comparison.candidate != comparison.incumbent:
+            self._writer.policy(candidate, self.epoch, "proposal", verdict.accepted, score)
+        self._writer.comparison(comparison)
+        self.comparisons.append(comparison)
+        self.select(gate)
+        self._watch(self.record)
+
+    def drew_on(self, trajectory_ids: Iterable[int]) -> None:
+        self._update(drawn_on=tuple(sorted({*self.record.drawn_on, *trajectory_ids})))
+
+    def end_epoch(self, checkpoint: Checkpoint) -> None:
+        """The checkpoint is written last, so it never claims an epoch that the store lacks."""
+        self._update(epochs=checkpoint.epoch)
+        self.save()
+        self._folder.save_checkpoint(checkpoint)
+        self.checkpoint = checkpoint
+        self._watch(self.record)
+
+    def finish(self, why: str, test: Outcome | None) -> None:
+        if test:
+            earlier = max(self.record.test_uses, self._writer.earlier_tests(self.record.task))
+            self._update(test_uses=earlier + 1)
+        self._close("finished", why, test)
+        self.save()
+
+    def abandon(self, status: str, why: str) -> None:
+        """Save what there is after an interruption or a failure, without hiding its cause."""
+        if self.record.status == "running":
+            self._close(status, why, None)
+        try:
+            self.save(wait=False)
+        except (AvatarError, OSError) as error:
+            log.warning("The last rows could not be saved: %s", error)
+
+    def save(self, wait: bool = True) -> None:
+        self._update(spent={role: used._asdict() for role, used in self._budget.spent.items()})
+        self._folder.save(self.record, self.policy)
+        self._writer.commit(self.record, wait)
+        self._saved_at = time.monotonic()
+
+    def _close(self, status: str, why: str, test: Outcome | None) -> None:
+        if self.record.baseline is None:
+            self._writer.policy(self.policy, 0, "unscored", accepted=True, val_score=None)
+        self._update(status=status, stopped_because=why, test=test, finished_at=datetime.now(UTC))
+
+    def _update(self, **changes: Any) -> None:
+        now = {"policy_id": self.policy.id, "comparisons": tuple(self.comparisons)}
+        self.record = self.record.model_copy(update=changes | now)

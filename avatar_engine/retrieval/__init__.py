@@ -1,0 +1,1 @@
+"""Retrieval: the knowledge base, programs that rank it, and how they are learned."""

@@ -1,0 +1,172 @@
+"""The knowledge base: nodes and edges, with indexes that are built when first used."""
+
+import copy
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+import numpy as np
+
+from avatar_engine.core.data import Array, digest
+from avatar_engine.core.errors import InputError
+from avatar_engine.models.cache import cached_array
+from avatar_engine.models.embedding import Embedder, unit
+from avatar_engine.retrieval.knowledge import networkx_form, node_table
+from avatar_engine.retrieval.knowledge.edges import Edges
+from avatar_engine.retrieval.knowledge.graph import Graph
+from avatar_engine.retrieval.knowledge.linking import Linker
+from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors
+from avatar_engine.retrieval.knowledge.nodes import Node, Nodes
+from avatar_engine.retrieval.knowledge.text_index import TextIndex
+from avatar_engine.retrieval.knowledge.vectors import Vectors
+from avatar_engine.retrieval.signals import WHOLE
+
+if TYPE_CHECKING:
+    import networkx
+
+J = TypeVar("J")
+R = TypeVar("R")
+
+_MENTION_STRENGTH = 0.5
+_MENTIONS_VERSION = "4"  # raise when linking changes
+
+
+class Workers(Protocol):
+    def map(
+        self, work: Callable[["KnowledgeBase", Any, J], R], shared: Any, jobs: Iterable[J]
+    ) -> Iterator[R]:
+        """`work(kb, shared, job)` for each job, in order, on their own copies of it."""
+
+
+class KnowledgeBase:
+    """Nodes, `(source, relation, target)` edges, and optionally a ready vector for each node.
+
+    Without edges, a node whose text names another node `mentions` it. With `candidates`, only
+    nodes of those types can be answers.
+    """
+
+    def __init__(
+        self,
+        nodes: Iterable[Node],
+        edges: Iterable[tuple[str, str, str]] = (),
+        vectors: Mapping[str, Sequence[float] | Array] | None = None,
+        *,
+        candidates: Sequence[str] = (),
+    ) -> None:
+        built, _ = node_table.build(nodes, candidates)
+        self._hold(built, edge_array(built, edges), _matrix(built, vectors) if vectors else None)
+
+    def _hold(self, nodes: Nodes, edges: Edges, ready: NodeVectors | None) -> None:
+        self.nodes, self._edges, self._ready = nodes, edges, ready
+        self.vectors: Vectors | None = None
+        self.cluster: Workers | None = None
+        self._home: Path | None = None
+        self._indexes: dict[tuple[str, bool], TextIndex] = {}
+
+    @classmethod
+    def from_networkx(cls, graph: "networkx.Graph") -> "KnowledgeBase":
+        """Nodes may have `type`, `name`, `text`, `aliases`, `vector` and any further attributes;
+        edges may have `relation`. An undirected edge runs both ways."""
+        return cls(*networkx_form.read(graph))
+
+    def to_networkx(self) -> "networkx.MultiDiGraph":
+        return networkx_form.write(self.nodes, self.edges(), self.vectors_by_id() or {})
+
+    @property
+    def key(self) -> str:
+        """Changes whenever the content does."""
+        nodes, ready = self.nodes, self._ready.key if self._ready else ""
+        kinds = json.dumps([nodes.type_names, nodes.candidate_types, self._edges.relations])
+        columns = (nodes.ids.key, nodes.types_key, nodes.column(WHOLE).key)
+        return digest([*columns, kinds, self._edges.key, ready])
+
+    @property
+    def relations(self) -> Sequence[str]:
+        return self._edges.relations
+
+    @property
+    def edge_count(self) -> int:
+        return len(self._edges)
+
+    @property
+    def has_ready_vectors(self) -> bool:
+        return self._ready is not None
+
+    def edges(self) -> Iterable[tuple[str, str, str]]:
+        """The edges that were given, each once."""
+        ids = self.nodes.ids
+        return ((ids[source], name, ids[target]) for source, name, target in self._edges)
+
+    def vectors_by_id(self) -> dict[str, Array] | None:
+        """The ready vectors, at unit length."""
+        if self._ready is None:
+            return None
+        return dict(zip(self.nodes.ids, self._ready.of(np.arange(len(self.nodes))), strict=True))
+
+    def embedded_by(self, embedder: Embedder | None) -> "KnowledgeBase":
+        """The same knowledge base with vector search on, or off."""
+        other = copy.copy(self)
+        other.vectors = Vectors(self.nodes, embedder, self._ready) if embedder else None
+        return other
+
+    def index(self, field: str = WHOLE, phrases: bool = False) -> TextIndex:
+        if (field, phrases) not in self._indexes:
+            self._indexes[field, phrases] = TextIndex(self.nodes.column(field), phrases)
+        return self._indexes[field, phrases]
+
+    def warm(self) -> None:
+        """Build or load the indexes that the tools use."""
+        _ = self.linker, self.graph, self.vectors and self.vectors.of_nodes().warm()
+
+    @cached_property
+    def linker(self) -> Linker:
+        return Linker(self.nodes, self.index().rarity)
+
+    @cached_property
+    def graph(self) -> Graph:
+        if len(self._edges):
+            return Graph(self.nodes, self._edges)
+        key = digest([_MENTIONS_VERSION, self.nodes.column(WHOLE).key])
+        source, target = cached_array("mentions", key, self._mentions).T
+        block = (source, np.zeros(len(source), int), target)
+        return Graph(self.nodes, Edges.of([block], ["mentions"], len(self.nodes)))
+
+    def _mentions(self) -> Array:
+        rows = (
+            (source, target)
+            for source, content in enumerate(self.nodes.texts)
+            for mention in self.linker.link(content)
+            if mention.strength >= _MENTION_STRENGTH and source not in mention.nodes
+            for target in mention.nodes
+        )
+        return np.fromiter(rows, dtype=(np.int32, 2))
+
+
+def assembled(nodes: Nodes, edges: Edges, ready: NodeVectors | None = None) -> KnowledgeBase:
+    """From parts that are already in columns."""
+    kb = KnowledgeBase.__new__(KnowledgeBase)
+    kb._hold(nodes, edges, ready)
+    return kb
+
+
+def edge_array(nodes: Nodes, edges: Iterable[tuple[str, str, str]]) -> Edges:
+    codes: dict[str, int] = {}
+    at = nodes.position
+    rows = ((at(s), codes.setdefault(r, len(codes)), at(t)) for s, r, t in edges)
+    source, relation, target = np.fromiter(rows, dtype=(np.int32, 3)).T
+    return Edges.of([(source, relation, target)], list(codes), len(nodes))
+
+
+def _matrix(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> NodeVectors:
+    if missing := [node_id for node_id in nodes.ids if node_id not in vectors]:
+        raise InputError(f"node {missing[0]!r} has no vector. Give one to every node, or to none.")
+    problem = "the nodes' vectors must be lists of finite numbers, all of one length."
+    try:
+        matrix = np.array([vectors[node_id] for node_id in nodes.ids], dtype=np.float32)
+    except (TypeError, ValueError):
+        raise InputError(problem) from None
+    if matrix.ndim != 2 or not np.isfinite(matrix).all():
+        raise InputError(problem)
+    return NodeVectors.ready(unit(matrix), len(nodes))

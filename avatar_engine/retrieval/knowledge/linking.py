@@ -1,0 +1,122 @@
+"""Finding the entities that a text names."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from avatar_engine.core import text
+from avatar_engine.core.data import Array, digest
+from avatar_engine.core.progress import progress
+from avatar_engine.models.cache import cached_arrays
+from avatar_engine.retrieval.knowledge import terms
+from avatar_engine.retrieval.knowledge.columns import BATCH
+from avatar_engine.retrieval.knowledge.nodes import Nodes
+
+_VERSION = "2"  # raise when names are indexed in another way
+_MOST_COMPARED = 64
+_QUALIFIER = re.compile(r"\s+\([^()]*\)$")
+_MOST_NAMESAKES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Mention:
+    """Words `start` to `end` of a text name these nodes. `strength` is 0 for a common word."""
+
+    start: int
+    end: int
+    nodes: tuple[int, ...]
+    strength: float
+
+
+class Linker:
+    """Matches names and aliases word by word, ignoring case, accents and inflection."""
+
+    def __init__(self, nodes: Nodes, rarity: Callable[[str], float]) -> None:
+        self._nodes, self._rarity = nodes, rarity
+        key = digest([_VERSION, nodes.names.key, nodes.aliases.key])
+        self._codes, self._owners, self._variants, self._lengths = cached_arrays(
+            "names", key, ["codes", "owners", "variants", "lengths"], self._build
+        )
+
+    def called(self, name: str) -> list[int]:
+        """The nodes that have this as their whole name or as an alias."""
+        stems = terms.codes(text.stems(name))
+        code = terms.of_sequences(stems, np.zeros(len(stems), int))[0]
+        named = self._named(code[0]) if len(code) else []
+        return list(dict.fromkeys(node for node, said in named if self._is_whole(node, said)))
+
+    def link(self, content: str) -> list[Mention]:
+        """Mentions in reading order. Where two overlap, the longer one stands."""
+        words = text.WORD.findall(content)
+        has_case = content != content.lower()
+        mentions, taken = [], set[int]()
+        for start, end, named in sorted(self._spans(words), key=lambda span: span[0] - span[1]):
+            if taken.isdisjoint(range(start, end)) and (
+                mention := self._resolve(words, start, end, named, has_case)
+            ):
+                mentions.append(mention)
+                taken.update(range(start, end))
+        return sorted(mentions, key=lambda mention: mention.start)
+
+    def _spans(self, words: list[str]) -> Iterator[tuple[int, int, list[tuple[int, str]]]]:
+        lengths = self._lengths[self._lengths <= len(words)]
+        start, end, codes = terms.of_spans(terms.codes(map(text.stem, words)), lengths)
+        for span in np.flatnonzero(terms.places(self._codes, codes) >= 0).tolist():
+            yield int(start[span]), int(end[span]), self._named(codes[span], _MOST_COMPARED)
+
+    def _named(self, code: np.uint64, most: int | None = None) -> list[tuple[int, str]]:
+        found = slice(self._codes.searchsorted(code), self._codes.searchsorted(code, "right"))
+        owners, variants = (each[found][:most].tolist() for each in (self._owners, self._variants))
+        nodes = self._nodes
+        return [
+            (node, _variants(nodes.names[node], nodes.aliases[node])[variant])
+            for node, variant in zip(owners, variants, strict=True)
+        ]
+
+    def _is_whole(self, node: int, name: str) -> bool:
+        return name == self._nodes.names[node] or name in self._nodes.aliases[node]
+
+    def _build(self) -> list[Array]:
+        nodes, coder, parts = self._nodes, terms.Coder(text.stems), []
+        with progress("Indexing names (once)" if nodes.is_large else None, len(nodes)) as advance:
+            for start in range(0, len(nodes), BATCH):
+                batch = slice(start, start + BATCH)
+                named = [*map(_variants, nodes.names[batch], nodes.aliases[batch])]
+                owner = np.repeat(np.arange(len(named), dtype=np.int32), [*map(len, named)])
+                variant = np.arange(len(owner)) - np.searchsorted(owner, owner)
+                codes, kept, lengths = terms.of_sequences(*coder([v for n in named for v in n]))
+                parts.append((codes, owner[kept] + start, variant[kept].astype(np.int32), lengths))
+                advance(len(named))
+        codes, owners, variants, lengths = map(np.concatenate, zip(*parts, strict=True))
+        order = np.argsort(codes, kind="stable")
+        return [codes[order], owners[order], variants[order], np.unique(lengths)]
+
+    def _resolve(
+        self, words: list[str], start: int, end: int, named: list[tuple[int, str]], has_case: bool
+    ) -> Mention | None:
+        """Of the nodes whose names have these stems, keep those that are named most exactly."""
+        said = words[start:end]
+        phrase, folded = " ".join(said), [*map(text.fold, said)]
+        if len(said) == 1 and not text.terms(phrase) and (start == 0 or phrase.islower()):
+            return None
+
+        def exactness(node: int, name: str) -> tuple[bool, bool, bool]:
+            spelled = text.WORD.findall(name)
+            whole = self._is_whole(node, name)
+            return [*map(text.fold, spelled)] == folded, whole, has_case and spelled == said
+
+        grades = [exactness(node, name) for node, name in named]
+        best = max(grades)
+        named = [pair for pair, grade in zip(named, grades, strict=True) if grade == best]
+        strength = self._rarity(phrase) if best[0] else self._rarity(phrase) / 2
+        if has_case and phrase.islower() and not any(name[:1].islower() for _, name in named):
+            strength /= 2  # "set" in a text that uses capitals is less likely to be SET
+        nodes = tuple(dict.fromkeys(node for node, _ in named))
+        return Mention(start, end, nodes[:_MOST_NAMESAKES], strength)
+
+
+def _variants(name: str, aliases: Sequence[str]) -> list[str]:
+    bare = _QUALIFIER.sub("", name) if name.endswith((")", ")\n")) else name
+    return list(dict.fromkeys([name, bare, *aliases]))

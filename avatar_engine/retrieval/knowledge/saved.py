@@ -1,0 +1,141 @@
+"""A knowledge base in files that are mapped into memory: in a run, a bundle or the cache."""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.models import checksums
+from avatar_engine.models.cache import cached, mapped
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase, assembled
+from avatar_engine.retrieval.knowledge.columns import key_of
+from avatar_engine.retrieval.knowledge.edges import Edges
+from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors
+from avatar_engine.retrieval.knowledge.nodes import Nodes
+
+KNOWLEDGE_FORMAT = 1
+_WORTH_LINKING = 1 << 24
+
+
+def save(kb: KnowledgeBase, folder: Path) -> None:
+    """Write it with checksums, for `load`."""
+    write(kb, folder)
+    checksums.seal(folder)
+
+
+def write(kb: KnowledgeBase, folder: Path) -> None:
+    folder.mkdir(exist_ok=True)
+    if kb._home and kb._home.is_dir():
+        try:
+            load(kb._home)
+        except (OSError, ValueError) as error:
+            raise AvatarError(
+                f"{kb._home} was damaged while in use ({error}). Try again."
+            ) from None
+        for file in kb._home.iterdir():
+            if file.name != checksums.FILE:
+                share(file, folder / file.name)
+        return
+    table, edges, ready = kb.nodes.table, kb._edges, kb._ready
+    with (folder / "nodes.arrow").open("wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    arrays = {"edges": edges.ends}
+    if ready is not None:
+        arrays["vectors"] = ready.matrix
+        arrays |= {} if ready.owners is None else {"owners": ready.owners}
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+    about = {
+        "format": KNOWLEDGE_FORMAT,
+        "relations": edges.relations,
+        "bounds": edges.bounds,
+        "edges": edges.key,
+        "vectors": ready and ready.key,
+    }
+    (folder / "knowledge.json").write_text(json.dumps(about), encoding="utf-8")
+
+
+def load(folder: Path) -> KnowledgeBase:
+    """Raises OSError or ValueError if the files are damaged."""
+    _about(folder)
+    if checksums.is_sealed(folder):
+        checksums.verify(folder)
+        return read(folder)
+    kb = read(folder)
+    _check_keys(kb, folder)
+    return kb
+
+
+def read(folder: Path) -> KnowledgeBase:
+    """Open files that have been verified."""
+    about = _about(folder)
+    try:
+        table = pa.ipc.open_file(pa.memory_map(str(folder / "nodes.arrow"))).read_all()
+        table.validate()
+        nodes = Nodes(table)
+        ends = mapped(folder / "edges.npy")
+        edges, ready = Edges(ends, about["relations"], about["bounds"], about["edges"]), None
+        if about["vectors"]:
+            matrix = mapped(folder / "vectors.npy")
+            owners = mapped(folder / "owners.npy") if len(matrix) < len(nodes) else None
+            ready = NodeVectors(matrix, about["vectors"], len(nodes), owners)
+    except (LookupError, TypeError, EOFError, pa.ArrowException) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from None
+    kb = assembled(nodes, edges, ready)
+    kb._home = folder.resolve()
+    return kb
+
+
+def _about(folder: Path) -> dict[str, Any]:
+    about = json.loads((folder / "knowledge.json").read_bytes())
+    if not (isinstance(about, dict) and isinstance(about.get("format"), int)):
+        raise ValueError("knowledge.json names no format")
+    if about["format"] > KNOWLEDGE_FORMAT:
+        raise InputError(f"{folder} was written by a newer avatar-engine. Upgrade to open it.")
+    return about
+
+
+def _check_keys(kb: KnowledgeBase, folder: Path) -> None:
+    """A folder with no checksums still has the keys of its parts, which are hashes of them."""
+    nodes, edges, ready = kb.nodes, kb._edges, kb._ready
+
+    def check(name: str, key: str, holds: Callable[[], bool]) -> None:
+        if not checksums.check_once(folder / name, key, holds):
+            raise ValueError(f"{name} does not match its checksum")
+
+    def columns_match() -> bool:
+        nodes.table.validate(full=True)
+        return all(key_of(nodes.table[name].chunk(0)) == key for name, key in nodes.keys.items())
+
+    check("nodes.arrow", digest(nodes.keys.values()), columns_match)
+    check("edges.npy", edges.key, lambda: Edges.key_of(edges.ends, edges.bounds) == edges.key)
+    if ready is not None:
+        check("vectors.npy", ready.key, lambda: NodeVectors.ready(ready.matrix, 0).key == ready.key)
+        if ready.owners is not None and not (np.diff(ready.owners, append=len(nodes)) > 0).all():
+            raise ValueError("owners.npy is out of order")
+
+
+def once(files: Sequence[Path], how: str, build: Callable[[], KnowledgeBase]) -> KnowledgeBase:
+    """What `build` makes of these files, kept in the cache until one of them or `how` changes."""
+    stats = [(path.resolve(), path.stat()) for path in files]
+    marks = [str((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns)) for path, s in stats]
+    key = digest([str(KNOWLEDGE_FORMAT), how, *marks])
+    kb = cached("knowledge", key, lambda folder: write(build(), folder), read)
+    pa.default_memory_pool().release_unused()
+    return kb
+
+
+def share(source: Path | str, target: Path | str) -> None:
+    """Copy a file that is never changed. A large one is linked, where the disk allows."""
+    try:
+        if Path(source).stat().st_size > _WORTH_LINKING:
+            return checksums.link(Path(source), Path(target))
+    except OSError:
+        pass
+    shutil.copyfile(source, target)

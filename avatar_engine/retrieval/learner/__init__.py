@@ -1,0 +1,1 @@
+"""Learning a program from the contrast of right answers with wrong winners."""

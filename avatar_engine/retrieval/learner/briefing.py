@@ -1,0 +1,207 @@
+"""What a model is told about a program, its knowledge base and the queries that it misses."""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from avatar_engine.core import text
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.trajectory import Case, Trajectory
+from avatar_engine.data.task import Task
+from avatar_engine.models.prompts import render
+from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.retrieval import signals as s
+from avatar_engine.retrieval import wording
+from avatar_engine.retrieval.components import PROGRAM, SHORTLIST_SIZE
+from avatar_engine.retrieval.program.ranker import Ranker
+from avatar_engine.retrieval.program.scoring import Scored
+from avatar_engine.retrieval.program.shortlisted import MODEL_CALLS
+from avatar_engine.retrieval.signals import WHOLE
+from avatar_engine.tools import sandbox
+
+_LAYOUTS = ((14, 260), (10, 260), (8, 160), (6, 100), (3, 60), (1, 40))
+"""Misses shown and the characters of a node's text, from most to least."""
+_COUNTED_MISSES = 300
+_MOST_HOPS = 120
+_PATHS = 3
+_REASONS = 4
+_SOURCES = 4  # older code is described by its rule alone, to leave room for the cases
+_WORDS = 8
+_PHRASES = 16
+
+
+class Briefing:
+    """`cases` are the epoch's training queries under `policy`, the draft to improve on."""
+
+    def __init__(
+        self, actor: Ranker, task: Task, epoch: Epoch, policy: Policy, cases: Sequence[Case]
+    ) -> None:
+        self._actor, self._kb, self._policy = actor, actor.kb, policy
+        misses = [case for case in cases if case[1].score != 1]
+        self.misses = epoch.some(misses, _COUNTED_MISSES)
+        hits = epoch.some([case for case in cases if case[1].score == 1], _LAYOUTS[0][0] // 3)
+        # Two of every three are near misses: far ones often lack what any signal would need.
+        near = [case for case in self.misses if case[1].ranks[0] <= policy[SHORTLIST_SIZE]]
+        far = [case for case in self.misses if case[1].ranks[0] > policy[SHORTLIST_SIZE]]
+        mixed = [c for trio in zip_longest(near[::2], near[1::2], far) for c in trio if c]
+        self._shown = [[self._case(*c) for c in side[: _LAYOUTS[0][0]]] for side in (mixed, hits)]
+        nodes = self._kb.nodes
+        written = [(x.id, x.recipe) for x in policy[PROGRAM] if isinstance(x.recipe, s.Code)]
+        self._about = {
+            "task": task,
+            "policy": policy,
+            "weights": {signal.id: signal.weight for signal in policy[PROGRAM]},
+            "code": {name: recipe.source for name, recipe in written[-_SOURCES:]},
+            "new": {rule.id for rule in policy.playbook} - {r.id for r in epoch.policy.playbook},
+            "types": dict(zip(nodes.type_names, np.bincount(nodes.types).tolist(), strict=True)),
+            "fields": list(nodes.fields),
+            "hops": self._hops(),
+            "vectors": self._kb.vectors is not None,
+            "counts": [*self._counts(len(misses), len(cases)), *_phrases(cases)],
+            "functions": self._functions(),
+            "limits": {"seconds": sandbox.SECONDS, "calls": MODEL_CALLS},
+            "history": epoch.memory.comparisons,
+        }
+
+    def prompts(self, template: str, **more: Any) -> list[str]:
+        """The same prompt ever more briefly."""
+        misses, hits = self._shown
+        return [
+            render(
+                __file__,
+                template,
+                misses=misses[:n],
+                hits=hits[: n // 3],
+                room=room,
+                **self._about,
+                **more,
+            )
+            for n, room in _LAYOUTS
+        ]
+
+    def _case(self, example: Example, done: Trajectory) -> dict[str, Any]:
+        nodes, scored = self._kb.nodes, self._actor.score(self._policy, [example.text])
+        golds = sorted(map(nodes.position, example.answer_ids), key=lambda p: -scored.scores[0, p])
+        missed = next((p for p in golds if nodes.ids[p] not in done.ids[:1]), golds[0])
+        gold = golds[0] if done.score == 1 or done.ranks[0] > 1 else missed
+        wrong = next((nodes.position(i) for i in done.ids if i not in example.answer_ids), None)
+        shown = {"gold": gold, "wrong": None if done.score == 1 else wrong}
+        return {
+            "query": example.text,
+            "named": list(map(self._label, self._named(example))),
+            "answers": len(golds),
+            "gaps": _gaps(scored, gold, shown["wrong"]),
+            **{key: p is not None and self._node(p, example, scored) for key, p in shown.items()},
+        }
+
+    def _node(self, position: int, example: Example, scored: Scored) -> dict[str, Any]:
+        nodes, graph, index = self._kb.nodes, self._kb.graph, self._kb.index()
+        content, scores = nodes.column(WHOLE)[position], scored.scores[0]
+        asked = {text.stem(w): w for w in text.words(example.text) if w not in text.STOP_WORDS}
+        rarity = {term: index.rarity(word) for term, word in asked.items()}
+        shared = sorted(rarity.keys() & text.terms(content), key=lambda t: (-rarity[t], t))
+        passages = text.chunks(" ".join(content.split()))
+        paths = [(a, p) for a in self._named(example) for p in sorted(graph.paths(a, [position]))]
+        fewest = min((len(labels) for _, labels in paths), default=0)
+        related = defaultdict(list)
+        for label, other in zip(*graph.around(position), strict=True):
+            related[wording.route([graph.hops[label]])].append(nodes.label(int(other)))
+        return {
+            "label": self._label(position),
+            "rank": int(np.sum(scores > scores[position])) + 1,
+            "score": float(scores[position]),
+            "words": [asked[term] for term in shared[:_WORDS]],
+            "text": max(
+                passages, key=lambda p: sum(rarity[t] for t in shared if t in text.terms(p))
+            ),
+            "edges": [
+                f"{hop} {x[0] if len(x) == 1 else f'×{len(x)}'}" for hop, x in related.items()
+            ],
+            "paths": [
+                f"{nodes.label(start)}: {wording.route(graph.hops[x] for x in labels)}"
+                for start, labels in paths
+                if len(labels) == fewest
+            ][:_PATHS],
+        }
+
+    def _counts(self, misses: int, total: int) -> list[str]:
+        nodes, kinds, wanted = self._kb.nodes, Counter[str](), Counter[str]()
+        for example, done in self.misses:
+            golds, named = [nodes.position(i) for i in example.answer_ids], self._named(example)
+            near = (p for n in named for p in self._kb.graph.paths(n, golds[:3]) if len(p) <= 2)
+            wanted[nodes.type_names[nodes.types[golds[0]]]] += 1
+            kinds["have an answer in the top 5"] += done.ranks[0] <= 5
+            kinds[f"have none in the top {self._policy[SHORTLIST_SIZE]}"] += (
+                done.ranks[0] > self._policy[SHORTLIST_SIZE]
+            )
+            kinds["name no entity"] += not named
+            kinds["have an answer within two hops of a named entity"] += any(near)
+            kinds["were won by a node of the wrong type"] += (
+                nodes.types[nodes.position(done.ids[0])] not in nodes.types[golds]
+            )
+        of = f" Of {len(self.misses)} of them:" if len(self.misses) < misses else " Of those:"
+        lines = [f"It misses {misses} of {total} training queries.{of * bool(misses)}"]
+        lines += [f"- {count} {what}" for what, count in kinds.items() if count]
+        if len(wanted) > 1:
+            lines.append(
+                f"- they ask for: {', '.join(f'{t} {n}' for t, n in wanted.most_common(8))}"
+            )
+        return lines
+
+    def _hops(self) -> dict[str, list[str]]:
+        """By the type that they start from, commonest first."""
+        graph, nodes = self._kb.graph, self._kb.nodes
+        leaving = sorted(range(len(graph.hops)), key=lambda label: -len(graph.leaving(label)))
+        found = defaultdict(list)
+        for label in leaving[:_MOST_HOPS]:
+            for kind in np.unique(nodes.types[graph.leaving(label)]):
+                found[nodes.type_names[kind]].append(wording.route([graph.hops[label]]))
+        return dict(found)
+
+    def _functions(self) -> list[str]:
+        lines = (
+            f"{name}{inspect.signature(function)}: {function.__doc__}"
+            for name, function in self._actor.shortlisted.functions.items()
+        )
+        return [" ".join(x.replace("collections.abc.Sequence", "list").split()) for x in lines]
+
+    def _named(self, example: Example) -> list[int]:
+        mentions = self._actor.read(example.text).mentions
+        return list(dict.fromkeys(node for mention in mentions for node in mention.nodes[:2]))
+
+    def _label(self, position: int) -> str:
+        nodes = self._kb.nodes
+        kind = f" ({nodes.type_names[nodes.types[position]]})" * (len(nodes.type_names) > 1)
+        return nodes.label(position) + kind
+
+
+def _gaps(scored: Scored, gold: int, wrong: int | None) -> list[tuple[str, float]]:
+    """The parts of the score that most set the right node apart from the wrong one."""
+    gaps: dict[str, float] = defaultdict(float)
+    for node, sign in ((gold, 1), (wrong, -1)):
+        for step in () if node is None else scored.why(0, node):
+            name = step.thought if step.tool == "follow_path" else f"[{step.rules[0]}]"
+            gaps[name] += sign * (step.contribution or 0)
+    return sorted(gaps.items(), key=lambda gap: -abs(gap[1]))[:_REASONS]
+
+
+def _phrases(cases: Sequence[Case]) -> list[str]:
+    """The word pairs that mark the most misses, each covering ones that the others do not."""
+    holders = defaultdict(set)
+    for n, (example, _) in enumerate(cases):
+        for pair in text.pairs([w for w in text.words(example.text) if w not in text.STOP_WORDS]):
+            holders[pair].add(n)
+    missed = {n for n, (_, done) in enumerate(cases) if done.score != 1}
+    left, found = set(missed), list[str]()
+    common = {pair: own for pair, own in holders.items() if len(own & missed) > 2}
+    while common and len(found) < _PHRASES:
+        pair = max(common, key=lambda p: len(common[p] & left) ** 2 / len(common[p]))
+        if len((own := common.pop(pair)) & left) > 2:
+            found.append(f'"{pair}" {len(own & missed)} of {len(own)}')
+        left -= own
+    return [f"Misses by wording: {', '.join(found)}"] * bool(found)

@@ -1,0 +1,227 @@
+"""A program scored on the evidence, and what one more signal would do to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from avatar_engine.core.data import Array
+from avatar_engine.core.playbook import Tally
+from avatar_engine.retrieval import signals as s
+from avatar_engine.retrieval.learner.survey import Evidence
+from avatar_engine.retrieval.program.cues import Rewards, is_cue, is_placement
+from avatar_engine.retrieval.program.reading import conditions
+from avatar_engine.retrieval.program.routes import BASE_SCORE, mass, opens
+
+TYPICAL_CUE = 4.0
+
+
+def penalty(signal: s.Signal) -> float:
+    """The L2 strength. A weight that few queries bear on is held closer to zero."""
+    if isinstance(signal.recipe, s.Cue):
+        return 0.1
+    if is_cue(signal.recipe):
+        return 0.3  # a guess from a relation's name should give way to a cue that was learned
+    return 0.2 if signal.when is not None or isinstance(signal.recipe, s.Via) else 0.02
+
+
+@dataclass(frozen=True)
+class Effect:
+    """What a signal adds per unit of weight: to some cells, or to some routes."""
+
+    on_routes: bool
+    where: Array
+    values: Array
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A signal at its best weight, and the loss that it saves."""
+
+    signal: s.Signal
+    gain: float
+    effect: Effect
+
+
+@dataclass(frozen=True)
+class Draft:
+    evidence: Evidence
+    program: s.Program
+    node_scores: Array
+    route_scores: Array
+    is_open: Array
+
+    @classmethod
+    def of(cls, evidence: Evidence, program: s.Program) -> "Draft":
+        features, is_open = evidence.route_signals.features(evidence.routes, program)
+        weights = s.weights(program)
+        node_scores = node_features(evidence, program) @ weights
+        return cls(evidence, program, node_scores, BASE_SCORE + features @ weights, is_open)
+
+    @cached_property
+    def route_mass(self) -> Array:
+        return mass(self.route_scores) * self.is_open
+
+    @cached_property
+    def arrival_mass(self) -> Array:
+        return self.evidence.arrivals @ self.route_mass
+
+    @cached_property
+    def scores(self) -> Array:
+        cells, lifts = self.evidence.arrival_cells, np.log1p(self.arrival_mass)
+        return self.node_scores + np.bincount(cells, lifts, len(self.node_scores))
+
+    @cached_property
+    def loss(self) -> float:
+        return self.evidence.cells.loss(self.scores)
+
+    @cached_property
+    def results(self) -> Array:
+        return self.evidence.cells.results(self.scores)
+
+    def tally(self, after: "Draft") -> Tally:
+        return Tally(
+            misses=int(np.sum(self.results < 1)),
+            fixes=int(np.sum(after.results > self.results)),
+            breaks=int(np.sum(after.results < self.results)),
+        )
+
+    def trial(self, signal: s.Signal, effect: Effect | None = None) -> Trial:
+        """Search for the weight, of the same sign as the signal's, that saves the most loss."""
+        effect = effect or self._effect(signal)
+        if not len(effect.where):
+            return Trial(signal, 0.0, effect)
+        saved = self.saving(effect, opens(signal))
+        gains: dict[float, float] = {}
+
+        def gain(weight: float) -> float:
+            if weight not in gains:
+                gains[weight] = saved(weight) - penalty(signal) * weight**2 / 2
+            return gains[weight]
+
+        weight = np.sign(signal.weight) * (8.0 if opens(signal) else 2.0)
+        factor = 2.0 if gain(2 * weight) > gain(weight) else 0.5
+        while 0.1 < abs(weight) < 64 and gain(factor * weight) > gain(weight):
+            weight *= factor
+        return Trial(signal.weighted(weight), gain(weight), effect)
+
+    def adding(self, trial: Trial) -> "Draft":
+        effect, program = trial.effect, (*self.program, trial.signal)
+        scores = (self.route_scores if effect.on_routes else self.node_scores).copy()
+        scores[effect.where] += trial.signal.weight * effect.values
+        if not effect.on_routes:
+            return replace(self, program=program, node_scores=scores)
+        is_open = self.is_open.copy()
+        is_open[effect.where] |= opens(trial.signal)
+        return replace(self, program=program, route_scores=scores, is_open=is_open)
+
+    def without(self, signal: s.Signal) -> "Draft":
+        program = tuple(other for other in self.program if other is not signal)
+        if isinstance(signal.recipe, s.RouteRecipe):
+            features, is_open = self.evidence.route_signals.features(self.evidence.routes, program)
+            scores = BASE_SCORE + features @ s.weights(program)
+            return replace(self, program=program, route_scores=scores, is_open=is_open)
+        undone = self.adding(Trial(signal.weighted(-signal.weight), 0, self._effect(signal)))
+        return replace(undone, program=program)
+
+    def saving(self, effect: Effect, opening: bool = False) -> Callable[[float], float]:
+        """The loss saved as a function of the weight, worked out on the queries it touches."""
+        evidence = self.evidence
+        if effect.on_routes:
+            where, values = effect.where, effect.values
+            if not opening:
+                where, values = where[self.is_open[where]], values[self.is_open[where]]
+            columns = evidence.arrivals[:, where]
+            touched, rows = _compact(columns.indices, columns.shape[0])
+            reach = sparse.csc_array(
+                (columns.data, rows, columns.indptr), (len(touched), len(where))
+            )
+            changed, before = evidence.arrival_cells[touched], self.arrival_mass[touched]
+            others = np.maximum(before - reach @ self.route_mass[where], 0)
+            lift, base = np.log1p(before), self.route_scores[where]
+
+            def change(weight: float) -> Array:
+                return np.log1p(others + reach @ mass(base + weight * values)) - lift
+        else:
+            changed = effect.where
+
+            def change(weight: float) -> Array:
+                return weight * effect.values
+
+        if not len(changed):
+            return lambda weight: 0.0
+        queries = np.zeros(len(evidence.readings), bool)
+        queries[evidence.cells.query[changed]] = True
+        own = np.flatnonzero(np.repeat(queries, evidence.cells.counts))
+        cells, scores = evidence.cells[own], self.scores[own]
+        numbers = np.empty(len(evidence.cells), int)
+        numbers[own] = np.arange(len(own))
+        place, loss = numbers[changed], cells.loss(scores)
+        return lambda weight: (
+            loss - cells.loss(scores + np.bincount(place, change(weight), len(own)))
+        )
+
+    def _effect(self, signal: s.Signal) -> Effect:
+        evidence, recipe = self.evidence, signal.recipe
+        if isinstance(recipe, s.NodeRecipe):
+            return _node_effect(evidence, signal)
+        if not is_cue(recipe):
+            features, _ = evidence.route_signals.features(evidence.routes, (signal,))
+            return Effect(True, features.indices, features.data)
+        # A cue competes with the others for words and hops, so its effect is not linear:
+        # take the average slope up to a typical weight.
+        lexicon, routes = evidence.route_signals.lexicon, evidence.routes
+        typical = TYPICAL_CUE * np.sign(signal.weight)
+        now, extra = self.rewards, lexicon.rewards((signal.weighted(typical),))
+        pairs = now.words if is_placement(recipe) else extra.words
+        says = pairs.max(axis=1)[lexicon.around].max(axis=1) > 0
+        where = np.flatnonzero(self.is_open & says[routes.mention])
+        where = where[pairs.max(axis=0)[routes.labels[where]].max(axis=1) > 0]
+        then = Rewards(now.words + extra.words, now.places + extra.places)
+        after = lexicon.align(then, routes.mention[where], routes.labels[where]).gains.sum(axis=1)
+        change = (after - self._cue_gains[where]) / typical
+        return Effect(True, where[np.abs(change) > 1e-3], change[np.abs(change) > 1e-3])
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        return self.evidence.route_signals.lexicon.rewards(self.program)
+
+    @cached_property
+    def _cue_gains(self) -> Array:
+        lexicon, routes = self.evidence.route_signals.lexicon, self.evidence.routes[self.is_open]
+        gains = np.zeros(len(self.is_open))
+        gains[self.is_open] = lexicon.align(self.rewards, routes.mention, routes.labels).gains.sum(
+            1
+        )
+        return gains
+
+
+def node_features(evidence: Evidence, program: s.Program) -> sparse.csc_array:
+    """Each signal's value per cell; a route signal's column is empty."""
+    effects = [_node_effect(evidence, signal) for signal in program]
+    parts = (
+        np.concatenate([np.empty(0), *(effect.values for effect in effects)]),
+        np.concatenate([np.empty(0, int), *(effect.where for effect in effects)]),
+        np.cumsum([0, *(len(effect.where) for effect in effects)]),
+    )
+    return sparse.csc_array(parts, (len(evidence.cells), len(program)))
+
+
+def _node_effect(evidence: Evidence, signal: s.Signal) -> Effect:
+    if not isinstance(signal.recipe, s.NodeRecipe):
+        return Effect(False, np.empty(0, int), np.empty(0))
+    values = evidence.values[signal.recipe]
+    holds = conditions((signal,), evidence.readings)[:, 0] > 0
+    where = np.flatnonzero(np.repeat(holds, evidence.cells.counts) & (values != 0))
+    return Effect(False, where, values[where].astype(float))
+
+
+def _compact(indices: Array, size: int) -> tuple[Array, Array]:
+    """The distinct indices, and each index's place among them."""
+    present = np.zeros(size, bool)
+    present[indices] = True
+    distinct, place = np.flatnonzero(present), np.empty(size, np.int32)
+    place[distinct] = np.arange(len(distinct))
+    return distinct, place[indices]

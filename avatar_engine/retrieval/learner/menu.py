@@ -1,0 +1,139 @@
+"""The recipes that are on offer for a knowledge base, with paths mined from the misses."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from heapq import nlargest
+
+import numpy as np
+
+from avatar_engine.core.example import Example
+from avatar_engine.retrieval import signals as s
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.program.ranker import Ranker
+
+PATHS = 24
+SPREADS = 6
+_MINED_MISSES = 200
+_MOST_TYPES = 24
+_MOST_FIELDS = 12
+
+
+@dataclass(frozen=True)
+class Menu:
+    """Cues and `Via` recipes are not listed: any word and hop on the routes can make one."""
+
+    nodes: tuple[s.NodeRecipe, ...]
+    openers: tuple[s.Path | s.Walk, ...]
+    traits: tuple[s.Trait, ...]
+
+
+def menu(
+    kb: KnowledgeBase,
+    examples: Sequence[Example],
+    paths: Iterable[s.Path],
+    spreads: Iterable[tuple[s.Hop, ...]],
+    priors: bool,
+) -> Menu:
+    linked = len(kb.graph) > 0
+    nodes: list[s.NodeRecipe] = [*_matches(kb), s.Named()]
+    nodes += [s.Amount(field=field) for field in _fullest(kb, kb.nodes.amounts)]
+    if len(kb.nodes.type_names) > 1:
+        answers = (kb.nodes.position(i) for example in examples for i in example.answer_ids[:1])
+        common = Counter(kb.nodes.type_names[kb.nodes.types[node]] for node in answers)
+        nodes.append(s.OfType())
+        nodes += [s.OfType(type=name) for name, _ in common.most_common(_MOST_TYPES)]
+    nodes += [s.Spread(source=source, hops=hops) for hops in spreads for source in _SOURCES]
+    if priors:
+        nodes += [s.Prior(of=of) for of in ("past_answers", "similar_words", "similar_meaning")]
+        nodes += [s.Prior(of="degree")] * linked
+    walks = [s.Walk(length=length) for length in range(1, s.MAX_HOPS + 1)]
+    return Menu(
+        nodes=tuple(recipe for recipe in nodes if _at_hand(kb, recipe)),
+        openers=(*walks, *paths) if linked else (),
+        traits=tuple(t for t in _TRAITS if linked and _at_hand(kb, t)),
+    )
+
+
+def mine_paths(actor: Ranker, misses: Sequence[Example]) -> list[s.Path]:
+    """The paths that most often lead from a named entity to the answer that was missed."""
+    kb = actor.kb
+    votes: dict[tuple[int, tuple[int, ...]], float] = defaultdict(float)
+    for example in misses[:_MINED_MISSES]:
+        for mention in actor.read(example.text).mentions:
+            for start in mention.nodes[:2]:
+                for labels, vote in _votes(kb, start, example, s.MAX_HOPS):
+                    votes[int(kb.nodes.types[start]), labels] += vote * mention.strength
+    return [
+        path(kb, kind, labels) for kind, labels in nlargest(PATHS, votes, key=votes.__getitem__)
+    ]
+
+
+def mine_spreads(kb: KnowledgeBase, misses: Sequence[Example]) -> list[tuple[s.Hop, ...]]:
+    """The hops that most often lead from a good text match to the answer that was missed."""
+    votes = Counter[tuple[int, ...]]()
+    for example in misses[: _MINED_MISSES // 2] if len(kb.graph) else ():
+        for start in kb.index().leaders(example.text, 3)[0].tolist():
+            votes.update(dict(_votes(kb, start, example, 2)))
+    return [tuple(kb.graph.hops[x] for x in labels) for labels, _ in votes.most_common(SPREADS)]
+
+
+def path(kb: KnowledgeBase, kind: int, labels: Iterable[int]) -> s.Path:
+    types = kb.nodes.type_names
+    hops = tuple(kb.graph.hops[label] for label in labels)
+    return s.Path(start=types[kind] if len(types) > 1 else None, hops=hops)
+
+
+def _at_hand(kb: KnowledgeBase, recipe: s.Recipe) -> bool:
+    """The names and passages of a large knowledge base would take hours to embed."""
+    if isinstance(recipe, s.Spread):
+        return _at_hand(kb, recipe.source)
+    if not s.needs_vectors(recipe):
+        return True
+    costly = isinstance(recipe, s.Match) and (recipe.method, recipe.field) != ("vector", s.WHOLE)
+    return kb.vectors is not None and not (costly and kb.nodes.is_large)
+
+
+def _votes(
+    kb: KnowledgeBase, start: int, example: Example, hops: int
+) -> list[tuple[tuple[int, ...], float]]:
+    """One vote, shared among the paths to the answer; a longer one is likelier to be chance."""
+    ends = [kb.nodes.position(node) for node in example.answer_ids[:3]]
+    found = sorted(labels for labels in kb.graph.paths(start, ends) if len(labels) <= hops)
+    shares = np.array([4.0 ** -len(labels) for labels in found])
+    return list(zip(found, (shares / shares.sum()).tolist(), strict=True))
+
+
+def _fullest(kb: KnowledgeBase, fields: Iterable[str]) -> list[str]:
+    return nlargest(_MOST_FIELDS, fields, key=lambda name: kb.nodes.fields[name].filled)
+
+
+def _matches(kb: KnowledgeBase) -> list[s.Match]:
+    matches = [s.Match(method=m) for m in ("bm25", "phrase", "tokens", "vector", "chunks")]
+    matches += [s.Match(method=m, part="rest") for m in ("bm25", "tokens", "vector", "chunks")]
+    if any(kb.nodes.names):
+        matches += [s.Match(method=m, field="name") for m in ("bm25", "covered", "exact", "vector")]
+        matches += [s.Match(method=m, field="name", part="rest") for m in ("bm25", "vector")]
+    if any(kb.nodes.texts) and kb.nodes.fields:
+        matches.append(s.Match(method="bm25", field="text"))
+    for field in _fullest(kb, kb.nodes.fields):
+        matches += [s.Match(method=m, field=field) for m in ("bm25", "exact")]
+    return matches
+
+
+_SOURCES = (
+    s.Match(method="bm25"),
+    s.Match(method="bm25", part="rest"),
+    s.Match(method="bm25", field="name"),
+    s.Match(method="vector", part="rest"),
+    s.Match(method="vector", field="name", part="rest"),
+)
+_TRAITS = (
+    *(s.Trait(of=of) for of in ("size", "link", "inverse", "name_words")),
+    *(s.Trait(of=of) for of in ("foreign_cue", "later_cue", "distant_cue")),
+    *(
+        s.Trait(of=of, backwards=way)
+        for of in ("name_cue", "ending_cue", "meaning_cue")
+        for way in (False, True)
+    ),
+)

@@ -1,0 +1,1 @@
+"""Running a program: a weighted sum of signals over the nodes."""

@@ -1,0 +1,259 @@
+"""The value of each node recipe, for a batch of queries and the whole knowledge base."""
+
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import cached_property
+from itertools import compress
+from math import log1p
+from typing import TypeGuard, assert_never
+
+import numpy as np
+from scipy import sparse
+
+from avatar_engine.core import text
+from avatar_engine.core.data import Array
+from avatar_engine.core.usage import Usage
+from avatar_engine.retrieval import signals as s
+from avatar_engine.retrieval.components import Answered
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.knowledge.sparse import product
+from avatar_engine.retrieval.knowledge.text_index import TextIndex
+from avatar_engine.retrieval.program.leaders import Leaders, Leading
+from avatar_engine.retrieval.program.reading import Reading
+from avatar_engine.retrieval.program.shortlisted import Scores
+from avatar_engine.retrieval.tools.scoring import RetrievalTools
+
+_SPREAD_FROM = 10
+_WIDEST_SPREAD, _MOST_SPREAD = 1000, 2000
+_MOST_SIMILAR = 10
+_UNBOUNDED = ("bm25", "phrase")
+
+
+class Priors:
+    """What the training queries say about answers. A query never draws on its own."""
+
+    def __init__(self, kb: KnowledgeBase, answered: Sequence[Answered]) -> None:
+        self._kb, self.answered = kb, answered
+        self._queries = [each.query for each in answered]
+        self._own: dict[str, list[int]] = {}
+        for number, query in enumerate(self._queries):
+            self._own.setdefault(query, []).append(number)
+
+    def values(self, prior: s.Prior, queries: list[str]) -> Array | sparse.csr_array:
+        if prior.of == "degree":
+            return self._kb.graph.prominence
+        if not self.answered:
+            return np.zeros((1, len(self._kb.nodes)), np.float32)
+        others = np.ones((len(queries), len(self.answered)), np.float32)
+        for row, query in enumerate(queries):
+            others[row, self._own.get(query, [])] = 0
+        if prior.of == "past_answers":
+            return product(sparse.csr_array(others), self._answers).log1p() / log1p(
+                len(self.answered)
+            )
+        if prior.of == "similar_words":
+            similarity = np.sqrt(
+                self._index.query_share(queries) * self._index.document_share(queries)
+            )
+        else:
+            vectors = RetrievalTools(self._kb).vectors
+            similarity = np.maximum(vectors.of_texts(queries) @ self._vectors.T, 0)
+        similarity *= others
+        rows, near, _ = _leaders(similarity, _MOST_SIMILAR)
+        votes = sparse.csr_array((similarity[rows, near] ** 3, (rows, near)), similarity.shape)
+        return product(votes, self._answers).log1p()
+
+    @cached_property
+    def _index(self) -> TextIndex:
+        return TextIndex(self._queries)
+
+    @cached_property
+    def _vectors(self) -> Array:
+        return RetrievalTools(self._kb).vectors.of_texts(self._queries)
+
+    @cached_property
+    def _answers(self) -> sparse.csr_array:
+        nodes = self._kb.nodes
+        rows = [
+            [nodes.position(i) for i in each.answer_ids if i in nodes] for each in self.answered
+        ]
+        columns, starts = [n for row in rows for n in row], np.cumsum([0, *map(len, rows)])
+        parts = (np.ones(len(columns), np.float32), columns, starts)
+        return sparse.csr_array(parts, (len(rows), len(nodes)))
+
+
+class NodeSignals:
+    """Values are about 0 to 1, so that weights can be compared. Each is computed once.
+
+    With `leaders`, a match is *rough*: only its leaders get values, by how far they lead. `exact`
+    then gives the true ones for the nodes that turn out to matter.
+    """
+
+    def __init__(
+        self,
+        kb: KnowledgeBase,
+        priors: Priors,
+        readings: list[Reading],
+        costly: Callable[[s.Costly], tuple[Array, dict[int, Scores]]],
+        leaders: Leaders | None,
+    ) -> None:
+        self._kb, self._priors, self._readings, self._costly = kb, priors, readings, costly
+        self.leaders, self.usage = leaders, [Usage()] * len(readings)
+        self.unscored: dict[int, Scores] = {}
+        """By row, a costly signal that its model's server left without a value."""
+        self._shape = (len(readings), len(kb.nodes))
+        self._known: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
+        self._leading: dict[s.Match, tuple[Leading, Array]] = {}
+        self._coming: dict[s.Match, Future[Leading] | None] = {}
+        self._spreads: dict[tuple[s.Match, tuple[int, ...]], sparse.csr_array] = {}
+
+    def is_rough(self, recipe: s.NodeRecipe) -> TypeGuard[s.Match]:
+        return bool(self.leaders) and isinstance(recipe, s.Match) and recipe.method != "chunks"
+
+    def expect(self, recipes: Iterable[s.NodeRecipe]) -> None:
+        """Begin what can go on in the background."""
+        sources = (each.source if isinstance(each, s.Spread) else each for each in recipes)
+        for match in dict.fromkeys(sources):
+            if self.leaders and self.is_rough(match):
+                self._coming[match] = self.leaders.prepare(match, self._texts(match))
+
+    def _texts(self, match: s.Match) -> list[str]:
+        return [getattr(reading, match.part) for reading in self._readings]
+
+    def exact(self, match: s.Match, row: int, nodes: Array) -> Array:
+        said = getattr(self._readings[row], match.part)
+        scores = RetrievalTools(self._kb).match([said], match.method, match.field, nodes)[0]
+        return scores / self._lead(match)[1][row] if match.method in _UNBOUNDED else scores
+
+    def __call__(self, recipe: s.NodeRecipe) -> Array | sparse.csr_array:
+        """A read-only matrix, perhaps sparse, with a row per query and a column per node."""
+        if recipe not in self._known:
+            values = self._values(recipe)
+            if isinstance(values, np.ndarray):
+                values = np.broadcast_to(values, self._shape)
+            self._known[recipe] = values
+        return self._known[recipe]
+
+    def _values(self, recipe: s.NodeRecipe) -> Array | sparse.csr_array:
+        nodes = self._kb.nodes
+        match recipe:
+            case s.Match():
+                return self._rough(recipe) if self.is_rough(recipe) else self._match(recipe)
+            case s.Spread():
+                return self._spread(recipe)
+            case s.OfType(type=str(name)):
+                return nodes.of_type(name)
+            case s.OfType():
+                return self._asked_types()
+            case s.Amount():
+                return nodes.amounts.get(recipe.field, np.zeros(1, np.float32))
+            case s.Prior():
+                return self._priors.values(recipe, [reading.query for reading in self._readings])
+            case s.Code() | s.Rerank():
+                values, by_row = self._costly(recipe)
+                for row, scores in by_row.items():
+                    self.usage[row] = self.usage[row].plus(scores.usage)
+                    if scores.status != "ok":
+                        self.unscored.setdefault(row, scores)
+                return values
+            case s.Named():
+                return self._named()
+        assert_never(recipe)
+
+    def _match(self, match: s.Match) -> Array:
+        texts = self._texts(match)
+        if match.method == "chunks":
+            whole = None if self.leaders else self(s.Match(method="vector", part=match.part))
+            return RetrievalTools(self._kb).vectors.best_chunk(texts, whole)
+        scores = RetrievalTools(self._kb).match(texts, match.method, match.field)
+        if match.method in _UNBOUNDED:
+            scores /= np.maximum(scores.max(axis=1, keepdims=True), 1e-9)
+        return scores
+
+    def _lead(self, match: s.Match) -> tuple[Leading, Array]:
+        """Also returns what to divide each row's scores by."""
+        if match not in self._leading:
+            assert self.leaders is not None
+            coming = self._coming.get(match)
+            found = coming.result() if coming else self.leaders(match, self._texts(match))
+            peaks = np.maximum(found.scores.max(axis=1), 1e-9)
+            self._leading[match] = found, np.ones_like(peaks) if match.method == "vector" else peaks
+        return self._leading[match]
+
+    def _rough(self, match: s.Match) -> sparse.csr_array:
+        (nodes, scores), peaks = self._lead(match)
+        lead = (scores - np.maximum(scores.min(axis=1, keepdims=True), 0)) / peaks[:, None]
+        starts = np.append(0, (ahead := lead > 0).sum(axis=1).cumsum()).astype(np.int32)
+        return sparse.csr_array((lead[ahead], nodes[ahead], starts), self._shape)
+
+    def _named(self) -> sparse.csr_array:
+        rows = [{n: m.strength for m in r.mentions for n in m.nodes} for r in self._readings]
+        values = np.array([value for row in rows for value in row.values()], np.float32)
+        nodes = np.array([node for row in rows for node in row], np.int32)
+        return sparse.csr_array((values, nodes, np.cumsum([0, *map(len, rows)])), self._shape)
+
+    def _asked_types(self) -> Array:
+        nodes = self._kb.nodes
+        names = [set(text.terms(text.spoken(name))) for name in nodes.type_names]
+        asked = np.zeros(self._shape, bool)
+        for row, reading in zip(asked, self._readings, strict=True):
+            said = ([term in name for name in names] for term in text.terms(reading.query))
+            for name in compress(nodes.type_names, next(filter(any, said), ())):
+                row |= nodes.of_type(name)
+        return asked
+
+    def _spread(self, spread: s.Spread) -> sparse.csr_array:
+        graph = self._kb.graph
+        labels = [graph.labels.get(hop, -1) for hop in spread.hops]
+        reached = self._reached(spread.source, tuple(labels))
+        return sparse.csr_array(
+            (np.log1p(reached.data), reached.indices, reached.indptr), self._shape
+        )
+
+    def _reached(self, source: s.Match, labels: tuple[int, ...]) -> sparse.csr_array:
+        if (source, labels) not in self._spreads:
+            *before, last = labels
+            sets = (
+                self._reached(source, tuple(before)) if before else self._best_matches(source, last)
+            )
+            most = _MOST_SPREAD if self.leaders else None
+            self._spreads[source, labels] = self._kb.graph.follow(sets, last, _WIDEST_SPREAD, most)
+        return self._spreads[source, labels]
+
+    def _best_matches(self, source: s.Match, label: int) -> sparse.csr_array:
+        """The best matches among the nodes that have this hop, weighted 1 down to 0."""
+        graph = self._kb.graph
+        if self.is_rough(source):
+            able, scores = self._lead(source)[0]
+            scores = scores * graph.leaves(able, label)
+        else:
+            values, leaving = self(source), graph.leaving(label)
+            values = values if isinstance(values, np.ndarray) else values.toarray()
+            scores = values.take(leaving, axis=1)
+            able = np.broadcast_to(leaving, scores.shape)
+        row, column, floor = _leaders(scores, _SPREAD_FROM)
+        lead = scores[row, column] - floor
+        weights = (lead / lead[np.searchsorted(row, row)]) ** 2
+        starts = np.searchsorted(row, np.arange(len(scores) + 1))
+        parts = (weights, able[row, column], starts)
+        return sparse.csr_array(parts, self._shape)
+
+
+def _leaders(scores: Array, k: int) -> tuple[Array, Array, Array]:
+    """In each row, best first, the scores above the one after the first `k`, which is the floor.
+
+    Returns each one's row, column and floor.
+    """
+    count, width = scores.shape
+    floor = np.zeros(count, np.float32)
+    if width > k:  # the maxima of a few blocks give a bound that leaves little to sort
+        blocks = min(width, 16 * k)
+        peaks = scores[:, : width - width % blocks].reshape(count, -1, blocks).max(axis=1)
+        floor = np.sort(peaks, axis=1)[:, -k - 1]
+    row, column = np.divmod(np.flatnonzero(scores > floor[:, None]), max(1, width))
+    order = np.lexsort((-scores[row, column], row))
+    row, column = row[order], column[order]
+    after = np.arange(len(row)) - np.searchsorted(row, row) == k
+    floor[row[after]] = scores[row[after], column[after]]
+    ahead = scores[row, column] > floor[row]
+    return row[ahead], column[ahead], floor[row[ahead]]

@@ -1,0 +1,152 @@
+"""What a program notices in a query before it scores anything."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from math import log1p
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from avatar_engine.core import text
+from avatar_engine.core.data import Array
+from avatar_engine.core.memo import text_bytes
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.knowledge.linking import Mention
+from avatar_engine.retrieval.signals import Condition, Program
+
+_EARLY_WORDS = 4
+_MOST_MENTIONS = 6
+LONGEST = 20_000  # characters in which names and conditions are looked for
+_CUE_WINDOW = 20
+_PART_BYTES = 100
+_SURELY_A_NAME = 0.7
+
+Fact = tuple[str, str]
+
+
+class Word(NamedTuple):
+    """A word or phrase near a name: whether another name is nearer, its side, its distance."""
+
+    text: str
+    foreign: float
+    later: float
+    distant: float
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """`facts` maps each condition that holds to the value as the query spelled it."""
+
+    query: str
+    rest: str
+    mentions: tuple[Mention, ...]
+    cues: tuple[tuple[Word, ...], ...]
+    facts: dict[Fact, str]
+
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        texts = [self.query, self.rest, *self.facts.values(), *(stem for _, stem in self.facts)]
+        parts = len(self.facts) + 2 * len(self.mentions) + 2 * sum(map(len, self.cues))
+        return text_bytes(texts) + _PART_BYTES * parts
+
+
+def read(kb: KnowledgeBase, query: str) -> Reading:
+    head = query[:LONGEST]
+    spans, words = [match.span() for match in text.WORD.finditer(head)], text.words(head)
+    strongest = sorted(kb.linker.link(head), key=lambda mention: -mention.strength)
+    mentions = sorted(strongest[:_MOST_MENTIONS], key=lambda mention: mention.start)
+
+    rest = query
+    for mention in reversed(mentions):
+        rest = rest[: spans[mention.start][0]] + rest[spans[mention.end - 1][1] :]
+
+    # Words of names make no conditions or cues: a rule about one entity would not carry over.
+    free = list(words)
+    for mention in mentions:
+        if mention.end - mention.start > 1 and mention.strength >= _SURELY_A_NAME:
+            free[mention.start : mention.end] = [""] * (mention.end - mention.start)
+
+    return Reading(
+        query=query,
+        rest=" ".join(rest.split()),
+        mentions=tuple(mentions),
+        cues=tuple(_outwards(kb, free, mention, mentions) for mention in mentions),
+        facts=_facts(kb, free, mentions),
+    )
+
+
+def conditions(program: Program, readings: list[Reading]) -> Array:
+    """For each query and signal, 1 where the signal applies."""
+    holds = np.ones((len(readings), len(program)), np.float32)
+    for column, signal in enumerate(program):
+        if signal.when is not None:
+            needed = signal.when.fact
+            holds[:, column] = [needed in reading.facts for reading in readings]
+    return holds
+
+
+def all_conditions(readings: list[Reading]) -> tuple[list[Condition], sparse.csr_array]:
+    """Every condition that holds for some query, and a matrix of which holds for which."""
+    spelled: dict[Fact, str] = {}
+    for reading in readings:
+        for key, value in reading.facts.items():
+            spelled.setdefault(key, value)
+    columns = {key: column for column, key in enumerate(spelled)}
+    indices = [columns[key] for reading in readings for key in reading.facts]
+    starts = np.cumsum([0, *(len(reading.facts) for reading in readings)])
+    matrix = sparse.csr_array(
+        (np.ones(len(indices)), indices, starts), (len(readings), len(columns))
+    )
+    found = [Condition.model_construct(test=test, value=v) for (test, _), v in spelled.items()]
+    return found, matrix
+
+
+def _outwards(
+    kb: KnowledgeBase, words: list[str], mention: Mention, mentions: list[Mention]
+) -> tuple[Word, ...]:
+    """The words after a name, then those before it, nearest first.
+
+    That is the order in which relations apply: "the job of the son of Ada's friend" reads
+    friend, son, job.
+    """
+    after = list(_units(kb, words, mention.end, len(words)))
+    before = list(_units(kb, words, 0, mention.start))[::-1]
+    found = []
+    for start, end in (*after[:_CUE_WINDOW], *before[:_CUE_WINDOW]):
+        own = max(mention.start - end, start - mention.end)
+        nearer = (m for m in mentions if 0 <= max(m.start - end, start - m.end) < own)
+        foreign = max((m.strength for m in nearer), default=0)
+        found.append(Word(" ".join(words[start:end]), foreign, start > mention.start, log1p(own)))
+    return tuple(found)
+
+
+def _units(kb: KnowledgeBase, words: list[str], start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Spans of single words, except that a run from a relation's name stays together."""
+    while start < stop:
+        end = start + 1
+        if words[start] and words[start] not in text.STOP_WORDS:
+            run = end
+            while run < stop and tuple(map(text.stem, words[start : run + 1])) in kb.graph.phrases:
+                run += 1
+                end = end if words[run - 1] in text.STOP_WORDS else run
+            yield start, end
+        start = end
+
+
+def _facts(kb: KnowledgeBase, words: list[str], mentions: list[Mention]) -> dict[Fact, str]:
+    facts: dict[Fact, str] = {}
+    content = [word for word in words if word and word not in text.STOP_WORDS]
+    for word in content:
+        facts["says", text.stem(word)] = word
+    for first, second in pairwise(words):
+        if first and second and not {first, second} <= text.STOP_WORDS:
+            facts["says", f"{text.stem(first)} {text.stem(second)}"] = f"{first} {second}"
+    for word in content[:_EARLY_WORDS]:
+        facts["opens", text.stem(word)] = word
+    for mention in mentions:
+        for node in mention.nodes:
+            kind = kb.nodes.type_names[kb.nodes.types[node]]
+            facts["names", kind] = kind
+    return facts

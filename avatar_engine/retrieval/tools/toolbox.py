@@ -1,0 +1,114 @@
+"""The built-in tools by name, for agents and for model-written code."""
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Any
+
+from avatar_engine.core.errors import InputError, suggest
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.tools import by_model
+from avatar_engine.retrieval.tools.browsing import Browser
+from avatar_engine.retrieval.tools.scoring import RetrievalTools
+from avatar_engine.tools import sandbox
+from avatar_engine.tools.ask_user import User
+from avatar_engine.tools.tool import WITHIN, Tool
+from avatar_engine.tools.web import Web
+
+Function = Callable[..., Any]
+
+PRIMITIVES = ("search", "lookup", "follow")
+_RETRIEVAL = (
+    "link_entities",
+    "get_node_ids_by_type",
+    "get_node_type_by_id",
+    "get_text_info",
+    "get_relation_dict",
+    "get_relation_info",
+    "get_full_info",
+    "get_related_nodes",
+    "follow_path",
+    "compute_exact_match_score",
+    "compute_recall_score",
+)
+_WITH_VECTORS = ("get_relevant_chunk", "compute_query_node_similarity")
+_ON_NODES = (*PRIMITIVES, *_RETRIEVAL, *_WITH_VECTORS, "rerank", *by_model.NAMES[1:3])
+BUILT_IN = tuple(dict.fromkeys(("python", "web_search", "ask_user", *_ON_NODES, *by_model.NAMES)))
+
+_one_at_a_time = threading.RLock()  # indexes are built on first use, and only once
+
+
+def check_names(names: Iterable[str], has_kb: bool) -> None:
+    for name in names:
+        if name not in BUILT_IN:
+            raise InputError(
+                f"there is no built-in tool {name!r}.{suggest(name, BUILT_IN)} The usual ones are "
+                "search, lookup, follow and python; your own are the functions in tools.py."
+            )
+        if name in _ON_NODES and not has_kb:
+            raise InputError(f"the tool {name} needs a knowledge base. Add a nodes file.")
+
+
+def for_agent(
+    chosen: Sequence[str | Function],
+    kb: KnowledgeBase | None,
+    models: ModelRegistry,
+    reranker: str | None,
+    brief: bool = False,
+) -> list[Tool]:
+    known: dict[str, Function] = {"python": sandbox.python}
+    known |= {"web_search": Web(models).web_search, "ask_user": User(models).ask_user}
+    paid_tools = by_model.ModelTools(kb, models, reranker)
+    known |= {name: getattr(paid_tools, name) for name in (*by_model.NAMES, "rerank")}
+    if kb is not None:
+        local = _on_nodes(kb, brief)
+        known |= {n: _sent(kb, brief, n, f) for n, f in local.items()} if kb.cluster else local
+    check_names((name for name in chosen if isinstance(name, str)), kb is not None)
+    return [Tool(known[c]) if isinstance(c, str) else _own(c, models) for c in chosen]
+
+
+def _on_nodes(kb: KnowledgeBase, brief: bool) -> dict[str, Function]:
+    primitives = _locked(Browser(kb, brief), PRIMITIVES)
+    return primitives | _locked(RetrievalTools(kb), (*_RETRIEVAL, *_WITH_VECTORS))
+
+
+def _sent(kb: KnowledgeBase, brief: bool, name: str, like: Function) -> Function:
+    @wraps(like)
+    def call(**named: Any) -> Any:
+        assert kb.cluster is not None
+        [result] = kb.cluster.map(_on_a_worker, None, [(brief, name, named)])
+        return result
+
+    return call
+
+
+def _on_a_worker(kb: KnowledgeBase, _: None, job: tuple[bool, str, dict[str, Any]]) -> Any:
+    brief, name, named = job
+    return _on_nodes(kb, brief)[name](**named)
+
+
+def _own(function: Function, models: ModelRegistry) -> Tool:
+    """An actor's `as_tool` can be had `within` this job, on its budget and in its trace."""
+    within = getattr(function, WITHIN, None)
+    return Tool(within(models) if within else function, own=True, delegates=bool(within))
+
+
+def for_code(kb: KnowledgeBase, models: ModelRegistry, reranker: str | None) -> dict[str, Function]:
+    """Those that can work here: some need vectors, a language model or a reranker."""
+    names = ["search", *_RETRIEVAL, *(_WITH_VECTORS if kb.vectors else ())]
+    paid = [*(by_model.NAMES if "actor" in models else ()), *(["rerank"] if reranker else ())]
+    paid_tools = by_model.ModelTools(kb, models, reranker)
+    return _locked(RetrievalTools(kb), names) | {name: getattr(paid_tools, name) for name in paid}
+
+
+def _locked(owner: object, names: Iterable[str]) -> dict[str, Function]:
+    def lock(function: Function) -> Function:
+        @wraps(function)
+        def call(*arguments: Any, **named: Any) -> Any:
+            with _one_at_a_time:
+                return function(*arguments, **named)
+
+        return call
+
+    return {name: lock(getattr(owner, name)) for name in names}

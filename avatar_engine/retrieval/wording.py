@@ -1,0 +1,99 @@
+"""Signals in plain words."""
+
+from collections.abc import Iterable
+from typing import assert_never
+
+from avatar_engine.retrieval import signals as s
+
+_MATCHES = {
+    "bm25": "whose {field} shares words with {part} (BM25)",
+    "phrase": "whose {field} shares word pairs with {part}",
+    "tokens": "whose {field} holds most words of {part}",
+    "covered": "whose {field} is mostly made of words of {part}",
+    "exact": "whose {field} appears word for word in {part}",
+    "vector": "whose {field} is close in meaning to {part}",
+    "chunks": "with a passage close in meaning to {part}",
+}
+_PRIORS = {
+    "degree": "nodes with many edges",
+    "past_answers": "nodes that answered training queries",
+    "similar_words": "the answers of training queries with similar words",
+    "similar_meaning": "the answers of training queries with a similar meaning",
+}
+_TRAITS = {
+    "size": "routes that end in many nodes",
+    "link": "routes from entities with distinctive names",
+    "inverse": "routes that follow relations backwards",
+    "name_words": "routes whose relations' names appear in the query",
+    "name_cue": "following relations in the order that the query names them",
+    "ending_cue": "following a relation where the query spells out the end of its name",
+    "meaning_cue": "following a relation where the query has a word close to its name",
+    "foreign_cue": "taking a relation from words that stand nearer another entity",
+    "later_cue": "taking a relation from words that come after the entity",
+    "distant_cue": "taking a relation from words far from the entity",
+}
+_CONDITIONS = {
+    "says": 'when the query says "{}", ',
+    "opens": 'when "{}" comes early in the query, ',
+    "names": "when the query names an entity of type {}, ",
+}
+
+
+def route(hops: Iterable[s.Hop]) -> str:
+    return " → ".join(
+        ("inverse " if hop.inverse else "")
+        + f"`{hop.relation}`"
+        + (f" ({hop.to})" if hop.to else "")
+        for hop in hops
+    )
+
+
+def rule(signal: s.Signal) -> str:
+    condition = _CONDITIONS[signal.when.test].format(signal.when.value) if signal.when else ""
+    text = condition + _action(signal.recipe, signal.always_explores or signal.weight >= 0)
+    return text[0].upper() + text[1:]
+
+
+def _matching(match: s.Match) -> str:
+    return "nodes " + _MATCHES[match.method].format(
+        field="content" if match.field == s.WHOLE else match.field,
+        part="the query" if match.part == "query" else "the query minus its entities",
+    )
+
+
+def _action(recipe: s.Recipe, positive: bool) -> str:
+    prefer, follow = ("prefer", "follow") if positive else ("avoid", "do not follow")
+    match recipe:
+        case s.Match():
+            return f"{prefer} {_matching(recipe)}"
+        case s.Spread():
+            return f"{follow} {route(recipe.hops)} from {_matching(recipe.source)}"
+        case s.OfType(type=None):
+            return f"{prefer} nodes of the type that the query names first"
+        case s.OfType():
+            return f"{prefer} nodes of type {recipe.type}"
+        case s.Named():
+            return f"{prefer} the entities that the query names"
+        case s.Amount():
+            return f"prefer nodes with a {'high' if positive else 'low'} {recipe.field}"
+        case s.Prior():
+            return f"{prefer} {_PRIORS[recipe.of]}"
+        case s.Code():
+            return f"{prefer} what this code scores highly: {recipe.summary}"
+        case s.Rerank():
+            return f"{prefer} the shortlisted nodes that the cross-encoder finds relevant"
+        case s.Path():
+            return f"{follow} {route(recipe.hops)} from each named {recipe.start or 'entity'}"
+        case s.Walk():
+            hops = "hop" if recipe.length == 1 else "hops"
+            if not positive:
+                return f"avoid routes of {recipe.length} {hops}"
+            return f"explore {recipe.length} {hops} out from each named entity"
+        case s.Cue():
+            return f'when the query says "{recipe.word}", follow {route([recipe.hop])}'
+        case s.Via():
+            verb = {"first": "start with", "last": "end with", "any": "take"}[recipe.at]
+            return f"{prefer} routes that {verb} {route([recipe.hop])}"
+        case s.Trait():
+            return f"{prefer} {_TRAITS[recipe.of]}{', backwards' * recipe.backwards}"
+    assert_never(recipe)

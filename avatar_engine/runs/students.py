@@ -1,0 +1,166 @@
+"""Settings for a run that trains a student, and wiring its training into the loop."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from avatar_engine.config import Settings
+from avatar_engine.core.errors import InputError, missing_extra
+from avatar_engine.core.record import Job
+from avatar_engine.data.task import Task
+from avatar_engine.models import extras
+from avatar_engine.models.endpoint import Endpoint
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.models.template import SWITCHES, thinks
+from avatar_engine.optimizer.epoch import Trainer
+from avatar_engine.retrieval.tools.toolbox import PRIMITIVES
+from avatar_engine.train import rewards
+
+if TYPE_CHECKING:
+    from avatar_engine.train.workshop import Workshop
+
+log = logging.getLogger(__name__)
+
+_CYCLES = 3
+_CONSTRAINED_STEPS = 6
+_VAL_PER_SECOND = 0.2
+_LEAST_VAL = 50
+_UNTAUGHT_OUTPUT = 256
+_ABOUT_THINKING = {*SWITCHES, "reasoning_effort"}
+_NEEDS_STUDENT = "such as --student hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def begin() -> None:
+    """Before any work: is training installed, and is this process only there to help?"""
+    try:
+        for name in ("torch", "transformers", "accelerate", "peft"):
+            import_module(name)
+    except ImportError as error:
+        raise missing_extra("training", "train", error) from None
+    from avatar_engine.train.crew import help_if_launched
+
+    help_if_launched()
+
+
+def with_reward(settings: Settings, reward: rewards.Reward | str | None) -> Settings:
+    spec = rewards.IN_PYTHON if callable(reward) else str(reward or settings.rl.reward or "")
+    spec = rewards.located(spec) if spec not in ("", rewards.IN_PYTHON) else spec
+    return settings.model_copy(
+        update={"rl": settings.rl.model_copy(update={"reward": spec or None})}
+    )
+
+
+def own_reward(
+    settings: Settings, job: Job, given: rewards.Reward | str | None
+) -> rewards.Reward | None:
+    if callable(given):
+        return given
+    used = settings.rl.reward and job in ("evolve", "rl")
+    return rewards.load(settings.rl.reward or "") if used else None
+
+
+def for_student(task: Task, settings: Settings, job: Job) -> Settings:
+    """Fill in whatever the user left to the engine. The run saves the result."""
+    spec = settings.student_model
+    if spec is None:
+        raise InputError(f"name the model to train, {_NEEDS_STUDENT}.")
+    if spec.partition(":")[0] not in ("hf", "vllm"):
+        raise InputError(f"a student's weights must be at hand. Give one {_NEEDS_STUDENT}.")
+    if settings.actor == "program":
+        raise InputError("a student is an agent. Remove --actor program.")
+    for tracker in settings.train.log_with:
+        if find_spec(tracker) is None:
+            raise InputError(f"logging to {tracker} needs its package. Run: pip install {tracker}")
+    browses = (
+        bool(task.kb) and not task.on_answers and all(t in PRIMITIVES for t in task.agent_tools)
+    )
+    if settings.smart.on and not (task.on_answers and task.agent_tools):
+        raise InputError(
+            "--smart teaches when to do without a tool, so the task needs tools and answers in "
+            "words."
+        )
+    if settings.constrained and not browses:
+        raise InputError("constrained is for retrieval with the tools search, lookup and follow.")
+    if settings.constrained and settings.teacher_model:
+        raise InputError("a constrained student cannot make a teacher's calls. Remove --model.")
+    constrained = settings.constrained
+    constrained = browses and not settings.teacher_model if constrained is None else constrained
+    own = settings.roles.student
+    changes: dict[str, Any] = {}
+    if own.tool_protocol == "auto":
+        changes["tool_protocol"] = "compact"
+    elif constrained and own.tool_protocol != "compact":
+        raise InputError('a constrained student needs tool_protocol = "compact". Remove either.')
+    variables = extras.template_variables(own)
+    if not variables.keys() & _ABOUT_THINKING:  # it is trained on replies without thinking
+        variables["enable_thinking"] = False
+    changes |= {"chat_template_kwargs": variables, "extra": extras.arguments(own)}
+    if not (own.max_output_tokens or settings.teacher_model or thinks(variables)):
+        changes["max_output_tokens"] = _UNTAUGHT_OUTPUT
+    if _takes_vllm(settings):
+        spec = f"vllm:{spec.partition(':')[2]}"
+    elif spec.startswith("hf:"):
+        changes["extra"] = _without_vllms(own)
+    every = settings.every or (1 if constrained else 2)
+    usual: dict[str, Any] = {
+        "actor": "agent",
+        "student": spec,
+        "roles": settings.roles.model_copy(update={"student": own.model_copy(update=changes)}),
+        "constrained": constrained,
+        "every": every,
+        "patience": settings.patience or every,
+        "epochs": (_CYCLES - 1) * every,
+        "max_steps": _CONSTRAINED_STEPS if constrained else settings.max_steps,
+    }
+    usual |= {
+        key: getattr(settings, key) for key in settings.model_fields_set & {"epochs", "max_steps"}
+    }
+    usual["epochs"] *= job == "evolve"
+    if settings.max_time and not settings.val_sample:
+        usual["val_sample"] = max(_LEAST_VAL, math.ceil(_VAL_PER_SECOND * settings.max_time))
+        usual["sample"] = settings.sample or min(usual["val_sample"], 100)
+    return settings.model_copy(update=usual)
+
+
+def _takes_vllm(settings: Settings) -> bool:
+    """A `device`, or an `extra` that is all for `generate`, asks for transformers."""
+    if settings.train.vllm is not None:
+        return settings.train.vllm
+    own = settings.roles.student
+    if own.device or (extras.arguments(own) and not extras.not_for_generate(own)):
+        return False
+    return find_spec("vllm") is not None and bool(import_module("torch").cuda.is_available())
+
+
+def _without_vllms(own: Endpoint) -> dict[str, Any]:
+    """The `extra` for transformers, so that one config file serves with vLLM and without it."""
+    if unused := extras.not_for_generate(own):
+        said = "The student runs without vLLM, so this part of its extra is not used: %s."
+        log.warning(said, ", ".join(unused))
+    return {name: value for name, value in extras.arguments(own).items() if name not in unused}
+
+
+def check(settings: Settings, models: ModelRegistry) -> None:
+    """That the student can be trained, before a run exists."""
+    if settings.student_model:
+        from avatar_engine.train.student import Spec, Student
+
+        endpoint = models.endpoints["actor"]
+        Student(Spec.of(endpoint, settings, None), endpoint.device)
+
+
+@contextmanager
+def training(shop: "Workshop", reward: rewards.Reward | None) -> Iterator[Trainer]:
+    from avatar_engine.train import crew, cycle
+
+    settings, record, folder = shop.settings.train, shop.recorder.record, shop.folder
+    endpoint = shop.models.endpoints["actor"]
+    options = {"log_with": list(settings.log_with) or None, "project_dir": folder.training}
+    with crew.assembled(settings.processes, endpoint.device, **options) as team:
+        wandb = {"name": record.id, "id": record.id, "resume": "allow", "dir": str(folder.path)}
+        team.accelerator.init_trackers("avatar", init_kwargs={"wandb": wandb})
+        yield cycle.Cycle(shop, record.job, team, reward)

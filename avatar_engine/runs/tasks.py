@@ -1,0 +1,74 @@
+"""Loading and making tasks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.record import RunRecord
+from avatar_engine.data.config import read_config
+from avatar_engine.data.folder import read_task
+from avatar_engine.data.knowledge_files import read_knowledge
+from avatar_engine.data.ready import locate, new_folder, recorded
+from avatar_engine.data.stark.sources import PREFIX, Source
+from avatar_engine.data.stark.task import read_stark
+from avatar_engine.data.synth import synthesize
+from avatar_engine.data.task import Task
+from avatar_engine.report.terminal import Watcher
+
+
+def load_task(source: str | Path) -> Task:
+    """Read and check a task: a folder, a single file of examples, a ready task or stark:NAME."""
+    task = as_task(source)
+    object.__setattr__(task, "source", source_of(source))
+    return task
+
+
+def as_task(task: Task | str | Path, metric: str | None = None) -> Task:
+    """`metric` replaces the task's own."""
+    if isinstance(task, Task):
+        return replace(task, metric=metric) if metric else task
+    if not isinstance(task, str | Path):
+        raise InputError(f"expected a Task, a path or a task's name, not a {type(task).__name__}.")
+    if str(task).startswith(PREFIX):
+        return read_stark(Source.of(str(task)), metric)
+    return read_task(*locate(task), metric)
+
+
+def source_of(task: Task | str | Path) -> str | None:
+    """What finds the task again from any folder: its whole path, or a ready task's name."""
+    if isinstance(task, Task):
+        return task.source
+    if str(task).startswith(PREFIX):
+        return str(Source.of(str(task)))
+    return str(path.resolve() if (path := Path(task).expanduser()).exists() else task)
+
+
+def synth(source: str, out: Path, queries: int, seed: int, synonyms: str | None) -> dict[str, int]:
+    folder, _ = locate(source)
+    if not folder.is_dir():
+        raise InputError(f"{source} is a file. Name the folder that holds the nodes and edges.")
+    config = read_config(folder)
+    kb = read_knowledge(folder, config)
+    with new_folder(out), Watcher(True).bars():
+        return synthesize(kb, out, config, queries=queries, seed=seed, synonyms=synonyms)
+
+
+def task_of(record: RunRecord, given: Task | str | Path | None, metric: str | None) -> Task:
+    """A run's task: the one given, or else the one where it was."""
+    if given is None and record.task.source is None:
+        raise InputError(
+            "this run's task was built in Python, or this is a bundle. Give the task again, with "
+            "--task or task=task."
+        )
+    try:
+        task = as_task(given or recorded(record.task.source or ""), metric)
+    except InputError as error:
+        raise InputError(f"{error} If the task has moved, name it with --task.") from None
+    source = source_of(given) if given else record.task.source
+    has_code = record.task.own_tools or record.task.metric == "metric"
+    if has_code and source and Path(source).is_file():
+        raise InputError(
+            f"this run uses tools.py, which is run only if its folder is named. Put examples = "
+            f'"{Path(source).name}" in the task.toml there, and add --task {Path(source).parent}.'
+        )
+    return task

@@ -1,0 +1,1 @@
+"""Bundles, and the server that answers with one."""

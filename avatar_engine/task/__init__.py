@@ -1,1 +1,0 @@
-"""Tasks: reading and checking them, the ready ones, and query synthesis."""

@@ -1,0 +1,478 @@
+"""evolve, distill and rl, on real models. The teachers are scripted, and test plumbing only."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import tiny
+import transformers
+from conftest import SMOL, avatar, avatar_json, downloaded, numbered, quick, sql, with_model
+from safetensors.torch import load_file, save_file
+from scripted import call
+
+import avatar_engine as ae
+from avatar_engine.config import Settings
+from avatar_engine.core.policy import ADAPTER
+from avatar_engine.models import adapters, decoding
+from avatar_engine.models.chat import Request
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.retrieval.components import PROGRAM
+from avatar_engine.train import course
+
+CONFIG = """
+embedding_model = "none"
+max_steps = 2
+roles.student.dtype = "float32"
+distill = {passes = 12, learning_rate = 0.01, batch_tokens = 200}
+rl = {rounds = 1, pool = 4, batch = 4, group = 4, passes = 1}
+"""
+
+
+def adapter_of(run):
+    return run.path / "adapters" / run.record.stages[-1].adapter.id
+
+
+def noisy(example, trajectory):
+    """A reward that differs between any rollouts that do."""
+    return len(str([step.arguments for step in trajectory.steps])) / 100
+
+
+def test_smollm2_learns_to_call_tools_and_takes_an_rl_step():
+    settings = {"distill": {"passes": 2, "learning_rate": 0.001}, "roles": {"student": {}}}
+    run = tiny.evolve(
+        tiny.people(), downloaded(SMOL), reward=noisy, **settings | {"rl": {"temperature": 9}}
+    )
+    distilled, reinforced = run.record.stages
+    assert distilled.loss[1] < distilled.loss[0] / 2 and reinforced.steps > 0
+    assert run.test.after["hit@1"] >= 0.75 > run.test.before["hit@1"]
+    reply = ae.load_actor(run).ask("Rosol likes which colour")
+    assert (reply.answer, [step.tool for step in reply.steps]) == ("black", ["follow"])
+    assert not run.policy[PROGRAM]
+
+
+def test_the_whole_cycle_from_the_command_line(small):
+    Path("c.toml").write_text(CONFIG)
+    options = ["--student", f"hf:{small}", "--config", "c.toml", "--epochs", 1]
+    done = avatar(
+        "evolve", tiny.people(), "--actor", "agent", *options, "--log-with", "tensorboard"
+    )
+    assert re.search(r"distill +\d+ steps .* loss", done.stderr) and "Test hit@1" in done.stdout
+    shutil.move("runs/people-1", "moved")
+    record = avatar_json("show", "moved")
+    assert [(s["epoch"], s["name"]) for s in record["stages"]] == [
+        (0, "distill"),
+        (0, "rl"),
+        (1, "distill"),
+        (1, "rl"),
+    ]
+    assert record["comparisons"][0]["verdict"]["accepted"]
+    assert list(Path("moved/training/avatar").glob("events.*"))
+    assert sql("SELECT DISTINCT split FROM trajectories WHERE operation IS NOT NULL") == [
+        ("train",)
+    ]
+
+    *_, react, run = ae.bench("people", "moved").systems
+    assert run.metrics["hit@1"] == record["test"]["after"]["hit@1"] > react.metrics["hit@1"]
+    assert run.behaviour["efficiency"] > react.behaviour["efficiency"]
+    queries = ae.load_task("people").test
+    merged, adapted = map(ae.load_actor, (ae.export("moved", "whole", merge=True), "moved"))
+    assert [t.steps[0].arguments for t in merged.ask_many(queries)] == [
+        t.steps[0].arguments for t in adapted.ask_many(queries)
+    ]
+
+    assert "--seed" in avatar("distill", "moved", "--export", "data", "--seed", 1, status=2).stderr
+    sizes = avatar_json("distill", "moved", "--export", "data")
+    chat = json.loads(Path("data/chat.jsonl").read_text().splitlines()[0])["messages"]
+    assert sizes["chat"] == 32
+    assert [m["content"] for m in chat[2:]] == ['follow("Badan", "likes")', "#1\nred", "Answer: #1"]
+
+
+def test_distill_and_rl_each_make_a_run_from_the_last(small):
+    program = quick(tiny.people(), priors=False)
+    with pytest.raises(ae.InputError, match="no student to train"):
+        ae.rl(program)
+    distilled = ae.distill(program, **tiny.settings(small, distill={"passes": 12}))
+    assert distilled.policy[ADAPTER] and distilled.record.parent == program.record.id
+    Path("r.py").write_text(
+        "def mine(example, done):\n    return -len(str(done.steps[0].arguments))"
+    )
+    reinforced = ae.rl(distilled, reward="r.py:mine", rl={"algorithm": "grpo", "temperature": 9})
+    [stage] = reinforced.record.stages
+    assert stage.start == distilled.policy.id and stage.reward[0] < -10
+    assert not tiny.same(distilled, reinforced)
+    assert reinforced.test.before == distilled.test.after
+    with pytest.raises(ae.InputError, match="has an adapter for"):
+        ae.distill(distilled, student="hf:other")
+
+
+def test_a_students_folder_is_found_from_anywhere(small, monkeypatch):
+    Path("model").symlink_to(small)
+    run = tiny.evolve(tiny.people(), "model", rl={"rounds": 0}).path.resolve()
+    monkeypatch.chdir("people")
+    assert ae.load_actor(run).ask("Badan likes which colour").status == "ok"
+
+
+def test_the_flywheel_with_no_teacher(small):
+    people = ae.load_task(tiny.people())
+    there_and_back = [
+        ae.Example(
+            f"x{n}", f"partner of partner of {name} likes which colour", [tiny.COLOURS[n % 5]]
+        )
+        for n, name in enumerate(tiny.NAMES[:16])
+    ]
+    task = ae.Task(kb=people.kb, train=[*people.train, *there_and_back], val=people.val)
+    hops = [{"relation": name} for name in ("partner", "partner", "likes")]
+    program = quick(task, epochs=0)
+    wordy = {
+        "program": [
+            {
+                "recipe": {"tool": "path", "hops": hops},
+                "when": {"test": "says", "value": "partner"},
+                "weight": 9,
+            }
+        ]
+    }
+    (program.path / "policy.json").write_text(json.dumps(wordy))
+    first = ae.distill(
+        program, task=task, **tiny.settings(small, max_steps=4, distill={"passes": 8})
+    )
+    assert "prune" not in first.record.stages[0].notes[0]
+    run = ae.distill(first, task=task, store="stores/later.duckdb", distill={"passes": 1})
+    Path("stores/later.duckdb").replace("stores/avatar.duckdb")
+    made = "SELECT operation, count(*), min(score), avg(tool_calls) FROM trajectories"
+    assert sql(f"{made} WHERE operation IS NOT NULL GROUP BY 1 ORDER BY 1") == [
+        ("explore", 32, 1, 1),
+        ("prune", 16, 1, 1),
+        ("route", 16, 1, 3),
+    ]
+    assert sql(
+        "SELECT DISTINCT p.operation FROM trajectories c "
+        "JOIN trajectories p ON c.parent_id = p.trajectory_id"
+    ) == [("route",)]
+    assert run.record.stages[0].rows == 48
+
+
+def test_a_students_misses_are_corrected_and_labelled(small):
+    run = tiny.evolve(tiny.people(), small, epochs=1, distill={"passes": 0.01}, rl={"rounds": 0})
+    fixed = sql(
+        "SELECT c.score, p.score, p.pattern, count(*) FILTER (s.pattern = p.pattern) > 0 "
+        "FROM trajectories c "
+        "JOIN trajectories p ON c.parent_id = p.trajectory_id "
+        "JOIN steps s ON s.trajectory_id = p.trajectory_id "
+        "WHERE c.operation = 'correct' GROUP BY ALL"
+    )
+    assert (1, 0, "erroneous_reasoning", True) in fixed
+    assert all(row[0] == 1 and row[3] for row in fixed)
+    avatar("distill", run.path, "--export", "data")
+    pair = json.loads(Path("data/pairs.jsonl").read_text().splitlines()[0])
+    assert pair["prompt"][-1]["role"] == "user" and pair["chosen"] != pair["rejected"]
+
+
+def test_the_flywheel_with_a_teacher(small, serve):
+    looked = []
+
+    def find(item: int) -> str:
+        """Look an item up."""
+        looked.append(item)
+        return f"w{item}x"
+
+    def teacher(asked):
+        item, told = asked.number, asked.text
+        if "first step at which it went wrong" in told:
+            fix = {"step": 1, "pattern": "insufficient_calls", "thought": "I should look it up."}
+            return json.dumps(fix) if item == 1002 else "I cannot say."
+        if "gave it nothing" in told:
+            return json.dumps({"step": 1 if item == 1004 else 0})
+        if "as few words" in told:
+            return json.dumps({"texts": ["Look.", f"Answer: w{item}x"]})
+        if item in (1002, 1003) and not asked.results and "Go on from this" not in told:
+            return "Answer: no idea"
+        if item == 1004 and not asked.results:
+            return call("find", item=7)
+        if len(asked.results) < (2 if item == 1000 else 1) or f"w{item}x" not in asked.results:
+            return call("find", item=item) | {
+                "content": "Well, let me think. " * 20 * (item == 1001)
+            }
+        return f"Answer: w{item}x"
+
+    server, task = serve(teacher), numbered(5, 2, 2, tools=[find])
+    run = tiny.evolve(
+        task, small, model="openai:big", base_url=server.url, max_steps=4, rl={"rounds": 0}
+    )
+    rows = sql(
+        "SELECT example_id, operation, score, tool_calls FROM trajectories "
+        "WHERE parent_id IS NOT NULL ORDER BY ALL"
+    )
+    assert rows == [
+        ("1000", "prune", 1, 1),
+        ("1001", "shorten", 1, 1),
+        ("1002", "correct", 1, 1),
+        ("1003", "correct", 1, 1),  # once the hint has shown the way
+        ("1003", "hint", 1, 1),
+        ("1004", "prune", 1, 1),
+    ]
+    assert looked.count(1001) == 2  # the shortened one was really run
+    assert ("I should look it up.",) in sql("SELECT thought FROM steps")
+    assert max(asked.number for asked in server.requests) == 1004
+    assert run.record.spent["teacher"]["calls"] == len(server.requests)
+    ae.load_actor(run, tools=[find]).ask("What is item 1?")
+    assert max(asked.number for asked in server.requests) == 1004 and run.record.stages[0].rows == 5
+
+
+def test_another_runs_successes_are_replayed_but_never_held_out_ones(small, serve, caplog):
+    server = serve(lambda asked: f"Answer: w{asked.number}x")
+    earlier = with_model(numbered(12, 2), server, epochs=1)
+    asked = len(server.requests)
+    run = ae.distill(earlier, task=numbered(6, 3, 3), **tiny.settings(small))
+    assert "saw 3 test queries, which are left out" in caplog.text
+    assert len(server.requests) == asked and len(run.record.drawn_on) == 6
+    assert sql(
+        "SELECT operation, max(example_id) FROM trajectories WHERE operation IS NOT NULL GROUP BY 1"
+    ) == [("replay", "1005")]
+
+
+def test_the_teacher_stays_the_judge_once_the_student_is_the_actor():
+    settings = Settings(student="vllm:small", model="openai:big").graduated()
+    found = settings.endpoints("http://127.0.0.1:1/v1", judged=True)
+    assert {role: e.model for role, e in found.items()} == {
+        "actor": "vllm:small",
+        "judge": "openai:big",
+    }
+    assert found["actor"].extra == {}
+
+
+def test_m1_rows_that_are_too_long(small):
+    task = numbered(4, 2)
+    long = ae.Example("long", "word " * 80, answer="x")
+    mixed = ae.Task(train=[*task.train, long], val=task.val)
+    [stage] = tiny.evolve(mixed, small, train={"max_length": 64}, rl={"rounds": 0}).record.stages
+    assert (stage.rows, stage.dropped) == (4, 1) and "left out" in stage.notes[-1]
+    with pytest.raises(ae.InputError, match="Raise max_length"):
+        tiny.evolve(
+            ae.Task(train=[long], val=task.val), small, train={"max_length": 64}, out="none"
+        )
+    assert not Path("none/adapters").exists() and not Path("none/training/log.jsonl").exists()
+
+
+def test_m3_missing_logprobs_are_recomputed(small, monkeypatch):
+    task, settings = tiny.people(), {"reward": noisy, "rl": {"temperature": 3}}
+    given = tiny.evolve(task, small, **settings)
+    written = decoding._Reply.written
+    monkeypatch.setattr(decoding._Reply, "written", lambda x: written(x)._replace(logprobs=None))
+    lacking = tiny.evolve(task, small, **settings)
+    assert lacking.record.stages[1].steps == 2
+    assert lacking.record.stages[1].loss == pytest.approx(given.record.stages[1].loss, abs=1e-4)
+
+
+@pytest.mark.parametrize(("value", "why"), [(None, "no question had two"), (1, "equal rewards")])
+def test_rl_says_why_it_learned_nothing(small, value, why):
+    run = tiny.evolve(tiny.people(), small, reward=lambda example, done: value)
+    assert run.record.stages[1].adapter is None and why in run.record.stages[1].notes[0]
+
+
+def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
+    from avatar_engine.train import groups
+
+    seen, sample = [], groups.sample
+    monkeypatch.setattr(groups, "sample", lambda *given: seen.extend(sample(*given)) or seen[-4:])
+    tiny.evolve(tiny.people(), small, reward=noisy, rl={"group": 8, "temperature": 3})
+    assert {len(group.done) for group in seen} == {8}
+    forks = [(group, r) for group in seen for r in group.rollouts if r.forked_at]
+    assert forks and not any(r.forked_at for group in seen for r in group.rollouts[:4])
+    for group, fork in forks:
+        assert any(r is not fork and r.turns[0] is fork.turns[0] for r in group.rollouts)
+
+
+@pytest.mark.parametrize("stage", ["distill", "rl"])
+def test_a_stage_resumes_to_the_same_weights(small, monkeypatch, stage):
+    task, step, steps = tiny.people(), course.Course.step, []
+    rl = {"pool": 8, "batch": 1, "passes": 2, "updates": 1, "temperature": 3}
+    settings = {"reward": noisy, "rl": rl, "train": {"checkpoint_seconds": 0}}
+    whole = tiny.evolve(task, small, **settings)
+
+    def interrupted(self, *given):
+        if self.name == stage:
+            steps.append(self.state.steps)
+            if len(steps) == 3:
+                raise KeyboardInterrupt
+        return step(self, *given)
+
+    monkeypatch.setattr(course.Course, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tiny.evolve(task, small, out="cut", **settings)
+    with pytest.raises(ae.InputError, match="Pass it again"):
+        ae.resume("cut")
+    resumed = ae.resume("cut", reward=noisy)
+    assert steps[:4] == [0, 1, 2, 2] and tiny.same(whole, resumed)
+    assert [c.id for c in resumed.record.comparisons] == ["0.distill", "0.rl"]
+
+
+def test_a_time_limit_is_shared_and_can_be_raised(small):
+    endless = {
+        "distill": {"passes": 1e6},
+        "rl": {"passes": 1000, "temperature": 3},
+        "reward": noisy,
+    }
+    run = tiny.evolve(tiny.people(), small, max_time=0.001, **endless)
+    assert "time limit" in run.record.stopped_because and not run.record.stages
+    spent = json.loads((run.path / "spending.jsonl").read_text().splitlines()[-1])[-1]
+    run = ae.resume(run, max_time=spent + 25, reward=noisy)
+    assert run.record.stages[0].steps > 1 and run.record.comparisons[0].origin == "distill"
+
+
+def test_time_is_kept_for_the_test_though_the_untrained_student_is_slow(small, monkeypatch):
+    from avatar_engine.optimizer.planner import BudgetPlanner
+    from avatar_engine.train.cycle import Cycle
+
+    def timed(self, policy, run):
+        self.seconds[policy.id] = 1 if policy[ADAPTER] else 800 / 8  # for the 8 test queries
+        return run()
+
+    given, train = [], Cycle._train
+    monkeypatch.setattr(BudgetPlanner, "timed", timed)
+    monkeypatch.setattr(Cycle, "_train", lambda *a: given.append(a[-1]) or train(*a))
+    run = tiny.evolve(tiny.people(), small, max_time=2800, rl={"rounds": 0})
+    assert run.test and 0 < given[0] < 2800 / 2
+
+
+def test_a_call_limit_ends_rl_with_its_verdict_and_test(small):
+    rl = {"passes": 1000, "temperature": 3, "pareto": False}
+    run = tiny.evolve(tiny.people(), small, max_calls=400, rl=rl, reward=noisy)
+    assert "call limit" in run.record.stages[1].notes[0] and run.record.total.calls <= 400
+    assert [c.id for c in run.record.comparisons] == ["0.distill", "0.rl"] and run.test
+
+
+def test_two_processes_learn_what_one_does(small):
+    task, settings = tiny.people(), {"reward": noisy, "rl": {"temperature": 3}}
+    one, two = (tiny.evolve(task, small, train={"processes": n}, **settings) for n in (1, 2))
+    for alone, shared in zip(one.record.stages, two.record.stages, strict=True):
+        assert shared.steps and shared.loss == pytest.approx(alone.loss, abs=1e-3)
+    assert "WORLD_SIZE" not in os.environ
+
+
+def test_under_accelerate_launch(small):
+    Path("c.toml").write_text(CONFIG.replace("passes = 12", "passes = 1"))
+    launch = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes=2",
+    ]
+    launch += ["--main_process_ip=127.0.0.1", "--main_process_port=0", "-m", "avatar_engine"]
+    options = ["--student", f"hf:{small}", "--config", "c.toml", "--epochs", "0", "--json"]
+    done = subprocess.run(
+        [*launch, "evolve", tiny.people(), *options], capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["stages"][0]["steps"] and len(list(Path("runs").iterdir())) == 1
+
+
+def test_a1_an_adapter_that_matches_no_module_is_refused(small):
+    run = tiny.evolve(tiny.people(), small, distill={"passes": 12}, rl={"rounds": 0})
+    file = adapter_of(run) / "adapter_model.safetensors"
+    save_file(
+        {k.replace("layers", "wrapper.layers"): v.clone() for k, v in load_file(file).items()}, "w"
+    )
+    shutil.move("w", file)
+    assert "has no effect" in avatar("ask", run.path, "Rosol likes which colour", status=2).stderr
+
+
+def test_a2_a_retrained_adapter_in_the_same_folder(small):
+    task = tiny.people()
+    models = ModelRegistry(
+        Settings(model=f"hf:{small}", roles={"actor": {"max_output_tokens": 8}}).endpoints(None)
+    )
+    models.replay.keep_in(Path("replies"))
+    said, names = [], set()
+    for seed in (0, 1, 0):
+        run = tiny.evolve(task, small, seed=seed, rl={"rounds": 0})
+        shutil.copytree(adapter_of(run), "lora", dirs_exist_ok=True)
+        said.append(
+            models.variant("actor", adapter="lora", cached=len(said) < 2)(Request.of("Hi")).text
+        )
+        names.add(adapters.version(Path("lora")))
+    assert said[0] == said[2] != said[1] and len(names) == 2
+
+
+def test_vllm_gets_each_update_as_a_new_adapter(small, monkeypatch):
+    """A stand-in with vLLM's offline signatures. The real one needs a GPU."""
+    words, space, used = (
+        transformers.AutoTokenizer.from_pretrained(small),
+        types.SimpleNamespace,
+        {},
+    )
+
+    ended = []
+
+    class LLM:
+        def __init__(
+            self, *, model, max_model_len, dtype, enable_lora, max_lora_rank, gpu_memory_utilization
+        ):
+            core = space(shutdown=lambda: ended.append(model))
+            self.llm_engine = space(model_config=space(max_model_len=999), engine_core=core)
+
+        def get_tokenizer(self):
+            return words
+
+        def generate(self, prompts, sampling_params, *, use_tqdm, lora_request):
+            if lora_request:
+                content = adapters.version(Path(lora_request.lora_path))
+                assert used.setdefault(lora_request.lora_int_id, content) == content
+            for sampling in sampling_params:
+                choices = getattr(sampling, "structured_outputs", space(choice=["x"])).choice
+                text = choices[getattr(sampling, "seed", 0) % len(choices)]
+                logprobs = [{0: space(logprob=-1 - bool(lora_request))}]
+                yield space(
+                    outputs=[
+                        space(
+                            text=text,
+                            token_ids=words.encode(text),
+                            finish_reason="stop",
+                            logprobs=logprobs,
+                        )
+                    ]
+                )
+
+    monkeypatch.setitem(sys.modules, "vllm", space(LLM=LLM, SamplingParams=space))
+    monkeypatch.setitem(sys.modules, "vllm.lora.request", space(LoRARequest=space))
+    monkeypatch.setitem(sys.modules, "vllm.sampling_params", space(StructuredOutputsParams=space))
+    rl = {"pareto": False, "passes": 3, "updates": 1}
+    run = tiny.evolve(tiny.people(), small, train={"vllm": True}, rl=rl, reward=noisy)
+    assert run.record.stages[1].steps == 3 and len(used) == 4 and len(ended) == 1
+
+
+def test_a_vllm_student_that_is_its_own_judge_needs_one_engine():
+    roles = Settings(student="vllm:base").endpoints(None, judged=True)
+    assert roles["judge"].extra == roles["actor"].extra != {}
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"student": None}, "--student hf:"),
+        ({"student": "openai:x"}, "weights must be at hand"),
+        ({"actor": "program"}, "is an agent"),
+        ({"reward": "nowhere.py"}, "there is no file"),
+        ({"rl": {"sigma_cals": 1}}, "sigma_calls"),
+        ({"train": {"log_with": ["mlflow"]}}, "tensorboard"),
+        ({"lora": {"modules": ["nothing"]}}, "does not fit"),
+    ],
+)
+def test_bad_settings_are_refused_before_a_run_exists(small, options, said):
+    with pytest.raises(ae.InputError, match=said):
+        ae.evolve(tiny.people(), **tiny.settings(small) | options)
+    assert not Path("runs").exists()
+
+
+def test_a_dry_run_counts_the_teacher_and_loads_nothing():
+    guess = avatar_json(
+        "evolve", "shop", "--student", "hf:no/such", "--model", "openai:x", "--dry-run"
+    )
+    assert set(guess["likely"]) == {"teacher", "actor"} and not Path("runs").exists()
