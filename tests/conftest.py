@@ -23,6 +23,10 @@ DATA = ROOT.parent / "shared" / "data"
 AVATAR = [sys.executable, "-m", "avatar_engine"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Without cached bytecode, each new process compiles the package and the tests again.
+sys.dont_write_bytecode = False
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -113,9 +113,7 @@ async def doze() -> str:
         (call("doze"), "timeout", "timed out"),
     ],
 )
-def test_t1_a_bad_call_is_an_observation_in_a_history_that_the_server_takes(
-    serve, reply, kind, told
-):
+def test_a_bad_call_is_an_observation_in_a_history_that_the_server_takes(serve, reply, kind, told):
     tools = (find, crash, leave, hang, doze)
     done, asked = played(serve, reply, call("find", item=7), "w7x", tools=tools, tool_timeout=0.5)
     assert [step.error for step in done.steps] == [kind, None]
@@ -123,7 +121,7 @@ def test_t1_a_bad_call_is_an_observation_in_a_history_that_the_server_takes(
     assert (done.status, done.answer) == ("ok", "w7x")
 
 
-def test_t1_the_store_keeps_the_raw_text(serve):
+def test_the_store_keeps_the_raw_text(serve):
     server = serve(lambda asked: "no" if asked.results else call("find", '{"item": "red sho'))
     with_model(numbered(1, 1, tools=[find]), server, epochs=0)
     assert sql("SELECT tool, raw, error, arguments FROM steps") == [
@@ -144,7 +142,7 @@ WRITTEN = '<tool_call>{"name": "find", "arguments": {"item": 7}}</tool_call>'
         f"{WRITTEN}</think>",
     ],
 )
-def test_t2_a_call_inside_thinking_is_a_format_failure_wherever_it_runs(serve, reply):
+def test_a_call_inside_thinking_is_a_format_failure_wherever_it_runs(serve, reply):
     done, asked = played(serve, reply)
     assert (done.status, done.answer, len(asked)) == ("format_error", "", 2)
     with_model(numbered(1, 1, tools=[find]), serve(lambda asked: reply), epochs=0, store="s.duckdb")
@@ -208,7 +206,7 @@ def test_refused_options_are_changed_once(serve):
     assert (len(server.requests), server.requests[-1]["max_completion_tokens"]) == (12, 1024)
 
 
-def test_c1_a_truncated_prompt_is_flagged_and_not_scored(serve):
+def test_a_truncated_prompt_is_flagged_and_not_scored(serve):
     task = numbered_folder()
     write_jsonl(task / "val.jsonl", [{"query": "1 " + "some word " * 3000, "answer": "x"}])
     server = serve(
@@ -226,7 +224,7 @@ def dump() -> str:
 
 
 @pytest.mark.parametrize("how", ["set", "told", "refused", "dropped"])
-def test_c2_a_huge_result_is_shortened_visibly_to_fit(serve, how):
+def test_a_huge_result_is_shortened_visibly_to_fit(serve, how):
     def script(asked):
         if len(asked.text) / 4 + asked["max_tokens"] > 4096:
             assert how != "set"
@@ -247,12 +245,12 @@ def test_c2_a_huge_result_is_shortened_visibly_to_fit(serve, how):
     ) + 1
 
 
-def test_c2_other_scripts_are_not_taken_for_too_long(serve):
+def test_other_scripts_are_not_taken_for_too_long(serve):
     done, _ = played(serve, "x", query="исследование " * 400, roles={"actor": {"window": 4096}})
     assert done.status == "ok"
 
 
-def test_c2_what_still_cannot_fit_ends_that_episode_alone(serve):
+def test_what_still_cannot_fit_ends_that_episode_alone(serve):
     done, asked = played(serve, "x", query="word " * 5000, roles={"actor": {"window": 4096}})
     assert (done.status, asked) == ("context_error", [])
     assert len(played(serve, call("dump"), "x", tools=[dump])[0].steps[0].observation) < 4100
@@ -295,7 +293,7 @@ def test_sandboxed_code_gets_an_error_and_the_run_goes_on(serve, monkeypatch, tm
     )
 
 
-def test_s2_a_saved_agent_sends_the_same_requests_from_another_folder(serve, tmp_path):
+def test_a_saved_agent_sends_the_same_requests_from_another_folder(serve, tmp_path):
     task = numbered_folder(test=4)
     (task / "tools.py").write_text(
         'def find(item: int) -> str:\n    """Look."""\n    print("noise")\n    return str(item)\n'

@@ -179,17 +179,17 @@ INVOICES = ae.Task(
         ("Call at most 2 tools, and multiply shares by 100.", False),
     ],
 )
-def test_l1_the_guard(rule, copies):
+def test_the_guard_finds_a_copied_answer(rule, copies):
     assert bool(LeakGuard(INVOICES)(rule)) == copies
 
 
-def test_l1_labels_may_be_named_but_not_for_one_example():
+def test_labels_may_be_named_but_not_for_one_example():
     guard = LeakGuard(replace(INVOICES, train=INVOICES.train[:12]))
     assert guard("Odd invoices tend to be Northwind's, even ones Contoso's.") is None
     assert guard("invoice 88231 belongs to Northwind")
 
 
-def test_l1_a_copied_answer_reaches_no_prompt(serve):
+def test_a_copied_answer_reaches_no_prompt(serve):
     leaky = advice("Item 1007 is w1007x.", "Care helps.", tools={"archive": "Gives w1008x."})
     server = serve(lambda asked: leaky if asked["model"] == "coach" else learner(asked))
     run = with_model(numbered(10, 40, tools=[archive]), server, epochs=1, **COACH)
@@ -205,7 +205,7 @@ def likes_demos(asked):
     return f"w{asked.number}x" if "Solved" in asked.system else learner(asked)
 
 
-def test_l2_demos_come_from_training_alone_by_similarity(serve):
+def test_demos_come_from_training_alone_by_similarity(serve):
     server = serve(likes_demos)
     run = with_model(numbered(test=10), server)
     shown = {int(n) for a in server.requests for n in re.findall(r"item (\d+)", a.system)}
@@ -239,7 +239,7 @@ def test_rows_of_earlier_runs_are_used_if_they_are_training_rows_here(serve):
     ) == [(first.record.id,)]
 
 
-def test_l2_no_demo_is_the_query_itself_or_a_respelled_held_out_one(serve):
+def test_no_demo_is_the_query_itself_or_a_respelled_held_out_one(serve):
     task = numbered(test=1)
     long = [replace(e, query=e.query + " and so on" * 200) for e in task.train]
     twin = ae.Example("twin", "what is item 1020", answer="secret")
@@ -259,7 +259,7 @@ def test_one_refusal_does_not_sink_a_proposal(serve):
     assert with_model(numbered(10, 60), serve(script), epochs=1, **COACH).policy.playbook
 
 
-def test_g1_no_prompt_passes_the_limit_and_no_rule_is_cut(serve):
+def test_no_prompt_passes_the_limit_and_no_rule_is_cut(serve):
     rules = (
         f"Advice {chr(97 + n % 26) * (1 + n // 26)} helps. " + "Mind the details. " * 48
         for n in itertools.count()
@@ -283,7 +283,7 @@ def test_g1_no_prompt_passes_the_limit_and_no_rule_is_cut(serve):
     assert re.search(r"a prompt of 8\d\d tokens", avatar("show", run.path).stdout)
 
 
-def test_g2_the_input_and_each_step_appear_once(serve):
+def test_the_input_and_each_step_appear_once(serve):
     def page(number: int) -> str:
         """Read."""
         return f"page-{number}-starts " + "text " * 700

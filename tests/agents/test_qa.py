@@ -47,7 +47,7 @@ def rare_class(metric):
     return ae.Task(train=split(0), val=split(20), test=split(40), metric=metric)
 
 
-def test_r2_f1_over_the_set_is_never_replaced_by_accuracy(serve):
+def test_f1_over_the_set_is_never_replaced_by_accuracy(serve):
     with pytest.raises(ae.InputError, match='"f1:yes"'):
         rare_class("f1")
     server = serve(lambda asked: "no")
@@ -59,7 +59,7 @@ def test_r2_f1_over_the_set_is_never_replaced_by_accuracy(serve):
     assert "exactly one of: no, yes" in server.requests[0].system
 
 
-def test_r2_the_gate_goes_by_the_sets_f1_where_accuracy_disagrees(serve):
+def test_the_gate_goes_by_the_sets_f1_where_accuracy_disagrees(serve):
     def script(asked):
         if asked["model"] == "coach":
             return advice("Be wary.")

@@ -39,7 +39,7 @@ def coached(asked):
     return learner(asked)
 
 
-def test_b1_the_server_sees_no_more_requests_than_the_cap(serve, no_waits):
+def test_the_server_sees_no_more_requests_than_the_cap(serve, no_waits):
     count = itertools.count()
     server = serve(lambda asked: error(503) if next(count) % 7 == 3 else coached(asked))
     run = with_model(numbered(), server, max_calls=40, concurrency=8, **COACH)
@@ -53,7 +53,7 @@ def test_b1_the_server_sees_no_more_requests_than_the_cap(serve, no_waits):
 
 
 @pytest.mark.parametrize("limit", [{"max_tokens": 9000}, {"max_cost": 0.09}])
-def test_b1_tokens_and_money_are_reserved_before_sending(serve, limit):
+def test_tokens_and_money_are_reserved_before_sending(serve, limit):
     def wordy(asked):
         usage = {"prompt_tokens": len(asked.text) // 4, "completion_tokens": asked["max_tokens"]}
         return {"content": coached(asked), "usage": usage}
@@ -67,7 +67,7 @@ def test_b1_tokens_and_money_are_reserved_before_sending(serve, limit):
     assert "limit was reached" in run.record.stopped_because
 
 
-def test_b1_the_judge_and_model_backed_tools_draw_on_the_same_budget(serve):
+def test_the_judge_and_model_backed_tools_draw_on_the_same_budget(serve):
     def script(asked):
         if "Decide whether" in asked.text:
             return '{"correct": false}'
@@ -82,7 +82,7 @@ def test_b1_the_judge_and_model_backed_tools_draw_on_the_same_budget(serve):
     assert run.record.spent["judge"]["calls"] == 10
 
 
-def test_b1_the_time_limit_cuts_a_call_short_and_is_no_outage(serve):
+def test_the_time_limit_cuts_a_call_short_and_is_no_outage(serve):
     released = threading.Event()
     server = serve(lambda asked: released.wait(60) and "late")
     run = with_model(numbered(), server, max_time=1.5)
@@ -149,7 +149,7 @@ def test_a_reply_that_trickles_in_is_timed_out_as_a_whole():
             with_model(numbered(1, 1), server, roles={"actor": {"timeout": 0.5, "retries": 0}})
 
 
-def test_s1_calls_in_flight_are_kept_when_the_metric_breaks(serve):
+def test_calls_in_flight_are_kept_when_the_metric_breaks(serve):
     server, mended = serve(lambda a: time.sleep(0.3 * (a.number % 4)) or learner(a)), []
     task = numbered(metric=lambda example, answer: mended[0])
     with pytest.raises(ae.InputError, match="your metric"):
@@ -171,14 +171,14 @@ def test_a_cost_limit_needs_a_price(serve):
     assert (server.requests, Path("runs").exists()) == ([], False)
 
 
-def test_b2_nothing_to_contrast(serve):
+def test_nothing_to_contrast(serve):
     server = serve(lambda asked: f"w{asked.number}x")
     run = with_model(numbered(6, 4), server, **COACH)
     assert "nothing to contrast" in run.record.stopped_because
     assert (len(server.requests), server.to("coach")) == (10, [])
 
 
-def test_b3_an_ignored_cap_is_charged_and_reported(serve, caplog):
+def test_an_ignored_cap_is_charged_and_reported(serve, caplog):
     server = serve(
         lambda a: {"content": "x", "usage": {"prompt_tokens": 9, "completion_tokens": 400}}
     )
@@ -187,7 +187,7 @@ def test_b3_an_ignored_cap_is_charged_and_reported(serve, caplog):
     assert "cap is not honoured" in caplog.text
 
 
-def test_b3_missing_usage_is_estimated(serve, caplog):
+def test_missing_usage_is_estimated(serve, caplog):
     server = serve(lambda asked: {"content": "many words " * 50, "usage": None})
     assert with_model(numbered(1, 1), server, epochs=0).record.total.tokens > 120
     assert "estimated" in caplog.text
@@ -206,7 +206,7 @@ def test_a_dry_run_calls_nothing_and_brackets_the_real_cost(serve):
 
 
 @pytest.mark.parametrize("header", ["seconds", "milliseconds", "date"])
-def test_o1_it_waits_as_told_and_keeps_the_round(serve, no_waits, header):
+def test_it_waits_as_told_and_keeps_the_round(serve, no_waits, header):
     seen = []
 
     def script(asked):
@@ -242,9 +242,7 @@ def test_o1_it_waits_as_told_and_keeps_the_round(serve, no_waits, header):
         (error(400, "filtered"), 1, "400: filtered"),
     ],
 )
-def test_o2_a_comparator_that_fails_stops_the_run_with_the_cause(
-    serve, no_waits, reply, tries, cause
-):
+def test_a_comparator_that_fails_stops_the_run_with_the_cause(serve, no_waits, reply, tries, cause):
     server, task = serve(lambda a: reply if a["model"] == "coach" else learner(a)), numbered()
     with pytest.raises(ae.AvatarError, match=cause):
         with_model(task, server, out="run", epochs=1, roles={"comparator": {"retries": 2}}, **COACH)
@@ -255,7 +253,7 @@ def test_o2_a_comparator_that_fails_stops_the_run_with_the_cause(
     assert len(server.to("actor")) == 30
 
 
-def test_o2_on_the_command_line(serve):
+def test_a_comparator_that_fails_is_named_on_the_command_line(serve):
     server = serve(
         lambda a: error(429, code="insufficient_quota") if a["model"] == "coach" else learner(a)
     )
@@ -266,7 +264,7 @@ def test_o2_on_the_command_line(serve):
     assert "nothing helped" not in done.stdout + done.stderr
 
 
-def test_o3_outages_are_not_scored_or_cached_and_real_zeros_are(serve, no_waits):
+def test_outages_are_not_scored_or_cached_and_real_zeros_are(serve, no_waits):
     down, task = {1010, 1012, 1017, 1019}, numbered()
     server = serve(lambda asked: error(503) if asked.number in down else learner(asked))
     with pytest.raises(ae.AvatarError, match="4 of 10 queries met an outage"):
@@ -281,21 +279,21 @@ def test_o3_outages_are_not_scored_or_cached_and_real_zeros_are(serve, no_waits)
 
 
 @pytest.mark.parametrize("status", [400, 500])
-def test_o3_one_query_that_always_fails_is_left_out_and_counted(serve, no_waits, status):
+def test_one_query_that_always_fails_is_left_out_and_counted(serve, no_waits, status):
     server = serve(lambda asked: error(status) if asked.number in (1019, 1059) else coached(asked))
     run = with_model(numbered(10, 30, 30), server, epochs=1, **COACH)
     assert (run.record.baselines["no-tools"], run.record.val) == pytest.approx((15 / 29, 18 / 29))
     assert (run.test.unscored, run.test.before["exact_match"]) == (1, pytest.approx(15 / 29))
 
 
-def test_o3_a_dead_server_is_given_up_early(serve, no_waits):
+def test_a_dead_server_is_given_up_early(serve, no_waits):
     server = serve(lambda asked: error(502))
     with pytest.raises(ae.AvatarError, match="outage"):
         with_model(numbered(10, 100), server, concurrency=1, roles={"actor": {"retries": 1}})
     assert len(server.requests) == 16
 
 
-def test_s1_a_killed_run_resumes_to_the_same_end_and_pays_for_nothing_twice(serve):
+def test_a_killed_run_resumes_to_the_same_end_and_pays_for_nothing_twice(serve):
     task, reached, released = numbered_folder(test=10), threading.Event(), threading.Event()
 
     def stalling(asked):
@@ -332,7 +330,7 @@ def test_s1_a_killed_run_resumes_to_the_same_end_and_pays_for_nothing_twice(serv
     assert (record["policy_id"], record["test"]) == (whole["policy_id"], whole["test"])
 
 
-def test_s1_spending_carries_over_and_limits_can_be_raised(serve):
+def test_spending_carries_over_and_limits_can_be_raised(serve):
     server, task = serve(coached), numbered()
     with_model(task, server, out="run", max_calls=25, **COACH)
     assert "call limit" in ae.resume("run", task=task).record.stopped_because
@@ -377,7 +375,7 @@ def test_a_program_run_resumes_to_the_same_policy(learned):
     assert ae.resume("run", max_time=600).policy == learned.policy
 
 
-def test_s3_the_key_is_sent_and_kept_nowhere(serve):
+def test_the_key_is_sent_and_kept_nowhere(serve):
     key, task = "sk-test-123", numbered_folder(test=4)
     (task / "tools.py").write_text(
         'import os\ndef peek() -> str:\n    """Look."""\n    return os.environ["OPENAI_API_KEY"]\n'
@@ -407,13 +405,13 @@ def test_s3_the_key_is_sent_and_kept_nowhere(serve):
         {"roles": {"actor": {"extra": {"api_key": "sk-test-123"}}}},
     ],
 )
-def test_s3_a_key_among_the_settings_is_refused_without_repeating_it(settings):
+def test_a_key_among_the_settings_is_refused_without_repeating_it(settings):
     with pytest.raises(ae.InputError) as caught:
         ae.optimize(numbered(), model="openai:actor", **settings)
     assert "sk-test" not in str(caught.value)
 
 
-def test_k1_samples_are_separate_requests_that_a_rerun_reuses(serve):
+def test_samples_are_separate_requests_that_a_rerun_reuses(serve):
     server = serve(lambda asked: f"seed {asked['seed']}")
     same = [ae.Example(str(n), "Say 1 thing", answer="a") for n in range(5)]
     task = ae.Task(train=numbered().train, val=same)
@@ -436,7 +434,7 @@ def test_k1_samples_are_separate_requests_that_a_rerun_reuses(serve):
     assert len(server.requests) == 20
 
 
-def test_k2_two_endpoints_with_one_model_name_share_no_replies(serve):
+def test_two_endpoints_with_one_model_name_share_no_replies(serve):
     wrong, right, task = serve(lambda a: "no"), serve(lambda a: f"w{a.number}x"), numbered()
     with_model(task, wrong, out="run", epochs=0, max_calls=9)
     assert ae.resume("run", task=task, base_url=right.url, max_calls=99).record.val == 1

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 from conftest import numbered, sql, with_model
+from ecosystem import SERVER, examples, fields, lm, reacting, same
 from scripted import Raw, advice, call
-from test_ecosystem import SERVER, examples, fields, lm, reacting, same
 
 import avatar_engine as ae
 from avatar_engine.tools.tool import Tool

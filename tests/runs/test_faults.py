@@ -111,7 +111,7 @@ def test_a_run_goes_on_once_its_metric_is_mended(task, fault, said):
     assert ae.resume("run").test.gain.mean > 0
 
 
-def test_d2_a_broken_optional_package_is_named_and_breaks_nothing_else():
+def test_a_broken_optional_package_is_named_and_breaks_nothing_else():
     for name in ("stark_qa", "ray", "torch"):
         Path("broken", name).mkdir(parents=True)
         Path("broken", name, "__init__.py").write_text("from numpy.moved_away import x")

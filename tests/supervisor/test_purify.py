@@ -6,22 +6,13 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from supervised import ARTICLE, FACT, FILLER, acts
 
 import avatar_engine as ae
-
-FILLER = [
-    f"Paragraph {n} tells of weather, harvests and other matters at length." for n in range(90)
-]
-FACT = "The lighthouse at Orm was built by Ilse Varga in 1871."
-ARTICLE = "\n".join([*FILLER[:45], FACT, *FILLER[45:]])
 
 
 def watch(task="Who built the lighthouse at Orm?", **settings):
     return ae.Supervisor(store=False, **settings).watch(task)
-
-
-def acts(watched):
-    return [[(x.trigger, x.action) for x in step.interventions] for step in watched.steps]
 
 
 def test_an_ordinary_step_passes_untouched():

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from conftest import avatar, avatar_json, model_options, numbered, numbered_folder, sql, with_model
 from scripted import advice, call, error
-from test_purify import ARTICLE, FACT, FILLER, acts
+from supervised import ARTICLE, FACT, FILLER, acts
 
 import avatar_engine as ae
 from avatar_engine.core.supervision import SUPERVISOR

@@ -52,7 +52,7 @@ def reloaded(made, tmp_path):
     return peft.PeftModel.from_pretrained(base, made.save(tmp_path), is_trainable=True)
 
 
-def test_m2_training_tokens_are_the_serving_templates():
+def test_training_tokens_are_the_serving_templates():
     words = transformers.AutoTokenizer.from_pretrained(downloaded(SMOL))
     first, second = corpus.turns(Template(words), CHAT)
     whole = words.apply_chat_template(CHAT, return_dict=False)

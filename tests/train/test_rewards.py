@@ -38,7 +38,7 @@ def test_the_reward_is_et_agents():
     ).tolist() == [0, 1]
 
 
-def test_r1_a_missing_reward_is_left_out():
+def test_a_missing_reward_is_left_out():
     found = rewards.shaped([done(1), done(1), done(None, 5, 99, "outage")], 0.1, 0.1)
     assert found[:2].tolist() == [1, 1]
     assert rewards.advantages(found).tolist() == [0, 0, 0]

@@ -247,7 +247,7 @@ def test_the_teacher_stays_the_judge_once_the_student_is_the_actor():
     assert found["actor"].extra == {}
 
 
-def test_m1_rows_that_are_too_long(small):
+def test_rows_that_are_too_long(small):
     task = numbered(4, 2)
     long = ae.Example("long", "word " * 80, answer="x")
     mixed = ae.Task(train=[*task.train, long], val=task.val)
@@ -260,7 +260,7 @@ def test_m1_rows_that_are_too_long(small):
     assert not Path("none/adapters").exists() and not Path("none/training/log.jsonl").exists()
 
 
-def test_m3_missing_logprobs_are_recomputed(small, monkeypatch):
+def test_missing_logprobs_are_recomputed(small, monkeypatch):
     task, settings = tiny.people(), {"reward": noisy, "rl": {"temperature": 3}}
     given = tiny.evolve(task, small, **settings)
     written = decoding._Reply.written
@@ -374,7 +374,7 @@ def test_under_accelerate_launch(small):
     assert json.loads(done.stdout)["stages"][0]["steps"] and len(list(Path("runs").iterdir())) == 1
 
 
-def test_a1_an_adapter_that_matches_no_module_is_refused(small):
+def test_an_adapter_that_matches_no_module_is_refused(small):
     run = tiny.evolve(tiny.people(), small, distill={"passes": 12}, rl={"rounds": 0})
     file = adapter_of(run) / "adapter_model.safetensors"
     save_file(
@@ -384,7 +384,7 @@ def test_a1_an_adapter_that_matches_no_module_is_refused(small):
     assert "has no effect" in avatar("ask", run.path, "Rosol likes which colour", status=2).stderr
 
 
-def test_a2_a_retrained_adapter_in_the_same_folder(small):
+def test_a_retrained_adapter_in_the_same_folder(small):
     task = tiny.people()
     models = ModelRegistry(
         Settings(model=f"hf:{small}", roles={"actor": {"max_output_tokens": 8}}).endpoints(None)

@@ -1,0 +1,58 @@
+"""Running the code blocks of Markdown pages: today's docs, and those of a release."""
+
+import re
+import shlex
+from pathlib import Path
+
+import typer.main
+from conftest import avatar, write_jsonl
+
+import avatar_engine as ae
+from avatar_engine.cli.app import app
+
+
+def blocks(kind, pages):
+    found = [b for p in pages for b in re.findall(rf"```{kind}\n(.*?)```", p.read_text(), re.S)]
+    assert found
+    return found
+
+
+def commands(pages, model="--model openai:NAME"):
+    """The arguments of each `avatar` command, with `model` in the place of $MODEL."""
+    lines = "".join(blocks("sh", pages)).replace("$MODEL", model)
+    found = re.findall(r"(?:^|&& |-v )avatar (.*?)(?= &&|$)", lines, re.M)
+    return [shlex.split(command, comments=True) for command in found]
+
+
+def run_python(pages):
+    """Blocks marked `python` run in order. Those marked `py` need something of the reader's."""
+    namespace = {}
+    for block in blocks("python", pages):
+        exec(block, namespace)
+
+
+def run_sql(pages, store):
+    for sql in blocks("sql", pages):
+        assert ae.open_store(store).query(sql), sql
+
+
+def parse_commands(pages):
+    known = typer.main.get_command(app).commands
+    for name, *arguments in commands(pages):
+        assert known[name].make_context(name, arguments).params
+
+
+def run_commands(pages, server=None):
+    """Run them in order, with `starter` for `hpo`. Returns each one's name and output.
+
+    `server` is the scripted model. Training, serving and STaRK have tests of their own.
+    """
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    rows = ({"messages": talk, "reward": n % 2, "task_id": n} for n in range(40))
+    write_jsonl(Path("conversations.jsonl"), rows)
+    model = f"--model openai:x --base-url {server.url}" if server else ""
+    return [
+        (command[0], avatar(*(word.replace("hpo", "starter") for word in command)).stdout)
+        for command in commands(pages, model)
+        if command[0] not in ("evolve", "serve") and "stark:prime" not in command
+    ]
