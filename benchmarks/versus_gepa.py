@@ -32,7 +32,7 @@ from rollouts import server
 
 import avatar_engine as ae
 from avatar_engine.agents.prompt import first_policy
-from avatar_engine.core.replies import final_answer
+from avatar_engine.core.answers import final_answer
 from avatar_engine.core.stats import paired
 
 SEEDS, TRAIN, VAL = 10, 100, 300

@@ -107,7 +107,7 @@ def learned(tmp_path_factory):
 @pytest.fixture
 def task(tmp_path):
     """A copy of the starter task to edit."""
-    from avatar_engine.data.ready import copy_ready
+    from avatar_engine.data.folder import copy_ready
 
     copy_ready(tmp_path / "task")
     return tmp_path / "task"

@@ -18,7 +18,7 @@ import atheris
 
 with atheris.instrument_imports(include=["avatar_engine"]):
     import avatar_engine as ae
-    from avatar_engine.core import answers, chains, matching, replies
+    from avatar_engine.core import answers, chains, matching
     from avatar_engine.data import log_files
     from avatar_engine.data.graph_files import read_graph
     from avatar_engine.models import compact, text_protocol
@@ -53,7 +53,7 @@ def reply(raw):
     chains.parse(text)
     matching.fields(text)
     for name in ("exact_match", "f1", "numeric", "choice"):
-        assert 0 <= answers.answer_metric(name)(EXAMPLE, replies.final_answer(text)) <= 1
+        assert 0 <= answers.answer_metric(name)(EXAMPLE, answers.final_answer(text)) <= 1
 
 
 def observation(raw):

@@ -15,10 +15,10 @@ from avatar_engine.agents.prompt import Prompter
 from avatar_engine.agents.ranking import ranked
 from avatar_engine.config import Settings
 from avatar_engine.core import chains, workers
+from avatar_engine.core.answers import asks_for_mark, final_answer
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import ADAPTER, Policy
-from avatar_engine.core.replies import asks_for_mark, final_answer
 from avatar_engine.core.supervision import SUPERVISOR
 from avatar_engine.core.trajectory import RANKED, Status, Trajectory
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Reply, TruncatedError

@@ -9,7 +9,7 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.supervisor.decision import MOST_READ
 from avatar_engine.supervisor.scene import Scene
 from avatar_engine.supervisor.supervisor import Supervisor
-from avatar_engine.tools.ask_user import Asker, asker
+from avatar_engine.tools.builtin import Asker, asker
 from avatar_engine.tools.tool import Result, Tool
 
 caller: ContextVar[tuple[str | None, Scene | None, Supervisor | None]] = ContextVar(

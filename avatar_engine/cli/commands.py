@@ -169,7 +169,7 @@ def serve(run: Path, **options: Any) -> None:
 
 
 def init(folder: Path, example: str, json: bool) -> None:
-    from avatar_engine.data.ready import copy_ready
+    from avatar_engine.data.folder import copy_ready
 
     files = copy_ready(folder, example)
     said = f"Wrote {', '.join(files)} to {folder}. Put your own rows in them, or try it as it is:"

@@ -1,4 +1,4 @@
-"""Metrics for answers in words, and a task's class labels."""
+"""Answers in words: finding one in a model's reply, the metrics for it, and class labels."""
 
 import re
 from collections import Counter, defaultdict
@@ -6,13 +6,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import numpy as np
 
-from avatar_engine.core import choices, matching
+from avatar_engine.core import matching
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.matching import last_number, unfenced, unwrapped
 from avatar_engine.core.metrics import rank_metric
-from avatar_engine.core.numbers import last_number
-from avatar_engine.core.replies import unwrapped, without_reasons
 
 JUDGE = "judge"
 REPORTED = ("exact_match", "f1")
@@ -26,6 +25,38 @@ _OTHER_NAMES = {
     "multiple_choice": "choice",
 }
 _MOST_LABELS = 100
+
+_ASKS = re.compile(r"""\banswer\**["'`]?[:：]|<answer>|答案[:：]""", re.I)
+_MARKS = [  # at the start of a line, or failing that anywhere
+    re.compile(r"^[ \t>*#_-]*(?:(?:final )?answer|(?:最终)?答案)\**[ \t]*[:：]\**", re.I | re.M),
+    re.compile(r"^[ \t]*[#*][ \t#*]*(?:final )?answer[ \t*]*\r?\n", re.I | re.M),
+    re.compile(r"\banswer\**[:：]\**", re.I),
+]
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.S)
+_THEN_REASONS = re.compile(r"([^\n]{0,100}[^\n:,])\n[ \t]*\n\s*(?:\S+\s+){2}.*[.!。]", re.S)
+
+
+def asks_for_mark(prompt: str) -> bool:
+    """Whether a prompt tells the model to mark its answer, with "Answer:" or with tags."""
+    return bool(_ASKS.search(prompt))
+
+
+def final_answer(reply: str) -> str:
+    """All that follows the last "Answer:", or is in answer tags; failing that, the whole reply."""
+    reply = unfenced(reply)
+    if tagged := _TAGGED.findall(reply):
+        reply = tagged[-1]
+    elif mark := next((mark for mark in _MARKS if mark.search(reply)), None):
+        reply = mark.split(reply)[-1].strip()
+        if reply.count("**") == 1:  # the whole line was in bold
+            reply = reply.removesuffix("**")
+    return unfenced(reply)
+
+
+def without_reasons(answer: str) -> str:
+    """The short line that an answer opens with, if sentences follow it after an empty line."""
+    found = _THEN_REASONS.fullmatch(answer.strip())
+    return found[1] if found else answer
 
 
 def metric_named(name: str) -> str:
@@ -170,8 +201,8 @@ def _numeric(example: Example, answer: str, right: str) -> float:
 
 def _choice(example: Example, answer: str, right: str) -> float:
     """Two options with the same text are the same answer."""
-    offered = choices.options(example.prompt)
-    given, wanted = (choices.letter(text, offered) for text in (answer, right))
+    offered = matching.offered_options(example.prompt)
+    given, wanted = (matching.picked_letter(text, offered) for text in (answer, right))
     if given is None or wanted is None:
         return 0.0
     return float(offered.get(given, given) == offered.get(wanted, wanted))

@@ -1,4 +1,4 @@
-"""The one definition of "the same query", and the independent units that follow from it."""
+"""Queries: the one definition of "the same query", independent units, and the longest allowed."""
 
 import re
 import unicodedata
@@ -9,8 +9,12 @@ import numpy as np
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, memoized
+
+QUERY_CHARACTERS = 1_000_000
+
 
 _NUMBER_OR_WORD = re.compile(rf"(?:(?<![\w.])\.)?\d+(?:[.,:]\d+)*|{text.WORD.pattern}|!=|\S")
 _JOINING = re.compile(r"(?<=[^\W\d]{2})[-‐–]|[-‐–](?=[^\W\d]{2})")
@@ -59,3 +63,11 @@ def units(examples: Sequence[Example]) -> Array:
             earlier, later = sorted((leader(first.setdefault(link, n)), leader(n)))
             leaders[later] = earlier
     return np.unique([leader(n) for n in range(len(examples))], return_inverse=True)[1]
+
+
+def check_length(example: Example, where: str = "") -> None:
+    if (size := len(example.text)) > QUERY_CHARACTERS:
+        raise InputError(
+            f"{where}this query has {size:,} characters, and the most is {QUERY_CHARACTERS:,}. "
+            "Shorten it, or put long documents among the nodes."
+        )

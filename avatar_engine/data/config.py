@@ -10,9 +10,9 @@ from pydantic import Field, ValidationError, field_validator
 from avatar_engine.core.answers import metric_named
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError, invalid
-from avatar_engine.core.limits import METRIC_SECONDS
 from avatar_engine.data.choices import Reading
 from avatar_engine.data.formats import FORMATS, PLAIN
+from avatar_engine.data.own_code import METRIC_SECONDS
 from avatar_engine.data.rows import Columns
 from avatar_engine.data.table import find_file
 from avatar_engine.data.text_files import read_text

@@ -1,27 +1,31 @@
-"""Files of examples and of queries. Those in a named format are first put into the general form."""
+"""Files of examples and of queries.
+
+Rows in a named format are first put into the general form, and numbered classes get their names.
+"""
 
 import datetime
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from avatar_engine.core.answers import judges_answers
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
-from avatar_engine.data import chats, choices, formats, judgements, labels
+from avatar_engine.data import chats, choices, formats, judgements
 from avatar_engine.data.choices import OPTIONS
 from avatar_engine.data.config import TaskConfig, read_config
 from avatar_engine.data.formats import FORMATS, PLAIN, Shared
 from avatar_engine.data.judgements import BETWEEN_IDS, RELEVANCE
-from avatar_engine.data.references import References
 from avatar_engine.data.rows import (
     INPUT,
     Columns,
     Formatted,
+    References,
     Row,
     as_shown,
     as_text,
@@ -30,9 +34,9 @@ from avatar_engine.data.rows import (
     nested,
     no_column,
 )
-from avatar_engine.data.split_files import Split, single
-from avatar_engine.data.splits import Located
-from avatar_engine.data.table import holds_lists, read_table
+from avatar_engine.data.table import ARROW_SUFFIXES, arrow_metadata, holds_lists, read_table
+from avatar_engine.data.task import Located
+from avatar_engine.data.text_files import unpacked_name
 from avatar_engine.retrieval.knowledge.nodes import Node
 
 log = logging.getLogger(__name__)
@@ -53,6 +57,25 @@ _EXAMPLE_COLUMNS = {
 }
 _OTHER_QUERIES = ("instruction", "sentence", "messages", "conversations")
 _DEFAULT_ID = "default id"
+
+UNLABELLED = "-1"
+"""What Hugging Face's data sets have in place of a class."""
+HAS_CLASSES = "has classes"
+
+_PLACEHOLDERS = (UNLABELLED, "-1.0", "-100", "<unk>", "?", "-", "hidden", "unknown", "n/a", "null")
+_RARE = 0.03
+_MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
+
+
+class Split(NamedTuple):
+    """The `name` starts the id of each row that has none."""
+
+    name: str
+    files: list[Path]
+
+
+def single(path: Path) -> dict[str, Split]:
+    return {"train": Split(unpacked_name(path).stem, [path])}
 
 
 @dataclass
@@ -156,7 +179,7 @@ def _split_rows(split: Split, folder: Path, config: TaskConfig) -> list[Row]:
             raise no_column(path, GROUP, group, [*rows[0].names.values(), *rows[0].extra])
         is_input = role.startswith(INPUT) or bool(config.columns.group)
         has_lists = holds_lists(path)
-        for row in labels.with_class_names(rows, path, folder):
+        for row in _with_class_names(rows, path, folder):
             cell = row.values.get(role) if role and is_input else row.extra.get(group)
             about = {GROUP: as_text(cell), _DEFAULT_ID: f"{split.name}-{len(found) + 1}"}
             found.append(_with_alternatives(row, has_lists).updated(about))
@@ -197,13 +220,13 @@ def _with_labels(
     kept: dict[str, list[Row]] = {}
     for name, rows in tables.items():
         others = [row for earlier in kept.values() for row in earlier]
-        why, path = labels.hidden(rows, others, not has_own_metric), splits[name].files[0]
+        why, path = _why_hidden(rows, others, not has_own_metric), splits[name].files[0]
         if why and others:
             effect = (
                 "there will be no test figure" if name == "test" else "train is divided instead"
             )
             log.warning("%s: %s. This split is left out, and %s.", path, why, effect)
-        elif not why and (labelled := labels.labelled(rows)):
+        elif not why and (labelled := _labelled(rows)):
             kept[name] = labelled
         else:
             raise InputError(
@@ -283,3 +306,108 @@ def _spellings(value: Any, is_numeric: bool) -> list[str]:
     if isinstance(value, datetime.time) and not (value.second or value.microsecond):
         return [as_text(value), value.isoformat("minutes")]
     return [as_text(value)]
+
+
+def _with_class_names(rows: Sequence[Row], file: Path, folder: Path) -> list[Row]:
+    """The answers and inputs by name, if the file, or a card in `folder`, names their classes."""
+    if not (classes := _own_classes(file) or _card_classes(file, folder)):
+        return list(rows)
+    roles = {role: classes[name] for role, name in rows[0].names.items() if name in classes}
+    marks = {HAS_CLASSES: True} if "answer" in roles else {}
+    return [
+        row.updated(
+            {role: _named(row.values[role], roles[role]) for role in roles.keys() & row.values}
+            | marks
+        )
+        for row in rows
+    ]
+
+
+def _named(cell: Any, names: dict[str, str]) -> Any:
+    if isinstance(cell, list):
+        return [_named(item, names) for item in cell]
+    if isinstance(cell, str) and cell in names.values():
+        return cell
+    return names.get(as_text(cell), cell)
+
+
+def _own_classes(file: Path) -> dict[str, dict[str, str]]:
+    """The datasets library writes its features into each file's schema, or beside the file."""
+    with suppress(*_MALFORMED, OSError):
+        if file.suffix.lower() in ARROW_SUFFIXES:
+            return _of_features(json.loads(arrow_metadata(file)[b"huggingface"])["info"])
+    with suppress(*_MALFORMED, OSError):
+        return _of_features(json.loads(file.with_name("dataset_info.json").read_bytes()))
+    return {}
+
+
+def _of_features(info: Any) -> dict[str, dict[str, str]]:
+    features = {name: kind for name, kind in info["features"].items() if isinstance(kind, dict)}
+    inner = {name: kind.get("feature", kind) for name, kind in features.items()}
+    return {
+        column_key(name): _numbered(kind["names"])
+        for name, kind in inner.items()
+        if isinstance(kind, dict) and kind.get("_type") == "ClassLabel"
+    }
+
+
+def _card_classes(file: Path, folder: Path) -> dict[str, dict[str, str]]:
+    if not (card := folder / "README.md").is_file():
+        return {}
+    from huggingface_hub import metadata_load
+
+    try:
+        about = metadata_load(card) or {}
+    except Exception:  # noqa: BLE001 - a README need not be a card, whatever its parser raises
+        return {}
+    with suppress(*_MALFORMED):
+        return dict(_of_card(about["dataset_info"], file))
+    return {}
+
+
+def _of_card(info: Any, file: Path) -> Iterator[tuple[str, dict[str, str]]]:
+    configs = info if isinstance(info, list) else [info]
+    if len(configs) > 1:
+        configs = [config for config in configs if config["config_name"] in file.parts]
+    for feature in configs[0]["features"]:
+        kind = feature.get("dtype") or feature.get("sequence") or feature.get("list")
+        if isinstance(kind, dict) and "class_label" in kind:
+            yield column_key(feature["name"]), _numbered(kind["class_label"]["names"])
+
+
+def _numbered(names: Any) -> dict[str, str]:
+    pairs = names.items() if isinstance(names, dict) else enumerate(names)
+    return {str(number): as_text(name) for number, name in pairs}
+
+
+def _why_hidden(rows: Sequence[Row], others: Sequence[Row], needs_answers: bool) -> str | None:
+    """Why these rows' labels cannot be the real ones, judging by the `others`; or None."""
+    given, known = set(map(_label, rows)), [label for row in others if (label := _label(row))]
+    if len(given) != 1:
+        return None
+    if not (label := given.pop()):
+        return "no row has an answer" if known and needs_answers else None
+    if label.lower() not in _PLACEHOLDERS or known.count(label) > _RARE * len(known):
+        return None
+    are_classes = 0 < 3 * len(set(known)) <= len(known)
+    if len(rows) > 1 or are_classes:
+        return f"every label is {label}, so the real ones are hidden"
+    return None
+
+
+def _label(row: Row) -> str:
+    return row.text("answer") or row.text("answer_ids") or row.text("supporting_ids")
+
+
+def _labelled(rows: Sequence[Row]) -> list[Row]:
+    """Without the rows that a data set with class names marks as having no class."""
+    kept, left_out = [], []
+    for row in rows:
+        if HAS_CLASSES in row.values and row.text("answer") == UNLABELLED:
+            left_out.append(row.where)
+        else:
+            kept.append(row)
+    if left_out:
+        said = "%s: a row whose label is -1 has no class, and is left out (%d in this split)."
+        log.warning(said, left_out[0], len(left_out))
+    return kept

@@ -10,8 +10,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.core.record import ActorKind
 from avatar_engine.core.trajectory import Case, Trajectory
-from avatar_engine.data.splits import check
-from avatar_engine.data.task import Task
+from avatar_engine.data.task import Task, check
 
 _WRONG = 0.5
 _ONE_IN = 4  # goes to validation, so that the gate can see a gain on new kinds of query

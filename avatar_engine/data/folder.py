@@ -1,26 +1,46 @@
-"""Reading a task from a folder, or from a single file of examples."""
+"""Finding a task by its path or name, and reading it from its folder or a file of examples.
+
+A folder has our own layout, Hugging Face's or BEIR's. Ready tasks ship with the engine.
+"""
 
 import json
 import logging
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from avatar_engine.core.answers import judges_answers
-from avatar_engine.core.errors import InputError
-from avatar_engine.data import beir, judgements, split_files, workbooks
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import InputError, suggest
+from avatar_engine.data import judgements, workbooks
 from avatar_engine.data.config import read_config
-from avatar_engine.data.example_files import read_splits
+from avatar_engine.data.example_files import Split, read_splits, single
 from avatar_engine.data.knowledge_files import has_knowledge, knowledge_tables, read_knowledge
-from avatar_engine.data.own_code import read_tools
-from avatar_engine.data.references import References
-from avatar_engine.data.splits import asks_for_answers, check, divide
-from avatar_engine.data.table import find_file
-from avatar_engine.data.task import Task
+from avatar_engine.data.own_code import read_tools, run_module
+from avatar_engine.data.rows import References
+from avatar_engine.data.table import SUFFIXES, find_file, find_table, name_unread
+from avatar_engine.data.task import Task, asks_for_answers, check, divide
+from avatar_engine.data.text_files import kind_of, unpacked_name
+from avatar_engine.models.cache import cached
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
 log = logging.getLogger(__name__)
 
 _ABOUT = {"description", "instructions", "synthetic", "embedding_model", "metric_timeout"}
+
+_NAMES = {"train": ["train"], "val": ["val", "validation", "valid", "dev"], "test": ["test"]}
+_SHARD = re.compile(r"(.+?)-(\d{5})-of-(\d{5})(?:-\w+)?")
+_TASK_WORD = re.compile(
+    r"(?<![a-z])(train(ing)?|val(id|idation)?|dev|test(ing)?|eval|nodes|edges|queries)(set)?(?![a-z])"
+)
+_NOT_DATA = (".py", ".pyc", ".md", ".toml", ".ipynb", ".sh")
+_ABOUT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+
+_PACKAGE = Path(__file__).parent.parent
+_HOME = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
 
 
 def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
@@ -31,9 +51,9 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     folder = path if path.is_dir() else path.parent
     config = read_config(folder)
     about: dict[str, Any] = {"name": name, **config.model_dump(include=_ABOUT)}
-    if path.is_dir() and beir.is_beir(path):
+    if path.is_dir() and judgements.is_beir(path):
         corpus = read_knowledge(path, config, "corpus")
-        judged: dict[str, Any] = beir.read_splits(path, corpus.nodes)
+        judged: dict[str, Any] = judgements.read_beir(path, corpus.nodes)
         return Task(kb=corpus, metric=metric_name or config.metric, **judged, **about)
     code = find_file(folder, "tools.py")
     runs_code = path.is_dir() and code.is_file()
@@ -47,11 +67,11 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     if not place.exists():
         raise InputError(f"{folder / 'task.toml'}: examples names {place}, which does not exist.")
     home = place if workbooks.is_workbook(place) and has_knowledge(place) else folder
-    paths, whole = split_files.find_splits(place)
+    paths, whole = _find_splits(place)
     kb = read_knowledge(home, config) if has_knowledge(home) else None
     tables = [file for split in paths.values() for file in split.files]
     if tables != [place]:
-        split_files.name_others(place, [*tables, *knowledge_tables(home)], runs_code)
+        _name_others(place, [*tables, *knowledge_tables(home)], runs_code)
     tools, own = read_tools(code) if runs_code else ([], None)
     config = config.model_copy(update={"metric": metric_name or config.metric})
     found = read_splits(paths, folder, config, References(kb.nodes) if kb else None, bool(own))
@@ -96,3 +116,182 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         on_answers=on_answers,
         **about,
     )
+
+
+def _find_splits(path: Path) -> tuple[dict[str, Split], bool]:
+    """Each split's tables, and whether that is one table for all three."""
+    if not (path.is_dir() or workbooks.is_workbook(path)):
+        return single(path), True
+    found = _splits_in(path)
+    if not found:
+        if one := find_table(path, "queries", "questions", "examples"):
+            return single(one), True
+        if not path.is_dir():
+            return single(path), True
+    if "train" not in found and (path / "run.json").exists():
+        raise InputError(f"{path} is a run, not a task. Name the task first, then any runs.")
+    if not found:
+        found = _splits_below(path)
+    if "train" not in found and list(found) != ["test"]:
+        raise InputError(
+            f"{path} has no train file, such as train.jsonl or train.csv. Add one, name a file "
+            "of examples instead of the folder, or make queries with `avatar synth`."
+        )
+    return found, False
+
+
+def _name_others(place: Path, read: Collection[Path], has_tools: bool) -> None:
+    """Name the tables that were not read. Tools may have tables of their own."""
+    if workbooks.is_workbook(place):
+        paths, has_tools = workbooks.sheets(place), True
+    else:
+        folders = {place, *(path.parent for path in read if path.is_file())}
+        paths = sorted(path for folder in folders for path in folder.iterdir())
+    used = {*read, *(parent for path in read for parent in path.parents)}
+    others = [
+        path
+        for path in paths
+        if path not in used
+        and not path.name.startswith((".", "~$"))
+        and path.name not in _ABOUT_DATA
+        and path.suffix.lower() not in _NOT_DATA
+        and (_TASK_WORD.search(path.name.lower()) or (kind_of(path) in SUFFIXES and not has_tools))
+    ]
+    name_unread(others, "A task's tables are called train, val, test, nodes and edges.")
+
+
+def _splits_in(place: Path) -> dict[str, Split]:
+    found = {}
+    for split, names in _NAMES.items():
+        table, shards = find_table(place, *names), _shards(place, names)
+        if table and shards:
+            raise InputError(f"{place} has both {table.name} and {shards[0].name}. Keep one.")
+        if table:
+            found[split] = single(table)["train"]
+        elif shards:
+            found[split] = Split(split, shards)
+    return found
+
+
+def _splits_below(folder: Path) -> dict[str, Split]:
+    """The Hub keeps them in `data`, or in a folder for each configuration or split."""
+    inner = sorted(p for p in folder.iterdir() if p.is_dir() and not p.name.startswith("."))
+    found = {}
+    for split, names in _NAMES.items():
+        own = [path for path in inner if path.name.lower() in names]
+        if files := [file for path in own for file in _tables(path)]:
+            found[split] = Split(split, files)
+    if found:
+        return found
+    every = [name for names in _NAMES.values() for name in names]
+    homes = [path for path in inner if path.name == "data" or _shards_like(path, every)]
+    below = {path: splits for path in homes if (splits := _splits_in(path))}
+    if len(below) > 1:
+        raise InputError(
+            f"{folder} holds several data sets: {', '.join(path.name for path in below)}. Name the "
+            f"folder of one, such as {next(iter(below))}."
+        )
+    return next(iter(below.values()), {})
+
+
+def _tables(folder: Path) -> list[Path]:
+    files = (path for path in folder.iterdir() if path.is_file() and kind_of(path) in SUFFIXES)
+    own = (path for path in files if not path.name.startswith((".", "cache-")))
+    return sorted(path for path in own if path.name not in _ABOUT_DATA)
+
+
+def _shards_like(place: Path, names: list[str]) -> dict[Path, re.Match[str]]:
+    tables = _tables(place) if place.is_dir() else []
+    matches = {path: _SHARD.fullmatch(unpacked_name(path).stem.lower()) for path in tables}
+    return {path: match for path, match in matches.items() if match and match[1] in names}
+
+
+def _shards(place: Path, names: list[str]) -> list[Path]:
+    if not (shards := _shards_like(place, names)):
+        return []
+    numbers, totals = ({int(match[n]) for match in shards.values()} for n in (2, 3))
+    first = next(iter(shards))
+    if len(numbers) < len(shards) or len(totals) > 1:
+        raise InputError(f"{place} has two sets of files like {first.name}. Keep one.")
+    if len(shards) < max(totals):
+        log.warning("%s: only %d of this split's %d files are here.", first, len(shards), *totals)
+    return list(shards)
+
+
+def ready_tasks() -> list[str]:
+    return sorted(path.parent.name for path in _HOME.glob("*/task.toml"))
+
+
+def locate(source: str | Path) -> tuple[Path, str]:
+    """Where a task's files are, and its name. A path on disk wins over a ready task's name."""
+    path = Path(source).expanduser()
+    if path.exists():
+        name = path.resolve().name if path.is_dir() else unpacked_name(path).stem
+        twin = _HOME / name / "prepare.py"
+        own = path / "prepare.py"
+        if not (twin.is_file() and own.is_file() and own.read_bytes() == twin.read_bytes()):
+            return path, name
+        source = name  # the ready task's own folder
+    names = ready_tasks()
+    if str(source) not in names:
+        raise InputError(
+            f"{source} is not a folder, a file or a ready task ({', '.join(names)})."
+            f"{suggest(str(source), names)}"
+        )
+    return _prepared(_HOME / source), str(source)
+
+
+def recorded(source: str) -> str:
+    """A run's task is a whole path or a ready task's name. That is never a folder nearby."""
+    return str(_HOME / source) if source in ready_tasks() else source
+
+
+def tools_file(source: str | None) -> Path | None:
+    try:
+        path = locate(recorded(source))[0] if source else None
+    except InputError:
+        return None
+    file = path and find_file(path if path.is_dir() else path.parent, "tools.py")
+    return file if file and file.is_file() else None
+
+
+def copy_ready(target: Path, name: str = "starter") -> list[str]:
+    names = [each for each in ready_tasks() if not (_HOME / each / "prepare.py").exists()]
+    if name not in names:
+        raise InputError(f"there is no example {name!r} to copy. Use {', '.join(names)}.")
+    files = sorted(path for path in (_HOME / name).iterdir() if path.is_file())
+    with new_folder(target):
+        for path in files:
+            shutil.copyfile(path, target / path.name)
+    return [path.name for path in files]
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[None]:
+    """Make a folder to fill. If that fails before anything is written, it is taken away again."""
+    existed = path.exists()
+    if existed and (not path.is_dir() or any(path.iterdir())):
+        raise InputError(f"{path} already exists. Choose a new or empty folder.")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {path}: {error.strerror}.") from None
+    try:
+        yield
+    finally:
+        if not existed and not any(path.iterdir()):
+            path.rmdir()
+
+
+def _prepared(folder: Path) -> Path:
+    """A ready task with a `prepare.py` makes its files on first use.
+
+    That module has `sources()`, the files that it reads, and `prepare(folder)`.
+    """
+    script = folder / "prepare.py"
+    if not script.is_file():
+        return folder
+    module = run_module(script)
+    generator = [Path(__file__).with_name("synth.py"), folder / "task.toml", script]
+    key = digest(path.read_bytes() for path in [*generator, *module.sources()])
+    return cached("tasks", key, module.prepare, lambda entry: entry)

@@ -1,13 +1,14 @@
 """The named formats of known data sets. Each rewrites its rows into the general form."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
+from avatar_engine.core import chains
 from avatar_engine.core.answers import JUDGE
-from avatar_engine.data import chats, choices, smart_files
+from avatar_engine.data import chats, choices
 from avatar_engine.data.choices import OPTIONS, Reading
 from avatar_engine.data.rows import INPUT, Row, as_shown, as_text, nested
 from avatar_engine.retrieval.knowledge.nodes import Node
@@ -16,6 +17,8 @@ PLAIN = "plain"
 """The name for no format: every column is only what it is called."""
 
 _WORKED = re.compile(r"(?:^|\n)#### ([^\n]+)\Z")
+
+_SMART_INPUT = re.compile(r"\s*### Task\s*\n(.*?)\n\s*### Reasoning Steps(.*)", re.S)
 
 
 @dataclass
@@ -53,7 +56,7 @@ def recognised(rows: Sequence[Row]) -> list[str]:
 
 def _is_alpaca(row: Row) -> bool:
     has_columns = "instruction" in row.extra and row.names.get("query") == "input"
-    return has_columns and not smart_files.is_smart(row)
+    return has_columns and not _is_smart(row)
 
 
 def _alpaca(row: Row, shared: Shared) -> Row:
@@ -157,11 +160,34 @@ def _is_mmlu(row: Row) -> bool:
     return is_index and columns == {"question", "subject", "choices", "answer"}
 
 
+def _is_smart(row: Row) -> bool:
+    return "instruction" in row.extra and _SMART_INPUT.fullmatch(row.text("query")) is not None
+
+
 def _smart(row: Row, shared: Shared) -> Row | None:
-    shared.tools += [t for t in smart_files.tools(row, shared.has_nodes) if t not in shared.tools]
-    query, answer, meta = smart_files.unpacked(row)
+    shared.tools += [t for t in _smart_tools(row, shared.has_nodes) if t not in shared.tools]
+    query, answer, meta = _smart_parts(row)
     values = {**row.values, "id": None, "query": query, "answer": answer}
     return Row(row.where, values, meta, row.names) if answer else None
+
+
+def _smart_parts(row: Row) -> tuple[str, str | None, dict[str, Any]]:
+    """The query, the final response and the `meta`. Training files cut a chain at each call, and
+    only the last piece has a response."""
+    if not (found := _SMART_INPUT.fullmatch(row.text("query"))):
+        form = '"### Task", the query, then "### Reasoning Steps"'
+        raise row.error(f"unlike the others, its input is not {form}.")
+    links, final = chains.parse(chain := f"{found[2]}\n{row.text('answer')}".strip())
+    meta = {name: value for name, value in row.extra.items() if name == chains.MISSING}
+    return found[1].strip(), final, meta | ({chains.CHAIN: chain} if links else {})
+
+
+def _smart_tools(row: Row, has_nodes: bool) -> Iterator[str]:
+    """Those that its instruction offers. Search is of the knowledge base, if there is one."""
+    instruction = as_text(row.extra.get("instruction"))
+    for name, own in chains.TOOLS.items():
+        if f"{name}(" in instruction:
+            yield own[-1 if has_nodes else 0]
 
 
 def _spans(row: Row) -> list[Any] | None:
@@ -208,7 +234,7 @@ FORMATS = {
     "hotpotqa": Format(_is_hotpotqa, _hotpotqa),
     "lettered": Format(_is_lettered, lambda row, _: with_lettered_options(row), needs_most=True),
     "mmlu": Format(_is_mmlu, option_answers="from_0", needs_most=True),
-    "smart": Format(smart_files.is_smart, _smart, metric=JUDGE),
+    "smart": Format(_is_smart, _smart, metric=JUDGE),
     "squad": Format(_is_squad, _squad),
     "triviaqa": Format(lambda row: _value_and_aliases(row) is not None, _triviaqa),
 }

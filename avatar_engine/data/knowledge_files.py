@@ -12,10 +12,9 @@ import numpy as np
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
-from avatar_engine.data import edge_files, graph_files
+from avatar_engine.data import graph_files
 from avatar_engine.data.config import ColumnNames, TaskConfig
-from avatar_engine.data.references import unrounded
-from avatar_engine.data.rows import Row, as_text
+from avatar_engine.data.rows import Row, as_text, unrounded
 from avatar_engine.data.table import find_table, stream_table
 from avatar_engine.data.text_files import kind_of
 from avatar_engine.data.workbooks import file_of
@@ -80,9 +79,9 @@ def _from_tables(
     nodes, order = node_table.build(_nodes(path, config.columns, spool), config.candidates)
     ready = NodeVectors.ready(spool.matrix(order), len(nodes)) if spool.width else None
     if table:
-        edges = edge_files.read_edges(table, config.columns, nodes)
+        edges = graph_files.read_edges(table, config.columns, nodes)
     else:
-        edges = edge_files.checked(graph_files.triples(triples) if triples else (), nodes)
+        edges = graph_files.checked(graph_files.triples(triples) if triples else (), nodes)
     if nodes.fields and not nodes.texts.filled and nodes.names.key == nodes.ids.key:
         log.warning(
             '%s has no name column, so nodes go by their ids. Put name = "a column" under '
@@ -124,7 +123,7 @@ def write_knowledge(folder: Path, kb: KnowledgeBase) -> None:
     nodes, vectors = map(kb.nodes.__getitem__, range(len(kb.nodes))), kb.vectors_by_id() or {}
     write_rows(folder / "nodes.jsonl", (_node_row(node, vectors.get(node.id)) for node in nodes))
     if kb.edge_count:
-        edges = (dict(zip(edge_files.COLUMNS, edge, strict=True)) for edge in kb.edges())
+        edges = (dict(zip(graph_files.COLUMNS, edge, strict=True)) for edge in kb.edges())
         write_rows(folder / "edges.jsonl", edges)
 
 

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -21,8 +22,9 @@ from avatar_engine.core.progress import progress
 from avatar_engine.data.config import TaskConfig, Wording, write_config
 from avatar_engine.data.knowledge_files import write_knowledge, write_rows
 from avatar_engine.data.rows import column_key
-from avatar_engine.data.synth_wording import Writer
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE
+from avatar_engine.retrieval.signals import Hop
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,25 @@ _LARGEST_POOL = 300
 _MOST_ANSWERS = 10
 _PATIENCE = 200
 _SINGLE_CONDITION = 0.1
+
+_FRAMES = (
+    "Which {noun} {first} and {second}?",
+    "What {noun} {first}, and also {second}?",
+    "Find {a_noun} that {first} and that {second}.",
+    "I am looking for {a_noun} that {first}. It also {second}.",
+    "Is there {a_noun} that {first} and {second}?",
+    "Name {a_noun} which {first}; I know that it {second}.",
+    "Can you tell me the {noun} that both {first} and {second}?",
+)
+_SHORT_FRAMES = ("Which {noun} {first}?", "Find {a_noun} that {first}.", "What {first}?")
+_MENTIONS = (
+    "has to do with {}",
+    "involves {}",
+    "is described in terms of {}",
+    "mentions {}",
+)
+_CALLED = ("is also known as {}", "gets called {}", "goes by {} in plain words", "means {}")
+_PREPOSITIONS = ("with", "to", "of", "in", "by", "on", "for", "at", "from")
 
 
 @dataclass(frozen=True)
@@ -223,3 +244,52 @@ def _without(kb: KnowledgeBase, field: str) -> KnowledgeBase:
     nodes = (kb.nodes[position] for position in range(len(kb.nodes)))
     kept = [replace(n, fields={k: v for k, v in n.fields.items() if k != field}) for n in nodes]
     return KnowledgeBase(kept, kb.edges(), kb.vectors_by_id(), candidates=kb.nodes.candidate_types)
+
+
+class Writer:
+    def __init__(self, wording: Wording, rng: random.Random) -> None:
+        self._wording, self._rng = wording, rng
+
+    def query(self, kind: str, conditions: Sequence[str]) -> str:
+        first, *second = self._rng.sample(conditions, len(conditions))
+        noun = self._noun(kind)
+        frame = self._rng.choice(_FRAMES if second else _SHORT_FRAMES)
+        return frame.format(noun=noun, a_noun=_a(noun), first=first, second="".join(second))
+
+    def related(self, anchor: str, hops: Sequence[Hop]) -> str:
+        """What is true of a node that these hops lead to from the anchor."""
+        phrase = self._relation(hops[0]).replace("{}", anchor)
+        for passed, hop in pairwise(hops):
+            between = f"{_a(self._noun(passed.to or DEFAULT_TYPE))} that {phrase}"
+            phrase = self._relation(hop).replace("{}", between)
+        return phrase
+
+    def mentions(self, phrase: str) -> str:
+        return self._rng.choice(_MENTIONS).format(phrase)
+
+    def called(self, synonym: str) -> str:
+        return self._rng.choice(_CALLED).format(synonym)
+
+    def _noun(self, kind: str) -> str:
+        plain = "entry" if kind == DEFAULT_TYPE else text.spoken(kind)
+        return self._rng.choice(self._wording.types.get(kind) or [plain])
+
+    def _relation(self, hop: Hop) -> str:
+        # An inverse hop arrives at the edge's source, which is what the relation is said of.
+        given = self._wording.relations if hop.inverse else self._wording.inverses
+        name = text.spoken(hop.relation) or hop.relation
+        first, last = name.split()[0], name.split()[-1]
+        if first in ("has", "is") or first.endswith("ed") or last in _PREPOSITIONS:
+            # "belongs to" and "acted in", but "is made by" and "is part of"
+            active = first.endswith("s") or (first.endswith("ed") and last != "by")
+            verb = name if active else f"is {name}"
+            usual = [f"{verb} {{}}"] if hop.inverse else [f"is something that {{}} {verb}"]
+        elif hop.inverse:
+            usual = [f"has {{}} as its {name}", f"has the {name} {{}}"]
+        else:
+            usual = [f"is the {name} of {{}}", f"is listed as {{}}'s {name}"]
+        return self._rng.choice(given.get(hop.relation) or usual)
+
+
+def _a(noun: str) -> str:
+    return f"{'an' if noun[:1] in 'aeiou' else 'a'} {noun}"

@@ -15,11 +15,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from avatar_engine.core import limits
 from avatar_engine.core.errors import InputError
 from avatar_engine.data.rows import Records
 
 log = logging.getLogger(__name__)
+
+
+ROW_CHARACTERS = 20_000_000
+NESTING = 100
+
 
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
@@ -148,11 +152,11 @@ def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records
             continue
         if not isinstance(record, dict):
             raise InputError(f'{where}: a row must be a JSON object, such as {{"id": "a"}}.')
-        if position - start > limits.ROW_CHARACTERS:
+        if position - start > ROW_CHARACTERS:
             raise too_long(where)
         brackets = content.count("[", start, position) + content.count("{", start, position)
-        if brackets > limits.NESTING and _too_deep(record):
-            raise InputError(f"{where}: this row is nested over {limits.NESTING} deep. Flatten it.")
+        if brackets > NESTING and _too_deep(record):
+            raise InputError(f"{where}: this row is nested over {NESTING} deep. Flatten it.")
         yield where, record
         whole += 1
         position = skip(position)
@@ -168,13 +172,13 @@ def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records
 
 def too_long(where: str) -> InputError:
     return InputError(
-        f"{where}: this row has over {limits.ROW_CHARACTERS:,} characters. Split it into several."
+        f"{where}: this row has over {ROW_CHARACTERS:,} characters. Split it into several."
     )
 
 
 def _too_deep(record: dict[str, Any]) -> bool:
     level: list[Any] = [record]
-    for _ in range(limits.NESTING):
+    for _ in range(NESTING):
         inner = (x for each in level for x in (each.values() if isinstance(each, dict) else each))
         level = [x for x in inner if isinstance(x, dict | list)]
     return bool(level)

@@ -6,9 +6,9 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+from avatar_engine.core.answers import final_answer
 from avatar_engine.core.chains import MISSING
 from avatar_engine.core.example import Example
-from avatar_engine.core.replies import final_answer
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task

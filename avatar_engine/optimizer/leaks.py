@@ -5,7 +5,7 @@ from functools import cached_property
 
 from avatar_engine.core import answers, text
 from avatar_engine.core.example import Example
-from avatar_engine.core.numbers import only_number
+from avatar_engine.core.matching import only_number
 from avatar_engine.data.task import Task
 
 _RARE = 2

@@ -10,12 +10,11 @@ from itertools import islice
 from typing import Protocol, runtime_checkable
 
 from avatar_engine.core import failures, patterns, workers
-from avatar_engine.core.answers import JUDGE
+from avatar_engine.core.answers import JUDGE, final_answer
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
-from avatar_engine.core.replies import final_answer
 from avatar_engine.core.trajectory import RANKED, Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.models.chat import OutageError

@@ -9,12 +9,12 @@ from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.reader import Reader
 from avatar_engine.core.errors import AvatarError, InputError, suggest
 from avatar_engine.core.example import Example
-from avatar_engine.core.limits import check_length
 from avatar_engine.core.policy import ADAPTER, Policy
+from avatar_engine.core.queries import check_length
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
+from avatar_engine.data.folder import tools_file
 from avatar_engine.data.own_code import read_tools
-from avatar_engine.data.ready import tools_file
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import OutageError, RefusedError
 from avatar_engine.models.registry import ModelRegistry

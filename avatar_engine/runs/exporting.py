@@ -13,9 +13,9 @@ from avatar_engine.agents.components import DEMOS
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.data import imports
+from avatar_engine.data import own_code
+from avatar_engine.data.folder import tools_file
 from avatar_engine.data.own_code import read_tools
-from avatar_engine.data.ready import tools_file
 from avatar_engine.models import cache, checksums
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.manifest import MANIFEST, Manifest
@@ -142,7 +142,7 @@ def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> list[Calla
     if not (path := folder / "tools.py").is_file():
         return []
     try:
-        with imports.without_tasks(home, folder.resolve()):
+        with own_code.without_tasks(home, folder.resolve()):
             return read_tools(path)[0]
     except InputError as error:
         said = str(error).removeprefix(f"{path}, ").replace(f"{folder.resolve()}", "tools")

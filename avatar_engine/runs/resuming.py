@@ -11,7 +11,7 @@ from avatar_engine.config import Settings
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.record import RUN_FORMAT, RunRecord
 from avatar_engine.data.feedback import with_feedback
-from avatar_engine.data.ready import tools_file
+from avatar_engine.data.folder import tools_file
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.checkpoint import Checkpoint

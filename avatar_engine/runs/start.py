@@ -26,7 +26,7 @@ from avatar_engine.core.queries import query_key
 from avatar_engine.core.record import Job, Outcome, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
 from avatar_engine.data.feedback import with_feedback
-from avatar_engine.data.ready import tools_file
+from avatar_engine.data.folder import tools_file
 from avatar_engine.data.task import SPLITS, Task
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget

@@ -6,11 +6,9 @@ from pathlib import Path
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.record import RunRecord
 from avatar_engine.data.config import read_config
-from avatar_engine.data.folder import read_task
+from avatar_engine.data.folder import locate, new_folder, read_task, recorded
 from avatar_engine.data.knowledge_files import read_knowledge
-from avatar_engine.data.ready import locate, new_folder, recorded
-from avatar_engine.data.stark.sources import PREFIX, Source
-from avatar_engine.data.stark.task import read_stark
+from avatar_engine.data.stark.task import PREFIX, Source, read_stark
 from avatar_engine.data.synth import synthesize
 from avatar_engine.data.task import Task
 from avatar_engine.report.terminal import Watcher

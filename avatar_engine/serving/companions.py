@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from avatar_engine.core.errors import InputError
-from avatar_engine.data import imports
+from avatar_engine.data import own_code
 from avatar_engine.models import keys
 
 _PICKLES = (".pkl", ".pickle", ".joblib", ".dill", ".pt", ".pth")
@@ -23,7 +23,7 @@ def imported_by(script: Path, home: Path) -> dict[str, Path]:
     found, waiting = dict[str, Path](), [(script, list[str]())]
     while waiting:
         for module in _imports(*waiting.pop()):
-            if not imports.is_beside(module[0], home):
+            if not own_code.is_beside(module[0], home):
                 continue
             for size in range(1, len(module) + 1):
                 stem = home.joinpath(*module[:size])

@@ -13,9 +13,8 @@ from scipy.special import expit
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
-from avatar_engine.core.limits import METRIC_SECONDS
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.data.own_code import run_module, within
+from avatar_engine.data.own_code import METRIC_SECONDS, run_module, within
 from avatar_engine.models import keys
 from avatar_engine.tools.tool import settled
 

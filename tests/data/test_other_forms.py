@@ -151,9 +151,9 @@ def test_large_files_read_by_column_and_from_the_cache_give_the_same(monkeypatch
         vectors[3] / np.linalg.norm(vectors[3])
     )
 
-    monkeypatch.setattr("avatar_engine.data.edge_files._LARGE_FILE", 0)
-    monkeypatch.setattr("avatar_engine.data.edge_files._ROWS", 10)
-    monkeypatch.setattr("avatar_engine.data.edge_files.checked", None)
+    monkeypatch.setattr("avatar_engine.data.graph_files._LARGE_FILE", 0)
+    monkeypatch.setattr("avatar_engine.data.graph_files._ROWS", 10)
+    monkeypatch.setattr("avatar_engine.data.graph_files.checked", None)
     monkeypatch.setattr("avatar_engine.data.knowledge_files._WORTH_KEEPING", 0)
     assert ae.load_task(folder).kb.key == ae.load_task(folder).kb.key == by_row.key
     edges["target"][41] = 50

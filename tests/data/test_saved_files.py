@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import avatar_engine as ae
 from avatar_engine.core import answers
-from avatar_engine.core.replies import final_answer
+from avatar_engine.core.answers import final_answer
 from avatar_engine.data.rows import Row
 
 

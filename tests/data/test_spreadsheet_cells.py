@@ -58,7 +58,7 @@ def test_a_workbooks_cells_are_asked_and_answered_as_they_are_shown():
 
 
 def test_any_number_format_shows_some_text_or_leaves_the_value_alone():
-    from avatar_engine.data.number_formats import shown
+    from avatar_engine.data.workbooks import shown
 
     rng = random.Random(0)
     pieces = [*'0#?.,%/;[]"\\_*hmsdy$ ', "E+0", "AM/PM", "[h]", "?/", "0.0"]

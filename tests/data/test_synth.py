@@ -7,7 +7,7 @@ import pytest
 from conftest import avatar, avatar_json, write_jsonl
 
 from avatar_engine import load_task
-from avatar_engine.data.ready import locate
+from avatar_engine.data.folder import locate
 
 SPLITS = ("train", "val", "test")
 

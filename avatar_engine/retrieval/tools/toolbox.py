@@ -12,9 +12,8 @@ from avatar_engine.retrieval.tools import by_model
 from avatar_engine.retrieval.tools.browsing import Browser
 from avatar_engine.retrieval.tools.scoring import RetrievalTools
 from avatar_engine.tools import sandbox
-from avatar_engine.tools.ask_user import User
+from avatar_engine.tools.builtin import User, Web
 from avatar_engine.tools.tool import WITHIN, Tool
-from avatar_engine.tools.web import Web
 
 Function = Callable[..., Any]
 

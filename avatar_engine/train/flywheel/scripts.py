@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from avatar_engine.core import chains, patterns, tokens
-from avatar_engine.core.replies import final_answer
+from avatar_engine.core.answers import final_answer
 from avatar_engine.core.trajectory import Pattern, Step
 from avatar_engine.models.chat import Call, Reply
 from avatar_engine.store.experience import Stored

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from avatar_engine.core import chains, patterns
+from avatar_engine.core.answers import final_answer
 from avatar_engine.core.example import Example
-from avatar_engine.core.replies import final_answer
 from avatar_engine.core.trajectory import GOOD, Step, Trajectory
 from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model
