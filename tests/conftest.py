@@ -221,7 +221,7 @@ def serve():
 
 @pytest.fixture
 def no_waits(monkeypatch):
-    monkeypatch.setattr("avatar_engine.models.attempts._FIRST_WAIT", 0.001)
+    monkeypatch.setattr("avatar_engine.models.budget._FIRST_WAIT", 0.001)
 
 
 def numbered(train=10, val=10, test=0, **more):

@@ -21,7 +21,7 @@ with atheris.instrument_imports(include=["avatar_engine"]):
     from avatar_engine.core import answers, chains, matching
     from avatar_engine.data import log_files
     from avatar_engine.data.graph_files import read_graph
-    from avatar_engine.models import compact, text_protocol
+    from avatar_engine.models import parsing
     from avatar_engine.models.chat import Reply
     from avatar_engine.runs import importing
     from avatar_engine.tools.tool import Tool
@@ -48,8 +48,8 @@ TALK = [
 
 def reply(raw):
     text = raw.decode(errors="replace")
-    for protocol in (compact, text_protocol):
-        protocol.parse(Reply(text), TOOLS)
+    for parse in (parsing.parse_compact, parsing.parse):
+        parse(Reply(text), TOOLS)
     chains.parse(text)
     matching.fields(text)
     for name in ("exact_match", "f1", "numeric", "choice"):

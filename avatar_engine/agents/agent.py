@@ -198,7 +198,7 @@ class Agent:
 
     def _fitting(self, episode: Episode, model: Model) -> Reply:
         """The next reply. How far the prompt had to shrink is replayed too."""
-        replay = self._models.replay
+        replay = self._models.reply_cache
         first = model.key(request := episode.request())
         known, cuts = replay.get(f"cuts {first}") or 0, 0
         while True:

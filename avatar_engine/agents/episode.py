@@ -11,7 +11,7 @@ from avatar_engine.core.policy import Adapter
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Status, Step
 from avatar_engine.core.usage import Usage
-from avatar_engine.models.chat import Call, Message, Reply, Request
+from avatar_engine.models.chat import Call, ChatMessage, Reply, Request
 from avatar_engine.supervisor.scene import Scene
 from avatar_engine.supervisor.supervisor import Supervisor
 from avatar_engine.tools.tool import Result
@@ -92,7 +92,7 @@ class Episode:
         )
 
     def request(self) -> Request:
-        messages: list[Message] = []
+        messages: list[ChatMessage] = []
         if self.systems[0]:
             messages.append({"role": "system", "content": self.systems[0]})
         passages = [shorten(passage, self.room) for passage in self.passages]
@@ -192,7 +192,7 @@ class Episode:
         seen = shorten(step.observation.removeprefix(label), self.room)
         return replace(step, observation=label + seen)
 
-    def _messages(self, number: int, turn: Turn) -> list[Message]:
+    def _messages(self, number: int, turn: Turn) -> list[ChatMessage]:
         """Only valid JSON and plain names are sent back: servers refuse a history with others."""
         if turn.steps[0].error == "format" or not self.tools:
             return [

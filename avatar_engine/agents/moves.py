@@ -7,7 +7,7 @@ import numpy as np
 
 from avatar_engine.agents.episode import Episode
 from avatar_engine.core.memo import MB, memoized, text_bytes
-from avatar_engine.models.compact import written
+from avatar_engine.models.prompts import compact_call
 from avatar_engine.retrieval.tools.browsing import Browser
 
 _MOST_NAMED = 8
@@ -33,7 +33,7 @@ class Moves:
             for a, b in combinations(sets, 2)
             if 0 < len(sets[a] & sets[b]) < min(len(sets[a]), len(sets[b]))
         ]
-        made = {written(step.tool, *step.arguments.values()) for step in episode.steps}
+        made = {compact_call(step.tool, *step.arguments.values()) for step in episode.steps}
         calls = [] if episode.last_chance else [c for c in self._calls(episode) if c not in made]
         return tuple((episode.nudge and calls) or [*calls, *answers] or ["Answer:"])
 
@@ -49,7 +49,7 @@ class Moves:
         calls["lookup"] = [(name,) for name in named]
         if "follow" in self._tools:
             calls["follow"] = [(s, r) for s, ids in starts.items() for r in self._relations(ids)]
-        return [written(t, *given) for t in calls if t in self._tools for given in calls[t]]
+        return [compact_call(t, *given) for t in calls if t in self._tools for given in calls[t]]
 
     def _named(self, query: str) -> list[str]:
         mentions = sorted(self._kb.linker.link(query), key=lambda mention: -mention.strength)

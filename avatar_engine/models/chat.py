@@ -7,8 +7,19 @@ from typing import Any, NamedTuple, Protocol
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.usage import Usage
 
-Message = Mapping[str, Any]
-"""In the form of OpenAI's chat completions, as tools are."""
+ChatMessage = Mapping[str, Any]
+"""A message as it is sent, in the form of OpenAI's chat completions."""
+
+Tools = Sequence[Mapping[str, Any]]
+"""Tools as they are sent, in that form too."""
+
+Parameters = Mapping[str, Mapping[str, Any]]
+"""For each tool, the schema of each parameter."""
+
+
+def parameters(tools: Tools) -> Parameters:
+    functions = [tool["function"] for tool in tools]
+    return {f["name"]: f.get("parameters", {}).get("properties", {}) for f in functions}
 
 
 class Lora(NamedTuple):
@@ -29,8 +40,8 @@ class Request:
     its `confidence`. Unless it samples, it takes that one only if the chance is at least `sure`.
     """
 
-    messages: Sequence[Message]
-    tools: Sequence[Mapping[str, Any]] = ()
+    messages: Sequence[ChatMessage]
+    tools: Tools = ()
     max_tokens: int | None = None
     sample: int | None = None
     schema: Mapping[str, Any] | None = None

@@ -7,7 +7,7 @@ from typing import Any
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra
-from avatar_engine.models import completion, keys
+from avatar_engine.models import client, keys
 from avatar_engine.models.chat import (
     AdaptedError,
     BadReplyError,
@@ -53,8 +53,8 @@ class DspyChat:
 
         self._endpoint, self._forms, self._errors = endpoint, lm15, exceptions
         self._build, self._sends_temperature = build_request, True
-        client = {"api_base": endpoint.base_url, "api_key": endpoint.key()}
-        options: dict[str, Any] = {name: value for name, value in client.items() if value}
+        connection = {"api_base": endpoint.base_url, "api_key": endpoint.key()}
+        options: dict[str, Any] = {name: value for name, value in connection.items() if value}
         options |= {"model_type": "chat", "timeout": endpoint.timeout, **endpoint.extra}
         try:
             self._lm = dspy.LM(endpoint.name, **options | {"cache": False, "num_retries": 0})
@@ -82,8 +82,8 @@ class DspyChat:
         name, body = str(self._endpoint.model), response.provider_data or {}
         if "choices" in body:
             try:
-                return completion.read(name, body, request)
-            except completion.UNKNOWN_FORM:
+                return client.read(name, body, request)
+            except client.UNKNOWN_FORM:
                 said = f"{name} sent a reply of an unknown form"
                 raise TransientError(said, billed=True) from None
         reply = Reply(
@@ -93,7 +93,7 @@ class DspyChat:
             cached_tokens=response.usage.cache_read_tokens or 0,
             cache_write_tokens=response.usage.cache_write_tokens or 0,
         )
-        return completion.finished(name, reply, response.finish_reason)
+        return client.finished(name, reply, response.finish_reason)
 
     def _asked(self, request: Request, heated: bool) -> Any:
         """A request is sent with its own options alone, so the model's are copied into it."""

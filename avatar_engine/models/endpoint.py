@@ -5,7 +5,7 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, JsonValue, field_validator
@@ -21,6 +21,11 @@ _OWN_FIELDS = {"model", "messages", "tools", "stream", "n", "max_tokens", "max_c
 _SECRET = re.compile(r"(key|token|secret|password|headers|authorization)$", re.I)
 _NO_SECRET = re.compile(r"(prompt_)?cache_key|(bos|eos|pad|unk|sep|cls|mask|stop)_token")
 _CACHE_WRITE_FACTOR = 1.25  # of the input price, at OpenAI and Anthropic
+
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+"""The variables by which chat templates turn thinking on and off."""
+_TEMPLATE_TABLE = "chat_template_kwargs"
+_TEMPLATE_VARIABLES = (*THINKING_SWITCHES, "reasoning_effort")
 
 
 def check_spec(spec: str | None) -> str | None:
@@ -126,6 +131,25 @@ class Endpoint(Data, frozen=True):
         if self.api_key_env and not keys.read(self.api_key_env):
             raise InputError(f"{self.api_key_env} is not set. Put the key of {self.model} in it.")
         return keys.read(self.api_key_env)
+
+    def template_variables(self) -> dict[str, Any]:
+        """A local model's `chat_template_kwargs`, and those in `extra` as servers take them."""
+        table = self.extra.get(_TEMPLATE_TABLE, {})
+        if not isinstance(table, dict):
+            raise InputError(
+                f"write {_TEMPLATE_TABLE} as a table, such as {{enable_thinking = false}}."
+            )
+        loose = {name: self.extra[name] for name in _TEMPLATE_VARIABLES if name in self.extra}
+        variables = self.chat_template_kwargs | table | loose
+        for name in THINKING_SWITCHES:
+            if not isinstance(value := variables.get(name, False), bool):
+                raise InputError(f"{name} is {value!r}. Write true or false, with no quotes.")
+        return variables
+
+    def engine_arguments(self) -> dict[str, Any]:
+        """The rest of a local model's `extra`, which goes to transformers or vLLM."""
+        for_template = (_TEMPLATE_TABLE, *_TEMPLATE_VARIABLES)
+        return {name: value for name, value in self.extra.items() if name not in for_template}
 
     def cost(
         self, prompt_tokens: int, output_tokens: int, cached: int = 0, written: int = 0

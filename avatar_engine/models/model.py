@@ -12,9 +12,8 @@ from functools import partial
 from avatar_engine.core import tokens
 from avatar_engine.core.data import digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import adapters, compact, keys, text_protocol
-from avatar_engine.models.attempts import attempt
-from avatar_engine.models.budget import Budget
+from avatar_engine.models import adapters, keys, parsing, prompts
+from avatar_engine.models.budget import Budget, attempt
 from avatar_engine.models.chat import (
     Backend,
     BadReplyError,
@@ -28,7 +27,7 @@ from avatar_engine.models.chat import (
     TruncatedError,
 )
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.logbook import Replay
+from avatar_engine.models.jsonl import ReplyCache
 
 log = logging.getLogger(__name__)
 
@@ -67,8 +66,9 @@ def count(usage: Usage) -> None:
 
 def as_text(request: Request, endpoint: Endpoint) -> Request:
     """The conversation as a model without native tool calls reads it, served or in training."""
-    flatten = compact.flatten if endpoint.tool_protocol == "compact" else text_protocol.flatten
-    return flatten(request)
+    if endpoint.tool_protocol == "compact":
+        return prompts.flatten_compact(request)
+    return prompts.flatten(request)
 
 
 class Model:
@@ -78,9 +78,9 @@ class Model:
         endpoint: Endpoint,
         backend: Backend,
         budget: Budget,
-        replay: Replay,
+        reply_cache: ReplyCache,
     ) -> None:
-        self.role, self.endpoint, self.replay = role, endpoint, replay
+        self.role, self.endpoint, self.reply_cache = role, endpoint, reply_cache
         self._backend, self._budget = backend, budget
         self._native, self._system = endpoint.native, True
         self._compact = endpoint.tool_protocol == "compact"
@@ -114,10 +114,10 @@ class Model:
 
     def _cached(self, request: Request) -> Reply:
         """Only replies are cached. An outage or a truncated prompt is tried again next time."""
-        key = self.key(request) if self.replay.on else ""
-        if (known := self.replay.get(key)) is not None:
+        key = self.key(request) if self.reply_cache.on else ""
+        if (known := self.reply_cache.get(key)) is not None:
             return Reply(known[0], tuple(Call(*call) for call in known[1]), *known[2:])
-        parse = compact.parse if self._compact else text_protocol.parse
+        parse = parsing.parse_compact if self._compact else parsing.parse
         reply = parse(self._adapting(request), request.tools)
         reply = replace(
             reply,
@@ -125,14 +125,14 @@ class Model:
             calls=tuple(Call(*map(keys.scrub, call)) for call in reply.calls),
             reasoning=keys.scrub(reply.reasoning),
         )
-        self.replay.put(key, astuple(replace(reply, sampled=None))[:-1])
+        self.reply_cache.put(key, astuple(replace(reply, sampled=None))[:-1])
         return reply
 
     def _adapting(self, request: Request) -> Reply:
         system, window = self._system, self.window
         sent = request if self._native else as_text(request, self.endpoint)
         try:
-            return self._send(sent if system else text_protocol.without_system(sent))
+            return self._send(sent if system else prompts.without_system(sent))
         except NoSystemError:
             if not system or all(message["role"] != "system" for message in sent.messages):
                 raise

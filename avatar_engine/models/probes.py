@@ -9,7 +9,7 @@ from avatar_engine.core.data import Data
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.models.chat import Call, ContextError, ModelError, OutageError, Reply, Request
 from avatar_engine.models.model import Model
-from avatar_engine.models.text_protocol import first_object
+from avatar_engine.models.parsing import first_object
 
 With = Callable[..., Model]
 """The role's model, with some of its endpoint's settings changed."""

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, cast
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Adapter
-from avatar_engine.models import extras, keys
+from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import Backend
 from avatar_engine.models.embedding import Embedder
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.logbook import Replay
+from avatar_engine.models.jsonl import ReplyCache
+from avatar_engine.models.local.reranker import Reranker
 from avatar_engine.models.model import Model
-from avatar_engine.models.reranker import Reranker
 
 if TYPE_CHECKING:
-    from avatar_engine.models.local import Local
+    from avatar_engine.models.local.backend import Local
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class ModelRegistry:
         concurrency: int | None = None,
     ) -> None:
         self.endpoints, self.concurrency = endpoints, concurrency or 8
-        self.budget, self.replay = budget or Budget(), Replay()
+        self.budget, self.reply_cache = budget or Budget(), ReplyCache()
         self.adapters = Path("adapters")
         self._models: dict[str, Model] = {}
         self._backends: dict[str, Backend] = {}
@@ -60,8 +60,8 @@ class ModelRegistry:
     def variant(self, role: str, *, cached: bool = True, **changes: object) -> Model:
         """The role's model with other settings of its endpoint."""
         endpoint = self.endpoints[role].model_copy(update=changes)
-        replay = self.replay if cached else Replay()
-        return Model(role, endpoint, self._backend(endpoint), self.budget, replay)
+        reply_cache = self.reply_cache if cached else ReplyCache()
+        return Model(role, endpoint, self._backend(endpoint), self.budget, reply_cache)
 
     def actor(self, adapter: Adapter | None) -> Model:
         """The actor's model with a policy's adapter, if that was trained for this model."""
@@ -91,7 +91,11 @@ class ModelRegistry:
                 "load_actor a config with input_price and output_price."
             )
         guest = ModelRegistry(self.endpoints, host.budget, self.concurrency)
-        guest.replay, guest.adapters, guest._backends = host.replay, self.adapters, self._backends
+        guest.reply_cache, guest.adapters, guest._backends = (
+            host.reply_cache,
+            self.adapters,
+            self._backends,
+        )
         return guest
 
     def embedder(self) -> Embedder:
@@ -102,7 +106,7 @@ class ModelRegistry:
     def reranker(self, name: str) -> Reranker:
         with self._lock:
             if name not in self._rerankers:
-                self._rerankers[name] = Reranker(name, self.budget, self.replay)
+                self._rerankers[name] = Reranker(name, self.budget, self.reply_cache)
             return self._rerankers[name]
 
     def close(self) -> None:
@@ -116,9 +120,9 @@ class ModelRegistry:
         if endpoint.remote:
             return self._opened(endpoint.model_dump_json(), endpoint)
         loading = [endpoint.model, endpoint.device, endpoint.dtype, endpoint.window]
-        key = json.dumps([*loading, extras.arguments(endpoint)], sort_keys=True)
+        key = json.dumps([*loading, endpoint.engine_arguments()], sort_keys=True)
         local = cast("Local", self._opened(key, endpoint))
-        return local.with_variables(extras.template_variables(endpoint))
+        return local.with_variables(endpoint.template_variables())
 
     def _opened(self, key: str, endpoint: Endpoint) -> Backend:
         if key not in self._backends:
@@ -137,9 +141,9 @@ def _open(endpoint: Endpoint) -> Backend:
 
             return DspyChat(endpoint)
         case "vllm":
-            from avatar_engine.models.vllm import Vllm
+            from avatar_engine.models.local.vllm import Vllm
 
             return Vllm(endpoint)
-    from avatar_engine.models.hf import Transformers
+    from avatar_engine.models.local.hf import Transformers
 
     return Transformers(endpoint)

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,13 +13,12 @@ import numpy as np
 from avatar_engine.core import tokens
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import adapters, completion, server_adapter, strict_schema
-from avatar_engine.models.attempts import attempt
-from avatar_engine.models.budget import Budget
+from avatar_engine.models import adapters, client
+from avatar_engine.models.budget import Budget, attempt
 from avatar_engine.models.chat import (
     AdaptedError,
+    ChatMessage,
     ContextError,
-    Message,
     ModelError,
     OptionError,
     RefusedError,
@@ -26,9 +26,9 @@ from avatar_engine.models.chat import (
     Request,
     TransientError,
 )
+from avatar_engine.models.client import Connections
 from avatar_engine.models.embedding import unit
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.http import Connections
 
 log = logging.getLogger(__name__)
 
@@ -45,15 +45,15 @@ class ServerChat:
         self._changed: set[str] = set()
         self._adapter = adapters.found(endpoint)
         if self._adapter:
-            server_adapter.load(self._connections, endpoint, self._adapter)
+            adapters.load_on_server(self._connections, endpoint, self._adapter)
 
     def send(self, request: Request, seconds: float) -> Reply:
         try:
             return self._send(request, seconds)
         except ModelError as error:
-            if not self._adapter or server_adapter.name(self._adapter) not in str(error):
+            if not self._adapter or adapters.served_name(self._adapter) not in str(error):
                 raise
-        server_adapter.load(self._connections, self._endpoint, self._adapter)  # after a restart
+        adapters.load_on_server(self._connections, self._endpoint, self._adapter)  # after a restart
         raise TransientError(f"{self._connections.name} had lost the adapter", wait=0)
 
     def _send(self, request: Request, seconds: float) -> Reply:
@@ -65,13 +65,13 @@ class ServerChat:
             self._adapt(body, error)
             raise
         if request.schema and "response_format" in body:
-            return replace(reply, text=strict_schema.restored(reply.text, request.schema))
+            return replace(reply, text=_from_strict(reply.text, request.schema))
         return reply
 
     def _read(self, content: Mapping[str, Any], request: Request) -> Reply:
         try:
-            return completion.read(self._connections.name, content, request)
-        except completion.UNKNOWN_FORM:
+            return client.read(self._connections.name, content, request)
+        except client.UNKNOWN_FORM:
             raise self._connections.garbled(content) from None
 
     def close(self) -> None:
@@ -86,7 +86,7 @@ class ServerChat:
         if request.temperature and request.sample is not None:
             body["seed"] = request.sample % 2**31
         if self._adapter:  # so the server is vLLM
-            body["model"] = server_adapter.name(self._adapter)
+            body["model"] = adapters.served_name(self._adapter)
         if self._adapter and request.choices:
             body["structured_outputs"] = {"choice": request.choices}
         if endpoint.chat_template_kwargs:
@@ -94,10 +94,10 @@ class ServerChat:
         if request.tools:
             body["tools"] = request.tools
         elif request.schema and endpoint.json_schema and "response_format" not in self._changed:
-            strict = strict_schema.strict(request.schema)
+            strict = _strict(request.schema)
             schema = {"name": "reply", "strict": True, "schema": strict}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-            hinted = messages[-1]["content"] + strict_schema.hint(request.schema)
+            hinted = messages[-1]["content"] + _schema_hint(request.schema)
             messages[-1] = {**messages[-1], "content": hinted}
         return {k: v for k, v in body.items() if k not in self._changed} | endpoint.extra
 
@@ -165,13 +165,68 @@ class ServerEmbedder:
                 f"{self._connections.name} gave {count} vectors of {width} numbers for "
                 f"{len(texts)} texts; {len(texts)} of {self._width} finite numbers were expected."
             )
-        read = completion.count(content.get("usage"), "prompt_tokens")
+        read = client.count(content.get("usage"), "prompt_tokens")
         read = read or sum(map(tokens.estimate, texts))
         return vectors, Usage(1, read, self._endpoint.cost(read, 0))
 
 
-def _on_the_wire(message: Message) -> Message:
+def _on_the_wire(message: ChatMessage) -> ChatMessage:
     """Some servers refuse an empty text beside tool calls."""
     if message.get("tool_calls") and not message["content"]:
         return {**message, "content": None}
     return message
+
+
+Schema = Mapping[str, Any]
+
+
+def _strict(schema: Schema) -> Schema:
+    if _has_free_keys(schema):
+        return {"type": "string", "description": "A JSON object, written as a string."}
+    if "items" in schema:
+        return {**schema, "items": _strict(schema["items"])}
+    if "properties" not in schema:
+        return schema
+    properties = {name: _strict(inner) for name, inner in schema["properties"].items()}
+    for name in properties.keys() - set(schema.get("required", ())):
+        properties[name] = {"anyOf": [properties[name], {"type": "null"}]}
+    closed = {"properties": properties, "required": [*properties], "additionalProperties": False}
+    return {**schema, **closed}
+
+
+def _schema_hint(schema: Schema) -> str:
+    """What to add to the prompt, since most servers do not show the schema to the model."""
+    properties = schema.get("properties", {}).items()
+    names = [name for name, inner in properties if _has_free_keys(inner.get("items", inner))]
+    if not names:
+        return ""
+    return f"\n\nUnder {' and '.join(names)}, write each JSON object as a string of JSON."
+
+
+def _from_strict(text: str, schema: Schema) -> str:
+    """A reply to the strict form of a schema, as a reply to the schema itself."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    plain = _restored(value, schema)
+    return text if plain == value else json.dumps(plain, ensure_ascii=False)
+
+
+def _restored(value: Any, schema: Schema) -> Any:
+    if isinstance(value, str) and _has_free_keys(schema):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value or "{}", strict=False)
+    if isinstance(value, list):
+        return [_restored(item, schema["items"]) for item in value] if "items" in schema else value
+    if isinstance(value, dict) and "properties" in schema:
+        return {
+            name: _restored(item, schema["properties"].get(name, {}))
+            for name, item in value.items()
+            if item is not None
+        }
+    return value
+
+
+def _has_free_keys(schema: Schema) -> bool:
+    return schema.get("type") == "object" and "properties" not in schema

@@ -28,7 +28,7 @@ from avatar_engine.models.chat import (
     Request,
     TransientError,
 )
-from avatar_engine.models.written_calls import called_name
+from avatar_engine.models.parsing import called_name
 
 
 class Meaning(Enum):

@@ -11,7 +11,7 @@ from avatar_engine.core.errors import AvatarError, InputError, invalid
 from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.manual import Manual
 from avatar_engine.models.model import Model
-from avatar_engine.models.text_protocol import first_object
+from avatar_engine.models.parsing import first_object
 
 _LONGEST_PROMPT = 12_000
 _STRINGS = {"type": "array", "items": {"type": "string"}}

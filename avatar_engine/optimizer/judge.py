@@ -15,8 +15,8 @@ from avatar_engine.data.task import Task
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Request
 from avatar_engine.models.model import Model
+from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
-from avatar_engine.models.text_protocol import first_object
 
 Verdict = Mapping[str, Any]
 Scores = tuple[float, dict[str, float]]

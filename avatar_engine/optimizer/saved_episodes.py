@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from avatar_engine.core.data import digest
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.models.logbook import Replay
+from avatar_engine.models.jsonl import ReplyCache
 
 _TRAJECTORY = TypeAdapter(Trajectory)
 
@@ -19,16 +19,16 @@ class SavedEpisodes:
     example. Episodes from other conditions are not used, so no comparison mixes the two.
     """
 
-    def __init__(self, replay: Replay, conditions: str) -> None:
-        self._replay, self._conditions = replay, conditions
+    def __init__(self, reply_cache: ReplyCache, conditions: str) -> None:
+        self._reply_cache, self._conditions = reply_cache, conditions
 
     def get(self, policy_id: str, example: Example) -> Trajectory | None:
-        saved = self._replay.get(self._key(policy_id, example))
+        saved = self._reply_cache.get(self._key(policy_id, example))
         return None if saved is None else _TRAJECTORY.validate_python(saved)
 
     def put(self, policy_id: str, example: Example, done: Trajectory) -> None:
-        if self._replay.on and done.score is not None:
-            self._replay.put(self._key(policy_id, example), _TRAJECTORY.dump_python(done))
+        if self._reply_cache.on and done.score is not None:
+            self._reply_cache.put(self._key(policy_id, example), _TRAJECTORY.dump_python(done))
 
     def _key(self, policy_id: str, example: Example) -> str:
         scored_by = [example.answers, example.answer_ids, dict(example.grades), dict(example.meta)]

@@ -222,7 +222,7 @@ class Assembly:
         for role, endpoint in sorted(self.models.endpoints.items()):
             if role not in ("comparator", "teacher"):
                 conditions.append(endpoint.model_dump_json(include=sampling))
-        return SavedEpisodes(self.models.replay, digest(conditions))
+        return SavedEpisodes(self.models.reply_cache, digest(conditions))
 
     def comparator(self, recorder: RunRecorder, manual: Path, store: Path) -> Comparator:
         """The supervisor's thresholds can gain by saving tokens. All else needs misses."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
-from avatar_engine.models.logbook import JsonlLog
+from avatar_engine.models.jsonl import JsonlLog
 from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.report import page
 from avatar_engine.runs.store import moved_store, open_store

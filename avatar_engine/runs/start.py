@@ -177,7 +177,7 @@ def carry_out(
     models.adapters = folder.adapters
     folder.unfinished.touch()
     if assembly.settings.cache:
-        models.replay.keep_in(folder.replies)
+        models.reply_cache.keep_in(folder.replies)
     if record.task.own_tools and (tools := tools_file(record.task.source)):
         shutil.copyfile(tools, folder.tools)
     recorder = RunRecorder(

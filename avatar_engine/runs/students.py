@@ -12,10 +12,10 @@ from avatar_engine.config import Settings
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.record import Job
 from avatar_engine.data.task import Task
-from avatar_engine.models import extras
-from avatar_engine.models.endpoint import Endpoint
+from avatar_engine.models.endpoint import THINKING_SWITCHES, Endpoint
+from avatar_engine.models.local import hf
+from avatar_engine.models.local.template import thinks
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.models.template import SWITCHES, thinks
 from avatar_engine.optimizer.epoch import Trainer
 from avatar_engine.retrieval.tools.toolbox import PRIMITIVES
 from avatar_engine.train import rewards
@@ -30,7 +30,7 @@ _CONSTRAINED_STEPS = 6
 _VAL_PER_SECOND = 0.2
 _LEAST_VAL = 50
 _UNTAUGHT_OUTPUT = 256
-_ABOUT_THINKING = {*SWITCHES, "reasoning_effort"}
+_ABOUT_THINKING = {*THINKING_SWITCHES, "reasoning_effort"}
 _NEEDS_STUDENT = "such as --student hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -95,10 +95,10 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
         changes["tool_protocol"] = "compact"
     elif constrained and own.tool_protocol != "compact":
         raise InputError('a constrained student needs tool_protocol = "compact". Remove either.')
-    variables = extras.template_variables(own)
+    variables = own.template_variables()
     if not variables.keys() & _ABOUT_THINKING:  # it is trained on replies without thinking
         variables["enable_thinking"] = False
-    changes |= {"chat_template_kwargs": variables, "extra": extras.arguments(own)}
+    changes |= {"chat_template_kwargs": variables, "extra": own.engine_arguments()}
     if not (own.max_output_tokens or settings.teacher_model or thinks(variables)):
         changes["max_output_tokens"] = _UNTAUGHT_OUTPUT
     if _takes_vllm(settings):
@@ -131,17 +131,17 @@ def _takes_vllm(settings: Settings) -> bool:
     if settings.train.vllm is not None:
         return settings.train.vllm
     own = settings.roles.student
-    if own.device or (extras.arguments(own) and not extras.not_for_generate(own)):
+    if own.device or (own.engine_arguments() and not hf.not_for_generate(own)):
         return False
     return find_spec("vllm") is not None and bool(import_module("torch").cuda.is_available())
 
 
 def _without_vllms(own: Endpoint) -> dict[str, Any]:
     """The `extra` for transformers, so that one config file serves with vLLM and without it."""
-    if unused := extras.not_for_generate(own):
+    if unused := hf.not_for_generate(own):
         said = "The student runs without vLLM, so this part of its extra is not used: %s."
         log.warning(said, ", ".join(unused))
-    return {name: value for name, value in extras.arguments(own).items() if name not in unused}
+    return {name: value for name, value in own.engine_arguments().items() if name not in unused}
 
 
 def check(settings: Settings, models: ModelRegistry) -> None:

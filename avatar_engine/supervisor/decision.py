@@ -11,8 +11,8 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.chat import Request
 from avatar_engine.models.model import Model
+from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
-from avatar_engine.models.text_protocol import first_object
 from avatar_engine.supervisor import purify
 from avatar_engine.supervisor.filter import SUMMARY, run_length
 from avatar_engine.supervisor.scene import Scene

@@ -16,10 +16,10 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.trajectory import Step
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
-from avatar_engine.models.attempts import attempt
+from avatar_engine.models.budget import attempt
 from avatar_engine.models.chat import ModelError, OutageError, RefusedError, Request
+from avatar_engine.models.client import Connections
 from avatar_engine.models.endpoint import Endpoint, check_url
-from avatar_engine.models.http import Connections
 from avatar_engine.models.prompts import render
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.tools.tool import Result
@@ -42,14 +42,14 @@ class Web:
         if not query.strip():
             raise InputError("the query is empty.")
         key = digest(["web_search", query])
-        if (known := self._models.replay.get(key)) is None:
+        if (known := self._models.reply_cache.get(key)) is None:
             try:
                 found = self._asked(query)
             except RefusedError as error:  # it objects to this query, which the model can change
                 return Result(f"Error: {error}.", "exception")
             except OutageError as error:
                 return Result(f"Error: {error}.", "outage")
-            self._models.replay.put(key, known := keys.scrub(_listed(found)))
+            self._models.reply_cache.put(key, known := keys.scrub(_listed(found)))
         return Result(str(known))
 
     def _asked(self, query: str) -> dict[str, Any]:
@@ -107,8 +107,8 @@ class User:
             prompt = render(__file__, "user", about=about, earlier=earlier, question=question)
             return model(Request.of(prompt, sample=0)).text
         key = digest(["ask_user", about.query, question])
-        if (known := self._models.replay.get(key)) is None:
-            self._models.replay.put(key, known := _typed(about.query, question))
+        if (known := self._models.reply_cache.get(key)) is None:
+            self._models.reply_cache.put(key, known := _typed(about.query, question))
         return str(known)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from avatar_engine.agents.episode import Episode, Turn
 from avatar_engine.core.example import Example
-from avatar_engine.models.chat import Message, Request, Sampled
-from avatar_engine.models.template import Template
+from avatar_engine.models.chat import ChatMessage, Request, Sampled
+from avatar_engine.models.local.template import Template
 from avatar_engine.store.experience import Stored
 from avatar_engine.train.flywheel.pool import Pool
 
@@ -21,7 +21,7 @@ def conversation(episode: Episode, row: Stored) -> Request:
     return Request([*last.messages, reply], last.tools, choices=last.choices)
 
 
-def turns(template: Template, messages: Sequence[Message]) -> list[Sampled]:
+def turns(template: Template, messages: Sequence[ChatMessage]) -> list[Sampled]:
     """Each of the actor's turns: the very prompt that serving would give it, and what it wrote.
 
     Where the template opens a block of thinking, the turn closes it before it replies.

@@ -19,7 +19,7 @@ from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import ADAPTER, Adapter, Policy
 from avatar_engine.core.progress import Advance
 from avatar_engine.core.stage import Stage, StageName
-from avatar_engine.models.logbook import JsonlLog
+from avatar_engine.models.jsonl import JsonlLog
 from avatar_engine.train.crew import Crew
 from avatar_engine.train.groups import Graded
 from avatar_engine.train.losses import Item, Objective, chosen

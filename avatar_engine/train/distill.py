@@ -8,8 +8,8 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import ADAPTER
 from avatar_engine.core.progress import progress
+from avatar_engine.models.local.tree import Tree
 from avatar_engine.models.model import as_text
-from avatar_engine.models.tree import Tree
 from avatar_engine.store.experience import Stored
 from avatar_engine.train import corpus
 from avatar_engine.train.course import Course

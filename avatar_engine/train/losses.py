@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from avatar_engine.models import tree
 from avatar_engine.models.chat import Sampled
+from avatar_engine.models.local import tree
 
 _WORST_RATIO = 3.0  # ARPO caps the loss of a token with a negative advantage at this many times it
 

@@ -19,10 +19,11 @@ from transformers.pytorch_utils import Conv1D
 from avatar_engine.config import LoraShape, Settings, Train
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models import adapters, extras, hf, tree, weights
+from avatar_engine.models import adapters
 from avatar_engine.models.chat import Sampled
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.template import Template
+from avatar_engine.models.local import hf, tree
+from avatar_engine.models.local.template import Template
 from avatar_engine.train import losses
 
 log = logging.getLogger(__name__)
@@ -46,17 +47,17 @@ class Spec(NamedTuple):
     @classmethod
     def of(cls, endpoint: Endpoint, settings: Settings, adapter: str | None) -> "Spec":
         training = settings.lora, settings.train, settings.seed
-        variables = extras.template_variables(endpoint)
+        variables = endpoint.template_variables()
         return cls(endpoint.name, endpoint.dtype, adapter, *training, variables)
 
 
 class Student:
     def __init__(self, spec: Spec, device: str | None) -> None:
-        tokenizer, self.base = weights.load(spec.name, "CausalLM", device, spec.dtype)
+        tokenizer, self.base = hf.load(spec.name, "CausalLM", device, spec.dtype)
         if self.base.config.is_encoder_decoder:
             raise InputError(f"{spec.name} has an encoder. A student must be a decoder-only model.")
         self.spec, self.template = spec, Template(tokenizer, spec.template_variables)
-        self._as_tree = tree.enable(plain := weights.twin(self.base))
+        self._as_tree = tree.enable(plain := hf.twin(self.base))
         self.model = _adapted(plain, spec).eval()  # as it is served: no dropout, no noisy routing
         for name, module in self.model.named_modules():
             if name.endswith("lora_dropout"):
@@ -220,7 +221,7 @@ def merge(name: str, adapter: Path, folder: Path) -> None:
     import transformers
 
     with hf.loading(adapter):
-        base = weights.auto_class(name, "CausalLM").from_pretrained(name, dtype="auto")
+        base = hf.auto_class(name, "CausalLM").from_pretrained(name, dtype="auto")
         merged = hf.with_adapter(base, adapter).merge_and_unload()
     merged.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)

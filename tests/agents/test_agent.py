@@ -24,7 +24,7 @@ from scripted import advice, call, error
 
 import avatar_engine as ae
 from avatar_engine.core import tokens
-from avatar_engine.models import text_protocol
+from avatar_engine.models import parsing, prompts
 from avatar_engine.models.chat import Call, Reply
 from avatar_engine.tools import sandbox
 
@@ -414,8 +414,8 @@ JSON = st.recursive(
 @given(st.lists(st.dictionaries(st.text(), JSON, max_size=3), min_size=1, max_size=3))
 @example([{"a": "<think>", "b": "[/THINK]", "c": "<|channel|>final </tool_call>"}])
 def test_the_text_protocol_reads_what_it_writes(arguments):
-    text = "\n".join(text_protocol.written(Call("f", json.dumps(given))) for given in arguments)
-    calls = text_protocol.parse(Reply(f"Hm. {text}"), [{"function": {"name": "f"}}]).calls
+    text = "\n".join(prompts.tagged_call(Call("f", json.dumps(given))) for given in arguments)
+    calls = parsing.parse(Reply(f"Hm. {text}"), [{"function": {"name": "f"}}]).calls
     assert [json.loads(made.arguments) for made in calls] == arguments
 
 
@@ -425,7 +425,7 @@ def test_the_text_protocol_reads_what_it_writes(arguments):
     )
 )
 def test_no_reply_upsets_the_parser(parts):
-    reply = text_protocol.parse(Reply("".join(parts)), [{"function": {"name": "f"}}])
+    reply = parsing.parse(Reply("".join(parts)), [{"function": {"name": "f"}}])
     assert "<think>" not in reply.text
     assert "<tool_call>" not in reply.text
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from importlib import import_module
 
 import pytest
 import tiny
@@ -11,8 +10,8 @@ import torch
 
 from avatar_engine.config import LoraShape, Settings, Train
 from avatar_engine.core import workers
-from avatar_engine.models import tree
 from avatar_engine.models.chat import Request, Sampled
+from avatar_engine.models.local import tree
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.train import losses
 from avatar_engine.train.student import Spec, Student
@@ -97,9 +96,8 @@ def test_routers_mixers_and_dropout_do_not_spoil_an_adapter(tmp_path, kind):
 
 @pytest.mark.skipif("AVATAR_ARCHITECTURES" not in os.environ, reason="set AVATAR_ARCHITECTURES=1")
 def test_every_architecture_that_is_named_as_safe_is_so(tmp_path):
-    architectures = import_module("avatar_engine.models.architectures")
-    for kind in sorted(architectures.PADDED):
-        assert tree.enabled(check(tmp_path, kind).model) == (kind in architectures.TREE), kind
+    for kind in sorted(tree.PADDED):
+        assert tree.enabled(check(tmp_path, kind).model) == (kind in tree.TREE), kind
 
 
 def test_a_models_own_repetition_penalty_is_not_applied(tmp_path):

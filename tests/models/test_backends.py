@@ -43,7 +43,7 @@ def model(spec, **role):
 
 @pytest.mark.parametrize("extra", [{}, {"num_beams": 1}], ids=["decoder", "generate"])
 def test_a_real_local_model_answers_in_one_batch_as_it_does_alone(monkeypatch, extra):
-    from avatar_engine.models.hf import Transformers
+    from avatar_engine.models.local.hf import Transformers
 
     role = {"max_output_tokens": 14, "window": 200, "dtype": "float32", "extra": extra}
     smol, sizes, write = model(f"hf:{downloaded(SMOL)}", **role), [], Transformers.write

@@ -17,8 +17,8 @@ from conftest import numbered
 import avatar_engine as ae
 from avatar_engine.config import Settings
 from avatar_engine.models.chat import Request
+from avatar_engine.models.local.template import Template
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.models.template import Template
 from avatar_engine.train import corpus
 
 OFF = {"enable_thinking": False}

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from avatar_engine.models.chat import Reply
-from avatar_engine.models.text_protocol import parse
+from avatar_engine.models.parsing import parse
 
 PROPERTIES = {"code": {"type": "string"}, "count": {"type": "integer"}}
 TOOLS = [{"function": {"name": "find", "parameters": {"properties": PROPERTIES}}}]

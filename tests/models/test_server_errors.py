@@ -477,7 +477,7 @@ def test_the_reply_cache_of_an_earlier_release_is_used():
     Path("replies.jsonl").write_text(
         '["c67277ee9eb47487a26eec4871080e5d", ["Oslo", [], "", false, 9, 1, 0.5, null]]'
     )
-    models.replay.keep_in(Path("replies.jsonl"))
+    models.reply_cache.keep_in(Path("replies.jsonl"))
     turn = {"role": "assistant", "content": "", "tool_calls": call("find", item=7)["tool_calls"]}
     request = Request([{"role": "user", "content": "Hi"}, turn], TOOLS)
     assert models["actor"].key(request) == "c67277ee9eb47487a26eec4871080e5d"

@@ -9,10 +9,10 @@ from conftest import SMOL, downloaded
 from avatar_engine.config import LoraShape, Settings, Train
 from avatar_engine.core import workers
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.models import decoding, tree
 from avatar_engine.models.chat import Request, Sampled
+from avatar_engine.models.local import decoding, tree
+from avatar_engine.models.local.template import Template
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.models.template import Template
 from avatar_engine.train import corpus, losses
 from avatar_engine.train.student import Spec, Student
 

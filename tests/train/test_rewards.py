@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from avatar_engine.core import behaviour, patterns
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step, Trajectory
-from avatar_engine.models import compact
+from avatar_engine.models import parsing, prompts
 from avatar_engine.models.chat import Reply, Sampled
 from avatar_engine.tools.tool import Tool
 from avatar_engine.train import pareto, rewards
@@ -110,16 +110,16 @@ def test_a_compact_call_reads_back_as_it_was_written(arguments):
 
     call = {"function": {"name": "find", "arguments": json.dumps(arguments)}}
     history = [{"role": "assistant", "content": "Let me see.", "tool_calls": [call]}]
-    written = compact.flatten(Request(history, TOOLS)).messages[-1]["content"]
-    reply = compact.parse(Reply(written + "\nmade-up result"), TOOLS)
+    written = prompts.flatten_compact(Request(history, TOOLS)).messages[-1]["content"]
+    reply = parsing.parse_compact(Reply(written + "\nmade-up result"), TOOLS)
     assert (reply.text, json.loads(reply.calls[0].arguments)) == ("Let me see.", arguments)
 
 
 @given(st.text('find("a=1,) \n[]{}'))
 def test_any_text_is_an_answer_or_one_call(text):
-    reply = compact.parse(Reply(f"find({text}"), TOOLS)
+    reply = parsing.parse_compact(Reply(f"find({text}"), TOOLS)
     assert [call.name for call in reply.calls] == ["find"]
-    assert not compact.parse(Reply(f"other({text}".replace("find", "")), TOOLS).calls
+    assert not parsing.parse_compact(Reply(f"other({text}".replace("find", "")), TOOLS).calls
 
 
 def test_error_patterns_and_behaviour():

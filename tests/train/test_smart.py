@@ -18,7 +18,7 @@ import avatar_engine as ae
 from avatar_engine.core import chains
 from avatar_engine.core.policy import ADAPTER
 from avatar_engine.models.chat import Reply
-from avatar_engine.models.hf import Transformers
+from avatar_engine.models.local.hf import Transformers
 
 KEY = "serper-key-123"
 PAGES = {

@@ -19,8 +19,9 @@ from scripted import call
 import avatar_engine as ae
 from avatar_engine.config import Settings
 from avatar_engine.core.policy import ADAPTER
-from avatar_engine.models import adapters, decoding
+from avatar_engine.models import adapters
 from avatar_engine.models.chat import Request
+from avatar_engine.models.local import decoding
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.train import course
@@ -389,7 +390,7 @@ def test_a_retrained_adapter_in_the_same_folder(small):
     models = ModelRegistry(
         Settings(model=f"hf:{small}", roles={"actor": {"max_output_tokens": 8}}).endpoints(None)
     )
-    models.replay.keep_in(Path("replies"))
+    models.reply_cache.keep_in(Path("replies"))
     said, names = [], set()
     for seed in (0, 1, 0):
         run = tiny.evolve(task, small, seed=seed, rl={"rounds": 0})

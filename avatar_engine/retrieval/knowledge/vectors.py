@@ -11,8 +11,7 @@ from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.models.cache import cached_array, unsealed_array
-from avatar_engine.models.embedding import Embedder, is_unit
-from avatar_engine.models.vector_cache import embed_cached
+from avatar_engine.models.embedding import Embedder, embed_cached, is_unit
 from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors, cosines
 from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.retrieval.signals import WHOLE

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models.chat import ContextError, Message, Request
+from avatar_engine.models.chat import ChatMessage, ContextError, Request
 from avatar_engine.models.model import Model
 from avatar_engine.optimizer.leaks import LeakGuard
 from avatar_engine.retrieval import signals as s
@@ -90,7 +90,7 @@ class CodeCheck:
 
 def write(model: Model, prompts: Sequence[str], sample: int, check: CodeCheck) -> s.Code:
     """Have the actor's model write a signal, showing it each error. Raises the last one."""
-    errors: list[Message] = []
+    errors: list[ChatMessage] = []
     problem, fitting = InputError("the prompt does not fit the model's window."), list(prompts)
     attempts = 0
     while fitting and attempts < _ATTEMPTS:

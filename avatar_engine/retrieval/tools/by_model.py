@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.models.chat import ContextError, RefusedError, Request
+from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.models.text_protocol import first_object
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.tools.scoring import RetrievalTools
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, get_args
 from avatar_engine.core.trajectory import Pattern
 from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model
+from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
-from avatar_engine.models.text_protocol import first_object
 from avatar_engine.store.experience import Stored
 from avatar_engine.train.flywheel import scripts
 

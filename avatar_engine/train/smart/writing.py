@@ -10,8 +10,8 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import GOOD, Step, Trajectory
 from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model
+from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
-from avatar_engine.models.text_protocol import first_object
 from avatar_engine.store.experience import Stored
 from avatar_engine.train.flywheel.scripts import Script, calling, saying
 

@@ -8,18 +8,18 @@ from avatar_engine.core import tokens
 from avatar_engine.core.data import digest
 from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import weights
 from avatar_engine.models.budget import Budget
-from avatar_engine.models.logbook import Replay
+from avatar_engine.models.jsonl import ReplyCache
+from avatar_engine.models.local import hf
 
 _MAX_TOKENS = 320
 _BATCH = 5
 
 
 class Reranker:
-    def __init__(self, name: str, budget: Budget, replay: Replay) -> None:
-        self._tokenizer, self._model = weights.load(name, "SequenceClassification")
-        self._name, self._budget, self._replay = name, budget, replay
+    def __init__(self, name: str, budget: Budget, reply_cache: ReplyCache) -> None:
+        self._tokenizer, self._model = hf.load(name, "SequenceClassification")
+        self._name, self._budget, self._reply_cache = name, budget, reply_cache
         self._known = ByteCache[str, float](64 * MB, getsizeof)
         self._lock = threading.Lock()
 
@@ -29,7 +29,7 @@ class Reranker:
         by_key = dict(zip(keys, passages, strict=True))
 
         def logits(missing: list[str]) -> list[float]:
-            found = {key: x for key in missing if (x := self._replay.get(key)) is not None}
+            found = {key: x for key in missing if (x := self._reply_cache.get(key)) is not None}
             if new := {key: by_key[key] for key in missing if key not in found}:
                 found |= self._read(query, new)
             return [found[key] for key in missing]
@@ -56,7 +56,7 @@ class Reranker:
                 logits = self._model(**inputs.to(self._model.device)).logits[:, -1].tolist()
                 for key, logit in zip(batch, logits, strict=True):
                     found[key] = round(logit, 3)
-                    self._replay.put(key, found[key])
+                    self._reply_cache.put(key, found[key])
                 read += int(inputs["attention_mask"].sum())
             ticket.used = Usage(1, read)
         return found

@@ -30,17 +30,17 @@ class JsonlLog:
                 file.write(line)
 
 
-class Replay:
+class ReplyCache:
     """A run's model replies and tool results, so that going over old ground costs nothing."""
 
     def __init__(self) -> None:
-        self._logbook, self.on = JsonlLog(None), False
+        self._log, self.on = JsonlLog(None), False
         self._known: dict[str, Any] = {}
 
     def keep_in(self, path: Path) -> None:
         """Until this is called, nothing is remembered."""
-        self._logbook, self.on = JsonlLog(path), True
-        self._known = dict(self._logbook.read())
+        self._log, self.on = JsonlLog(path), True
+        self._known = dict(self._log.read())
 
     def get(self, key: str) -> Any:
         return self._known.get(key)
@@ -48,4 +48,4 @@ class Replay:
     def put(self, key: str, value: object) -> None:
         if self.on:
             self._known[key] = value
-            self._logbook.add([key, value])
+            self._log.add([key, value])

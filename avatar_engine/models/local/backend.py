@@ -1,13 +1,14 @@
 """What the back ends in this process share: batches of tokens in, replies out."""
 
 import math
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from avatar_engine.models.batching import Batcher
 from avatar_engine.models.chat import (
     Backend,
     ContextError,
@@ -17,7 +18,11 @@ from avatar_engine.models.chat import (
     Sampled,
     TransientError,
 )
-from avatar_engine.models.template import Template, Tokens, following
+from avatar_engine.models.local.template import Template, Tokens, following
+
+T = TypeVar("T")
+
+_GATHER_SECONDS = 0.04
 
 ENTROPY_PLACES, ENTROPY_TOKENS = 20, 10
 """ARPO's entropy is over the likeliest tokens at the first places of a reply."""
@@ -45,6 +50,48 @@ class Written(NamedTuple):
 
 def entropy(logprobs: Iterable[float], vocabulary: int) -> float:
     return -sum(math.exp(x) * x for x in logprobs if x > -math.inf) / math.log(vocabulary)
+
+
+class Batcher(Generic[T]):
+    """Whichever caller finds the model free runs the batch, for all who are waiting."""
+
+    def __init__(
+        self, generate: Callable[[Sequence[T], float], Sequence[Reply | Exception]]
+    ) -> None:
+        self._generate, self._busy, self._freed = generate, False, threading.Condition()
+        self._waiting: list[tuple[T, float, Future[Reply]]] = []
+
+    def __call__(self, request: T, seconds: float) -> Reply:
+        future: Future[Reply] = Future()
+        self._waiting.append((request, seconds, future))
+        with self._freed:
+            self._freed.wait_for(lambda: future.done() or not self._busy)
+            if future.done():
+                return future.result()
+            self._busy = True
+        try:
+            self._run()
+        finally:
+            with self._freed:
+                self._busy = False
+                self._freed.notify_all()
+        return future.result()
+
+    def _run(self) -> None:
+        count = 0
+        while count < (count := len(self._waiting)):
+            time.sleep(_GATHER_SECONDS)
+        requests, seconds, futures = zip(*self._waiting[:count], strict=True)
+        del self._waiting[:count]
+        try:
+            results = self._generate(requests, min(seconds))
+        except Exception as error:  # noqa: BLE001 - every caller gets it
+            results = [error] * count
+        for future, result in zip(futures, results, strict=True):
+            if isinstance(result, Exception):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
 
 
 class _Templated(NamedTuple):

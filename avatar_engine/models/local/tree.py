@@ -14,7 +14,6 @@ import torch
 import transformers
 
 from avatar_engine.core.data import Array
-from avatar_engine.models import architectures
 
 _NAME = "avatar_tree"
 _SMALL_SCORES = 8_000_000
@@ -67,7 +66,7 @@ class Cache:
 def enable(model: Any) -> bool:
     """Switch a model to tree attention, if its architecture is known to allow that and a probe
     finds that these weights, under this version of transformers, agree."""
-    if not architectures.fits_tree(model.config):
+    if not fits_tree(model.config):
         return False
     usual = model.config._attn_implementation
     transformers.AttentionInterface.register(_NAME, _attend)
@@ -131,7 +130,7 @@ def _padded_logits(model: Any, tree: Tree, rows: Sequence[Row], wanted: Sequence
     """For any other model: the rows that no row goes on from, each in full."""
     inner = {slot for row in rows for slot in row.slots[:-1]}
     whole = [row.slots for row in rows if row.slots[-1] not in inner]
-    batches = [whole] if architectures.can_be_padded(model.config) else [[x] for x in whole]
+    batches = [whole] if can_be_padded(model.config) else [[x] for x in whole]
     parts, order, left = [], dict[int, int](), set(wanted)
     for batch in batches:
         width = max(map(len, batch))
@@ -256,3 +255,48 @@ def _mixed(query: Any, key: Any, value: Any, mask: Any, scaling: float) -> Any:
 
 def _taken(states: Any, places: Any) -> Any:
     return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+
+
+TREE = frozenset(
+    """
+    apertus arcee cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma3
+    gemma3_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm glm4 glm4_moe gpt2
+    gpt_bigcode gpt_neox granite granitemoe llama ministral ministral3 mistral mistral3 mixtral
+    olmo olmo2 olmo3 phi phi3 qwen2 qwen3 qwen3_moe seed_oss smollm3 starcoder2
+    """.split()  # noqa: SIM905
+)
+"""Only causal attention, whole or over a sliding window, passes between their tokens."""
+PADDED = TREE | frozenset(
+    """
+    falcon_h1 gemma2 gpt_oss granitemoehybrid lfm2 lfm2_moe nemotron_h olmoe phimoe qwen2_moe
+    qwen3_5_moe_text qwen3_5_text qwen3_next
+    """.split()  # noqa: SIM905
+)
+"""Padding changes nothing for them."""
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}
+
+
+def fits_tree(config: Any) -> bool:
+    text = config.get_text_config()
+    layers = set(getattr(text, "layer_types", None) or ())
+    return (
+        {config.model_type, text.model_type} <= TREE
+        and layers <= _PLAIN_LAYERS
+        and _has_fixed_rope(text)
+    )
+
+
+def can_be_padded(config: Any) -> bool:
+    """An encoder's input is padded on the right, as in its training."""
+    text = config.get_text_config()
+    known = {config.model_type, text.model_type} <= PADDED
+    return config.is_encoder_decoder or (known and _has_fixed_rope(text))
+
+
+def _has_fixed_rope(text: Any) -> bool:
+    """The other kinds, such as Phi's `longrope`, change with the longest sequence in the pass."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    return all(each.get("rope_type", "default") in _FIXED_ROPE for each in (rope, *by_layer_type))

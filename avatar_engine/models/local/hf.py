@@ -1,34 +1,36 @@
 """`hf:` models: transformers in this process, batched, on CUDA, MPS or the CPU."""
 
+import copy
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models import adapters, extras, weights
+from avatar_engine.models import adapters
 from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.local import Job, Local, Written
-from avatar_engine.models.template import Template
+from avatar_engine.models.local.backend import Job, Local, Written
+from avatar_engine.models.local.template import Template
 
 
 class Transformers(Local):
     """Adapters take turns on one copy of the weights. `extra` goes to `generate`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        tokenizer, base = weights.load(endpoint.name, "CausalLM", endpoint.device, endpoint.dtype)
-        from avatar_engine.models import decoding, padded, tree
+        tokenizer, base = load(endpoint.name, "CausalLM", endpoint.device, endpoint.dtype)
+        from avatar_engine.models.local import decoding, tree
 
-        if unknown := extras.not_for_generate(endpoint):
+        if unknown := not_for_generate(endpoint):
             raise InputError(
                 f"{endpoint.model} has {unknown[0]} in its extra, which is no argument of "
                 "transformers' generate. Remove it; or if it is vLLM's, use a vllm: model."
             )
-        extra = extras.arguments(endpoint)
-        template = Template(tokenizer, extras.template_variables(endpoint))
+        extra = endpoint.engine_arguments()
+        template = Template(tokenizer, endpoint.template_variables())
         separate = base.config.is_encoder_decoder
         longest = getattr(base.config.get_text_config(), "max_position_embeddings", None)
         super().__init__(str(endpoint.model), template, endpoint.window or longest, separate)
@@ -36,13 +38,13 @@ class Transformers(Local):
         given = base.generation_config.eos_token_id
         ends = {self.template.end, tokenizer.eos_token_id}
         ends = (ends | set(given if isinstance(given, list) else [given])) - {None}
-        self._base, self._plain = base, weights.twin(base)
-        self._writer: decoding.Decoder | padded.Padded
+        self._base, self._plain = base, twin(base)
+        self._writer: decoding.Decoder | decoding.Padded
         if not (separate or extra) and tree.enable(self._plain):
             self._writer = decoding.Decoder(self._plain, ends)
         else:
             window = None if separate else self.window
-            self._writer = padded.Padded(tokenizer, ends, window, extra)
+            self._writer = decoding.Padded(tokenizer, ends, window, extra)
         self._used: Lora | None = None
         self._loaded: tuple[Lora, bytes, Any] | None = None
 
@@ -80,7 +82,7 @@ class Transformers(Local):
                 peft.set_peft_model_state_dict(model, peft.load_peft_weights(adapter.folder, "cpu"))
                 _fill_by_name(model, adapter.folder)
             else:
-                model = with_adapter(weights.twin(self._plain), adapter.folder)
+                model = with_adapter(twin(self._plain), adapter.folder)
         if self._probe(model.eval()).equal(self._probe(self._plain)):
             raise adapters.no_effect(adapter, self.name)
         self._loaded = adapter, shape, model
@@ -89,7 +91,7 @@ class Transformers(Local):
     def _probe(self, model: Any) -> Any:
         import torch
 
-        from avatar_engine.models import tree
+        from avatar_engine.models.local import tree
 
         tokens = self.template.reply(adapters.PROBE)
         with torch.inference_mode():
@@ -98,6 +100,15 @@ class Transformers(Local):
                 return model(input_ids=ids, decoder_input_ids=ids).logits
             row = (prefixes := tree.Tree()).add(tokens)
             return tree.logits(model, prefixes, [row], row.slots)
+
+
+def not_for_generate(endpoint: Endpoint) -> list[str]:
+    """The names of the endpoint's arguments that transformers' `generate` does not take."""
+    if not (given := endpoint.engine_arguments()):
+        return []
+    from transformers import GenerationConfig
+
+    return sorted(given.keys() - GenerationConfig().to_dict().keys())
 
 
 def with_adapter(model: Any, folder: str | Path, trainable: bool = False) -> Any:
@@ -149,3 +160,68 @@ def precision(model: Any, autocast: bool = True) -> Iterator[None]:
             stack.enter_context(torch.autocast(model.device.type, model.dtype, autocast))
             stack.enter_context(disable_input_dtype_casting(model))
         yield
+
+
+_loaded: WeakValueDictionary[tuple[str, ...], Any] = WeakValueDictionary()
+
+
+def load(
+    name: str, kind: str, device: str | None = None, dtype: str | None = None
+) -> tuple[Any, Any]:
+    """A tokenizer and a model. `kind` ends the name of an auto class, such as "CausalLM".
+
+    The model may be shared: change only a `twin` of it.
+    """
+    try:
+        import torch
+        import transformers
+    except ImportError as error:
+        raise missing_extra(f"the model {name}", "local", error) from None
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if device is None:
+        mps = torch.backends.mps.is_available()
+        device = "cuda" if torch.cuda.is_available() else "mps" if mps else "cpu"
+    if device.startswith("cuda"):  # cuDNN plans anew for each shape, and these change all the time
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    dtype = dtype or ("bfloat16" if _has_bfloat16(device) else "float32")
+    try:
+        if (model := _loaded.get(key := (name, kind, device, dtype))) is None:
+            model = auto_class(name, kind).from_pretrained(name, dtype=dtype)
+            model = _loaded[key] = model.to(device).eval().requires_grad_(False)
+        return transformers.AutoTokenizer.from_pretrained(name), model
+    except (OSError, ValueError, RuntimeError, AssertionError, ImportError) as error:
+        raise InputError(
+            f"cannot load the model {name} on {device}: {shorten(str(error), 300)}\n"
+            "Give a Hugging Face model's name, or a folder that holds one."
+        ) from None
+
+
+def auto_class(name: str, kind: str) -> Any:
+    """A model that writes text may have an encoder, or be inside one that also reads images."""
+    import transformers
+
+    if kind == "CausalLM":
+        config = transformers.AutoConfig.from_pretrained(name)
+        causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder:
+            kind = "Seq2SeqLM"
+        elif not causal and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            kind = "ImageTextToText"
+    return getattr(transformers, f"AutoModelFor{kind}")
+
+
+def _has_bfloat16(device: str) -> bool:
+    """In hardware, that is. Emulated, it is slower than float32."""
+    import torch
+
+    if device == "cpu":
+        features: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+        return bool(features.get("avx512_bf16") or features.get("amx_bf16"))
+    cuda = device.startswith("cuda") and torch.cuda.is_available()
+    return cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def twin(model: Any) -> Any:
+    """Modules of its own, to adapt or configure, over the same weights."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

@@ -6,11 +6,18 @@ from contextlib import contextmanager
 from typing import Any
 
 from avatar_engine.core.errors import missing_extra
-from avatar_engine.models import adapters, extras
+from avatar_engine.models import adapters
 from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.local import ENTROPY_PLACES, ENTROPY_TOKENS, Job, Local, Written, entropy
-from avatar_engine.models.template import Template
+from avatar_engine.models.local.backend import (
+    ENTROPY_PLACES,
+    ENTROPY_TOKENS,
+    Job,
+    Local,
+    Written,
+    entropy,
+)
+from avatar_engine.models.local.template import Template
 
 _WHAT_FITS = -1
 _SAMPLING = (
@@ -48,7 +55,7 @@ class Vllm(Local):
         self._sampling, self._structured = SamplingParams, StructuredOutputsParams
         self._lora, self._requests = LoRARequest, dict[str, Any]()
         options: dict[str, Any] = {"max_model_len": endpoint.window or _WHAT_FITS}
-        variables, extra = extras.template_variables(endpoint), extras.arguments(endpoint)
+        variables, extra = endpoint.template_variables(), endpoint.engine_arguments()
         self._own_sampling = {name: extra.pop(name) for name in _SAMPLING if name in extra}
         if endpoint.dtype:
             options["dtype"] = endpoint.dtype

@@ -1,21 +1,152 @@
-"""Tool calls that a model wrote into its text, in the markup of any model family.
+"""Reading what a model wrote: its thinking, its tool calls and its JSON, in any family's markup.
 
-A family's markup is an opening mark and one of a few notations. After a mark, what no notation
-reads is a malformed call. With no mark, only the exact shape of a call is taken for one.
+A family marks a call with an opening mark and one of a few notations. After a mark, what no
+notation reads is a malformed call. With no mark, only the exact shape of a call is taken for one.
 """
 
 import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from avatar_engine.models.chat import Call
+from avatar_engine.models.chat import Call, Parameters, Reply, Tools, parameters
 
-Parameters = Mapping[str, Mapping[str, Any]]
-"""For each tool, the schema of each parameter."""
+_MOST_TRIES = 50
+_decoder = json.JSONDecoder(strict=False)
 
-Read = tuple[list[Call], int] | None
+
+def parse(reply: Reply, tools: Tools) -> Reply:
+    """Move thinking out of the text, then any tool calls. A call inside thinking is no call."""
+    text, thoughts = _split_thinking(reply)
+    calls = reply.calls
+    if tools and not calls:
+        text, calls = _split_calls(text, parameters(tools))
+    reasoning = "\n".join(filter(None, map(str.strip, [reply.reasoning, *thoughts])))
+    return replace(reply, text=text.strip(), calls=calls, reasoning=reasoning)
+
+
+def first_object(text: str) -> dict[str, Any] | None:
+    """The first JSON object in a text, whatever prose or code fence is around it."""
+    for start in [match.start() for match in re.finditer(r'\{\s*["}]', text)][:_MOST_TRIES]:
+        if decoded := _decoded(text, start):
+            return decoded[0]
+    return None
+
+
+def _decoded(text: str, start: int) -> tuple[Any, int] | None:
+    try:
+        return _decoder.raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+
+
+# Thinking
+
+_OPEN, _CLOSE = "<think>", "</think>"
+THINKING_TAGS = {
+    _OPEN: _CLOSE,
+    "[THINK]": "[/THINK]",  # Mistral
+    "<seed:think>": "</seed:think>",  # Seed
+    "<|channel>thought": "<channel|>",  # Gemma
+    "<|START_THINKING|>": "<|END_THINKING|>",  # Command
+}
+"""What opens and closes thinking, where a chat template may write it or it is a special token."""
+_SPECIAL_TAGS = THINKING_TAGS | {
+    "◁think▷": "◁/think▷",  # Kimi
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+}
+_PLAIN_TAGS = {"<thinking>": "</thinking>", "<thought>": "</thought>"}
+"""An answer could hold these, so they count only where they open the reply."""
+
+_TAG = re.compile(f"({_OPEN}|{_CLOSE})")
+_CALL = re.compile(r"<tool_call>\s*(?=\{)")
+_MARKUP = re.compile(r"<(?=[|/a-z])|◁|\[(?=/?[A-Z_]+\])")
+_RESPONSE = re.compile(r"<response>(.*?)(?:</response>)?", re.S)  # Granite, after its thinking
+
+# gpt-oss writes messages in channels. A server that drops special tokens leaves only their names.
+_CHANNEL = re.compile(
+    r"(?:<\|start\|>assistant)?(?P<early> ?to=[\w.-]+)?<\|channel\|>(?P<channel>[a-z]+)"
+    r"(?P<late> to=[\w.-]+)?(?:\s|<\|constrain\|>|json|code)*(?:<\|message\|>)?"
+)
+_BARE_CHANNEL = re.compile(
+    r"(?:^|assistant)(?P<early> to=[\w.-]+?)?(?P<channel>analysis|commentary|final)"
+    r"(?:(?P<late> to=[\w.-]+?) ?(?:json|code)?(?=\{))?"
+)
+_BARE_START = re.compile(r"analysis.*assistant(?:final|commentary)|commentary to=", re.S)
+_BARE_THOUGHT = re.compile("analysis[A-Z]")
+_MESSAGE_END = re.compile(r"<\|(?:end|call|return)\|>")
+
+
+def _split_thinking(reply: Reply) -> tuple[str, list[str]]:
+    """The text outside thinking, and the thoughts. Thinking that is not closed runs to the end."""
+    text, thoughts = _without_channels(_with_calls_escaped(reply.text.strip()), reply.cut)
+    answer, inside, closed = "", False, bool(reply.reasoning)
+    *pieces, last = _TAG.split(_with_usual_tags(text))
+    for piece, tag in zip(pieces[::2], pieces[1::2], strict=True):
+        if inside:
+            thoughts.append(piece)
+        elif tag == _OPEN or (closed and not last.strip()):  # or a stray tag after the answer
+            answer += piece
+        else:  # the chat template had opened the block
+            thoughts.append(answer + piece)
+            answer = ""
+        inside, closed = tag == _OPEN, closed or tag == _CLOSE
+    if inside:
+        return answer.strip(), [*thoughts, last]
+    answer = (answer + last).strip()
+    if closed and (response := _RESPONSE.fullmatch(answer)):
+        answer = response[1].strip()
+    return answer, thoughts
+
+
+def _with_calls_escaped(text: str) -> str:
+    """A tag inside a call's JSON is part of an argument. Escaped, it is not taken for markup."""
+    escaped = ""
+    while call := _CALL.search(text):
+        escaped, text = escaped + text[: call.end()], text[call.end() :]
+        try:
+            end = _decoder.raw_decode(text)[1]
+        except (ValueError, RecursionError):
+            break
+        escaped += _MARKUP.sub(lambda mark: f"\\u{ord(mark[0]):04x}", text[:end])
+        text = text[end:]
+    return escaped + text
+
+
+def _with_usual_tags(text: str) -> str:
+    for opening, closing in _PLAIN_TAGS.items():
+        if text.startswith(opening):
+            text = _OPEN + text.removeprefix(opening).replace(closing, _CLOSE, 1)
+    for opening, closing in _SPECIAL_TAGS.items():
+        text = text.replace(opening, _OPEN).replace(closing, _CLOSE)
+    return text
+
+
+def _without_channels(text: str, cut: bool) -> tuple[str, list[str]]:
+    """A message to a tool is left in the text, in one form. What follows it is made up."""
+    bare = _BARE_START.match(text) or (cut and _BARE_THOUGHT.match(text))
+    header = _BARE_CHANNEL if bare and "<|channel|>" not in text else _CHANNEL
+    headers = list(header.finditer(text))
+    if not headers:
+        return text, []
+    thoughts, answer = [text[: headers[0].start()]], ""
+    ends = [*(found.start() for found in headers[1:]), len(text)]
+    for found, end in zip(headers, ends, strict=True):
+        body = _MESSAGE_END.split(text[found.end() : end])[0]
+        if recipient := found["early"] or found["late"]:
+            return f"<|channel|>commentary {recipient.strip()}<|message|>{body}", thoughts
+        if found["channel"] == "final":
+            answer += body
+        else:
+            thoughts.append(body)
+    return answer, [_MESSAGE_END.sub("", thought) for thought in thoughts]
+
+
+# Tool calls
+
+_Found = tuple[list[Call], int] | None
 """The calls that a text starts with, and where they end."""
 
 _MARKS = (
@@ -62,14 +193,10 @@ _BARE_BROKEN = re.compile(  # which includes a call in Python's single quotes
     r"""\[?\s*\{\s*["']name["']\s*:\s*["']([\w.-]+)["']\s*,\s*["'](arguments|parameters)["']\s*:"""
 )
 _ANSWER = re.compile(r"^[^\w\n]*(?:final )?answer[^\w\n]*:", re.I | re.M)
-_MOST_TRIES = 50
-_decoder = json.JSONDecoder(strict=False)
 
 
-def split(text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, tuple[Call, ...]]:
+def _split_calls(text: str, known: Parameters) -> tuple[str, tuple[Call, ...]]:
     """The text before the first call, and the calls."""
-    functions = [tool["function"] for tool in tools]
-    known = {f["name"]: f.get("parameters", {}).get("properties", {}) for f in functions}
     if mark := _MARK.search(text):
         # What follows a result that the model made up itself rests on nothing.
         marked = _RESULT.split(text[mark.start() :])[0]
@@ -146,7 +273,7 @@ def _is_call(value: Mapping[str, Any], known: Parameters) -> bool:
     return exact and isinstance(value["arguments"], dict) and " " not in name
 
 
-def _json(text: str, known: Parameters) -> Read:
+def _json(text: str, known: Parameters) -> _Found:
     """`{"name": ..., "arguments": ...}`, or several."""
     values, end = _json_values(text)
     calls = []
@@ -185,14 +312,14 @@ def _unwrapped(value: Any) -> Any:
     return value["function"] if wrapped else value
 
 
-def _named_json(text: str, known: Parameters) -> Read:
+def _named_json(text: str, known: Parameters) -> _Found:
     """A name, then the arguments as JSON: Mistral, DeepSeek, Kimi, Llama and gpt-oss."""
     if (named := _NAMED.match(text)) and (decoded := _decoded(text, named.end())):
         return [_call(named[1], decoded[0])], decoded[1]
     return None
 
 
-def _xml(text: str, known: Parameters) -> Read:
+def _xml(text: str, known: Parameters) -> _Found:
     """An element for each argument: Qwen3-Coder, GLM, MiniMax and DeepSeek."""
     if not (opening := _XML_OPEN.match(text)):
         return None
@@ -214,7 +341,7 @@ def _typed(text: str, schema: Mapping[str, Any]) -> Any:
         return text
 
 
-def _gemma(text: str, known: Parameters) -> Read:
+def _gemma(text: str, known: Parameters) -> _Found:
     """`call:name{key:value}`, with a token of its own for quotation marks."""
     if not (found := _GEMMA.match(text)):
         return None
@@ -223,7 +350,7 @@ def _gemma(text: str, known: Parameters) -> Read:
     return ([_call(found[1], decoded[0])], found.end()) if decoded else None
 
 
-def _python(text: str, known: Parameters) -> Read:
+def _python(text: str, known: Parameters) -> _Found:
     """`[name(key=value)]`: Llama, LFM and Gemma. It is parsed, and never run."""
     code, calls = _END.split(text, maxsplit=1)[0], []
     try:
@@ -252,8 +379,39 @@ def _call(name: str, arguments: object) -> Call:
     return Call(name, json.dumps(arguments, ensure_ascii=False))
 
 
-def _decoded(text: str, start: int) -> tuple[Any, int] | None:
-    try:
-        return _decoder.raw_decode(text, start)
-    except (ValueError, RecursionError):
-        return None
+# The compact protocol: `name("value", other=2)`
+
+_OPENING = re.compile(r"^[ \t]*([\w-]+)\(", re.M)
+_KEYWORD = re.compile(r"\s*(?:(\w+)\s*=\s*)?")
+_AFTER = re.compile(r"\s*(,\s*\)|[,)])")
+
+
+def parse_compact(reply: Reply, tools: Tools) -> Reply:
+    """The first line that opens with a tool's name is the call. What follows it is dropped."""
+    reply, known = parse(reply, tools), parameters(tools)
+    opening = next((m for m in _OPENING.finditer(reply.text) if m[1] in known), None)
+    if reply.calls or opening is None:
+        return reply
+    arguments = _compact_arguments(reply.text, opening.end(), [*known[opening[1]]])
+    if arguments is None:
+        call = Call(opening[1], reply.text[opening.start() :].strip())
+    else:
+        call = _call(opening[1], arguments)
+    return replace(reply, text=reply.text[: opening.start()].strip(), calls=(call,))
+
+
+def _compact_arguments(text: str, at: int, names: Sequence[str]) -> dict[str, Any] | None:
+    found: dict[str, Any] = {}
+    ended = text[at:].lstrip().startswith(")")
+    while not ended:
+        keyword = _KEYWORD.match(text, at)
+        assert keyword is not None
+        try:
+            value, at = _decoder.raw_decode(text, keyword.end())
+            found[keyword[1] or names[len(found)]] = value
+        except (ValueError, IndexError, RecursionError):
+            return None
+        if not (after := _AFTER.match(text, at)):
+            return None
+        at, ended = after.end(), after[1].endswith(")")
+    return found

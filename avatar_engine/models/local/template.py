@@ -8,19 +8,13 @@ from jinja2 import TemplateError
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.memo import MB, memoized
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models.chat import Message
+from avatar_engine.models.chat import ChatMessage
+from avatar_engine.models.endpoint import THINKING_SWITCHES
+from avatar_engine.models.parsing import THINKING_TAGS
 
 Tokens = tuple[int, ...]
 
-SWITCHES = ("enable_thinking", "thinking")
-"""The variables by which templates turn thinking on and off."""
-
-_BLOCKS = {
-    "<think>": "</think>",
-    "[THINK]": "[/THINK]",
-    "<seed:think>": "</seed:think>",
-    "<|START_THINKING|>": "<|END_THINKING|>",
-    "<|channel>thought": "<channel|>",
+_BLOCKS = THINKING_TAGS | {
     "<|channel|>analysis<|message|>": "<|end|><|start|>assistant<|channel|>final<|message|>",
 }
 """What opens and closes thinking, where that can be in a prompt or be made of special tokens."""
@@ -45,7 +39,7 @@ class Template:
         self._special = {n: token.content for n, token in added.items() if token.special}
         self.reply = memoized(self._reply, 16 * MB, lambda tokens: _TOKEN_BYTES * len(tokens))
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[ChatMessage]) -> list[int]:
         if not self.tokenizer.chat_template:
             return self.tokenizer.encode("\n\n".join(m["content"] for m in messages))
         return self._encode(self._text(messages, True))
@@ -95,7 +89,7 @@ class Template:
         if marked and not any(end in header for end in _BLOCKS.values()):
             self._header = header
 
-    def _text(self, messages: Sequence[Message], opened: bool) -> str:
+    def _text(self, messages: Sequence[ChatMessage], opened: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages), add_generation_prompt=opened, tokenize=False, **self.variables
@@ -117,7 +111,7 @@ class Template:
 
 def thinks(variables: Mapping[str, Any]) -> bool:
     """Whether these variables of a chat template leave thinking allowed."""
-    return all(variables.get(name, True) for name in SWITCHES)
+    return all(variables.get(name, True) for name in THINKING_SWITCHES)
 
 
 def following(options: Sequence[Tokens], written: Sequence[int]) -> list[int]:
