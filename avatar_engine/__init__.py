@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from avatar_engine.integrations.dspy_module import dspy_module
     from avatar_engine.integrations.dspy_optimizer import DspyOptimizer
     from avatar_engine.integrations.smolagents import supervise
+    from avatar_engine.integrations.supervised_loop import Supervisor
     from avatar_engine.retrieval.knowledge.base import KnowledgeBase
     from avatar_engine.retrieval.knowledge.nodes import Node
     from avatar_engine.runs.actor import Actor, load_actor
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from avatar_engine.runs.serving import serve
     from avatar_engine.runs.start import Run, optimize
     from avatar_engine.runs.store import open_store
-    from avatar_engine.runs.supervising import Supervisor
     from avatar_engine.runs.tasks import load_task
     from avatar_engine.runs.training import distill, evolve, rl
     from avatar_engine.store.reader import Store
@@ -77,7 +77,7 @@ _HOMES = {
     "runs.resuming": ("resume",),
     "runs.estimate": ("estimate",),
     "runs.store": ("open_store",),
-    "runs.supervising": ("Supervisor",),
+    "integrations.supervised_loop": ("Supervisor",),
     "runs.tasks": ("load_task",),
     "runs.training": ("evolve", "distill", "rl"),
     "runs.exporting": ("export",),

@@ -8,11 +8,11 @@ from pydantic import Field, field_validator
 from avatar_engine.core.answers import metric_named
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.supervision import Thresholds
 from avatar_engine.core.trajectory import Operation
 from avatar_engine.models import adapters
 from avatar_engine.models.budget import Limits
 from avatar_engine.models.endpoint import MANUAL, Endpoint, check_spec, check_url
+from avatar_engine.supervisor.triggers import Thresholds
 
 LIMITS = ("max_calls", "max_tokens", "max_cost", "max_time")
 SHORTHANDS = {"model": "actor", "student": "student"}

@@ -22,11 +22,10 @@ from huggingface_hub import hf_hub_download
 from ratios import record
 from tokenizers import Tokenizer
 
-from avatar_engine.core.supervision import Thresholds, Trigger
+from avatar_engine.core.supervision import Trigger
 from avatar_engine.core.trajectory import Step
-from avatar_engine.supervisor.filter import triggers
-from avatar_engine.supervisor.scene import Scene
-from avatar_engine.supervisor.supervisor import Supervisor
+from avatar_engine.supervisor.supervisor import StepSupervisor
+from avatar_engine.supervisor.triggers import StepContext, Thresholds, triggers
 
 VALUE = re.compile(r"\w+(?:[:@/-]\w+|\.\d+)*")
 LEAST_KEPT, AIM = 0.99, 0.3
@@ -84,13 +83,13 @@ def react(folder):
 def replay(logs, limits, size):
     """A used value is any word, number or id that first came in a result, and that the agent then
     wrote. It is kept if a purified result had shown it by then."""
-    total, hook = Counter(), Supervisor(limits)
+    total, hook = Counter(), StepSupervisor(limits)
     for log in logs:
         steps, fired, known, offered, shown = [], set(), set(), set(), set()
         for event in log.events:
             if isinstance(event, Step):
-                fired.update(triggers(limits, Scene(log.query, steps), event))
-                steps.append(step := hook(Scene(log.query, steps), event))
+                fired.update(triggers(limits, StepContext(log.query, steps), event))
+                steps.append(step := hook(StepContext(log.query, steps), event))
                 total.update(before=size(event.observation), after=size(step.observation))
                 offered |= set(VALUE.findall(event.observation.casefold())) - known
                 shown |= set(VALUE.findall(step.observation.casefold()))
@@ -141,10 +140,10 @@ def report(name, logs, size):
 
 def speed(logs):
     """Steps on which nothing fires, beside the time that it takes to write each as JSON."""
-    hook, cases = Supervisor(Thresholds()), []
+    hook, cases = StepSupervisor(Thresholds()), []
     for log in logs:
         steps = [event for event in log.events if isinstance(event, Step)]
-        cases += [(Scene(log.query, steps[:n]), step) for n, step in enumerate(steps)]
+        cases += [(StepContext(log.query, steps[:n]), step) for n, step in enumerate(steps)]
     ordinary = [case for case in cases if not any(triggers(hook.limits, *case))]
     jobs = {
         "the filter, on an ordinary step": (hook, ordinary),

@@ -19,7 +19,6 @@ from avatar_engine.core.answers import asks_for_mark, final_answer
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import ADAPTER, Policy
-from avatar_engine.core.supervision import SUPERVISOR
 from avatar_engine.core.trajectory import RANKED, Status, Trajectory
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Reply, TruncatedError
 from avatar_engine.models.model import Model, metered
@@ -27,7 +26,8 @@ from avatar_engine.models.prompts import render
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.tools.browsing import Browser
-from avatar_engine.supervisor.supervisor import Supervisor, with_reads
+from avatar_engine.supervisor.supervisor import StepSupervisor, with_reads
+from avatar_engine.supervisor.triggers import SUPERVISOR
 from avatar_engine.tools.tool import Tool
 
 _BATCH, _SHORT_BATCH = 32, 128
@@ -46,7 +46,7 @@ class Agent:
         retrieves: KnowledgeBase | None = None,
     ) -> None:
         self.tools = {tool.name: tool for tool in tools}
-        self._models, self._settings = models, settings
+        self._models, self.settings = models, settings
         self.browser = Browser(retrieves) if retrieves else None
         self.moves = Moves(self.browser, self.built_in) if self.browser else None
 
@@ -102,7 +102,7 @@ class Agent:
 
     def episodes(self, policy: Policy, examples: Sequence[Example]) -> list[Episode]:
         """An example with an id gets a seed of its own; one without is sampled afresh each time."""
-        prompter, settings = _prompter(policy), self._settings
+        prompter, settings = _prompter(policy), self.settings
         described = {note.name: note.description for note in policy[TOOL_NOTES]}
         schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
         name, outer, inherited = caller.get()
@@ -132,9 +132,9 @@ class Agent:
     def at_once(self, model: Model) -> int:
         """A student in this process gains from large batches, the more so if it writes little."""
         student = model.endpoint.tool_protocol == "compact" and not model.endpoint.remote
-        if self._settings.concurrency or not student:
+        if self.settings.concurrency or not student:
             return self._models.concurrency
-        return _SHORT_BATCH if self._settings.constrained else _BATCH
+        return _SHORT_BATCH if self.settings.constrained else _BATCH
 
     def enact(self, episode: Episode, replies: Iterable[Reply]) -> None:
         """Take these replies as if the model had written them. Their calls are really made."""
@@ -143,17 +143,19 @@ class Agent:
                 episode.advance(reply, self._calls(episode))
 
     def _calls(self, episode: Episode) -> Run:
-        return partial(call_tool, self.tools, episode, self._settings.tool_timeout)
+        return partial(call_tool, self.tools, episode, self.settings.tool_timeout)
 
-    def _supervisor(self, policy: Policy, inherited: Supervisor | None) -> Supervisor | None:
-        limits = inherited.limits if inherited else policy[SUPERVISOR]
+    def _supervisor(
+        self, policy: Policy, inherited: StepSupervisor | None
+    ) -> StepSupervisor | None:
+        limits = inherited.thresholds if inherited else policy[SUPERVISOR]
         if limits is None:
             return None
         model = inherited.model if inherited else self._models.get("supervisor")
         verifier = partial(self._verified, model) if model else None
         read_only = {name for name, tool in self.tools.items() if not tool.own} - {"ask_user"}
-        room = self._settings.max_observation
-        return Supervisor(limits, model, verifier, room, frozenset(read_only))
+        room = self.settings.max_observation
+        return StepSupervisor(limits, model, verifier, room, frozenset(read_only))
 
     def _verified(self, model: Model, question: str) -> str:
         """The supervisor's model checks a fact with this agent's tools, itself unsupervised."""
@@ -187,7 +189,7 @@ class Agent:
 
     def _answer(self, episode: Episode) -> str:
         """The whole reply, unless the model was asked, or is trained, to mark its answer."""
-        said, settings = episode.reply or "", self._settings
+        said, settings = episode.reply or "", self.settings
         if settings.smart.on:
             return final_answer(chains.unmarked(said))
         trained = episode.adapter or settings.student_model or settings.constrained

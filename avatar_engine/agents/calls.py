@@ -6,13 +6,12 @@ from typing import Any
 
 from avatar_engine.agents.episode import Episode
 from avatar_engine.core.tokens import shorten
-from avatar_engine.supervisor.decision import MOST_READ
-from avatar_engine.supervisor.scene import Scene
-from avatar_engine.supervisor.supervisor import Supervisor
+from avatar_engine.supervisor.supervisor import MOST_READ, StepSupervisor
+from avatar_engine.supervisor.triggers import StepContext
 from avatar_engine.tools.builtin import Asker, asker
 from avatar_engine.tools.tool import Result, Tool
 
-caller: ContextVar[tuple[str | None, Scene | None, Supervisor | None]] = ContextVar(
+caller: ContextVar[tuple[str | None, StepContext | None, StepSupervisor | None]] = ContextVar(
     "caller", default=(None, None, None)
 )
 """While a tool that is an agent runs: its name, and its caller's scene and supervisor."""

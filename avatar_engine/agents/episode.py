@@ -12,8 +12,8 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Status, Step
 from avatar_engine.core.usage import Usage
 from avatar_engine.models.chat import Call, ChatMessage, Reply, Request
-from avatar_engine.supervisor.scene import Scene
-from avatar_engine.supervisor.supervisor import Supervisor
+from avatar_engine.supervisor.supervisor import StepSupervisor
+from avatar_engine.supervisor.triggers import StepContext
 from avatar_engine.tools.tool import Result
 
 Run = Callable[[str, Mapping[str, Any]], Result]
@@ -59,9 +59,9 @@ class Episode:
     openers: tuple[str, ...] = ()
     sure: float = 0.5
     persona: str = ""
-    supervisor: Supervisor | None = None
+    supervisor: StepSupervisor | None = None
     name: str | None = None
-    outer: Scene | None = None
+    outer: StepContext | None = None
     ends_at_outage: bool = False
     nudge: str = ""
     turns: list[Turn] = field(default_factory=list)
@@ -83,8 +83,8 @@ class Episode:
         return tuple(step for turn in self.turns for step in turn.steps)
 
     @property
-    def scene(self) -> Scene:
-        return Scene(self.query, self.steps, self.name, self.outer)
+    def scene(self) -> StepContext:
+        return StepContext(self.query, self.steps, self.name, self.outer)
 
     def fork(self, sample: int) -> "Episode":
         return replace(

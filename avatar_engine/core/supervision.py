@@ -1,12 +1,8 @@
-"""When the supervisor steps in, and the record of what it did."""
+"""The record of what the supervisor did to a step."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pydantic import Field, TypeAdapter
-
-from avatar_engine.core.data import Data
-from avatar_engine.core.policy import Component
 from avatar_engine.core.usage import Usage
 
 Trigger = Literal["report", "error", "loop", "interval", "long"]
@@ -14,23 +10,6 @@ Action = Literal["approve", "provide_guidance", "correct_observation", "run_veri
 
 CUT = "[Supervisor: shortened."
 """It opens the note on an observation that has lost something."""
-
-
-class Thresholds(Data, frozen=True):
-    """An observation of over `long` characters is tidied, and then cut down to `keep`.
-
-    A loop is `window` equal calls in a row. Progress is reviewed every `interval` steps, and a
-    sub-task gets up to `hints` pieces of guidance. 0 turns each off.
-    """
-
-    long: int = Field(default=200, ge=0)
-    keep: int = Field(default=3000, ge=0)
-    window: int = Field(default=3, ge=0)
-    interval: int = Field(default=8, ge=0)
-    hints: int = Field(default=2, ge=0)
-
-
-SUPERVISOR = Component[Thresholds | None]("supervisor", TypeAdapter(Thresholds | None), None)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.trajectory import Status
-from avatar_engine.runs.supervising import Supervisor, Watch
+from avatar_engine.integrations.supervised_loop import Supervisor, Watch
 
 
 def supervise(agent: Any, **settings: Any) -> Supervisor:

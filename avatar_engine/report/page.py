@@ -16,7 +16,6 @@ from avatar_engine.core.data import encodable
 from avatar_engine.core.playbook import strongest
 from avatar_engine.core.policy import ADAPTER, Component, Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.supervision import SUPERVISOR
 from avatar_engine.core.tokens import shorten
 from avatar_engine.report import charts, summary
 from avatar_engine.report.terminal import change, percent
@@ -24,6 +23,7 @@ from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.store import browsing
 from avatar_engine.store.reader import Store
 from avatar_engine.store.whole import Whole
+from avatar_engine.supervisor.triggers import SUPERVISOR
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _CASES, _STEPS, _CHARACTERS = 400, 16, 500

@@ -16,7 +16,6 @@ from avatar_engine.core.playbook import strongest
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import WATCHING, RunRecord
 from avatar_engine.core.stats import Difference
-from avatar_engine.core.supervision import SUPERVISOR
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.probes import Check
@@ -24,6 +23,7 @@ from avatar_engine.report import summary
 from avatar_engine.report.terminal import epoch_line, percent, plain, stage_lines
 from avatar_engine.retrieval.components import PROGRAM, advice_in
 from avatar_engine.retrieval.signals import Code
+from avatar_engine.supervisor.triggers import SUPERVISOR
 
 View = Iterator[RenderableType]
 

@@ -10,10 +10,10 @@ from avatar_engine.config import LIMITS, SHORTHANDS, Settings
 from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.supervision import SUPERVISOR
 from avatar_engine.data.config import read_toml
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.optimizer.run_folder import RunFolder
+from avatar_engine.supervisor.triggers import SUPERVISOR
 
 _OF_LEARNING = {"actor", "comparator", "epochs", "patience", "sample", "val_sample", "margin"}
 _OF_LEARNING |= {

@@ -52,8 +52,8 @@ from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.tools.tool import Tool
+from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.rewards import Reward
-from avatar_engine.train.workshop import Workshop
 
 log = logging.getLogger(__name__)
 
@@ -194,7 +194,9 @@ def carry_out(
         trained: AbstractContextManager[Trainer | None] = nullcontext()
         if isinstance(actor, Agent) and settings.student_model:
             trained = students.training(
-                Workshop(task, actor, models, settings, folder, recorder), reward
+                TrainingContext(task, actor, models, settings, settings.seed, folder, recorder),
+                settings.epochs,
+                reward,
             )
         with trained as trainer:
             # The run that this one started from may have learned from some of the test queries.

@@ -21,7 +21,7 @@ from avatar_engine.retrieval.tools.toolbox import PRIMITIVES
 from avatar_engine.train import rewards
 
 if TYPE_CHECKING:
-    from avatar_engine.train.workshop import Workshop
+    from avatar_engine.train.context import TrainingContext
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ def begin() -> None:
             import_module(name)
     except ImportError as error:
         raise missing_extra("training", "train", error) from None
-    from avatar_engine.train.crew import help_if_launched
+    from avatar_engine.train.gradient_workers import help_if_launched
 
     help_if_launched()
 
@@ -150,17 +150,19 @@ def check(settings: Settings, models: ModelRegistry) -> None:
         from avatar_engine.train.student import Spec, Student
 
         endpoint = models.endpoints["actor"]
-        Student(Spec.of(endpoint, settings, None), endpoint.device)
+        Student(Spec.of(endpoint, settings, settings.seed, None), endpoint.device)
 
 
 @contextmanager
-def training(shop: "Workshop", reward: rewards.Reward | None) -> Iterator[Trainer]:
-    from avatar_engine.train import crew, cycle
+def training(
+    context: "TrainingContext", epochs: int, reward: rewards.Reward | None
+) -> Iterator[Trainer]:
+    from avatar_engine.train import gradient_workers, schedule
 
-    settings, record, folder = shop.settings.train, shop.recorder.record, shop.folder
-    endpoint = shop.models.endpoints["actor"]
+    settings, record, folder = context.settings.train, context.recorder.record, context.folder
+    endpoint = context.models.endpoints["actor"]
     options = {"log_with": list(settings.log_with) or None, "project_dir": folder.training}
-    with crew.assembled(settings.processes, endpoint.device, **options) as team:
+    with gradient_workers.started(settings.processes, endpoint.device, **options) as workers:
         wandb = {"name": record.id, "id": record.id, "resume": "allow", "dir": str(folder.path)}
-        team.accelerator.init_trackers("avatar", init_kwargs={"wandb": wandb})
-        yield cycle.Cycle(shop, record.job, team, reward)
+        workers.accelerator.init_trackers("avatar", init_kwargs={"wandb": wandb})
+        yield schedule.TrainingSchedule(context, record.job, epochs, workers, reward)

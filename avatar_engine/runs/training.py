@@ -28,8 +28,8 @@ from avatar_engine.runs.store import store_of
 from avatar_engine.runs.tasks import as_task, task_of
 from avatar_engine.store.experience import Stored
 from avatar_engine.store.reader import DEFAULT_STORE
-from avatar_engine.train import corpus
-from avatar_engine.train.flywheel.pool import Pool
+from avatar_engine.train import dataset
+from avatar_engine.train.dataset import Pool
 from avatar_engine.train.rewards import Reward
 
 Place = str | Path | None
@@ -160,11 +160,11 @@ def export(run: Path, folder: Path, task: Task | str | None, store: Path | None)
     assert isinstance(agent, Agent)
 
     def written(example: Example, row: Stored) -> Request:
-        request = corpus.conversation(agent.episodes(policy, [example])[0], row)
+        request = dataset.conversation(agent.episodes(policy, [example])[0], row)
         return request if endpoint.native else as_text(request, endpoint)
 
     store = store or (store_of(saved, record) if record.store else DEFAULT_STORE)
     pool = Pool(Path(store), record, loaded, settings)
     if not any(map(pool.lesson, pool.examples)):
         raise InputError(f"the store has no successful training trajectory of {run} to export.")
-    return corpus.export(pool, written, folder)
+    return dataset.export(pool, written, folder)

@@ -1,1 +1,1 @@
-"""Watching an agent's steps: a filter that needs no model, and the interventions."""
+"""Watching an agent's steps: the triggers, the interventions, and shortening observations."""

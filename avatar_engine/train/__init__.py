@@ -1,1 +1,1 @@
-"""Moving experience into weights: the flywheel, fine-tuning, RL, and the cycle of them."""
+"""Moving experience into weights: the flywheel, fine-tuning, RL, and their schedule."""

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.own_code import METRIC_SECONDS, run_module, within
 from avatar_engine.models import keys
+from avatar_engine.models.chat import Sampled
 from avatar_engine.tools.tool import settled
 
 Reward = Callable[[Example, Trajectory], Any]
@@ -27,11 +29,11 @@ _TINY = 1e-6
 
 def shaped(group: Sequence[Trajectory], sigma_calls: float, sigma_length: float) -> Array:
     """Correctness, less for more calls or words than the group's mean, and -1 for a bad form."""
-    scores = np.array([done.score for done in group], dtype=float)
+    scores = np.array([trajectory.score for trajectory in group], dtype=float)
     if not (scored := ~np.isnan(scores)).any():
         return scores
-    calls = np.array([done.tool_calls for done in group], dtype=float)
-    length = np.array([done.output_tokens for done in group], dtype=float)
+    calls = np.array([trajectory.tool_calls for trajectory in group], dtype=float)
+    length = np.array([trajectory.output_tokens for trajectory in group], dtype=float)
     extra_length = (length - length[scored].mean()) / (length[scored].std() or math.inf)
     lean = (
         4
@@ -50,23 +52,23 @@ def advantages(rewards: Array) -> Array:
     return np.nan_to_num((rewards - known.mean()) / (known.std(ddof=1) + _TINY))
 
 
-def own(
+def from_user(
     reward: Reward, example: Example, group: Sequence[Trajectory], seconds: float = METRIC_SECONDS
 ) -> Array:
     """The user's reward. It is not asked about a rollout that met an outage."""
 
-    def call(done: Trajectory) -> object:
+    def call(trajectory: Trajectory) -> object:
         try:
-            return None if done.score is None else settled(reward(example, done))
+            return None if trajectory.score is None else settled(reward(example, trajectory))
         except (Exception, SystemExit) as error:
-            said = keys.scrub(f"{type(error).__name__}: {error}")
+            message = keys.scrub(f"{type(error).__name__}: {error}")
             raise AvatarError(
-                f"the reward function failed on example {example.id}: {said}"
+                f"the reward function failed on example {example.id}: {message}"
             ) from error
 
     values = []
-    for done in group:
-        value = within(seconds, "the reward function", partial(call, done))
+    for trajectory in group:
+        value = within(seconds, "the reward function", partial(call, trajectory))
         if value is not None and not (
             isinstance(value, numbers.Real | np.bool_) and abs(value) != math.inf
         ):
@@ -102,3 +104,13 @@ def _split(spec: str) -> tuple[Path, str]:
         if file and name.isidentifier()
         else (Path(spec).expanduser(), "reward")
     )
+
+
+@dataclass
+class GradedGroup:
+    """What is learned from a group, rollout by rollout. A score or reward may be NaN."""
+
+    turns: list[list[Sampled]]
+    scores: list[float]
+    calls: list[int]
+    rewards: list[float]

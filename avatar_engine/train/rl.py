@@ -1,18 +1,29 @@
-"""Curriculum RL: rounds of Pareto sampling and clipped policy updates, with a decaying sigma."""
+"""Curriculum RL: rounds of Pareto sampling and clipped policy updates, with a decaying sigma.
+
+Rollouts go through the agent's own loop, with ARPO's branching.
+"""
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from avatar_engine.agents.episode import Episode
+from avatar_engine.core import workers
 from avatar_engine.core.data import Array
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import Advance, progress
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.budget import BudgetError
+from avatar_engine.models.chat import Sampled
 from avatar_engine.models.model import Model
-from avatar_engine.train import groups, pareto, rewards
-from avatar_engine.train.course import Course
-from avatar_engine.train.groups import Graded
+from avatar_engine.train import rewards
+from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.losses import Item, chosen
+from avatar_engine.train.rewards import GradedGroup
+from avatar_engine.train.stage import StageTrainer
 
 _RATE = 1e-4
 _PROBING = 0.4  # of a round's time
@@ -20,15 +31,36 @@ _KEPT = 0.5  # of the questions probed
 _SIZES = {"cuda": (1024, 64)}
 _SMALL_SIZES = (128, 8)
 """Questions in a round's pool, and in a batch."""
+_FORK, _FORK_PER_ENTROPY = 0.5, 0.2
 
 
-class Curriculum:
-    def __init__(self, course: Course, reward: rewards.Reward | None) -> None:
-        self._course, self._shop, self._state = course, course.shop, course.state
-        self._settings, self._reward = course.shop.settings.rl, reward
-        pool, batch = _SIZES.get(course.student.device.type, _SMALL_SIZES)
+@dataclass
+class Rollout:
+    """A fork has its parent's `turns` so far. It is not forked again at the turn that made it."""
+
+    episode: Episode
+    turns: list[Sampled] = field(default_factory=list)
+    forked_at: int = 0
+
+
+@dataclass
+class Group:
+    """The rollouts of one question."""
+
+    example: Example
+    rollouts: list[Rollout]
+    trajectories: list[Trajectory] = field(default_factory=list)
+
+
+class CurriculumRL:
+    """Each round picks the questions whose rollouts differ most, and learns from them."""
+
+    def __init__(self, trainer: StageTrainer, reward: rewards.Reward | None) -> None:
+        self._trainer, self._context, self._state = trainer, trainer.context, trainer.state
+        self._settings, self._reward = trainer.context.settings.rl, reward
+        pool, batch = _SIZES.get(trainer.student.device.type, _SMALL_SIZES)
         self._pool, self._batch = self._settings.pool or pool, self._settings.batch or batch
-        self._live = course.shop.folder.training / "live"
+        self._live = trainer.context.folder.training / "live"
         self._sampler: tuple[int, Model] | None = None
         self._seen: list[Array] = []
 
@@ -37,7 +69,7 @@ class Curriculum:
         state, rounds = self._state, self._settings.rounds
         try:
             with progress("RL", 100) as advance:
-                while state.round < rounds and self._course.timed < 1:
+                while state.round < rounds and self._trainer.timed < 1:
                     self._round(advance)
                     state.round += 1
                     state.questions, state.position, state.probed = None, 0, {}
@@ -52,7 +84,7 @@ class Curriculum:
     def _round(self, advance: Advance) -> None:
         state, settings = self._state, self._settings
         if state.questions is None:
-            train = self._shop.task.train
+            train = self._context.task.train
             pool = self._rng("pool").permutation(len(train))[: self._pool].tolist()
             state.questions = self._probe(pool, advance) if settings.pareto else pool
         laps = [self._rng("lap", n).permutation(state.questions) for n in range(settings.passes)]
@@ -66,12 +98,12 @@ class Curriculum:
             state.position += 1
             within = state.position / len(batches)
             within = _PROBING + (1 - _PROBING) * within if settings.pareto else within
-            self._course.report(advance, (state.round + within) / settings.rounds, values)
+            self._trainer.report(advance, (state.round + within) / settings.rounds, values)
 
     @property
     def _passed(self) -> float:
         """The share of this round's time that is gone."""
-        return self._course.timed * self._settings.rounds - self._state.round
+        return self._trainer.timed * self._settings.rounds - self._state.round
 
     def _probe(self, pool: Sequence[int], advance: Advance) -> list[int]:
         """The rollouts that choose the questions are also the first to be learned from."""
@@ -80,14 +112,14 @@ class Curriculum:
             numbers = pool[len(found) : len(found) + self._batch]
             found |= zip(numbers, self._sample(numbers, "probe", len(found)), strict=True)
             within = _PROBING * len(found) / len(pool)
-            self._course.report(advance, (state.round + within) / self._settings.rounds, {})
+            self._trainer.report(advance, (state.round + within) / self._settings.rounds, {})
         spreads = np.array([self._spread(group) for group in found.values()])
-        kept = pareto.select(spreads, max(self._batch, round(_KEPT * len(found))))
+        kept = pareto_select(spreads, max(self._batch, round(_KEPT * len(found))))
         state.probed = {pool[n]: found[pool[n]] for n in kept}
         self._fill_logprobs([*state.probed.values()])
         return [*state.probed]
 
-    def _spread(self, group: Graded) -> tuple[float, float]:
+    def _spread(self, group: GradedGroup) -> tuple[float, float]:
         """With the user's own reward, that stands for correctness."""
         own = np.array(group.rewards)
         if (known := ~np.isnan(own)).sum() < 2:
@@ -96,48 +128,54 @@ class Curriculum:
         calls = np.array(group.calls)[known] if np.ptp(own[known]) else [0]
         return round(float(np.std(scores[known])), 9), round(float(np.std(calls)), 9)
 
-    def _sample(self, numbers: Sequence[int], *purpose: object) -> list[Graded]:
-        examples = [self._shop.task.train[number] for number in numbers]
-        policy, rng = self._course.policy, self._rng(*purpose)
-        return [*map(self._graded, groups.sample(self._shop, policy, self._model(), examples, rng))]
+    def _sample(self, numbers: Sequence[int], *purpose: object) -> list[GradedGroup]:
+        examples = [self._context.task.train[number] for number in numbers]
+        policy, rng = self._trainer.policy, self._rng(*purpose)
+        return [
+            *map(self._graded, sample_groups(self._context, policy, self._model(), examples, rng))
+        ]
 
     def _model(self) -> Model:
         """The back end gets the adapter anew after each update, under a new name."""
-        course, steps = self._course, self._state.steps
+        trainer, steps = self._trainer, self._state.steps
         if self._sampler is None or self._sampler[0] != steps:
             shutil.rmtree(self._live, ignore_errors=True)
-            folder = str(course.student.save(self._live)) if steps else course.student.spec.adapter
-            model = self._shop.models.variant(
+            folder = (
+                str(trainer.student.save(self._live)) if steps else trainer.student.spec.adapter
+            )
+            model = self._context.models.variant(
                 "actor", cached=False, adapter=folder, temperature=self._settings.temperature
             )
             self._sampler = steps, model
         return self._sampler[1]
 
-    def _graded(self, group: groups.Group) -> Graded:
-        settings, done = self._settings, group.done
+    def _graded(self, group: Group) -> GradedGroup:
+        settings, trajectories = self._settings, group.trajectories
         if self._reward:
-            given = rewards.own(self._reward, group.example, done, self._shop.task.metric_timeout)
+            given = rewards.from_user(
+                self._reward, group.example, trajectories, self._context.task.metric_timeout
+            )
         else:
             decay = settings.sigma_decay**self._state.round
             sigmas = settings.sigma_calls * decay, settings.sigma_length * decay
-            given = rewards.shaped(done, *sigmas)
+            given = rewards.shaped(trajectories, *sigmas)
         self._seen.append(given)
-        return Graded(
+        return GradedGroup(
             turns=[rollout.turns for rollout in group.rollouts],
-            scores=[np.nan if each.score is None else each.score for each in done],
-            calls=[each.tool_calls for each in done],
+            scores=[np.nan if each.score is None else each.score for each in trajectories],
+            calls=[each.tool_calls for each in trajectories],
             rewards=given.tolist(),
         )
 
-    def _learn(self, batch: Sequence[Graded]) -> dict[str, float]:
-        settings, course = self._settings, self._course
+    def _learn(self, batch: Sequence[GradedGroup]) -> dict[str, float]:
+        settings, trainer = self._settings, self._trainer
         self._fill_logprobs(batch)
         lessons = [items for group in batch if (items := self._items(group))]
-        rate, losses = course.rate(settings.learning_rate, _RATE), []
+        rate, losses = trainer.rate(settings.learning_rate, _RATE), []
         for part in range(min(settings.updates, len(lessons))):
             items = [item for lesson in lessons[part :: settings.updates] for item in lesson]
             warm = min(1, (self._state.steps + 1) / 4)
-            losses.append(course.step(items, rate * warm, settings.clip, settings.temperature))
+            losses.append(trainer.step(items, rate * warm, settings.clip, settings.temperature))
         values = {
             "reward": np.concatenate([group.rewards for group in batch]),
             "score": np.concatenate([group.scores for group in batch]),
@@ -146,20 +184,20 @@ class Curriculum:
         }
         return {k: float(np.nanmean(v)) for k, v in values.items() if not np.isnan(v).all()}
 
-    def _items(self, group: Graded) -> list[Item]:
+    def _items(self, group: GradedGroup) -> list[Item]:
         """Every chosen token gets its rollout's advantage, so a shared prefix gets their sum."""
         items: list[Item] = []
         gains = rewards.advantages(np.array(group.rewards))
         for rollout, gain in zip(group.turns, gains.tolist(), strict=True):
             turns = [Item(turn, gain) for turn in rollout if chosen(turn)]
-            if gain and turns and self._course.fitting(turns):
+            if gain and turns and self._trainer.fits(turns):
                 items += turns
                 self._state.rows += 1
         return sorted(items, key=lambda item: list(item.turn.prompt))
 
-    def _fill_logprobs(self, batch: Sequence[Graded]) -> None:
+    def _fill_logprobs(self, batch: Sequence[GradedGroup]) -> None:
         """What the back end did not give is computed, before any update moves the weights."""
-        limit, student = self._shop.settings.train.max_length, self._course.student
+        limit, student = self._context.settings.train.max_length, self._trainer.student
         places = [
             (turns, number)
             for group in batch
@@ -185,4 +223,81 @@ class Curriculum:
         return "the rollouts of each question had equal rewards"
 
     def _rng(self, *purpose: object) -> np.random.Generator:
-        return self._shop.rng("rl", self._shop.recorder.epoch, self._state.round, *purpose)
+        return self._context.rng("rl", self._context.recorder.epoch, self._state.round, *purpose)
+
+
+def sample_groups(
+    context: TrainingContext,
+    policy: Policy,
+    model: Model,
+    examples: Sequence[Example],
+    rng: np.random.Generator,
+) -> list[Group]:
+    """All rollouts take each turn together. Under ARPO, half start from the prompt. The others
+    are forks, which take a turn after a tool's result again, or fresh ones if slots are left."""
+    agent, size = context.agent, context.settings.rl.group
+    starts, groups = agent.episodes(policy, examples), [Group(e, []) for e in examples]
+
+    def seed() -> int:
+        return int(rng.integers(2**31))
+
+    def fill(group: Group, start: Episode, count: int) -> None:
+        group.rollouts += [Rollout(start.fork(seed())) for _ in range(count - len(group.rollouts))]
+
+    for group, start in zip(groups, starts, strict=True):
+        fill(group, start, (size + 1) // 2 if context.settings.rl.algorithm == "arpo" else size)
+    while live := [(g, r) for g in groups for r in g.rollouts if r.episode.status is None]:
+        before = [rollout.episode.fork(seed()) for _, rollout in live]
+        episodes = [rollout.episode for _, rollout in live]
+        replies = workers.each(lambda e: agent.turn(e, model), episodes, agent.at_once(model))
+        for (group, rollout), earlier, reply in zip(live, before, list(replies), strict=True):
+            if reply is None or reply.sampled is None:
+                continue
+            shared, rollout.turns = rollout.turns, [*rollout.turns, reply.sampled]
+            may_fork = len(shared) > rollout.forked_at and len(group.rollouts) < size
+            if may_fork and rng.random() < fork_chance(rollout.turns):
+                group.rollouts.append(Rollout(earlier, shared, len(shared)))
+        for group, start in zip(groups, starts, strict=True):
+            if all(rollout.episode.status for rollout in group.rollouts):
+                fill(group, start, size)
+    ended = [(g.example, r.episode) for g in groups for r in g.rollouts]
+    trajectories = context.play_and_score(
+        [episode for _, episode in ended], [example for example, _ in ended]
+    )
+    for number, group in enumerate(groups):
+        group.trajectories = trajectories[number * size : (number + 1) * size]
+        for trajectory in group.trajectories:
+            context.recorder.made(policy, group.example, trajectory, "rl", None)
+    return groups
+
+
+def fork_chance(turns: Sequence[Sampled]) -> float:
+    """It rises with how much less sure the model is after the latest result than at the start."""
+    rise = (turns[-1].entropy or 0) - (turns[0].entropy or 0)
+    return float(np.clip(_FORK + _FORK_PER_ENTROPY * rise, 0, 1))
+
+
+def pareto_select(spreads: Array, most: int) -> list[int]:
+    """Up to `most` rows: whole fronts while they fit, then the least crowded of the next.
+
+    A row holds a question's spread of correctness and of calls. One with neither teaches nothing.
+    """
+    left, chosen = np.flatnonzero(spreads.any(axis=1)), list[int]()
+    while len(left) and len(chosen) < most:
+        points = spreads[left]
+        above = points[:, None] - points
+        beaten = ((above >= 0).all(axis=2) & (above > 0).any(axis=2)).any(axis=0)
+        front, left = left[~beaten], left[beaten]
+        order = np.argsort(-crowding(spreads[front]), kind="stable")
+        chosen += front[order[: most - len(chosen)]].tolist()
+    return chosen
+
+
+def crowding(front: Array) -> Array:
+    distance = np.zeros(len(front))
+    for values in front.T:
+        if span := np.ptp(values):
+            order = np.argsort(values, kind="stable")
+            distance[order[1:-1]] += (values[order[2:]] - values[order[:-2]]) / span
+            distance[order[[0, -1]]] = np.inf
+    return distance

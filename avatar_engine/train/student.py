@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from avatar_engine.config import LoraShape, Settings, Train
+from avatar_engine.config import LoraShape, Train, TrainingSettings
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import adapters
@@ -45,8 +45,10 @@ class Spec(NamedTuple):
     template_variables: Mapping[str, Any] | None = None
 
     @classmethod
-    def of(cls, endpoint: Endpoint, settings: Settings, adapter: str | None) -> "Spec":
-        training = settings.lora, settings.train, settings.seed
+    def of(
+        cls, endpoint: Endpoint, settings: TrainingSettings, seed: int, adapter: str | None
+    ) -> "Spec":
+        training = settings.lora, settings.train, seed
         variables = endpoint.template_variables()
         return cls(endpoint.name, endpoint.dtype, adapter, *training, variables)
 

@@ -9,7 +9,7 @@ from scripted import advice, call, error
 from supervised import ARTICLE, FACT, FILLER, acts
 
 import avatar_engine as ae
-from avatar_engine.core.supervision import SUPERVISOR
+from avatar_engine.supervisor.triggers import SUPERVISOR
 
 TOOLS = f'''
 def read(item: int) -> str:

@@ -24,7 +24,7 @@ from avatar_engine.models.chat import Request
 from avatar_engine.models.local import decoding
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.components import PROGRAM
-from avatar_engine.train import course
+from avatar_engine.train.stage import StageTrainer
 
 CONFIG = """
 embedding_model = "none"
@@ -278,10 +278,12 @@ def test_rl_says_why_it_learned_nothing(small, value, why):
 
 
 def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
-    from avatar_engine.train import groups
+    from avatar_engine.train import rl
 
-    seen, sample = [], groups.sample
-    monkeypatch.setattr(groups, "sample", lambda *given: seen.extend(sample(*given)) or seen[-4:])
+    seen, sample = [], rl.sample_groups
+    monkeypatch.setattr(
+        rl, "sample_groups", lambda *given: seen.extend(sample(*given)) or seen[-4:]
+    )
     tiny.evolve(tiny.people(), small, reward=noisy, rl={"group": 8, "temperature": 3})
     assert {len(group.done) for group in seen} == {8}
     forks = [(group, r) for group in seen for r in group.rollouts if r.forked_at]
@@ -292,7 +294,7 @@ def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
 
 @pytest.mark.parametrize("stage", ["distill", "rl"])
 def test_a_stage_resumes_to_the_same_weights(small, monkeypatch, stage):
-    task, step, steps = tiny.people(), course.Course.step, []
+    task, step, steps = tiny.people(), StageTrainer.step, []
     rl = {"pool": 8, "batch": 1, "passes": 2, "updates": 1, "temperature": 3}
     settings = {"reward": noisy, "rl": rl, "train": {"checkpoint_seconds": 0}}
     whole = tiny.evolve(task, small, **settings)
@@ -304,7 +306,7 @@ def test_a_stage_resumes_to_the_same_weights(small, monkeypatch, stage):
                 raise KeyboardInterrupt
         return step(self, *given)
 
-    monkeypatch.setattr(course.Course, "step", interrupted)
+    monkeypatch.setattr(StageTrainer, "step", interrupted)
     with pytest.raises(KeyboardInterrupt):
         tiny.evolve(task, small, out="cut", **settings)
     with pytest.raises(ae.InputError, match="Pass it again"):
@@ -329,15 +331,15 @@ def test_a_time_limit_is_shared_and_can_be_raised(small):
 
 def test_time_is_kept_for_the_test_though_the_untrained_student_is_slow(small, monkeypatch):
     from avatar_engine.optimizer.planner import BudgetPlanner
-    from avatar_engine.train.cycle import Cycle
+    from avatar_engine.train.schedule import TrainingSchedule
 
     def timed(self, policy, run):
         self.seconds[policy.id] = 1 if policy[ADAPTER] else 800 / 8  # for the 8 test queries
         return run()
 
-    given, train = [], Cycle._train
+    given, train = [], TrainingSchedule._train
     monkeypatch.setattr(BudgetPlanner, "timed", timed)
-    monkeypatch.setattr(Cycle, "_train", lambda *a: given.append(a[-1]) or train(*a))
+    monkeypatch.setattr(TrainingSchedule, "_train", lambda *a: given.append(a[-1]) or train(*a))
     run = tiny.evolve(tiny.people(), small, max_time=2800, rl={"rounds": 0})
     assert run.test and 0 < given[0] < 2800 / 2
 

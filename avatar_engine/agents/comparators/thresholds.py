@@ -7,12 +7,10 @@ from avatar_engine.core import text, tokens
 from avatar_engine.core.example import Example
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Proposal
-from avatar_engine.core.supervision import SUPERVISOR, Thresholds
 from avatar_engine.core.trajectory import Case, Step, Trajectory
 from avatar_engine.optimizer.epoch import Epoch
-from avatar_engine.supervisor.filter import run_length
-from avatar_engine.supervisor.scene import Scene
-from avatar_engine.supervisor.supervisor import Supervisor
+from avatar_engine.supervisor.supervisor import StepSupervisor
+from avatar_engine.supervisor.triggers import SUPERVISOR, StepContext, Thresholds, run_length
 
 Edit = tuple[str, int, str]
 """A threshold, its new value and the evidence."""
@@ -76,12 +74,12 @@ def _spare_text(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
     """The mildest cut that would save enough, unless it would hide the successes' answers."""
 
     def replayed(keep: int) -> tuple[int, int]:
-        hook, saved, hidden = Supervisor(limits.model_copy(update={"keep": keep})), 0, 0
+        hook, saved, hidden = StepSupervisor(limits.model_copy(update={"keep": keep})), 0, 0
         for example, done in cases:
             steps: list[Step] = []
             for step in done.steps:
                 fresh = replace(step, observation=step.given, original=None, interventions=())
-                steps.append(hook(Scene(done.query, steps), fresh))
+                steps.append(hook(StepContext(done.query, steps), fresh))
             for n, (was, now) in enumerate(zip(done.steps, steps, strict=True)):
                 cut = tokens.estimate(was.observation) - tokens.estimate(now.observation)
                 saved += max(0, cut) * (len(steps) - n)
@@ -116,4 +114,6 @@ def _hidden(example: Example, steps: Sequence[Step]) -> bool:
 
 def _longest_run(done: Trajectory) -> int:
     steps = done.steps
-    return max((run_length(Scene("", steps[:n]), step) for n, step in enumerate(steps)), default=0)
+    return max(
+        (run_length(StepContext("", steps[:n]), step) for n, step in enumerate(steps)), default=0
+    )

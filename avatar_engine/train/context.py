@@ -9,7 +9,7 @@ import numpy as np
 
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.episode import Episode
-from avatar_engine.config import Settings
+from avatar_engine.config import TrainingSettings
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import RANKED, Trajectory
@@ -19,33 +19,36 @@ from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.recorder import RunRecorder
 from avatar_engine.optimizer.rollouts import rollout
 from avatar_engine.optimizer.run_folder import RunFolder
-from avatar_engine.train.flywheel.pool import Pool
+from avatar_engine.train.dataset import Pool
 
 
 @dataclass(frozen=True)
-class Workshop:
+class TrainingContext:
+    """The run that is being trained in. Its `agent` is the student."""
+
     task: Task
     agent: Agent
     models: ModelRegistry
-    settings: Settings
+    settings: TrainingSettings
+    seed: int
     folder: RunFolder
     recorder: RunRecorder
 
     def pool(self) -> Pool:
         self.recorder.save()
         record = self.recorder.record
-        return Pool(Path(record.store), record, self.task, self.settings)
+        return Pool(Path(record.store), record, self.task, self.agent.settings)
 
     def rng(self, *purpose: object) -> np.random.Generator:
         """The same purpose gets the same numbers, so a resumed stage needs no saved state."""
-        return np.random.default_rng([self.settings.seed, zlib.crc32(repr(purpose).encode())])
+        return np.random.default_rng([self.seed, zlib.crc32(repr(purpose).encode())])
 
-    def finished(
+    def play_and_score(
         self,
         episodes: Sequence[Episode],
         examples: Sequence[Example],
         model: Model | None = None,
-        keep: Callable[[Example, Trajectory], None] = lambda example, done: None,
+        keep: Callable[[Example, Trajectory], None] = lambda example, trajectory: None,
     ) -> list[Trajectory]:
         """Play the episodes to their ends, and score them."""
 

@@ -17,7 +17,6 @@ from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord, TaskInfo
-from avatar_engine.core.supervision import Thresholds
 from avatar_engine.core.trajectory import LIVE, Status, Step, Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
@@ -31,7 +30,7 @@ from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
 from avatar_engine.supervisor import supervisor
-from avatar_engine.supervisor.scene import Scene
+from avatar_engine.supervisor.triggers import StepContext, Thresholds
 from avatar_engine.tools.results import as_data
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class Supervisor:
         endpoints = chosen.endpoints(url_from_environment())
         self._models = ModelRegistry(endpoints, Budget(chosen.limits))
         model, check = self._models.get("supervisor"), verifier and _counted(verifier)
-        self._hook = supervisor.Supervisor(chosen.supervisor, model, check)
+        self._supervisor = supervisor.StepSupervisor(chosen.supervisor, model, check)
         self._policy, self._lock = Policy(supervisor=chosen.supervisor), threading.Lock()
         self._recorder, self._finished = None, 0
         path = Path(store or DEFAULT_STORE).expanduser()
@@ -77,28 +76,28 @@ class Supervisor:
             self._recorder.policy(self._policy, 0, "unscored", True, None)
 
     def __repr__(self) -> str:
-        return f"<Supervisor {self._record.id}: {self._hook.limits}>"
+        return f"<Supervisor {self._record.id}: {self._supervisor.thresholds}>"
 
     def watch(self, task: str) -> "Watch":
         """Begin a task. Several can be watched at once, on any threads."""
-        return Watch(self, Scene(_text(task), []))
+        return Watch(self, StepContext(_text(task), []))
 
-    def _look(self, scene: Scene, step: Step) -> Step:
+    def _look(self, context: StepContext, step: Step) -> Step:
         try:
-            return self._hook(scene, step)
+            return self._supervisor(context, step)
         except BudgetError as error:
             log.warning("The supervisor goes on without its model: %s.", error)
-            self._hook = replace(self._hook, model=None)
-            return self._hook(scene, step)
+            self._supervisor = replace(self._supervisor, model=None)
+            return self._supervisor(context, step)
 
-    def _keep(self, done: Trajectory) -> None:
+    def _keep(self, trajectory: Trajectory) -> None:
         """The agent has done its work, so a store that fails only earns a warning."""
         if self._recorder is None:
             return
         with self._lock:
             self._finished += 1
-            example = Example(str(self._finished), done.query)
-            self._recorder.trajectory(self._policy.id, 0, LIVE, example, done)
+            example = Example(str(self._finished), trajectory.query)
+            self._recorder.trajectory(self._policy.id, 0, LIVE, example, trajectory)
             spent = {role: used._asdict() for role, used in self._models.budget.spent.items()}
             now = {"spent": spent, "finished_at": datetime.now(UTC)}
             try:
@@ -110,10 +109,10 @@ class Supervisor:
 class Watch:
     """One agent's work on one task. Get one from `Supervisor.watch`."""
 
-    def __init__(self, owner: Supervisor, scene: Scene) -> None:
-        self._owner, self._scene = owner, scene
+    def __init__(self, owner: Supervisor, context: StepContext) -> None:
+        self._owner, self._context = owner, context
         self._steps, self._usage = list[Step](), Usage()
-        self._started, self._done = time.perf_counter(), list[Trajectory]()
+        self._started, self._trajectories = time.perf_counter(), list[Trajectory]()
         self._called: list[Watch] = []
 
     def __call__(
@@ -139,7 +138,7 @@ class Watch:
             observation=_text(given),
             tokens=tokens,
             error="exception" if error else None,
-            agent=self._scene.agent,
+            agent=self._context.agent,
             inner=self._gathered(),
         )
         self._steps.append(step := self._owner._look(self._now, step))
@@ -152,7 +151,7 @@ class Watch:
 
     def under(self, agent: str, task: str) -> "Watch":
         """Begin a sub-agent's task. It ends with this agent's next step, which holds its steps."""
-        watch = Watch(self._owner, Scene(_text(task), [], _text(agent), self._now))
+        watch = Watch(self._owner, StepContext(_text(task), [], _text(agent), self._now))
         self._called.append(watch)
         return watch
 
@@ -167,16 +166,16 @@ class Watch:
         """End the task, and store it unless it is a sub-agent's."""
         if score is not None and not 0 <= score <= 1:
             raise InputError(f"a score is a number from 0 to 1, not {score!r}.")
-        if self._done:
-            return self._done[0]
+        if self._trajectories:
+            return self._trajectories[0]
         if inner := self._gathered():  # it answered with what a sub-agent said
-            name, said = inner[0].agent or "", _text(answer)
-            self._steps.append(Step("", name, {}, said, agent=self._scene.agent, inner=inner))
+            name, message = inner[0].agent or "", _text(answer)
+            self._steps.append(Step("", name, {}, message, agent=self._context.agent, inner=inner))
         steps = supervisor.with_reads([[step] for step in self._steps])
         usage = self._usage.plus(Usage(1, tokens))
         self._usage = usage
-        done = Trajectory(
-            query=self._scene.task,
+        trajectory = Trajectory(
+            query=self._context.task,
             ids=(),
             answer=_text(answer),
             steps=steps,
@@ -185,11 +184,13 @@ class Watch:
             score=score,
             reply=_text(answer),
         )
-        done = replace(done, usage=reduce(Usage.plus, (x.usage for x in done.interventions), usage))
-        self._done.append(done)
-        if self._scene.outer is None:
-            self._owner._keep(done)
-        return done
+        trajectory = replace(
+            trajectory, usage=reduce(Usage.plus, (x.usage for x in trajectory.interventions), usage)
+        )
+        self._trajectories.append(trajectory)
+        if self._context.outer is None:
+            self._owner._keep(trajectory)
+        return trajectory
 
     def _gathered(self) -> tuple[Step, ...]:
         """The steps of the sub-agents that were begun since the last step, finished or not."""
@@ -199,8 +200,8 @@ class Watch:
         return steps
 
     @property
-    def _now(self) -> Scene:
-        return self._scene._replace(steps=self._steps)
+    def _now(self) -> StepContext:
+        return self._context._replace(steps=self._steps)
 
 
 def _counted(verifier: Verifier) -> supervisor.Verifier:

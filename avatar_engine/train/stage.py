@@ -1,4 +1,4 @@
-"""The course of one stage: its optimizer, its clock, its log and its checkpoints."""
+"""One stage of training: its optimizer, its clock, its log and its checkpoints."""
 
 import json
 import math
@@ -20,11 +20,11 @@ from avatar_engine.core.policy import ADAPTER, Adapter, Policy
 from avatar_engine.core.progress import Advance
 from avatar_engine.core.stage import Stage, StageName
 from avatar_engine.models.jsonl import JsonlLog
-from avatar_engine.train.crew import Crew
-from avatar_engine.train.groups import Graded
+from avatar_engine.train.context import TrainingContext
+from avatar_engine.train.gradient_workers import GradientWorkers
 from avatar_engine.train.losses import Item, Objective, chosen
+from avatar_engine.train.rewards import GradedGroup
 from avatar_engine.train.student import Student
-from avatar_engine.train.workshop import Workshop
 
 _FORMAT = 1
 _REFERENCE_WIDTH = 576
@@ -45,14 +45,14 @@ class State:
     round: int = 0
     questions: list[int] | None = None
     position: int = 0
-    probed: dict[int, Graded] = field(default_factory=dict)
+    probed: dict[int, GradedGroup] = field(default_factory=dict)
 
 
 _STATE = TypeAdapter(State)
 
 
-class Course:
-    """It goes on from the run's checkpoint, if that is of this stage.
+class StageTrainer:
+    """Takes the optimizer's steps. It goes on from the run's checkpoint, if that is of this stage.
 
     It ends in `seconds` from now, or once it has had `limit` seconds in all.
     """
@@ -60,20 +60,24 @@ class Course:
     def __init__(
         self,
         name: StageName,
-        shop: Workshop,
+        context: TrainingContext,
         policy: Policy,
         student: Student,
-        crew: Crew,
+        workers: GradientWorkers,
         seconds: float,
         limit: float | None,
     ) -> None:
-        self.name, self.shop, self.policy, self.student = name, shop, policy, student
-        self._crew, self._path, self._key = crew, shop.folder.stage, _key(name, shop, policy)
-        self._log = JsonlLog(shop.folder.log)
+        self.name, self.context, self.policy, self.student = name, context, policy, student
+        self._workers, self._path, self._key = (
+            workers,
+            context.folder.stage,
+            _key(name, context, policy),
+        )
+        self._log = JsonlLog(context.folder.log)
         self._optimizer = torch.optim.AdamW(
             student.weights, betas=(0.9, 0.99), weight_decay=0, fused=student.device.type != "mps"
         )
-        self.state = self._restored() if under_way(name, shop, policy) else State()
+        self.state = self._restored() if has_checkpoint(name, context, policy) else State()
         self._before, self._spent, self._shown = self.state.done, self.state.seconds, 0
         self._allowed = max(1e-9, min(seconds, (limit or math.inf) - self._spent))
         self._started = self._saved = time.monotonic()
@@ -90,18 +94,18 @@ class Course:
         """Wider models take smaller steps."""
         return given or usual * min(1, _REFERENCE_WIDTH / self.student.width)
 
-    def fitting(self, turns: Sequence[Item]) -> bool:
+    def fits(self, turns: Sequence[Item]) -> bool:
         """Whether a trajectory is within the length limit. It is counted if not."""
-        limit = self.shop.settings.train.max_length
-        fits = all(len(item.turn.prompt) + len(item.turn.tokens) <= limit for item in turns)
-        self.state.dropped += not fits
-        return fits
+        limit = self.context.settings.train.max_length
+        within = all(len(item.turn.prompt) + len(item.turn.tokens) <= limit for item in turns)
+        self.state.dropped += not within
+        return within
 
     def step(
         self, items: Sequence[Item], rate: float, clip: float | None = None, temperature: float = 1
     ) -> float:
         tokens = sum(len(chosen(item.turn)) for item in items)
-        loss = self._crew.backward(self.student, items, Objective(tokens, clip, temperature))
+        loss = self._workers.backward(self.student, items, Objective(tokens, clip, temperature))
         size = float(torch.nn.utils.clip_grad_norm_(self.student.weights, 1.0))
         if not math.isfinite(loss + size):
             raise AvatarError(
@@ -120,22 +124,22 @@ class Course:
         state.done, state.seconds = min(1, max(done, self.timed)), self._spent + now - self._started
         for name, value in values.items():
             state.curves.setdefault(name, []).append(value)
-        recorder = self.shop.recorder
+        recorder = self.context.recorder
         if values:
             self._log.add(
                 {"epoch": recorder.epoch, "stage": self.name, "step": state.steps, **values}
             )
             step = sum(stage.steps for stage in recorder.record.stages) + state.steps
-            self._crew.accelerator.log({f"{self.name}/{k}": v for k, v in values.items()}, step)
+            self._workers.accelerator.log({f"{self.name}/{k}": v for k, v in values.items()}, step)
         shown = (name for name in ("loss", "reward", "calls") if name in state.curves)
         note = ", ".join(f"{name} {fmean(state.curves[name][-8:]):.3f}" for name in shown)
         advance(round(100 * state.done) - self._shown, note)
         self._shown = round(100 * state.done)
-        if now - self._saved >= self.shop.settings.train.checkpoint_seconds:
+        if now - self._saved >= self.context.settings.train.checkpoint_seconds:
             self.save()
 
     def save(self) -> None:
-        self.shop.recorder.save()
+        self.context.recorder.save()
         state = bytearray(_STATE.dump_json(self.state))  # it can be too large for the metadata
         tensors = {"state": torch.frombuffer(state, dtype=torch.uint8)}
         for number, weight in enumerate(self.student.weights):
@@ -150,23 +154,25 @@ class Course:
         self._saved = time.monotonic()
 
     def finish(self, notes: Sequence[str]) -> Stage:
-        state, shop, adapter = self.state, self.shop, None
+        state, context, adapter = self.state, self.context, None
         if state.steps:
             earlier = (before := self.policy[ADAPTER]) and before.indicators
             adapter = Adapter(
-                id=self.student.save(shop.folder.adapters).name,
+                id=self.student.save(context.folder.adapters).name,
                 base=self.student.spec.name,
-                indicators=bool(earlier if self.name == "rl" else shop.settings.smart.indicators),
+                indicators=bool(
+                    earlier if self.name == "rl" else context.agent.settings.smart.indicators
+                ),
             )
         if state.dropped:
-            limit = shop.settings.train.max_length
+            limit = context.settings.train.max_length
             notes = [
                 *notes,
                 f"{state.dropped:,} trajectories of over {limit:,} tokens were left out.",
             ]
         stage = Stage(
             name=self.name,
-            epoch=shop.recorder.epoch,
+            epoch=context.recorder.epoch,
             start=self.policy.id,
             adapter=adapter,
             steps=state.steps,
@@ -178,7 +184,7 @@ class Course:
             reward=_ends(state.curves.get("reward", [])),
             notes=tuple(notes),
         )
-        shop.recorder.trained(stage)
+        context.recorder.trained(stage)
         self._path.unlink(missing_ok=True)
         return stage
 
@@ -196,16 +202,18 @@ class Course:
         return state
 
 
-def under_way(name: StageName, shop: Workshop, policy: Policy) -> bool:
+def has_checkpoint(name: StageName, context: TrainingContext, policy: Policy) -> bool:
     """Whether the run has a checkpoint of this stage."""
-    if not shop.folder.stage.exists():
+    if not context.folder.stage.exists():
         return False
-    with _reading(shop.folder.stage) as saved:
-        return bool(saved.metadata()["key"] == _key(name, shop, policy))
+    with _reading(context.folder.stage) as saved:
+        return bool(saved.metadata()["key"] == _key(name, context, policy))
 
 
-def _key(name: StageName, shop: Workshop, policy: Policy) -> str:
-    return json.dumps([_FORMAT, shop.recorder.epoch, name, policy.id, shop.settings.lora.rank])
+def _key(name: StageName, context: TrainingContext, policy: Policy) -> str:
+    return json.dumps(
+        [_FORMAT, context.recorder.epoch, name, policy.id, context.settings.lora.rank]
+    )
 
 
 @contextmanager

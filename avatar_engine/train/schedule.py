@@ -11,14 +11,14 @@ from avatar_engine.models.budget import BudgetError
 from avatar_engine.retrieval.learner.for_reader import RetrievalComparator
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.train import rewards
-from avatar_engine.train.course import Course, under_way
-from avatar_engine.train.crew import Crew
+from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.distill import fine_tune
-from avatar_engine.train.flywheel.rounds import Flywheel
-from avatar_engine.train.rl import Curriculum
-from avatar_engine.train.smart.probing import Chains
+from avatar_engine.train.flywheel import Flywheel
+from avatar_engine.train.gradient_workers import GradientWorkers
+from avatar_engine.train.rl import CurriculumRL
+from avatar_engine.train.smart import ChainBuilder
+from avatar_engine.train.stage import StageTrainer, has_checkpoint
 from avatar_engine.train.student import Spec, Student
-from avatar_engine.train.workshop import Workshop
 
 _WEIGHTS = {"distill": 3.0, "rl": 1.0}
 _LATER = 0.5  # each cycle gets this much of the time of the one before
@@ -39,24 +39,32 @@ def allowance(weights: Sequence[float], left: float, verdict: float) -> float:
     return unit * weights[0]
 
 
-class Cycle:
-    """The loop's `Trainer`."""
+class TrainingSchedule:
+    """The loop's `Trainer`: distillation and RL at intervals, over a run of `epochs` epochs."""
 
-    def __init__(self, shop: Workshop, job: Job, crew: Crew, reward: rewards.Reward | None) -> None:
-        self._shop, self._job, self._crew, self._reward = shop, job, crew, reward
+    def __init__(
+        self,
+        context: TrainingContext,
+        job: Job,
+        epochs: int,
+        workers: GradientWorkers,
+        reward: rewards.Reward | None,
+    ) -> None:
+        self._context, self._job, self._workers, self._reward = context, job, workers, reward
+        self._epochs = epochs
 
     def due(self, epoch: int) -> tuple[StageName, ...]:
-        settings = self._shop.settings
+        settings = self._context.settings
         if self._job in ("distill", "rl"):
             return () if epoch else (self._job,)
-        if epoch == settings.epochs or epoch % (settings.every or 1) == 0:
+        if epoch == self._epochs or epoch % (settings.every or 1) == 0:
             return ("distill", "rl") if settings.rl.rounds else ("distill",)
         return ()
 
     def __call__(
         self, name: StageName, epoch: int, policy: Policy, gate_seconds: float
     ) -> Proposal | None:
-        stages = self._shop.recorder.record.stages
+        stages = self._context.recorder.record.stages
         stage = next(
             (s for s in stages if (s.name, s.epoch, s.start) == (name, epoch, policy.id)), None
         )
@@ -68,38 +76,42 @@ class Cycle:
 
     def _seconds(self, name: StageName, epoch: int, gate_seconds: float) -> float:
         now = self.due(epoch)
-        later = filter(None, map(self.due, range(epoch + 1, self._shop.settings.epochs + 1)))
+        later = filter(None, map(self.due, range(epoch + 1, self._epochs + 1)))
         cycles = [now[now.index(name) :] if name in now else (name,), *later][:8]
         weights = [_WEIGHTS[each] * _LATER**n for n, cycle in enumerate(cycles) for each in cycle]
         verdict = _VERDICT * gate_seconds
-        seconds = allowance(weights, self._shop.models.budget.seconds_left, verdict)
-        if seconds < (verdict / 2 if self._shop.recorder.record.stages else 1):
+        seconds = allowance(weights, self._context.models.budget.seconds_left, verdict)
+        if seconds < (verdict / 2 if self._context.recorder.record.stages else 1):
             raise BudgetError("the time limit was reached")
         return seconds
 
     def _train(self, name: StageName, policy: Policy, seconds: float) -> Stage:
-        shop, budget = self._shop, self._shop.models.budget
-        shop.folder.training.mkdir(exist_ok=True)
-        end, endpoint = budget.seconds + seconds, shop.models.endpoints["actor"]
-        start = shop.models.actor(policy[ADAPTER]).endpoint.adapter
-        settings = shop.settings
-        spec = Spec.of(endpoint, settings, start)
+        context, budget = self._context, self._context.models.budget
+        context.folder.training.mkdir(exist_ok=True)
+        end, endpoint = budget.seconds + seconds, context.models.endpoints["actor"]
+        start = context.models.actor(policy[ADAPTER]).endpoint.adapter
+        settings = context.settings
+        spec = Spec.of(endpoint, settings, context.seed, start)
 
-        def course(limit: float | None) -> Course:
+        def new_trainer(limit: float | None) -> StageTrainer:
             student = Student(spec, endpoint.device)
             self._weights = student.base  # so that the next stage does not load them again
-            return Course(name, shop, policy, student, self._crew, end - budget.seconds, limit)
+            return StageTrainer(
+                name, context, policy, student, self._workers, end - budget.seconds, limit
+            )
 
         if name == "rl":
-            running = course(settings.rl.seconds)
-            return running.finish(Curriculum(running, self._reward).run())
-        flywheel, chains = Flywheel(shop, policy), Chains(shop, policy)
-        if not under_way(name, shop, policy):  # more rows would upset the saved place among them
+            trainer = new_trainer(settings.rl.seconds)
+            return trainer.finish(CurriculumRL(trainer, self._reward).run())
+        flywheel, chains = Flywheel(context, policy), ChainBuilder(context, policy)
+        if not has_checkpoint(
+            name, context, policy
+        ):  # more rows would upset the saved place among them
             guide = self._guide(_FLYWHEEL * seconds)
-            flywheel.turn(guide, _FLYWHEEL * (end - budget.seconds))
-            if settings.smart.on:
+            flywheel.run(guide, _FLYWHEEL * (end - budget.seconds))
+            if context.agent.settings.smart.on:
                 chains.build(_PROBING * (end - budget.seconds))
-        pool = shop.pool()
+        pool = context.pool()
         if not (lessons := [(e, row) for e in pool.examples if (row := pool.lesson(e))]):
             raise AvatarError(
                 "no training query has a successful trajectory, so there is nothing to distil. "
@@ -107,23 +119,26 @@ class Cycle:
             )
         made = ", ".join(f"{k} {flywheel.worked[k]:,} of {n:,}" for k, n in flywheel.tried.items())
         notes = [f"Successes for {len(lessons):,} of {len(pool.examples):,} training queries."]
-        notes[0] += f" The flywheel's: {made}." * bool(made)
+        if made:
+            notes[0] += f" The flywheel's: {made}."
         if chains.probed:
             notes.append(f"With no tools, it knew {chains.known:,} of {chains.probed:,} answers.")
-        fine_tune(running := course(settings.distill.seconds), lessons)
-        return running.finish(notes)
+        fine_tune(trainer := new_trainer(settings.distill.seconds), lessons)
+        return trainer.finish(notes)
 
     def _guide(self, seconds: float) -> Policy | None:
         """A program optimized on the same task, for its routes. Priors have none to give."""
-        shop, task = self._shop, self._shop.task
-        wanted = "follow" in shop.agent.built_in and "route" in shop.settings.flywheel.operations
-        if shop.agent.browser is None or not wanted:
+        context, task = self._context, self._context.task
+        wanted = (
+            "follow" in context.agent.built_in and "route" in context.settings.flywheel.operations
+        )
+        if context.agent.browser is None or not wanted:
             return None
-        if (saved := shop.folder.guide()) is not None:
+        if (saved := context.folder.guide()) is not None:
             return saved
-        kb = shop.agent.browser.kb
-        plain = shop.settings.model_copy(update={"priors": False})
+        kb = context.agent.browser.kb
+        plain = context.agent.settings.model_copy(update={"priors": False})
         retrieval = Task(kb=kb, train=task.train, val=task.val, metric=task.rank_metric_name)
-        search = RetrievalComparator(Ranker(kb), retrieval, plain, shop.models.budget)
-        shop.folder.save_guide(best := search.best(seconds))
+        search = RetrievalComparator(Ranker(kb), retrieval, plain, context.models.budget)
+        context.folder.save_guide(best := search.best(seconds))
         return best

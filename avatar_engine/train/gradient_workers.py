@@ -28,7 +28,9 @@ _HELPER_WAITS = timedelta(days=7)  # through whole epochs
 _FIRST_WAITS = timedelta(minutes=20)
 
 
-class Crew:
+class GradientWorkers:
+    """The processes that share a step, as seen from any one of them."""
+
     def __init__(self, accelerator: Any) -> None:
         self.accelerator, self.size = accelerator, accelerator.num_processes
 
@@ -85,14 +87,14 @@ def _agreed(outcome: float | str) -> float:
 def help_if_launched() -> None:
     """Under `accelerate launch`, every process but the first ends here."""
     if int(os.environ.get("RANK", 0)) and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        crew = Crew(accelerator := _accelerator(not torch.cuda.is_available()))
-        crew.serve()
+        workers = GradientWorkers(accelerator := _accelerator(not torch.cuda.is_available()))
+        workers.serve()
         accelerator.end_training()
         raise SystemExit(0)
 
 
 @contextmanager
-def assembled(processes: int | None, device: str | None, **options: Any) -> Iterator[Crew]:
+def started(processes: int | None, device: str | None, **options: Any) -> Iterator[GradientWorkers]:
     """By default there is a process for each GPU. `options` go to the `Accelerator`."""
     on_cpu = not torch.cuda.is_available() or device == "cpu"
     size = processes or (1 if on_cpu or device else torch.cuda.device_count())
@@ -108,13 +110,13 @@ def assembled(processes: int | None, device: str | None, **options: Any) -> Iter
                 stack.callback(helpers[-1].wait)
                 stack.callback(helpers[-1].kill)
         with patch_environment(**place):
-            crew = Crew(accelerator := _accelerator(on_cpu, **options))
+            workers = GradientWorkers(accelerator := _accelerator(on_cpu, **options))
         try:
-            yield crew
+            yield workers
         except BaseException:
             _abandon(accelerator)
             raise
-        if crew.size > 1:
+        if workers.size > 1:
             broadcast_object_list([None])
         accelerator.end_training()
 
@@ -126,15 +128,14 @@ def _abandon(accelerator: Any) -> None:
         return
     for tracker in accelerator.trackers:
         tracker.finish()
-    if abort := getattr(torch.distributed.distributed_c10d, "_abort_process_group", None):
-        abort()
+    torch.distributed.distributed_c10d._abort_process_group()
 
 
 def _accelerator(on_cpu: bool, **options: Any) -> Any:
     patience = _HELPER_WAITS if int(os.environ.get("RANK", 0)) else _FIRST_WAITS
     group = InitProcessGroupKwargs(backend="gloo" if on_cpu else "nccl", timeout=patience)
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1
-    return Accelerator(cpu=on_cpu, kwargs_handlers=[group] * several, **options)
+    return Accelerator(cpu=on_cpu, kwargs_handlers=[group] if several else [], **options)
 
 
 def _place(size: int, on_cpu: bool) -> dict[str, str]:

@@ -1,1 +1,0 @@
-"""ET-Agent's data flywheel: making and refining trajectories over the store."""

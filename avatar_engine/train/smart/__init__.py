@@ -1,1 +1,0 @@
-"""SMART: teaching a student to call a tool only for what it does not know."""
