@@ -25,7 +25,7 @@ from avatar_engine.models.model import Model, metered
 from avatar_engine.models.prompts import render
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.tools.browsing import Browser
+from avatar_engine.retrieval.tools.kb_tools import Browser
 from avatar_engine.supervisor.supervisor import StepSupervisor, with_reads
 from avatar_engine.supervisor.triggers import SUPERVISOR
 from avatar_engine.tools.tool import Tool

@@ -8,7 +8,7 @@ import numpy as np
 from avatar_engine.agents.episode import Episode
 from avatar_engine.core.memo import MB, memoized, text_bytes
 from avatar_engine.models.prompts import compact_call
-from avatar_engine.retrieval.tools.browsing import Browser
+from avatar_engine.retrieval.tools.kb_tools import Browser
 
 _MOST_NAMED = 8
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from avatar_engine.agents.episode import Episode
 from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.retrieval.tools.browsing import Browser
+from avatar_engine.retrieval.tools.kb_tools import Browser
 
 
 def ranked(

@@ -26,11 +26,15 @@ from avatar_engine.data.table import (
     without_headers,
 )
 from avatar_engine.data.text_files import kind_of, read_text, unpacked_name
-from avatar_engine.retrieval.knowledge.base import KnowledgeBase, edge_array
-from avatar_engine.retrieval.knowledge.columns import TEXT
-from avatar_engine.retrieval.knowledge.edges import Edges
-from avatar_engine.retrieval.knowledge.networkx_form import DEFAULT_RELATION, Edge, read
-from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, Node, Nodes
+from avatar_engine.retrieval.knowledge.base import (
+    DEFAULT_RELATION,
+    Edge,
+    KnowledgeBase,
+    build_edges,
+    read_networkx,
+)
+from avatar_engine.retrieval.knowledge.graph import Edges
+from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, TEXT, Node, Nodes
 
 _TERM = r"(<[^<>\s]*>|_:[\w-]+)"
 _LITERAL = r'("(?:[^"\\]|\\.)*")(?:@([\w-]+)|\^\^<[^<>\s]*>)?'
@@ -177,7 +181,7 @@ def _graphml(path: Path) -> tuple[list[Node], list[Edge], dict[str, Any]]:
             own["vector"] = own["vector"].strip("[] ").replace(",", " ").split()
     for *_, own in graph.edges(data=True):
         _renamed(own, graph.graph["edge_default"], {"relation": ("label", "type")})
-    return read(graph)
+    return read_networkx(graph)
 
 
 def _renamed(own: dict[str, Any], defaults: Any, usual: dict[str, tuple[str, ...]]) -> None:
@@ -220,7 +224,7 @@ def checked(rows: Iterable[tuple[str, Edge]], nodes: Nodes) -> Edges:
         (node(where, "source", source), relation or DEFAULT_RELATION, node(where, "target", target))
         for where, (source, relation, target) in rows
     )
-    return edge_array(nodes, edges)
+    return build_edges(nodes, edges)
 
 
 class _NotPlainError(Exception):

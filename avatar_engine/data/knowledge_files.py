@@ -18,10 +18,10 @@ from avatar_engine.data.rows import Row, as_text, unrounded
 from avatar_engine.data.table import find_table, stream_table
 from avatar_engine.data.text_files import kind_of
 from avatar_engine.data.workbooks import file_of
-from avatar_engine.retrieval.knowledge import node_table, saved
-from avatar_engine.retrieval.knowledge.base import KnowledgeBase, assembled
-from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors, Spool
-from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, Node
+from avatar_engine.retrieval.knowledge import saved
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase, from_columns
+from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, Node, build_nodes
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors, VectorSpool
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
     files = [file_of(path) for path in (listed, edges, graph) if path]
     if sum(path.stat().st_size for path in files) < _WORTH_KEEPING:
         return read()
-    return saved.once(
+    return saved.build_cached(
         files, _VERSION + config.model_dump_json(include={"columns", "candidates"}), read
     )
 
@@ -75,9 +75,9 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
 def _from_tables(
     path: Path, table: Path | None, triples: Path | None, config: TaskConfig
 ) -> KnowledgeBase:
-    spool = Spool()
-    nodes, order = node_table.build(_nodes(path, config.columns, spool), config.candidates)
-    ready = NodeVectors.ready(spool.matrix(order), len(nodes)) if spool.width else None
+    spool = VectorSpool()
+    nodes, order = build_nodes(_nodes(path, config.columns, spool), config.candidates)
+    ready = NodeVectors.precomputed(spool.matrix(order), len(nodes)) if spool.width else None
     if table:
         edges = graph_files.read_edges(table, config.columns, nodes)
     else:
@@ -93,10 +93,10 @@ def _from_tables(
         log.warning("%s has no rows, so the task has no edges of its own.", file)
     elif file:
         _warn_of_twins(file, "relations", edges.relations)
-    return assembled(nodes, edges, ready)
+    return from_columns(nodes, edges, ready)
 
 
-def _nodes(path: Path, names: ColumnNames, spool: Spool) -> Iterator[Node]:
+def _nodes(path: Path, names: ColumnNames, spool: VectorSpool) -> Iterator[Node]:
     required = ["node_id", *names.chosen(_NODE_COLUMNS)]
     rows, seen, bare = partial(stream_table, path, names.over(_NODE_COLUMNS), required), set(), None
     for row in rows():

@@ -33,8 +33,7 @@ from avatar_engine.optimizer.rollouts import Acts
 from avatar_engine.optimizer.saved_episodes import SavedEpisodes
 from avatar_engine.retrieval.components import PROGRAM, SHORTLIST
 from avatar_engine.retrieval.learner import advised
-from avatar_engine.retrieval.learner.blind import BlindComparator
-from avatar_engine.retrieval.learner.comparators import EvidenceComparator
+from avatar_engine.retrieval.learner.comparators import BlindComparator, EvidenceComparator
 from avatar_engine.retrieval.learner.for_reader import RetrievalComparator
 from avatar_engine.retrieval.program.baselines import baselines
 from avatar_engine.retrieval.program.ranker import Ranker

@@ -26,7 +26,7 @@ from avatar_engine.retrieval.components import ANSWERED, PROGRAM, SHORTLIST
 from avatar_engine.retrieval.signals import Rerank
 from avatar_engine.runs.actor import Loaded
 from avatar_engine.runs.tasks import as_task
-from avatar_engine.serving import bundle, companions
+from avatar_engine.serving import bundle, tool_files
 from avatar_engine.tools.tool import Tool
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def export(
             _merge(adapter.base, source.adapters / adapter.id, draft.merged)
         needs += _models(loaded, draft.merged.is_dir())
         bundle.finish(draft, record, policy, getattr(acts, "tools", {}).values(), needs)
-    if wanted := [name for name in lacking if not companions.unfit(name)]:
+    if wanted := [name for name in lacking if not tool_files.unfit(name)]:
         said = "The tools mention %s, which the bundle lacks. If they read it, export again with %s"
         log.warning(said, ", ".join(wanted), _options(home, wanted))
     return target
@@ -113,22 +113,22 @@ def _tool_files(
     """The files to go beside tools.py, and the names of those that it may need and does not get."""
     files, given = dict[str, Path](), [include] if isinstance(include, str | Path) else [*include]
     if source.tools.is_file():
-        files = companions.imported_by(source.tools, home) | {"tools.py": source.tools}
-        given += [home / name for name in companions.declared_by(source.tools)]
+        files = tool_files.imported_by(source.tools, home) | {"tools.py": source.tools}
+        given += [home / name for name in tool_files.declared_by(source.tools)]
     if source.is_bundle:
         listed = Manifest.model_validate_json((source.path / MANIFEST).read_bytes()).files
         given += [source.path / name for name in listed if name.startswith("tools/")]
     for path in given:
-        files = companions.named(path, home) | files
+        files = tool_files.named(path, home) | files
     scripts = [file for name, file in files.items() if name.endswith(".py")]
-    lacking = [*filter(companions.unfit, files), *companions.mentioned_by(scripts, home, files)]
-    files = {name: file for name, file in files.items() if not companions.unfit(name)}
-    companions.check_no_keys(files.values())
+    lacking = [*filter(tool_files.unfit, files), *tool_files.mentioned_by(scripts, home, files)]
+    files = {name: file for name, file in files.items() if not tool_files.unfit(name)}
+    tool_files.check_no_keys(files.values())
     return files, lacking
 
 
 def _need(name: str) -> str:
-    if why := companions.unfit(name):
+    if why := tool_files.unfit(name):
         return f"tools/{name}, which is {why} and left out"
     return f"tools/{name}, if the tools read it: it was not named with --include"
 
@@ -146,7 +146,7 @@ def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> list[Calla
             return read_tools(path)[0]
     except InputError as error:
         said = str(error).removeprefix(f"{path}, ").replace(f"{folder.resolve()}", "tools")
-        options = _options(home, [name for name in lacking if not companions.unfit(name)])
+        options = _options(home, [name for name in lacking if not tool_files.unfit(name)])
         raise InputError(
             f"tools.py does not run in the bundle: {said.rstrip('.')}. Name the files that it "
             f"needs with {options or '--include'}"

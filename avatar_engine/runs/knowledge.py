@@ -14,7 +14,7 @@ from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.retrieval.components import PROGRAM, SHORTLIST
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.signals import needs_vectors
-from avatar_engine.retrieval.tools.scoring import RetrievalTools
+from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 log = logging.getLogger(__name__)
 

@@ -45,7 +45,7 @@ def serve(
     `tools`, `config` and `settings` are as in `load_actor`.
     """
     try:
-        from avatar_engine.serving import app, guard
+        from avatar_engine.serving import app
 
         if mcp:
             from avatar_engine.serving import mcp_server
@@ -53,7 +53,7 @@ def serve(
         raise missing_extra("serving", "mcp" if mcp else "serve", error) from None
     if min(max_queue, max_bytes, max_rate) < 1:
         raise InputError("max_queue, max_bytes and max_rate must be at least 1.")
-    key, place = keys.read(guard.KEY), Path(store or DEFAULT_STORE).expanduser()
+    key, place = keys.read(app.KEY), Path(store or DEFAULT_STORE).expanduser()
     with ExitStack() as stack:
         listener = None
         if port is not None or not mcp:

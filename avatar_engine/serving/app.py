@@ -1,30 +1,55 @@
 """The HTTP server."""
 
+import asyncio
+import hmac
+import ipaddress
+import json
 import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Literal
+from urllib.parse import urlsplit
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from fastapi.responses import JSONResponse
+from prometheus_client import (
+    CONTENT_TYPE_LATEST,
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+)
+from pydantic import BaseModel, Field
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
-from avatar_engine.serving import chat
-from avatar_engine.serving.forms import Answer, Question, Receipt, RefusalError, Verdict
-from avatar_engine.serving.guard import KEY, Guard, is_loopback, refused
-from avatar_engine.serving.metrics import Measured
-from avatar_engine.serving.service import Service
+from avatar_engine.serving.service import (
+    MOST_RESULTS,
+    Answer,
+    Question,
+    Receipt,
+    RefusalError,
+    Service,
+    Verdict,
+)
 
 _GRACE_SECONDS = 60
+
+KEY = "AVATAR_API_KEY"
+_BODY_SECONDS = 60
+_OPEN = ("/health", "/docs", "/openapi.json")
 
 
 def application(
@@ -40,7 +65,7 @@ def application(
             (RefusalError, RequestValidationError, HTTPException), _refuse
         ),
     )
-    app.include_router(chat.routes(service))
+    app.include_router(_openai_routes(service))
     app.router.routes += mcp.routes if mcp else []
 
     @app.post("/v1/ask", response_model_exclude_none=True)
@@ -110,3 +135,216 @@ async def _refuse(request: Request, error: Exception) -> Response:
         error = RefusalError(error.status_code, "invalid_request", f"{error.detail}. See /docs.")
     assert isinstance(error, RefusalError)
     return refused(error)
+
+
+class ContentPart(BaseModel):
+    type: str
+    text: str = ""
+
+
+class ChatMessage(BaseModel):
+    role: str
+    content: str | list[ContentPart] | None = None
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+
+
+class ChatRequest(BaseModel):
+    """The last user message is the query. The policy decides the prompt, tools and sampling."""
+
+    messages: list[ChatMessage]
+    model: str | None = None
+    stream: bool | None = False
+    stream_options: StreamOptions | None = None
+    n: Literal[1] | None = 1
+    k: int = Field(default=5, ge=1, le=MOST_RESULTS, description="The nodes to name.")
+    inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
+
+
+def _openai_routes(service: Service) -> APIRouter:
+    router, name = APIRouter(prefix="/v1"), service.record.task.name
+    created = int(service.record.started_at.timestamp())
+    model = {"id": name, "object": "model", "created": created, "owned_by": "avatar-engine"}
+
+    @router.get("/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [model]}
+
+    @router.get("/models/{wanted:path}")
+    async def one_model(wanted: str) -> dict[str, Any]:
+        if wanted != name:
+            raise RefusalError(404, "model_not_found", f"the only model is {name}.")
+        return model
+
+    @router.post("/chat/completions")
+    async def chat(asked: ChatRequest) -> Response:
+        """Answer a query. A retrieval reply names the top nodes, best first."""
+        answer = await service.ask(Question(query=_query(asked), inputs=asked.inputs, k=asked.k))
+        head = {"id": answer.id, "created": int(time.time()), "model": name}
+        said = as_text(answer, service.ranks)
+        if asked.stream:
+            counted = bool(asked.stream_options and asked.stream_options.include_usage)
+            events = (f"data: {event}\n\n" for event in _events(head, answer, said, counted))
+            return Response("".join(events), media_type="text/event-stream")
+        message = {"role": "assistant", "content": said}
+        choice = {"index": 0, "message": message, "finish_reason": _finish(answer)}
+        whole = {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
+        return JSONResponse(head | whole | {"ids": answer.ids})
+
+    return router
+
+
+def as_text(answer: Answer, ranks: bool) -> str:
+    if answer.status != "ok":
+        return f"No answer: {answer.error}."
+    if not (ranks and answer.results):
+        return answer.answer
+    lines = (f"{' '.join(r.name.split())} [{r.id}]" for r in answer.results)
+    return "\n".join(f"{rank}. {line}" for rank, line in enumerate(lines, 1))
+
+
+def _query(asked: ChatRequest) -> str:
+    said = next((m for m in reversed(asked.messages) if m.role == "user"), None)
+    if said is None:
+        raise RefusalError(400, "invalid_request", "no message is from the user.")
+    if not isinstance(said.content, list):
+        return said.content or ""
+    if any(part.type != "text" for part in said.content):
+        raise RefusalError(400, "invalid_request", "this actor reads only text.")
+    return "\n".join(part.text for part in said.content)
+
+
+def _events(head: dict[str, Any], answer: Answer, said: str, counted: bool) -> Iterator[str]:
+    """An actor has no answer until it has finished, so the stream begins only then."""
+    head = head | {"object": "chat.completion.chunk"}
+    lines = ({"content": line} for line in said.splitlines(keepends=True))
+    for delta in ({"role": "assistant", "content": ""}, *lines, {}):
+        choice = {"index": 0, "delta": delta, "finish_reason": None if delta else _finish(answer)}
+        yield json.dumps(head | {"choices": [choice]} | ({} if delta else {"ids": answer.ids}))
+    if counted:
+        yield json.dumps(head | {"choices": [], "usage": _usage(answer)})
+    yield "[DONE]"
+
+
+def _finish(answer: Answer) -> str:
+    return "stop" if answer.status == "ok" else "length"
+
+
+def _usage(answer: Answer) -> dict[str, int]:
+    read, wrote = answer.prompt_tokens, answer.completion_tokens
+    return {"prompt_tokens": read, "completion_tokens": wrote, "total_tokens": read + wrote}
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def refused(error: RefusalError) -> JSONResponse:
+    """In the form of OpenAI's errors."""
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    said = {"message": str(error), "type": kind, "param": None, "code": error.code}
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    headers |= {"Retry-After": "1"} if error.code in ("queue_full", "rate_limit_exceeded") else {}
+    return JSONResponse({"error": said}, error.status, headers)
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, key: str | None, max_bytes: int, max_rate: int) -> None:
+        self._app, self._key, self._max_bytes, self._max_rate = app, key, max_bytes, max_rate
+        self._allowed, self._last = float(max_rate), time.monotonic()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        try:
+            self._admit(scope["path"], Headers(scope=scope))
+            if scope["method"] == "POST":
+                self._count()
+            unread = [{"type": "http.request", "body": await self._body(Request(scope, receive))}]
+        except RefusalError as error:
+            return await refused(error)(scope, receive, send)
+        except ClientDisconnect:
+            return None
+
+        async def again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, again, send)
+
+    def _admit(self, path: str, headers: Headers) -> None:
+        if self._key is None:
+            # Otherwise a web page could reach it, through a name that resolves to this machine.
+            places = (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost"))
+            if not all(is_loopback(_host(place)) for place in places):
+                raise RefusalError(403, "forbidden", f"to be reached by that name, set {KEY}.")
+        elif path not in _OPEN:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            right = hmac.compare_digest(given.strip().encode(), self._key.encode())
+            if not right or scheme.lower() != "bearer":
+                raise RefusalError(401, "invalid_api_key", "send Authorization: Bearer KEY.")
+
+    def _count(self) -> None:
+        """All clients share one allowance, which holds a second's worth."""
+        earned = ((now := time.monotonic()) - self._last) * self._max_rate
+        self._allowed, self._last = min(self._max_rate, self._allowed + earned), now
+        if self._allowed < 1:
+            said = f"the limit is {self._max_rate:,} requests a second (--max-rate)."
+            raise RefusalError(429, "rate_limit_exceeded", said)
+        self._allowed -= 1
+
+    async def _body(self, request: Request) -> bytes:
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for part in request.stream():
+                    body += part
+                    if len(body) > self._max_bytes:
+                        said = f"a request can have up to {self._max_bytes:,} bytes (--max-bytes)."
+                        raise RefusalError(413, "request_too_large", said)
+        except TimeoutError:
+            said = f"send the whole request within {_BODY_SECONDS} seconds."
+            raise RefusalError(408, "timeout", said) from None
+        return bytes(body)
+
+
+def _host(url: str) -> str | None:
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None
+
+
+class Measured:
+    """Wraps an app. Only routes are labels, since a client could make up any number of paths."""
+
+    def __init__(self, app: ASGIApp, service: Service, registry: CollectorRegistry) -> None:
+        self._app, labels = app, ["route", "status"]
+        self._count = Counter("avatar_requests", "Requests answered.", labels, registry=registry)
+        self._seconds = Histogram(
+            "avatar_request_seconds", "Time to reply.", ["route"], registry=registry
+        )
+        gauges = {
+            "queued": ("Requests waiting for the actor.", service.queue.qsize),
+            "unstored": ("Rows waiting for the store.", lambda: service.spool.waiting),
+            "model_tokens": ("Tokens spent so far.", lambda: service.spool.budget.total.tokens),
+            "model_dollars": ("Money spent so far.", lambda: service.spool.budget.total.cost),
+        }
+        for name, (meaning, value) in gauges.items():
+            Gauge(f"avatar_{name}", meaning, registry=registry).set_function(value)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
+
+        async def noting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                route = getattr(scope.get("route"), "path", "other")
+                self._count.labels(route, message["status"]).inc()
+                self._seconds.labels(route).observe(time.perf_counter() - started)
+            await send(message)
+
+        await self._app(scope, receive, noting)

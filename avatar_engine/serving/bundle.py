@@ -19,7 +19,7 @@ from avatar_engine.optimizer.run_folder import RunFolder, check_unused
 from avatar_engine.optimizer.task_rows import held_by
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.knowledge.saved import share
-from avatar_engine.retrieval.program.listing import as_python
+from avatar_engine.retrieval.program.source import as_python
 from avatar_engine.tools.tool import Tool
 
 

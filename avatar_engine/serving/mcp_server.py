@@ -12,8 +12,7 @@ from starlette.applications import Starlette
 
 from avatar_engine.core import workers
 from avatar_engine.core.errors import invalid
-from avatar_engine.serving.forms import Answer, Question, Receipt, RefusalError, Verdict
-from avatar_engine.serving.service import Service
+from avatar_engine.serving.service import Answer, Question, Receipt, RefusalError, Service, Verdict
 
 
 def server(service: Service) -> MCPServer:

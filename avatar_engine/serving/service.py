@@ -10,27 +10,24 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any, Self
 
+from pydantic import BaseModel, Field, model_validator
+
+from avatar_engine.core import answers
 from avatar_engine.core.errors import AvatarError, InputError
-from avatar_engine.core.example import Example
+from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.memo import MB, ByteCache, text_bytes
-from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
+from avatar_engine.core.metrics import rank_metric
+from avatar_engine.core.record import TaskInfo
+from avatar_engine.core.trajectory import RANKED, UNSCORED, Status, Step, Trajectory
 from avatar_engine.models import keys
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.serving.feedback import Scorer
-from avatar_engine.serving.forms import (
-    Answer,
-    Call,
-    Question,
-    Reason,
-    Receipt,
-    RefusalError,
-    Result,
-    Verdict,
-)
+from avatar_engine.retrieval.tools.kb_tools import Browser
 from avatar_engine.store import served
 from avatar_engine.store.reader import Store
+from avatar_engine.store.recorder import Feedback
 from avatar_engine.store.spool import Served, Spool
 
 log = logging.getLogger(__name__)
@@ -42,26 +39,74 @@ _STEP_BYTES = 500
 
 Ask = Callable[[Sequence[Example], int], list[Trajectory]]
 
-
-def remembering(ask: Ask) -> Ask:
-    """For one thread, and an actor that always gives the same answer to the same query."""
-    known = ByteCache[tuple[str, int], Trajectory](32 * MB, _trajectory_bytes)
-
-    def remembered(examples: Sequence[Example], k: int) -> list[Trajectory]:
-        found = {e.text: done for e in examples if (done := known.get((e.text, k)))}
-        new = {e.text: e for e in examples if e.text not in found}
-        for query, done in zip(new, ask(list(new.values()), k), strict=True):
-            found[query] = done
-            if len(query) <= _REUSED_CHARACTERS:
-                known.put((query, k), replace(done, seconds=0.0))
-        return [found[e.text] for e in examples]
-
-    return remembered
+MOST_RESULTS = 1000
 
 
-def _trajectory_bytes(done: Trajectory) -> int:
-    """Its steps, if it has any, are a program's, which quote no query."""
-    return text_bytes([done.query, done.answer, *done.ids]) + _STEP_BYTES * (1 + len(done.steps))
+class Question(BaseModel, extra="forbid"):
+    query: str = ""
+    inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
+    k: int = Field(default=RANKED, ge=1, le=MOST_RESULTS, description="The nodes to give.")
+    explain: bool = Field(default=False, description="Give the steps, and why the top nodes won.")
+
+
+class Reason(BaseModel):
+    rule: str
+    score: float
+
+
+class Result(BaseModel):
+    id: str
+    name: str
+    type: str
+    why: list[Reason] | None = Field(default=None, description="The parts of a program's score.")
+
+
+class Call(BaseModel):
+    thought: str
+    tool: str
+    arguments: dict[str, Any]
+    observation: str
+
+
+class Answer(BaseModel):
+    id: str = Field(description="Names this request in feedback.")
+    answer: str
+    ids: list[str]
+    results: list[Result]
+    tool_calls: int
+    status: Status
+    error: str | None = None
+    confidence: float | None = None
+    steps: list[Call] | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class Verdict(BaseModel, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False):
+    id: str = Field(description="Of the reply, from either route.")
+    score: float | None = Field(default=None, ge=0, le=1)
+    answer: str | None = Field(default=None, min_length=1, description="The right answer.")
+    answer_ids: list[str] | None = Field(default=None, min_length=1, description="The right nodes.")
+    comment: str | None = None
+
+    @model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.score is None and not ((self.answer or "").strip() or self.answer_ids):
+            raise ValueError("give a score from 0 to 1, the right answer, or the right answer_ids")
+        return self
+
+
+class Receipt(BaseModel):
+    id: str
+    score: float | None = Field(description="As given, or by the metric from the right answer.")
+
+
+class RefusalError(Exception):
+    """A request that gets an HTTP error. `code` is for programs, as in OpenAI's errors."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
 
 
 @dataclass(frozen=True)
@@ -199,3 +244,68 @@ def _refusal(error: Exception) -> RefusalError:
         return RefusalError(502, "actor_failed", said)
     log.warning("A request failed: %s: %s", type(error).__name__, said)
     return RefusalError(500, "server_error", "the request failed. The server's log says why.")
+
+
+class Scorer:
+    """No judge or user's metric runs here: hit@1 or an exact match stands in for those."""
+
+    def __init__(self, task: TaskInfo, kb: KnowledgeBase | None, ranks: bool) -> None:
+        self._kb, self._browser = kb, Browser(kb) if kb and ranks else None
+        named = task.metric not in ("metric", answers.JUDGE)
+        self._on_ranks = rank_metric(task.metric if named and ranks else "hit@1")
+        self._on_words = answers.answer_metric(
+            task.metric if named and task.on_answers else "exact_match", task.lookalike_labels
+        )
+
+    def __call__(self, verdict: Verdict, done: Trajectory, run_id: str) -> Feedback:
+        (expected, ids), score = self._right(verdict), verdict.score
+        places = sorted(done.ids.index(n) + 1 if n in done.ids else UNRANKED for n in ids)
+        if score is None and self._browser and ids:
+            score = self._on_ranks(places)
+        elif score is None and expected:
+            score = self._on_words(Example("", "", answer=expected), done.answer)
+        elif score is None:
+            raise RefusalError(400, "invalid_request", "this actor answers in words. Give answer.")
+        return Feedback(
+            run_id=run_id,
+            example_id=verdict.id,
+            score=None if done.status in UNSCORED else score,
+            expected=expected,
+            expected_ids=ids or None,
+            rank=places[0] if places and places[0] < UNRANKED else None,
+            feedback=keys.scrub(verdict.comment or "") or None,
+        )
+
+    def _right(self, verdict: Verdict) -> tuple[str | None, tuple[str, ...]]:
+        """Where nodes are ranked, an answer in words is a node's name."""
+        expected = keys.scrub(verdict.answer or "").strip() or None
+        ids = tuple(dict.fromkeys(map(keys.scrub, verdict.answer_ids or ())))
+        if unknown := [node for node in ids if self._kb is None or node not in self._kb.nodes]:
+            raise RefusalError(400, "unknown_node", f"{unknown[0][:200]!r} is not a node's id.")
+        if not (self._browser and expected) or ids:
+            return expected, ids
+        if len(named := self._browser.resolve(expected)) != 1:
+            said = f"{len(named)} nodes have the name {expected[:200]!r}. Give answer_ids."
+            raise RefusalError(400, "unknown_node", said)
+        return None, tuple(named)
+
+
+def remembering(ask: Ask) -> Ask:
+    """For one thread, and an actor that always gives the same answer to the same query."""
+    known = ByteCache[tuple[str, int], Trajectory](32 * MB, _trajectory_bytes)
+
+    def remembered(examples: Sequence[Example], k: int) -> list[Trajectory]:
+        found = {e.text: done for e in examples if (done := known.get((e.text, k)))}
+        new = {e.text: e for e in examples if e.text not in found}
+        for query, done in zip(new, ask(list(new.values()), k), strict=True):
+            found[query] = done
+            if len(query) <= _REUSED_CHARACTERS:
+                known.put((query, k), replace(done, seconds=0.0))
+        return [found[e.text] for e in examples]
+
+    return remembered
+
+
+def _trajectory_bytes(done: Trajectory) -> int:
+    """Its steps, if it has any, are a program's, which quote no query."""
+    return text_bytes([done.query, done.answer, *done.ids]) + _STEP_BYTES * (1 + len(done.steps))

@@ -22,8 +22,7 @@ from avatar_engine.core.trajectory import Pattern, Step
 from avatar_engine.models.chat import Call, Reply
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.signals import Hop
-from avatar_engine.retrieval.tools.browsing import Browser
-from avatar_engine.retrieval.tools.scoring import RetrievalTools
+from avatar_engine.retrieval.tools.kb_tools import Browser, RetrievalTools
 from avatar_engine.store.experience import Stored
 from avatar_engine.tools.tool import Tool
 

@@ -9,8 +9,7 @@ from pathlib import Path
 from avatar_engine.core.errors import InputError
 from avatar_engine.data.config import read_config
 from avatar_engine.data.synth import synthesize
-from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.knowledge.networkx_form import Edge
+from avatar_engine.retrieval.knowledge.base import Edge, KnowledgeBase
 from avatar_engine.retrieval.knowledge.nodes import Node
 
 QUERIES = 1600

@@ -13,7 +13,7 @@ import avatar_engine as ae
 from avatar_engine import InputError, KnowledgeBase, Node, load_task, retrieval_tools
 from avatar_engine.core import text
 from avatar_engine.models.embedding import OnnxEmbedder
-from avatar_engine.retrieval.knowledge.node_vectors import cosines
+from avatar_engine.retrieval.knowledge.vectors import cosines
 
 
 @pytest.fixture(scope="module")

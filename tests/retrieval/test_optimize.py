@@ -17,7 +17,7 @@ from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.retrieval.components import ANSWERED, PROGRAM, policy_for
-from avatar_engine.retrieval.learner.cells import Cells
+from avatar_engine.retrieval.learner.evidence import CandidatePairs
 from avatar_engine.retrieval.program.baselines import baselines
 from avatar_engine.store.recorder import Recorder
 
@@ -302,7 +302,7 @@ def test_the_gate(learned, ranks, rules, accepted, examples):
 def test_the_losses_slope_is_its_derivative():
     rng = np.random.default_rng(0)
     gold = np.array([1, 0, 0, 0, 1, 1, 0, 0, 0, 1], bool)
-    cells = Cells(np.repeat([0, 1, 2], [3, 4, 3]), gold, rng.uniform(1, 5, 10), "hit@1")
+    cells = CandidatePairs(np.repeat([0, 1, 2], [3, 4, 3]), gold, rng.uniform(1, 5, 10), "hit@1")
     scores = rng.normal(size=10)
     numeric = [(cells.loss(scores + h) - cells.loss(scores - h)) / 2e-6 for h in 1e-6 * np.eye(10)]
     assert cells.contrast(scores)[1] == pytest.approx(numeric, abs=1e-6)

@@ -11,10 +11,10 @@ from hypothesis.extra.numpy import arrays
 
 from avatar_engine import KnowledgeBase, Node
 from avatar_engine.retrieval import signals as s
-from avatar_engine.retrieval.components import PROGRAM, Answered, policy_for
-from avatar_engine.retrieval.program.cues import Lexicon, Rewards
-from avatar_engine.retrieval.program.node_signals import _leaders
-from avatar_engine.retrieval.program.reading import read
+from avatar_engine.retrieval.components import Answered, policy_for
+from avatar_engine.retrieval.program.node_signals import _above_cutoff
+from avatar_engine.retrieval.program.query import parse_query
+from avatar_engine.retrieval.program.routes import CueMatcher, CueWeights
 
 SPOUSE, PARENT = s.Hop(relation="spouse"), s.Hop(relation="parent")
 FAMILY = KnowledgeBase(
@@ -65,7 +65,7 @@ def test_entities_add_up_and_the_steps_add_up_to_the_score():
 
 def test_two_spellings_of_a_cue_are_one_signal():
     with pytest.raises(ValueError, match="same recipe"):
-        actor((s.Cue(word="weds", hop=SPOUSE), 8), (s.Cue(word="Wed", hop=SPOUSE), 1))[PROGRAM]
+        actor((s.Cue(word="weds", hop=SPOUSE), 8), (s.Cue(word="Wed", hop=SPOUSE), 1))
 
 
 def test_a_condition_switches_a_signal_on():
@@ -107,10 +107,10 @@ def test_ties_go_to_the_lowest_id():
     st.lists(st.integers(0, 3), min_size=1, max_size=3),
 )
 def test_alignment_is_the_best_one_that_keeps_order(table, labels):
-    lexicon = Lexicon(FAMILY, [read(FAMILY, "Ada one two three four")])
+    lexicon = CueMatcher(FAMILY, [parse_query(FAMILY, "Ada one two three four")])
     table[0], table[:, -1] = 0, 0
     padded = np.array([[*labels, -1, -1][:3]])
-    found = lexicon.align(Rewards(table, np.zeros((1, 4))), np.array([0]), padded)
+    found = lexicon.align(CueWeights(table, np.zeros((1, 4))), np.array([0]), padded)
     best = max(
         sum(table[word, labels[hop]] for word, hop in zip(words, hops, strict=True))
         for count in range(len(labels) + 1)
@@ -124,7 +124,7 @@ def test_alignment_is_the_best_one_that_keeps_order(table, labels):
 
 @given(arrays("f4", st.tuples(st.integers(1, 3), st.integers(4, 200)), elements=st.integers(0, 30)))
 def test_leaders_are_those_above_the_fourth_best(scores):
-    row, column, floor = _leaders(scores, 3)
+    row, column, floor = _above_cutoff(scores, 3)
     fourth = np.sort(scores, axis=1)[:, -4]
     assert set(zip(row, column, strict=True)) == set(
         map(tuple, np.argwhere(scores > fourth[:, None]))

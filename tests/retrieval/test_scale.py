@@ -17,9 +17,9 @@ from avatar_engine.core import text
 from avatar_engine.core.metrics import top
 from avatar_engine.models.embedding import unit
 from avatar_engine.retrieval.components import PROGRAM
-from avatar_engine.retrieval.knowledge import terms
-from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors
 from avatar_engine.retrieval.knowledge.sparse import product
+from avatar_engine.retrieval.knowledge.text_index import WordHasher, hash_words
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors
 
 
 @given(st.lists(st.text("019aé\u0660 ", max_size=4), min_size=1, unique=True), st.text("01a"))
@@ -33,9 +33,9 @@ def test_every_id_is_found_whatever_their_order(ids, other):
 
 @given(st.lists(st.text(st.sampled_from("ab é北\u0301\xa0\n\x1c,-"), max_size=12), max_size=5))
 def test_texts_in_bulk_are_split_as_queries_are(texts):
-    words, owner = terms.Coder(text.terms)(texts)
+    words, owner = WordHasher(text.terms)(texts)
     for number, content in enumerate(texts):
-        assert words[owner == number].tolist() == terms.codes(text.terms(content)).tolist()
+        assert words[owner == number].tolist() == hash_words(text.terms(content)).tolist()
 
 
 @pytest.mark.parametrize("method", ["bm25", "phrase", "tokens", "covered", "exact"])
@@ -43,7 +43,7 @@ def test_an_index_built_in_pieces_scores_any_nodes_the_same(monkeypatch, tmp_pat
     queries = ["a novel about a detective, a detective on the beach", "Low Tide", "", "unheard"]
     whole = ae.retrieval_tools(ae.load_task("starter").kb, "none").match(queries, method)
     monkeypatch.setenv("AVATAR_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("avatar_engine.retrieval.knowledge.postings._CHARACTERS", 100)
+    monkeypatch.setattr("avatar_engine.retrieval.knowledge.text_index._CHARACTERS", 100)
     tools, some = ae.retrieval_tools(ae.load_task("starter").kb, "none"), np.arange(30)[::-2]
     assert (tools.match(queries, method) == whole).all()
     assert tools.match(queries, method, among=some) == pytest.approx(whole[:, some])
@@ -53,7 +53,7 @@ def test_leaders_found_by_rare_words_have_their_whole_scores(monkeypatch):
     monkeypatch.setattr("avatar_engine.retrieval.knowledge.text_index._LEAD_POSTINGS", 5)
     texts = ["common rare", "rare", "common common", *["common filler"] * 20]
     index = ae.KnowledgeBase(ae.Node(n, text=t) for n, t in enumerate(texts)).index()
-    nodes, scores = index.leaders("common rare", 2)
+    nodes, scores = index.top_k("common rare", 2)
     assert nodes.tolist() == [0, 1]
     assert scores == pytest.approx(index.bm25(["common rare"])[0, :2])
 
@@ -66,7 +66,7 @@ def test_a_product_of_few_entries_is_scipys():
 
 def test_the_approximate_index_finds_the_nearest_and_is_rebuilt_if_damaged(monkeypatch, tmp_path):
     monkeypatch.setenv("AVATAR_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("avatar_engine.retrieval.knowledge.node_vectors._WORTH_AN_INDEX", 0)
+    monkeypatch.setattr("avatar_engine.retrieval.knowledge.vectors._WORTH_AN_INDEX", 0)
     rng = np.random.default_rng(0)
     matrix = unit(
         rng.normal(size=(100, 32))[rng.integers(100, size=8000)] + rng.normal(size=(8000, 32))
@@ -74,7 +74,7 @@ def test_the_approximate_index_finds_the_nearest_and_is_rebuilt_if_damaged(monke
     owners, queries = np.arange(8000, dtype=np.int32) * 2, unit(matrix[:20] + matrix[20:40] / 2)
     exact = [2 * top(matrix @ query, 10) for query in queries]
     for _ in range(2):
-        found, _ = NodeVectors.ready(matrix, 16_000, owners).nearest(queries, 30)
+        found, _ = NodeVectors.precomputed(matrix, 16_000, owners).nearest(queries, 30)
         assert np.mean([np.isin(a, b) for a, b in zip(exact, found, strict=True)]) > 0.9
         [file] = tmp_path.glob("cache/nearest/*/index.faiss")
         file.write_bytes(b"junk")
@@ -125,7 +125,7 @@ def test_a_large_knowledge_base_is_not_embedded_unasked(monkeypatch, caplog):
 def test_a_generated_mag_is_learned_exported_and_moved(model, monkeypatch):
     script = ROOT / "benchmarks" / "large_task.py"
     subprocess.run([sys.executable, script, "mag", "task", "--share", "0.003"], check=True)
-    for name in ("nodes._LARGE", "node_vectors._WORTH_AN_INDEX", "saved._WORTH_LINKING"):
+    for name in ("nodes._LARGE", "vectors._WORTH_AN_INDEX", "saved._WORTH_LINKING"):
         monkeypatch.setattr(f"avatar_engine.retrieval.knowledge.{name}", 1000)
     run = ae.optimize("task", epochs=1, sample=200, priors=False)
     assert list(run.record.baselines) == ["bm25", "vector", "fusion"]

@@ -10,9 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from avatar_engine.agents.comparators.faults import recurring
 from avatar_engine.agents.comparators.findings import Finding, Findings
-from avatar_engine.agents.comparators.habits import ANY_TOOL, Habit, habits
+from avatar_engine.agents.comparators.habits import ANY_TOOL, Habit, habits, recurring
 from avatar_engine.core import stats
 from avatar_engine.core.data import Array, Data, digest
 from avatar_engine.core.playbook import Contrast

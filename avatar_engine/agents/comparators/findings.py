@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from bm25s.stopwords import STOPWORDS_EN_PLUS
 
-from avatar_engine.agents.comparators.faults import BE_BRIEF, recurring
-from avatar_engine.agents.comparators.habits import Habit, habits, using
+from avatar_engine.agents.comparators.habits import BE_BRIEF, Habit, habits, recurring, using
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.core.playbook import Contrast, Rule, Tally

@@ -24,11 +24,11 @@ from avatar_engine.data.stark import documents, pickles
 from avatar_engine.data.stark.pickles import File
 from avatar_engine.data.task import Leaderboard, Task, apart
 from avatar_engine.data.text_files import read_text
-from avatar_engine.retrieval.knowledge import node_table, saved
-from avatar_engine.retrieval.knowledge.base import KnowledgeBase, assembled
-from avatar_engine.retrieval.knowledge.edges import Edges
-from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors, Spool
-from avatar_engine.retrieval.knowledge.nodes import Node, Nodes
+from avatar_engine.retrieval.knowledge import saved
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase, from_columns
+from avatar_engine.retrieval.knowledge.graph import Edges
+from avatar_engine.retrieval.knowledge.nodes import Node, Nodes, build_nodes
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors, VectorSpool
 
 log = logging.getLogger(__name__)
 
@@ -170,15 +170,17 @@ def _read_knowledge(source: Source) -> KnowledgeBase:
             return _built(source, folder, vectors)
 
     files = [found] if found.suffix == ".zip" else sorted(found.parent.glob("*.p[kt]*"))
-    return saved.once([*files, *filter(None, [vectors])], f"stark {source.name} {_VERSION}", build)
+    return saved.build_cached(
+        [*files, *filter(None, [vectors])], f"stark {source.name} {_VERSION}", build
+    )
 
 
 def _built(source: Source, folder: File, vectors: Path | None) -> KnowledgeBase:
     about = source.about
-    nodes, _ = node_table.build(_nodes(source, folder), about.candidates)
+    nodes, _ = build_nodes(_nodes(source, folder), about.candidates)
     relations = about.relations or _names(folder / "edge_type_dict.pkl")
     edges = Edges.of(_edges(folder, len(nodes), len(relations)), relations, len(nodes))
-    return assembled(nodes, edges, _vectors(vectors, len(nodes)) if vectors else None)
+    return from_columns(nodes, edges, _vectors(vectors, len(nodes)) if vectors else None)
 
 
 def _nodes(source: Source, folder: File) -> Iterator[Node]:
@@ -218,7 +220,7 @@ def _edges(folder: File, nodes: int, relations: int) -> Iterator[tuple[Array, Ar
 
 
 def _vectors(path: Path, nodes: int) -> NodeVectors:
-    spool = Spool()
+    spool = VectorSpool()
     with pickles.tensors(path) as (found, read), progress("Reading vectors", len(found)) as advance:
         owners = np.array([int(node) for node in found], np.int32)
         if owners.min() < 0 or owners.max() >= nodes:
@@ -227,7 +229,7 @@ def _vectors(path: Path, nodes: int) -> NodeVectors:
             spool.add(read(tensor).ravel().astype(np.float32))
             advance(1)
         matrix = spool.matrix(np.argsort(owners))
-    return NodeVectors.ready(matrix, nodes, np.sort(owners) if len(owners) < nodes else None)
+    return NodeVectors.precomputed(matrix, nodes, np.sort(owners) if len(owners) < nodes else None)
 
 
 def _names(path: File) -> Sequence[str]:

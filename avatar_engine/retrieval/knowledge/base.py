@@ -13,14 +13,11 @@ from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.models.cache import cached_array
 from avatar_engine.models.embedding import Embedder, unit
-from avatar_engine.retrieval.knowledge import networkx_form, node_table
-from avatar_engine.retrieval.knowledge.edges import Edges
-from avatar_engine.retrieval.knowledge.graph import Graph
+from avatar_engine.retrieval.knowledge.graph import Edges, Graph
 from avatar_engine.retrieval.knowledge.linking import Linker
-from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors
-from avatar_engine.retrieval.knowledge.nodes import Node, Nodes
+from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, Node, Nodes, build_nodes
 from avatar_engine.retrieval.knowledge.text_index import TextIndex
-from avatar_engine.retrieval.knowledge.vectors import Vectors
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors, Vectors
 from avatar_engine.retrieval.signals import WHOLE
 
 if TYPE_CHECKING:
@@ -31,6 +28,9 @@ R = TypeVar("R")
 
 _MENTION_STRENGTH = 0.5
 _MENTIONS_VERSION = "4"  # raise when linking changes
+
+DEFAULT_RELATION = "related to"
+Edge = tuple[str, str, str]
 
 
 class Workers(Protocol):
@@ -55,8 +55,8 @@ class KnowledgeBase:
         *,
         candidates: Sequence[str] = (),
     ) -> None:
-        built, _ = node_table.build(nodes, candidates)
-        self._hold(built, edge_array(built, edges), _matrix(built, vectors) if vectors else None)
+        built, _ = build_nodes(nodes, candidates)
+        self._hold(built, build_edges(built, edges), _matrix(built, vectors) if vectors else None)
 
     def _hold(self, nodes: Nodes, edges: Edges, ready: NodeVectors | None) -> None:
         self.nodes, self._edges, self._ready = nodes, edges, ready
@@ -69,10 +69,10 @@ class KnowledgeBase:
     def from_networkx(cls, graph: "networkx.Graph") -> "KnowledgeBase":
         """Nodes may have `type`, `name`, `text`, `aliases`, `vector` and any further attributes;
         edges may have `relation`. An undirected edge runs both ways."""
-        return cls(*networkx_form.read(graph))
+        return cls(*read_networkx(graph))
 
     def to_networkx(self) -> "networkx.MultiDiGraph":
-        return networkx_form.write(self.nodes, self.edges(), self.vectors_by_id() or {})
+        return _write_networkx(self.nodes, self.edges(), self.vectors_by_id() or {})
 
     @property
     def key(self) -> str:
@@ -144,14 +144,14 @@ class KnowledgeBase:
         return np.fromiter(rows, dtype=(np.int32, 2))
 
 
-def assembled(nodes: Nodes, edges: Edges, ready: NodeVectors | None = None) -> KnowledgeBase:
+def from_columns(nodes: Nodes, edges: Edges, ready: NodeVectors | None = None) -> KnowledgeBase:
     """From parts that are already in columns."""
     kb = KnowledgeBase.__new__(KnowledgeBase)
     kb._hold(nodes, edges, ready)
     return kb
 
 
-def edge_array(nodes: Nodes, edges: Iterable[tuple[str, str, str]]) -> Edges:
+def build_edges(nodes: Nodes, edges: Iterable[tuple[str, str, str]]) -> Edges:
     codes: dict[str, int] = {}
     at = nodes.position
     rows = ((at(s), codes.setdefault(r, len(codes)), at(t)) for s, r, t in edges)
@@ -169,4 +169,47 @@ def _matrix(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> Nod
         raise InputError(problem) from None
     if matrix.ndim != 2 or not np.isfinite(matrix).all():
         raise InputError(problem)
-    return NodeVectors.ready(unit(matrix), len(nodes))
+    return NodeVectors.precomputed(unit(matrix), len(nodes))
+
+
+def read_networkx(graph: "networkx.Graph") -> tuple[list[Node], list[Edge], dict[str, Any]]:
+    nodes, vectors = [], {}
+    for key, attributes in graph.nodes(data=True):
+        given = {str(name): value for name, value in attributes.items() if value is not None}
+        if "vector" in given:
+            vectors[str(key)] = given.pop("vector")
+        nodes.append(
+            Node(
+                id=str(key),
+                type=str(given.pop("type", DEFAULT_TYPE)),
+                name=str(given.pop("name", key)),
+                text=str(given.pop("text", "")),
+                aliases=given.pop("aliases", ()),
+                fields=given,
+            )
+        )
+    edges = [
+        (str(source), str(relation), str(target))
+        for source, target, relation in graph.edges(data="relation", default=DEFAULT_RELATION)
+    ]
+    if not graph.is_directed():
+        edges += [(target, relation, source) for source, relation, target in edges]
+    return nodes, edges, vectors
+
+
+def _write_networkx(
+    nodes: Nodes, edges: Iterable[Edge], vectors: Mapping[str, Array]
+) -> "networkx.MultiDiGraph":
+    import networkx
+
+    graph = networkx.MultiDiGraph()
+    for position in range(len(nodes)):
+        node = nodes[position]
+        attributes: dict[str, Any] = {"type": node.type, "name": node.name, "text": node.text}
+        if node.aliases:
+            attributes["aliases"] = list(node.aliases)
+        if vectors:
+            attributes["vector"] = vectors[node.id].tolist()
+        graph.add_nodes_from([(node.id, {**node.fields, **attributes})])
+    graph.add_edges_from((source, target, {"relation": name}) for source, name, target in edges)
+    return graph

@@ -10,9 +10,14 @@ from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.progress import progress
 from avatar_engine.models.cache import cached_arrays
-from avatar_engine.retrieval.knowledge import terms
-from avatar_engine.retrieval.knowledge.columns import BATCH
-from avatar_engine.retrieval.knowledge.nodes import Nodes
+from avatar_engine.retrieval.knowledge.nodes import BATCH, Nodes
+from avatar_engine.retrieval.knowledge.sparse import places
+from avatar_engine.retrieval.knowledge.text_index import (
+    WordHasher,
+    hash_sequences,
+    hash_spans,
+    hash_words,
+)
 
 _VERSION = "2"  # raise when names are indexed in another way
 _MOST_COMPARED = 64
@@ -42,8 +47,8 @@ class Linker:
 
     def called(self, name: str) -> list[int]:
         """The nodes that have this as their whole name or as an alias."""
-        stems = terms.codes(text.stems(name))
-        code = terms.of_sequences(stems, np.zeros(len(stems), int))[0]
+        stems = hash_words(text.stems(name))
+        code = hash_sequences(stems, np.zeros(len(stems), int))[0]
         named = self._named(code[0]) if len(code) else []
         return list(dict.fromkeys(node for node, said in named if self._is_whole(node, said)))
 
@@ -62,8 +67,8 @@ class Linker:
 
     def _spans(self, words: list[str]) -> Iterator[tuple[int, int, list[tuple[int, str]]]]:
         lengths = self._lengths[self._lengths <= len(words)]
-        start, end, codes = terms.of_spans(terms.codes(map(text.stem, words)), lengths)
-        for span in np.flatnonzero(terms.places(self._codes, codes) >= 0).tolist():
+        start, end, codes = hash_spans(hash_words(map(text.stem, words)), lengths)
+        for span in np.flatnonzero(places(self._codes, codes) >= 0).tolist():
             yield int(start[span]), int(end[span]), self._named(codes[span], _MOST_COMPARED)
 
     def _named(self, code: np.uint64, most: int | None = None) -> list[tuple[int, str]]:
@@ -79,14 +84,14 @@ class Linker:
         return name == self._nodes.names[node] or name in self._nodes.aliases[node]
 
     def _build(self) -> list[Array]:
-        nodes, coder, parts = self._nodes, terms.Coder(text.stems), []
+        nodes, coder, parts = self._nodes, WordHasher(text.stems), []
         with progress("Indexing names (once)" if nodes.is_large else None, len(nodes)) as advance:
             for start in range(0, len(nodes), BATCH):
                 batch = slice(start, start + BATCH)
                 named = [*map(_variants, nodes.names[batch], nodes.aliases[batch])]
                 owner = np.repeat(np.arange(len(named), dtype=np.int32), [*map(len, named)])
                 variant = np.arange(len(owner)) - np.searchsorted(owner, owner)
-                codes, kept, lengths = terms.of_sequences(*coder([v for n in named for v in n]))
+                codes, kept, lengths = hash_sequences(*coder([v for n in named for v in n]))
                 parts.append((codes, owner[kept] + start, variant[kept].astype(np.int32), lengths))
                 advance(len(named))
         codes, owners, variants, lengths = map(np.concatenate, zip(*parts, strict=True))

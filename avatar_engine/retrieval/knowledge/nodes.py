@@ -1,19 +1,23 @@
 """The nodes of a knowledge base, by column."""
 
 import json
+import re
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from itertools import islice
+from math import isfinite
+from typing import Any, TypeVar, overload
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from avatar_engine.core.data import Array, digest
+from avatar_engine.core.data import Array, digest, encodable
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.models.cache import cached_array
-from avatar_engine.retrieval.knowledge.amounts import percentiles
-from avatar_engine.retrieval.knowledge.columns import Lists, Rows, Texts
 from avatar_engine.retrieval.signals import WHOLE
 
 FIELD = "field:"
@@ -21,6 +25,14 @@ FIELD = "field:"
 _LARGE = 100_000
 _AMOUNTS_VERSION = "1"  # raise when numbers are read in another way
 DEFAULT_TYPE = "node"
+
+T = TypeVar("T")
+
+BATCH = 16_384
+TEXT = pa.large_string()
+
+_NUMERIC_SHARE = 0.8
+_BLANKS = frozenset(["", "-", "?", "n/a", "na", "nan", "none", "null", "unknown"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +53,67 @@ class Node:
         object.__setattr__(self, "fields", {k: str(v) for k, v in self.fields.items()})
 
 
+class Column(Sequence[T]):
+    """`key` changes whenever the content does."""
+
+    def __init__(self, size: int, key: str) -> None:
+        self._size, self.key = size, key
+
+    def __len__(self) -> int:
+        return self._size
+
+    @overload
+    def __getitem__(self, at: int) -> T: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[T]: ...
+    def __getitem__(self, at: int | slice) -> T | list[T]:
+        if not isinstance(at, slice):
+            return self._one(range(self._size)[at])
+        rows = range(self._size)[at]
+        return self._run(rows.start, rows.stop) if rows.step == 1 else [*map(self._one, rows)]
+
+    def __iter__(self) -> Iterator[T]:
+        for start in range(0, self._size, BATCH):
+            yield from self[start : start + BATCH]
+
+    def _one(self, row: int) -> T:
+        raise NotImplementedError
+
+    def _run(self, start: int, stop: int) -> list[T]:
+        raise NotImplementedError
+
+
+class TextColumn(Column[str]):
+    def __init__(self, array: Any, key: str) -> None:
+        super().__init__(len(array), key)
+        self.array, self._offsets = array, _offsets(array).data
+        self._bytes = memoryview(array.buffers()[2] or b"")
+
+    @property
+    def filled(self) -> int:
+        return int(np.count_nonzero(np.diff(self._offsets)))
+
+    def _one(self, row: int) -> str:
+        return str(self._bytes[self._offsets[row] : self._offsets[row + 1]], "utf-8")
+
+    def _run(self, start: int, stop: int) -> list[str]:
+        return self.array[start:stop].to_pylist()
+
+
+class ListColumn(Column[tuple[str, ...]]):
+    def __init__(self, array: Any, key: str) -> None:
+        super().__init__(len(array), key)
+        self._offsets, self._items = _offsets(array).data, TextColumn(array.values, key)
+
+    def _one(self, row: int) -> tuple[str, ...]:
+        return tuple(map(self._items.__getitem__, range(*self._offsets[row : row + 2])))
+
+    def _run(self, start: int, stop: int) -> list[tuple[str, ...]]:
+        if start >= stop or self._offsets[start] == self._offsets[stop]:
+            return [()] * (stop - start)
+        return [*map(self._one, range(start, stop))]
+
+
 class Nodes:
     """Nodes in ascending order of id (whole numbers by value), which is also the order of ties.
 
@@ -54,11 +127,11 @@ class Nodes:
         self.keys = keys
         arrays = {name: table[name].chunk(0) for name in keys}
         self.ids, self.names, self.texts = (
-            Texts(arrays[name], keys[name]) for name in ("id", "name", "text")
+            TextColumn(arrays[name], keys[name]) for name in ("id", "name", "text")
         )
-        self.aliases = Lists(arrays["aliases"], keys["aliases"])
+        self.aliases = ListColumn(arrays["aliases"], keys["aliases"])
         self.fields = {
-            name.removeprefix(FIELD): Texts(arrays[name], keys[name])
+            name.removeprefix(FIELD): TextColumn(arrays[name], keys[name])
             for name in sorted(keys)
             if name.startswith(FIELD)
         }
@@ -122,7 +195,7 @@ class Nodes:
         ranked = np.ones(len(self), bool) if self.candidates is None else self.candidates
         return np.where(ranked, np.float32(0), np.float32(-np.inf))
 
-    def column(self, name: str) -> Rows[str]:
+    def column(self, name: str) -> Column[str]:
         if name == WHOLE:
             return self._documents
         columns = {"name": self.names, "text": self.texts, **self.fields}
@@ -148,12 +221,12 @@ class Nodes:
         return self._positions[node_id]
 
 
-class _Documents(Rows[str]):
+class _Documents(Column[str]):
     """Each node's name, text, aliases and fields together."""
 
     def __init__(self, nodes: Nodes) -> None:
         self._names = list(nodes.fields)
-        self._columns: list[Rows[Any]] = [nodes.names, nodes.texts, nodes.aliases]
+        self._columns: list[Column[Any]] = [nodes.names, nodes.texts, nodes.aliases]
         self._columns += nodes.fields.values()
         super().__init__(len(nodes), digest([*self._names, *(c.key for c in self._columns)]))
 
@@ -170,8 +243,116 @@ class _Documents(Rows[str]):
         return "\n".join(filter(None, [head, text, "; ".join(aliases), *extras]))
 
 
+def build_nodes(nodes: Iterable[Node], candidates: Sequence[str] = ()) -> tuple[Nodes, Array]:
+    """Also returns, for each position, the node's place in the stream."""
+    columns = _columns(nodes)
+    order = _order(columns["id"])
+    is_sorted = bool((order[1:] > order[:-1]).all())
+    for name, column in columns.items():
+        whole = column.combine_chunks()
+        whole = whole.fill_null("") if whole.null_count else whole
+        columns[name] = whole if is_sorted else whole.take(order)
+    ids = columns["id"]
+    if len(twice := ids[1:].filter(pc.equal(ids[1:], ids[:-1]))):
+        raise InputError(f"two nodes have the id {twice[0].as_py()!r}. Give each its own.")
+    types = sorted(columns["type"].unique().to_pylist())
+    columns["type"] = pc.index_in(columns["type"], pa.array(types, TEXT))
+    named = [candidates] if isinstance(candidates, str) else list(candidates)
+    if unknown := [name for name in named if name not in types]:
+        hint = suggest(unknown[0], types)
+        raise InputError(f"candidates: no node has the type {unknown[0]!r}.{hint}")
+    keys = {name: key_of(column) for name, column in columns.items()}
+    about = json.dumps({"types": types, "candidates": named, "keys": keys})
+    return Nodes(pa.table(columns, metadata={"nodes": about})), order
+
+
+def _columns(nodes: Iterable[Node]) -> dict[str, Any]:
+    stream, tables = iter(nodes), []
+    while batch := list(islice(stream, BATCH)):
+        columns = {
+            name: pa.array([encodable(getattr(node, name)) for node in batch], TEXT)
+            for name in ("id", "type", "name", "text")
+        }
+        aliases = [[*map(encodable, node.aliases)] for node in batch]
+        columns["aliases"] = pa.array(aliases, pa.large_list(TEXT))
+        for key in {key for node in batch for key in node.fields}:
+            values = [encodable(node.fields.get(key, "")) for node in batch]
+            columns[FIELD + encodable(key)] = pa.array(values, TEXT)
+        tables.append(pa.table(columns))
+    if not tables:
+        raise InputError("the knowledge base has no nodes.")
+    table = pa.concat_tables(tables, promote_options="default")
+    return {name: table[name] for name in sorted(table.column_names)}
+
+
+def _order(ids: Any) -> Array:
+    """As `Nodes` looks ids up."""
+    is_number = pc.ascii_is_decimal(ids)
+    digits = pc.if_else(is_number, pc.utf8_ltrim(ids, "0"), ids)
+    keys = [pc.invert(is_number), pc.if_else(is_number, pc.binary_length(digits), 0), digits, ids]
+    table = pa.table(keys, names=list("abcd"))
+    return pc.sort_indices(table, [(name, "ascending") for name in "abcd"]).to_numpy()
+
+
 def _id_order(node_id: str) -> tuple[bool, int, str, str]:
     if node_id.isascii() and node_id.isdigit():
         digits = node_id.lstrip("0")
         return (False, len(digits), digits, node_id)
     return (True, 0, node_id, "")
+
+
+def key_of(array: Any) -> str:
+    """Saved runs hold the ids' key, so the way that it is made must never change."""
+    if pa.types.is_integer(array.type):
+        return digest([array.to_numpy().data])
+    offsets = _offsets(array)
+    if array.type == TEXT:
+        items = memoryview(array.buffers()[2] or b"")[offsets[0] : offsets[-1]]
+        return digest([(offsets - offsets[0]).data, items])
+    return digest([(offsets - offsets[0]).data, key_of(array.flatten())])
+
+
+def _offsets(array: Any) -> Array:
+    if not len(array):
+        return np.zeros(1, np.int64)
+    return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+
+
+def _style(thousands: str, point: str) -> tuple[re.Pattern[str], dict[int, str | int | None]]:
+    whole = rf"\d{{1,3}}(?:[{thousands}]\d{{3}})+|\d+"
+    number = rf"(?:(?:{whole})(?:[{point}]\d+)?|[{point}]\d+)(?:[eE][-+]?\d+)?"
+    pattern = re.compile(rf"([-+]?)([^\w\s.,+-]|[A-Z]{{3}} )? ?({number}) ?(\D{{0,8}})", re.ASCII)
+    return pattern, {**dict.fromkeys(map(ord, thousands)), ord(point): "."}
+
+
+_STYLES = (_style(", '", "."), _style(". \u202f'", ","))  # French has a narrow space
+
+
+def percentiles(values: Sequence[str]) -> Array:
+    """Each value's percentile less a half, and 0 for one that is missing; none for a text column.
+
+    A column is numeric if most of what is filled in is numbers in one style and with one unit,
+    such as "£1,234.50" or "12,5 kg".
+    """
+    counts = Counter(values)
+    filled = sum(count for value, count in counts.items() if value.casefold() not in _BLANKS)
+    read = (_numbers(counts, *style) for style in _STYLES)
+    parsed = max(read, key=lambda each: sum(map(counts.__getitem__, each)))
+    if not parsed or sum(map(counts.__getitem__, parsed)) < _NUMERIC_SHARE * filled:
+        return np.empty(0, np.float32)
+    numbers = np.fromiter((parsed.get(value, np.nan) for value in values), float, len(values))
+    known = np.sort(numbers[np.isfinite(numbers)])
+    place = np.searchsorted(known, numbers) + np.searchsorted(known, numbers, "right")
+    return np.where(np.isfinite(numbers), place / (2 * len(known)) - 0.5, 0).astype(np.float32)
+
+
+def _numbers(
+    counts: Counter[str], pattern: re.Pattern[str], plain: dict[int, str | int | None]
+) -> dict[str, float]:
+    matches = [match for value in counts if (match := pattern.fullmatch(value))]
+    units = Counter[tuple[str, ...]]()
+    for match in matches:
+        units[match.group(2, 4)] += counts[match[0]]
+    usual = max(units, key=units.__getitem__, default=None)
+    found = ((m[0], float(m[1] + m[3].translate(plain))) for m in matches if m.group(2, 4) == usual)
+    return {value: number for value, number in found if isfinite(number)}

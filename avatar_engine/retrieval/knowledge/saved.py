@@ -13,11 +13,10 @@ from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.models import checksums
 from avatar_engine.models.cache import cached, mapped
-from avatar_engine.retrieval.knowledge.base import KnowledgeBase, assembled
-from avatar_engine.retrieval.knowledge.columns import key_of
-from avatar_engine.retrieval.knowledge.edges import Edges
-from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors
-from avatar_engine.retrieval.knowledge.nodes import Nodes
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase, from_columns
+from avatar_engine.retrieval.knowledge.graph import Edges
+from avatar_engine.retrieval.knowledge.nodes import Nodes, key_of
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors
 
 KNOWLEDGE_FORMAT = 1
 _WORTH_LINKING = 1 << 24
@@ -87,7 +86,7 @@ def read(folder: Path) -> KnowledgeBase:
             ready = NodeVectors(matrix, about["vectors"], len(nodes), owners)
     except (LookupError, TypeError, EOFError, pa.ArrowException) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
-    kb = assembled(nodes, edges, ready)
+    kb = from_columns(nodes, edges, ready)
     kb._home = folder.resolve()
     return kb
 
@@ -116,12 +115,18 @@ def _check_keys(kb: KnowledgeBase, folder: Path) -> None:
     check("nodes.arrow", digest(nodes.keys.values()), columns_match)
     check("edges.npy", edges.key, lambda: Edges.key_of(edges.ends, edges.bounds) == edges.key)
     if ready is not None:
-        check("vectors.npy", ready.key, lambda: NodeVectors.ready(ready.matrix, 0).key == ready.key)
+        check(
+            "vectors.npy",
+            ready.key,
+            lambda: NodeVectors.precomputed(ready.matrix, 0).key == ready.key,
+        )
         if ready.owners is not None and not (np.diff(ready.owners, append=len(nodes)) > 0).all():
             raise ValueError("owners.npy is out of order")
 
 
-def once(files: Sequence[Path], how: str, build: Callable[[], KnowledgeBase]) -> KnowledgeBase:
+def build_cached(
+    files: Sequence[Path], how: str, build: Callable[[], KnowledgeBase]
+) -> KnowledgeBase:
     """What `build` makes of these files, kept in the cache until one of them or `how` changes."""
     stats = [(path.resolve(), path.stat()) for path in files]
     marks = [str((path, s.st_size, s.st_mtime_ns, s.st_ctime_ns)) for path, s in stats]

@@ -41,3 +41,11 @@ def product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array
     found = left @ sparse.csr_array(parts, (right.shape[0], len(used)))
     parts = (found.data, used[found.indices], found.indptr)
     return sparse.csr_array(parts, (left.shape[0], right.shape[1]))
+
+
+def places(known: Array, sought: Array) -> Array:
+    """Where each stands among the sorted `known`, or -1."""
+    if not len(known):
+        return np.full(len(sought), -1)
+    place = known.searchsorted(sought)
+    return np.where(known.take(place, mode="clip") == sought, place, -1)

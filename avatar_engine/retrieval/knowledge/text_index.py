@@ -1,25 +1,44 @@
 """Word matching over one column of text."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
+from hashlib import blake2b
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
 
 from avatar_engine.core import text
-from avatar_engine.core.data import Array, digest
-from avatar_engine.core.memo import MB, memoized
+from avatar_engine.core.data import Array, digest, encodable
+from avatar_engine.core.memo import MB, memoized, per_word
 from avatar_engine.core.metrics import leading
+from avatar_engine.core.progress import progress
 from avatar_engine.models.cache import cached_array, cached_arrays
-from avatar_engine.retrieval.knowledge import postings, terms
-from avatar_engine.retrieval.knowledge.columns import Rows
-from avatar_engine.retrieval.knowledge.postings import Postings
+from avatar_engine.retrieval.knowledge.nodes import TEXT, Column
+from avatar_engine.retrieval.knowledge.sparse import places, spans
 
 _VERSION = "4"  # raise when tokenizing or weighting changes
 _LEAD_POSTINGS = 250_000
 _SPARSE = 12
 _TERM_BYTES = 350  # its arrays are views of the index
 _SLOW_TO_BUILD = 50_000
+
+_K1, _B = 1.5, 0.75
+_CHARACTERS = 1 << 24
+
+_BASE = 0x9E3779B97F4A7C15
+_INVERSE = pow(_BASE, -1, 2**64)
+
+
+class Postings(NamedTuple):
+    """Term `codes[n]` has the `documents` and `weights` from `starts[n]` to `starts[n + 1]`."""
+
+    codes: Array
+    starts: Array
+    documents: Array
+    weights: Array
 
 
 class _Term(NamedTuple):
@@ -37,12 +56,12 @@ class TextIndex:
 
     def __init__(self, documents: Sequence[str], phrases: bool = False) -> None:
         self._phrases, self._size = phrases, len(documents)
-        content = [documents.key] if isinstance(documents, Rows) else documents
+        content = [documents.key] if isinstance(documents, Column) else documents
         self._key = digest([_VERSION, str(phrases), *content])
         label = f"Indexing {'phrases' if phrases else 'words'} (once)"
         shown = label if self._size > _SLOW_TO_BUILD else None
         arrays = cached_arrays(
-            "text", self._key, Postings._fields, lambda: postings.build(documents, phrases, shown)
+            "text", self._key, Postings._fields, lambda: _build_postings(documents, phrases, shown)
         )
         self._postings = Postings(*arrays)
         self._read = memoized(self._terms, 8 * MB, lambda read: _TERM_BYTES * len(read[0]))
@@ -65,7 +84,7 @@ class TextIndex:
         mass = self._document_mass if among is None else self._document_mass[among]
         return self._sums(queries, among, lambda term: term.idf) / mass
 
-    def leaders(self, query: str, k: int) -> tuple[Array, Array]:
+    def top_k(self, query: str, k: int) -> tuple[Array, Array]:
         """About the best `k` documents, and their exact BM25 scores.
 
         They are found by the query's rarer terms: the commonest cost most and tell least.
@@ -100,12 +119,12 @@ class TextIndex:
     def _terms(self, query: str) -> tuple[list[_Term], int]:
         """The distinct terms that some document holds, rarest first, and how many none does."""
         known, starts, documents, weights = self._postings
-        words = terms.codes(text.terms(query))
-        codes, times = np.unique(terms.pairs(words) if self._phrases else words, return_counts=True)
-        place = terms.places(known, codes)
+        words = hash_words(text.terms(query))
+        codes, times = np.unique(hash_pairs(words) if self._phrases else words, return_counts=True)
+        place = places(known, codes)
         place, times = place[place >= 0], times[place >= 0]
         first, last = starts[place], starts[place + 1]
-        columns = (first, last, times, postings.idf(last - first, self._size))
+        columns = (first, last, times, _idf(last - first, self._size))
         found = [
             _Term(documents[a:b], weights[a:b], count, idf)
             for a, b, count, idf in zip(*(column.tolist() for column in columns), strict=True)
@@ -125,7 +144,7 @@ class TextIndex:
     def _document_mass(self) -> Array:
         def build() -> Array:
             counts, mass = np.diff(self._postings.starts), np.zeros(self._size, np.float32)
-            rarity = postings.idf(counts, self._size).astype(np.float32)
+            rarity = _idf(counts, self._size).astype(np.float32)
             np.add.at(mass, self._postings.documents, np.repeat(rarity, counts))
             return np.maximum(mass, 1e-9)
 
@@ -144,3 +163,116 @@ def _add(
         place = term.documents.searchsorted(among)
         held = (term.documents.take(place, mode="clip") == among).nonzero()[0]
         scores[held] += worth(term) if worth else term.times * term.weights[place[held]]
+
+
+def _idf(counts: Array, size: int) -> Array:
+    return np.log1p((size - counts + 0.5) / (counts + 0.5))
+
+
+def _build_postings(documents: Sequence[str], phrases: bool, label: str | None) -> Postings:
+    coder, lengths, batches, done = WordHasher(text.terms), np.zeros(len(documents)), [], 0
+    with progress(label, len(documents)) as advance:
+        for batch in _batches(documents):
+            words, owner = coder(batch)
+            if phrases:
+                within = owner[1:] == owner[:-1]
+                words, owner = hash_pairs(words)[within], owner[1:][within]
+            lengths[done : done + len(batch)] = np.bincount(owner, minlength=len(batch))
+            codes, term = np.unique(words, return_inverse=True)
+            where = (term.astype(np.int32), owner.astype(np.int32))
+            counts = sparse.csr_array((np.ones(len(term), "f4"), where), (len(codes), len(batch)))
+            times = np.minimum(counts.data, 2**16 - 1).astype(np.uint16)
+            batches.append(Postings(codes, counts.indptr, counts.indices + done, times))
+            done += len(batch)
+            advance(len(batch))
+    return _merged(batches, _K1 * (1 - _B + _B * lengths / max(lengths.mean(), 1e-9)))
+
+
+def _batches(documents: Sequence[str]) -> Iterator[list[str]]:
+    batch, size = list[str](), 0
+    for document in documents:
+        batch.append(document)
+        if (size := size + len(document)) > _CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    yield batch
+
+
+def _merged(batches: list[Postings], damping: Array) -> Postings:
+    """The batches' weights are counts. The list is emptied, to free them as it goes."""
+    codes = np.concatenate([batch.codes for batch in batches])
+    codes.sort()
+    codes = codes[np.append(True, codes[1:] != codes[:-1])[: len(codes)]]
+    total = sum(len(batch.documents) for batch in batches)
+    starts: Array = np.zeros(len(codes) + 1, np.int32 if total < 2**31 else np.int64)
+    for number, batch in enumerate(batches):
+        batches[number] = batch = batch._replace(codes=codes.searchsorted(batch.codes).astype("u4"))
+        starts[1:][batch.codes] += np.diff(batch.starts)
+    np.cumsum(starts, out=starts)
+    filled, documents, weights = starts[:-1].copy(), np.empty(total, "i4"), np.empty(total, "f4")
+    while batches:
+        term, own, document, times = batches.pop(0)
+        sizes = np.diff(own)
+        place = spans(filled[term], sizes)
+        rarity = np.repeat(_idf(starts[1:][term] - starts[term], len(damping)), sizes)
+        documents[place], weights[place] = document, rarity * times / (times + damping[document])
+        filled[term] += sizes
+    return Postings(codes, starts, documents, weights)
+
+
+class WordHasher:
+    """Codes the words of many texts. `split` sees each distinct piece between spaces once."""
+
+    def __init__(self, split: Callable[[str], Sequence[str]]) -> None:
+        self._piece = lru_cache(maxsize=1 << 20)(
+            lambda piece: b"".join(map(_hash_word, split(piece)))
+        )
+
+    def __call__(self, texts: Sequence[str]) -> tuple[Array, Array]:
+        """Each word's code and the number of its text, in reading order."""
+        pieces = pc.utf8_split_whitespace(pa.array([*map(encodable, texts)], TEXT))
+        encoded = pieces.flatten().dictionary_encode()
+        known = [*map(self._piece, encoded.dictionary.to_pylist())]
+        sizes = np.fromiter(map(len, known), np.int64, len(known)) // 8
+        piece = encoded.indices.to_numpy()
+        taken = sizes[piece]
+        words = np.frombuffer(b"".join(known), "<u8")[spans((sizes.cumsum() - sizes)[piece], taken)]
+        return words, np.repeat(pc.list_parent_indices(pieces).to_numpy(), taken)
+
+
+@per_word
+def _hash_word(word: str) -> bytes:
+    return blake2b(word.encode("utf-8", "surrogatepass"), digest_size=8).digest()
+
+
+def hash_words(words: Iterable[str]) -> Array:
+    return np.frombuffer(b"".join(map(_hash_word, words)), "<u8")
+
+
+def hash_pairs(words: Array) -> Array:
+    return words[:-1] + words[1:] * np.uint64(_BASE)
+
+
+def hash_sequences(words: Array, owner: Array) -> tuple[Array, Array, Array]:
+    """A code for each owner's words together. Also returns the owners and their lengths."""
+    starts = np.flatnonzero(np.diff(owner, prepend=-1))
+    lengths = np.diff(starts, append=len(owner))
+    place = np.arange(len(owner)) - np.repeat(starts, lengths)
+    weighted = words * _powers(_BASE, lengths.max(initial=0))[place]
+    return np.add.reduceat(weighted, starts), owner[starts], lengths
+
+
+def hash_spans(words: Array, lengths: Array) -> tuple[Array, Array, Array]:
+    """The start, end and code of every run of words that has one of these lengths."""
+    ends = np.arange(len(words))[:, None] + lengths
+    start, length = np.nonzero(ends <= len(words))
+    sums = np.zeros(len(words) + 1, np.uint64)
+    np.cumsum(words * _powers(_BASE, len(words)), out=sums[1:])
+    end = ends[start, length]
+    return start, end, (sums[end] - sums[start]) * _powers(_INVERSE, len(words))[start]
+
+
+def _powers(base: int, count: int) -> Array:
+    powers = np.full(count, base, np.uint64)
+    powers[:1] = 1
+    return powers.cumprod()

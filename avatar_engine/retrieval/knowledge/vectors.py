@@ -1,8 +1,12 @@
 """Vector similarity between texts and nodes."""
 
+import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from sys import getsizeof
+from typing import Any
 
 import numpy as np
 
@@ -10,11 +14,72 @@ from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.memo import MB, ByteCache
-from avatar_engine.models.cache import cached_array, unsealed_array
-from avatar_engine.models.embedding import Embedder, embed_cached, is_unit
-from avatar_engine.retrieval.knowledge.node_vectors import NodeVectors, cosines
-from avatar_engine.retrieval.knowledge.nodes import Nodes
+from avatar_engine.core.metrics import top
+from avatar_engine.core.progress import progress
+from avatar_engine.models.cache import cached, cached_array, unsealed_array
+from avatar_engine.models.cache_space import cache_folder
+from avatar_engine.models.embedding import Embedder, embed_cached, is_unit, unit
+from avatar_engine.retrieval.knowledge.nodes import BATCH, Nodes
+from avatar_engine.retrieval.knowledge.sparse import places
 from avatar_engine.retrieval.signals import WHOLE
+
+_FEW_QUERIES, _BLOCK = 16, 32
+_WORTH_AN_INDEX = 50_000
+
+_VERSION = "1"  # raise when the index is built in another way
+_LISTS_PER_ROOT = 2
+_TRAINING_PER_LIST = 40
+_PROBES = 48
+
+
+@dataclass(frozen=True)
+class NodeVectors:
+    """A row for each of `size` nodes, or only for the `owners`. The others' vectors are 0."""
+
+    matrix: Array
+    key: str
+    size: int
+    owners: Array | None = None
+
+    @classmethod
+    def precomputed(cls, matrix: Array, size: int, owners: Array | None = None) -> "NodeVectors":
+        return cls(matrix, digest([matrix.data, str(matrix.shape)]), size, owners)
+
+    def of(self, nodes: Array) -> Array:
+        if self.owners is None:
+            return self.matrix.take(nodes, axis=0)
+        rows = places(self.owners, nodes.astype(self.owners.dtype))
+        return self.matrix[rows] * (rows >= 0)[:, None]
+
+    def cosines(self, queries: Array, among: Array | None = None) -> Array:
+        if among is not None:  # not by BLAS, whose rounding would depend on a node's place
+            return np.einsum("qd,nd->qn", queries, self.of(among))
+        if self.owners is None:
+            return cosines(queries, self.matrix)
+        scores = np.zeros((len(queries), self.size), np.float32)
+        scores[:, self.owners] = cosines(queries, self.matrix)
+        return scores
+
+    def nearest(self, queries: Array, k: int) -> tuple[Array, Array]:
+        """For each query, about the `k` nearest nodes and about their cosines."""
+        k = min(k, len(self.matrix))
+        if self._index is not None:
+            rows, scores = _search_index(self._index, queries, k)
+        else:
+            every = np.array([self.matrix @ query for query in queries])
+            rows = np.array([top(each, k) for each in every])
+            scores = np.take_along_axis(every, rows, axis=1)
+        return (rows if self.owners is None else self.owners[rows]).astype(np.int32), scores
+
+    def warm(self) -> "NodeVectors":
+        _ = self._index
+        return self
+
+    @cached_property
+    def _index(self) -> Any:
+        if len(self.matrix) < _WORTH_AN_INDEX:
+            return None
+        return _faiss_index(self.matrix, self.key)
 
 
 class Vectors:
@@ -85,3 +150,87 @@ class Vectors:
             return embed_cached(self.embedder, texts, f"Embedding {label} (once)")
 
         return cached_array("vectors", key, build)
+
+
+class VectorSpool:
+    """Gathers vectors of one length on disk, at unit length."""
+
+    def __init__(self) -> None:
+        self.width, self._count = 0, 0
+        self._waiting: list[Array] = []
+        self._file: Any = None
+
+    def add(self, vector: Array) -> None:
+        self.width, self._count = len(vector), self._count + 1
+        self._waiting.append(vector)
+        if len(self._waiting) == BATCH:
+            self._flush()
+
+    def matrix(self, order: Array | None = None) -> Array:
+        """Call it once. Row n is the vector that came at place `order[n]`."""
+        self._flush()
+        with self._file:
+            matrix = np.asarray(np.memmap(self._file, "f4", "r", shape=(self._count, self.width)))
+        if order is None or (order[1:] > order[:-1]).all():
+            return matrix
+        ordered = VectorSpool()
+        for row in order:
+            ordered.add(matrix[row])
+        return ordered.matrix()
+
+    def _flush(self) -> None:
+        self._file = self._file or tempfile.TemporaryFile(dir=cache_folder("scratch"))  # noqa: SIM115
+        if self._waiting:
+            self._file.write(unit(np.stack(self._waiting)).data)
+            self._file.flush()
+        self._waiting = []
+
+
+def cosines(queries: Array, nodes: Array) -> Array:
+    """For a few queries, BLAS spends most of its time repacking the nodes, unless they are few."""
+    whole = len(nodes) - len(nodes) % _BLOCK
+    if not (1 < len(queries) <= _FEW_QUERIES and whole):
+        return queries @ nodes.T
+    blocks = nodes[:whole].reshape(-1, _BLOCK, nodes.shape[1]) @ np.ascontiguousarray(queries.T)
+    scores = np.empty((len(queries), len(nodes)), blocks.dtype)
+    scores[:, :whole], scores[:, whole:] = blocks.reshape(whole, -1).T, queries @ nodes[whole:].T
+    return scores
+
+
+def _faiss_index(matrix: Array, key: str) -> Any:
+    import faiss
+
+    def write(folder: Path) -> None:
+        lists = round(_LISTS_PER_ROOT * len(matrix) ** 0.5)
+        index = faiss.index_factory(matrix.shape[1], f"IVF{lists},SQ8", faiss.METRIC_INNER_PRODUCT)
+        count = min(len(matrix), _TRAINING_PER_LIST * lists)
+        sample = np.random.default_rng(0).choice(len(matrix), count, replace=False)
+        with progress("Indexing vectors (once)", len(matrix)) as advance:
+            index.train(matrix[np.sort(sample)])
+            for start in range(0, len(matrix), BATCH):
+                index.add(block := matrix[start : start + BATCH])
+                advance(len(block))
+        try:
+            faiss.write_index(index, str(folder / "index.faiss"))
+        except RuntimeError as error:
+            raise OSError(f"cannot write the vector index in {folder}") from error
+
+    def read(folder: Path) -> Any:
+        try:
+            index: Any = faiss.read_index(str(folder / "index.faiss"), faiss.IO_FLAG_MMAP_IFC)
+        except RuntimeError as error:
+            raise ValueError(str(error)) from None
+        index.nprobe = _PROBES
+        return index
+
+    return cached("nearest", digest([_VERSION, key]), write, read)
+
+
+def _search_index(index: Any, queries: Array, k: int) -> tuple[Array, Array]:
+    """Rows and scores. Where fewer than `k` are found, row 0 fills in with a score of 0.
+
+    Queries go one by one: in a batch, rounding could make one's result depend on the others.
+    """
+    found = [index.search(query[None], k) for query in queries]
+    scores, rows = map(np.concatenate, zip(*found, strict=True))
+    return np.maximum(rows, 0), np.where(rows >= 0, scores, 0)

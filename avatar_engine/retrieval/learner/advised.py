@@ -1,14 +1,20 @@
 """A program's comparator with models: one advises, and the actor's writes code from the advice."""
 
+import ast
 import json
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
+
+from pydantic import ValidationError
 
 from avatar_engine.config import Settings
-from avatar_engine.core.errors import InputError
+from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.tokens import shorten
 from avatar_engine.data.task import Task
+from avatar_engine.models.chat import ChatMessage, ContextError, Request
 from avatar_engine.models.model import Model
 from avatar_engine.optimizer.advisor import Advice, Advisor
 from avatar_engine.optimizer.epoch import Epoch
@@ -17,16 +23,49 @@ from avatar_engine.optimizer.rollouts import rollout
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.components import PROGRAM
-from avatar_engine.retrieval.learner import written
-from avatar_engine.retrieval.learner.briefing import Briefing
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.learner.comparators import EvidenceComparator, diagnosis
-from avatar_engine.retrieval.learner.draft import Draft
-from avatar_engine.retrieval.learner.fit import fit
-from avatar_engine.retrieval.learner.menu import Menu
+from avatar_engine.retrieval.learner.features import FeatureSet
+from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit
+from avatar_engine.retrieval.learner.prompts import PromptBuilder
 from avatar_engine.retrieval.program.ranker import Ranker
 
 _MOST_SIGNALS = 12
 _WORTH_ADDING = 1.0
+
+_ATTEMPTS = 3
+_LOOKS = (1, 12, 60, 300)  # one query first, so that an endless loop costs one wait
+_LONGEST_CODE = 8000
+_BLOCK = re.compile(r"```(?:python|py)?[ \t]*\n(.*?)(?:```|\Z)", re.S)
+
+
+class CodeCheck:
+    """AvaTaR's validity check, on a few training queries.
+
+    Code for a rare kind of query may tell nothing apart there, so it is tried on more, if free.
+    """
+
+    def __init__(
+        self, actor: Ranker, guard: LeakGuard, policy: Policy, queries: Sequence[str]
+    ) -> None:
+        self._actor, self._guard, self._policy, self._queries = actor, guard, policy, queries
+
+    def __call__(self, recipe: s.Code) -> None:
+        if leak := self._guard(recipe.source):
+            raise InputError(f"{leak}, and code must be general.")
+        varied, paid, tried = False, False, 0
+        for look in _LOOKS:
+            if not (queries := self._queries[tried:look]) or (tried > 1 and (varied or paid)):
+                break
+            jobs, tried = self._actor.shortlists(self._policy, queries), tried + len(queries)
+            results = self._actor.shortlisted(recipe, jobs, warn=False)
+            for (query, listed), scores in zip(jobs, results, strict=True):
+                if scores.error:
+                    raise InputError(f"on the query {shorten(query, 200)!r}:\n{scores.error}")
+                varied |= len({scores.by_id.get(node, 0) for node in (*listed, *scores.by_id)}) > 1
+                paid |= scores.usage.calls > 0
+        if not varied:
+            raise InputError(f"it gave all candidates one score, on all {tried} queries.")
 
 
 class AdvisedComparator(EvidenceComparator):
@@ -46,14 +85,16 @@ class AdvisedComparator(EvidenceComparator):
         super().__init__(actor, task, settings)
         self._advisor, self._writer, self._guard = advisor, writer, LeakGuard(task)
 
-    def _before_counted(self, epoch: Epoch, before: Draft, draft: s.Program) -> Iterator[Proposal]:
+    def _before_counted(
+        self, epoch: Epoch, before: ScoredProgram, draft: s.Program
+    ) -> Iterator[Proposal]:
         counted = (
             epoch.policy if draft == before.program else self._proposal(epoch, before, draft).policy
         )
         listing = self._listing(counted, counted[PROGRAM])
         examples = [example for example, _ in epoch.cases]
         done = rollout(self._actor, listing, self._task, examples, "Trying the counted edits")
-        briefing = Briefing(
+        briefing = PromptBuilder(
             self._actor, self._task, epoch, listing, list(zip(examples, done, strict=True))
         )
         if self._advisor:
@@ -83,15 +124,20 @@ class AdvisedComparator(EvidenceComparator):
         yield replace(proposal, diagnosis=advice.diagnosis, origin="model", notes=tuple(notes))
 
     def _signals(
-        self, epoch: Epoch, advice: Advice, briefing: Briefing, listing: Policy, notes: list[str]
+        self,
+        epoch: Epoch,
+        advice: Advice,
+        briefing: PromptBuilder,
+        listing: Policy,
+        notes: list[str],
     ) -> list[s.Signal]:
         """The valid new signals. What was wrong with the others is added to `notes`."""
         queries = [example.text for example, _ in (*briefing.misses, *epoch.positives)]
-        check, found = written.CodeCheck(self._actor, self._guard, listing, queries), []
+        check, found = CodeCheck(self._actor, self._guard, listing, queries), []
         for number, edit in enumerate(advice.signals[:_MOST_SIGNALS], 1):
             name = shorten(json.dumps(edit), 80)
             try:
-                signal = written.read_signal(edit, self._actor.kb)
+                signal = parse_signal(edit, self._actor.kb)
                 if isinstance(signal.recipe, s.Code):
                     name = signal.recipe.summary
                     check(signal.recipe)
@@ -102,7 +148,7 @@ class AdvisedComparator(EvidenceComparator):
             prompts = briefing.prompts("write", advice=advice)
             try:
                 found.append(
-                    s.Signal(recipe=written.write(self._writer, prompts, epoch.number, check))
+                    s.Signal(recipe=write_code(self._writer, prompts, epoch.number, check))
                 )
             except InputError as error:
                 notes.append(f"The actor's code failed: {error}")
@@ -114,16 +160,16 @@ class AdvisedComparator(EvidenceComparator):
         return list({signal.id: signal for signal in found if signal.id not in taken}.values())
 
 
-def _with(menu: Menu, signals: Sequence[s.Signal]) -> Menu:
+def _with(menu: FeatureSet, signals: Sequence[s.Signal]) -> FeatureSet:
     recipes = [signal.recipe for signal in signals]
     nodes = (recipe for recipe in recipes if isinstance(recipe, s.NodeRecipe))
     openers = (recipe for recipe in recipes if isinstance(recipe, s.Path | s.Walk))
-    return Menu(
+    return FeatureSet(
         tuple(dict.fromkeys(nodes)), tuple(dict.fromkeys((*menu.openers, *openers))), menu.traits
     )
 
 
-def _adding(draft: Draft, signals: Sequence[s.Signal]) -> s.Program:
+def _adding(draft: ScoredProgram, signals: Sequence[s.Signal]) -> s.Program:
     """Each signal keeps the sign that it was given, and is taken if it lowers the loss."""
     for signal in signals:
         if (trial := draft.trial(signal)).gain > _WORTH_ADDING:
@@ -138,3 +184,92 @@ def _fates(signals: Sequence[s.Signal], policy: Policy) -> Iterator[str]:
             yield f"Kept: {rule}"
         else:
             yield f"Dropped, as it did not help on the training queries: {wording.rule(signal)}"
+
+
+def parse_signal(edit: Mapping[str, Any], kb: KnowledgeBase) -> s.Signal:
+    """A signal from a comparator's reply. Hops are given in words, as its prompt shows them."""
+    recipe = _parse_code(edit["code"]).model_dump() if "code" in edit else edit.get("recipe")
+    if not isinstance(recipe, dict):
+        raise InputError('it needs a "recipe" object or "code".')
+    recipe = dict(recipe)
+    if isinstance(recipe.get("hops"), list):
+        recipe["hops"] = [_parse_hop(hop, kb) for hop in recipe["hops"]]
+    if "hop" in recipe:
+        recipe["hop"] = _parse_hop(recipe["hop"], kb)
+    given = {"recipe": recipe, "when": edit.get("when"), "weight": edit.get("weight") or 1}
+    try:
+        signal = s.Signal.model_validate(given)
+    except ValidationError as error:
+        raise invalid("it is not valid", error) from None
+    _check_recipe(signal.recipe, kb)
+    return signal
+
+
+def _parse_code(source: object) -> s.Code:
+    """It is only parsed here, for its docstring. It runs in the sandbox alone."""
+    if not isinstance(source, str) or len(source) > _LONGEST_CODE:
+        raise InputError(f"the code must be one string of at most {_LONGEST_CODE} characters.")
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise InputError(f"{type(error).__name__}: {error}") from None
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef) and node.name == "score":
+            summary = " ".join((ast.get_docstring(node) or "no description was given").split())
+            summary = shorten(summary.encode(errors="replace").decode(), 200)
+            return s.Code(summary=summary, source=source.strip())
+    raise InputError("the code must define score(query, candidates).")
+
+
+def write_code(model: Model, prompts: Sequence[str], sample: int, check: CodeCheck) -> s.Code:
+    """Have the actor's model write a signal, showing it each error. Raises the last one."""
+    errors: list[ChatMessage] = []
+    problem, fitting = InputError("the prompt does not fit the model's window."), list(prompts)
+    attempts = 0
+    while fitting and attempts < _ATTEMPTS:
+        try:
+            reply = model(
+                Request([{"role": "user", "content": fitting[0]}, *errors], sample=sample)
+            )
+        except ContextError:
+            del fitting[0]
+            continue
+        attempts += 1
+        try:
+            recipe = _parse_code([reply.text, *_BLOCK.findall(reply.text)][-1])
+            check(recipe)
+        except InputError as error:
+            problem = error
+            errors = [
+                {"role": "assistant", "content": shorten(reply.text, _LONGEST_CODE) or "(nothing)"},
+                {"role": "user", "content": f"Try {attempts} failed: {error}\nWrite it all again."},
+            ]
+        else:
+            return recipe
+    raise problem
+
+
+def _parse_hop(given: object, kb: KnowledgeBase) -> s.Hop:
+    if isinstance(given, dict):
+        to = f" ({given['to']})" if given.get("to") else ""
+        given = f"{'inverse ' * bool(given.get('inverse'))}{given.get('relation')}{to}"
+    said = str(given).replace("`", "").strip()
+    names = {wording.route([hop]).replace("`", ""): hop for hop in kb.graph.hops}
+    found = [
+        hop for name, hop in names.items() if said in (name, name.removesuffix(f" ({hop.to})"))
+    ]
+    if len(found) != 1:
+        raise InputError(f"{said!r} is not exactly one of the hops.{suggest(said, names)}")
+    return found[0]
+
+
+def _check_recipe(recipe: s.Recipe, kb: KnowledgeBase) -> None:
+    if s.needs_vectors(recipe) and kb.vectors is None and not isinstance(recipe, s.Code):
+        raise InputError("this run has no vectors.")
+    match recipe:
+        case s.Prior() | s.Rerank():
+            raise InputError("only the counting proposes this kind.")
+        case s.Match(field=field) | s.Spread(source=s.Match(field=field)) | s.Amount(field=field):
+            kb.nodes.column(field)
+        case s.OfType(type=str(name)) | s.Path(start=str(name)) if name not in kb.nodes.type_names:
+            raise InputError(f"no node has the type {name!r}.{suggest(name, kb.nodes.type_names)}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,11 +20,18 @@ from avatar_engine.retrieval.components import (
     advice_in,
     rule_for,
 )
-from avatar_engine.retrieval.learner.draft import Draft
-from avatar_engine.retrieval.learner.fit import fit, prune
-from avatar_engine.retrieval.learner.menu import Menu, menu, mine_paths, mine_spreads
-from avatar_engine.retrieval.learner.screen import Screen
-from avatar_engine.retrieval.learner.survey import survey
+from avatar_engine.retrieval.learner.edits import EditFinder
+from avatar_engine.retrieval.learner.evidence import survey
+from avatar_engine.retrieval.learner.features import (
+    PATHS,
+    SPREADS,
+    FeatureSet,
+    menu,
+    mine_paths,
+    mine_spreads,
+    path,
+)
+from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit, prune
 from avatar_engine.retrieval.program.ranker import Ranker
 
 ROUNDS = 4
@@ -31,6 +39,8 @@ EDITS_PER_ROUND = 5
 _STILL_USEFUL = 0.6
 _WORTH_REFITTING = 2.0
 _MOST_ANSWERED = 5000
+
+T = TypeVar("T")
 
 
 class ProgramComparator:
@@ -43,11 +53,13 @@ class ProgramComparator:
 
     def _menu(
         self, epoch: Epoch, paths: Sequence[s.Path], spreads: Sequence[tuple[s.Hop, ...]]
-    ) -> Menu:
+    ) -> FeatureSet:
         examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
         return menu(self._actor.kb, examples, paths, spreads, priors=bool(self._answered))
 
-    def _survey(self, epoch: Epoch, offer: Menu, guide: Policy | None = None) -> Draft:
+    def _survey(
+        self, epoch: Epoch, offer: FeatureSet, guide: Policy | None = None
+    ) -> ScoredProgram:
         """The incumbent on the evidence. `guide` is a draft whose wrong winners count instead."""
         examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
         policy, metric = (
@@ -55,7 +67,7 @@ class ProgramComparator:
             self._task.rank_metric_name,
         )
         evidence = survey(self._actor, policy, examples, offer, metric, epoch.rng)
-        return Draft.of(evidence, epoch.policy[PROGRAM])
+        return ScoredProgram.of(evidence, epoch.policy[PROGRAM])
 
     def _listing(self, policy: Policy, program: s.Program) -> Policy:
         """The policy with this program, and with a shortlist for costly signals to see."""
@@ -67,7 +79,7 @@ class ProgramComparator:
         return policy.but(shortlist=cheap, shortlist_size=self._settings.shortlist)
 
     def _proposal(
-        self, epoch: Epoch, before: Draft, program: s.Program, listing: Policy | None = None
+        self, epoch: Epoch, before: ScoredProgram, program: s.Program, listing: Policy | None = None
     ) -> Proposal:
         after = fit(before.evidence, program)
         if (pruned := prune(after)) != after.program:
@@ -103,7 +115,7 @@ class EvidenceComparator(ProgramComparator):
         misses = [example for example, _ in epoch.negatives]
         paths, spreads = mine_paths(self._actor, misses), mine_spreads(self._actor.kb, misses)
         before = self._survey(epoch, self._menu(epoch, paths, spreads))
-        screen, start = Screen(before.evidence), fit(before.evidence, before.program)
+        screen, start = EditFinder(before.evidence), fit(before.evidence, before.program)
         programs = _fallbacks(_search(screen, start, epoch.memory.failed(), priors=False))
         if start.loss < before.loss - _WORTH_REFITTING:
             programs.append(start.program)  # new weights for the same rules
@@ -116,11 +128,13 @@ class EvidenceComparator(ProgramComparator):
             programs = _fallbacks(_search(screen, start, epoch.memory.failed(), priors=True))
             yield from _helpful(self._proposal(epoch, before, program) for program in programs)
 
-    def _before_counted(self, epoch: Epoch, before: Draft, draft: s.Program) -> Iterator[Proposal]:
+    def _before_counted(
+        self, epoch: Epoch, before: ScoredProgram, draft: s.Program
+    ) -> Iterator[Proposal]:
         """For a comparator that can improve on the counted draft."""
         return iter(())
 
-    def _reranked(self, epoch: Epoch, before: Draft) -> Iterator[Proposal]:
+    def _reranked(self, epoch: Epoch, before: ScoredProgram) -> Iterator[Proposal]:
         if self._settings.reranker is None:
             return
         signal = s.Signal(recipe=s.Rerank(model=self._settings.reranker))
@@ -135,7 +149,9 @@ def _helpful(proposals: Iterator[Proposal]) -> Iterator[Proposal]:
     return (p for p in proposals if p.evidence and p.evidence.net > 0)
 
 
-def _search(screen: Screen, draft: Draft, failed: set[str], priors: bool) -> list[s.Program]:
+def _search(
+    screen: EditFinder, draft: ScoredProgram, failed: set[str], priors: bool
+) -> list[s.Program]:
     """Add edits one at a time, each judged on what the earlier ones left unfixed.
 
     Returns the program as it stood after each.
@@ -181,3 +197,65 @@ def diagnosis(epoch: Epoch) -> str:
         f"{np.sum(ranks <= 5)} of them had an answer in the top 5, and {np.sum(ranks > 20)} "
         "had none in the top 20."
     )
+
+
+class BlindComparator(ProgramComparator):
+    """Draws one proposal per epoch at random, with as many edits as the comparator may make.
+
+    The edits are of the same kinds and get the same weight fitting, pruning and gate. Only their
+    choice ignores which queries failed and where the answers lie.
+    """
+
+    def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
+        rng, kb = epoch.rng, self._actor.kb
+        readings = (self._actor.read(e.text) for e, _ in (*epoch.positives, *epoch.negatives))
+        named = [n for r in readings for m in r.mentions for n in m.nodes if kb.graph.degree[n]]
+        starts = named or np.flatnonzero(kb.graph.degree).tolist()
+        paths = [self._wander(rng, starts, s.MAX_HOPS) for _ in range(PATHS) if starts]
+        spreads = [self._wander(rng, starts, 2).hops for _ in range(SPREADS) if starts]
+        offer = self._menu(epoch, [*dict.fromkeys(paths)], [*dict.fromkeys(spreads)])
+        before = self._survey(epoch, offer)
+
+        draft, conditions = (
+            fit(before.evidence, before.program),
+            EditFinder(before.evidence).conditions,
+        )
+        taken = epoch.memory.failed() | {signal.id for signal in draft.program}
+        for _ in range(ROUNDS * EDITS_PER_ROUND):
+            if (signal := _draw(rng, draft, conditions)).id not in taken:
+                taken.add(signal.id)
+                signs = (1,) if isinstance(signal.recipe, s.Cue) else (1, -1)
+                trials = (draft.trial(signal.weighted(sign)) for sign in signs)
+                if (best := max(trials, key=lambda trial: trial.gain)).gain > 0:
+                    draft = draft.adding(best)
+        yield replace(self._proposal(epoch, before, draft.program), origin="blind")
+
+    def _wander(self, rng: np.random.Generator, starts: Sequence[int], most: int) -> s.Path:
+        kb, labels = self._actor.kb, []
+        node = start = _pick(rng, starts)
+        for _ in range(rng.integers(1, most + 1)):
+            ways, others = kb.graph.around(node)
+            edge = rng.integers(len(ways))
+            node = int(others[edge])
+            labels.append(int(ways[edge]))
+        return path(kb, int(kb.nodes.types[start]), labels)
+
+
+def _draw(
+    rng: np.random.Generator, draft: ScoredProgram, conditions: Sequence[s.Condition]
+) -> s.Signal:
+    """Each kind of recipe is equally likely; half of those that can have a condition get one."""
+    menu, hops = draft.evidence.menu, draft.evidence.kb.graph.hops
+    words = draft.evidence.route_signals.lexicon.words[1:]
+    recipes: list[s.Recipe] = [*menu.nodes, *menu.openers, *menu.traits]
+    if hops and words:
+        recipes.append(s.Cue(word=_pick(rng, words), hop=_pick(rng, hops)))
+        recipes += [s.Via(hop=_pick(rng, hops), at=at) for at in ("first", "last", "any")]
+    kind = _pick(rng, sorted({recipe.tool for recipe in recipes}))
+    recipe = _pick(rng, [recipe for recipe in recipes if recipe.tool == kind])
+    conditional = conditions and kind not in ("cue", "trait", "walk") and rng.random() < 0.5
+    return s.Signal(recipe=recipe, when=_pick(rng, conditions) if conditional else None)
+
+
+def _pick(rng: np.random.Generator, options: Sequence[T]) -> T:
+    return options[int(rng.integers(len(options)))]

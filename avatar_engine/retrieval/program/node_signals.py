@@ -2,31 +2,80 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from functools import cached_property
+from contextvars import copy_context
+from functools import cached_property, partial
 from itertools import compress
 from math import log1p
-from typing import TypeGuard, assert_never
+from sys import getsizeof
+from typing import NamedTuple, TypeGuard, assert_never
 
 import numpy as np
 from scipy import sparse
 
-from avatar_engine.core import text
+from avatar_engine.core import text, workers
 from avatar_engine.core.data import Array
+from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.core.usage import Usage
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import Answered
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.knowledge.sparse import product
 from avatar_engine.retrieval.knowledge.text_index import TextIndex
-from avatar_engine.retrieval.program.leaders import Leaders, Leading
-from avatar_engine.retrieval.program.reading import Reading
-from avatar_engine.retrieval.program.shortlisted import Scores
-from avatar_engine.retrieval.tools.scoring import RetrievalTools
+from avatar_engine.retrieval.program.query import ParsedQuery
+from avatar_engine.retrieval.program.shortlist import ShortlistScores
+from avatar_engine.retrieval.signals import Match
+from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 _SPREAD_FROM = 10
 _WIDEST_SPREAD, _MOST_SPREAD = 1000, 2000
 _MOST_SIMILAR = 10
 _UNBOUNDED = ("bm25", "phrase")
+
+USUAL_POOL = 1000
+_FEWER_BY_VECTOR = 4
+
+
+class TopK(NamedTuple):
+    """A row per text: nodes and their scores, in no order."""
+
+    nodes: Array
+    scores: Array
+
+
+class FirstStage:
+    """They do not depend on the program, so they are kept for later rollouts and epochs."""
+
+    def __init__(self, kb: KnowledgeBase, pool: int) -> None:
+        self._kb, self.pool = kb, pool
+        self._known = ByteCache[tuple[str, str, str], tuple[Array, Array]](
+            200 * MB, lambda found: sum(map(getsizeof, found))
+        )
+
+    def prepare(self, match: Match, texts: Sequence[str]) -> Future[TopK] | None:
+        """A lone query is embedded and its nearest found on another core, beside the other work."""
+        vectors = self._kb.vectors
+        if match.method != "vector" or len(texts) > 1 or not vectors or vectors.embedder.paid:
+            return None
+        if self._known.get((match.method, match.field, texts[0])) is not None:
+            return None
+        return workers.started(partial(copy_context().run, self, match, texts))
+
+    def __call__(self, match: Match, texts: Sequence[str]) -> TopK:
+        """BM25 finds the leaders for the other ways of matching words too."""
+        kind = match.method if match.method in ("vector", "phrase") else "bm25"
+        found = self._known.many(
+            [(kind, match.field, text) for text in texts],
+            lambda new: self._find(kind, match.field, [text for _, _, text in new]),
+        )
+        return TopK(*map(np.stack, zip(*found, strict=True)))
+
+    def _find(self, kind: str, field: str, texts: list[str]) -> list[tuple[Array, Array]]:
+        if kind != "vector":
+            index = self._kb.index(field, phrases=kind == "phrase")
+            return [index.top_k(text, self.pool) for text in texts]
+        vectors, count = RetrievalTools(self._kb).vectors, -(-self.pool // _FEWER_BY_VECTOR)
+        found = vectors.of_nodes(field).nearest(vectors.of_texts(texts), count)
+        return [(nodes.copy(), scores.copy()) for nodes, scores in zip(*found, strict=True)]
 
 
 class Priors:
@@ -59,7 +108,7 @@ class Priors:
             vectors = RetrievalTools(self._kb).vectors
             similarity = np.maximum(vectors.of_texts(queries) @ self._vectors.T, 0)
         similarity *= others
-        rows, near, _ = _leaders(similarity, _MOST_SIMILAR)
+        rows, near, _ = _above_cutoff(similarity, _MOST_SIMILAR)
         votes = sparse.csr_array((similarity[rows, near] ** 3, (rows, near)), similarity.shape)
         return product(votes, self._answers).log1p()
 
@@ -93,18 +142,18 @@ class NodeSignals:
         self,
         kb: KnowledgeBase,
         priors: Priors,
-        readings: list[Reading],
-        costly: Callable[[s.Costly], tuple[Array, dict[int, Scores]]],
-        leaders: Leaders | None,
+        readings: list[ParsedQuery],
+        costly: Callable[[s.Costly], tuple[Array, dict[int, ShortlistScores]]],
+        leaders: FirstStage | None,
     ) -> None:
         self._kb, self._priors, self._readings, self._costly = kb, priors, readings, costly
         self.leaders, self.usage = leaders, [Usage()] * len(readings)
-        self.unscored: dict[int, Scores] = {}
+        self.unscored: dict[int, ShortlistScores] = {}
         """By row, a costly signal that its model's server left without a value."""
         self._shape = (len(readings), len(kb.nodes))
         self._known: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
-        self._leading: dict[s.Match, tuple[Leading, Array]] = {}
-        self._coming: dict[s.Match, Future[Leading] | None] = {}
+        self._leading: dict[s.Match, tuple[TopK, Array]] = {}
+        self._coming: dict[s.Match, Future[TopK] | None] = {}
         self._spreads: dict[tuple[s.Match, tuple[int, ...]], sparse.csr_array] = {}
 
     def is_rough(self, recipe: s.NodeRecipe) -> TypeGuard[s.Match]:
@@ -170,7 +219,7 @@ class NodeSignals:
             scores /= np.maximum(scores.max(axis=1, keepdims=True), 1e-9)
         return scores
 
-    def _lead(self, match: s.Match) -> tuple[Leading, Array]:
+    def _lead(self, match: s.Match) -> tuple[TopK, Array]:
         """Also returns what to divide each row's scores by."""
         if match not in self._leading:
             assert self.leaders is not None
@@ -231,7 +280,7 @@ class NodeSignals:
             values = values if isinstance(values, np.ndarray) else values.toarray()
             scores = values.take(leaving, axis=1)
             able = np.broadcast_to(leaving, scores.shape)
-        row, column, floor = _leaders(scores, _SPREAD_FROM)
+        row, column, floor = _above_cutoff(scores, _SPREAD_FROM)
         lead = scores[row, column] - floor
         weights = (lead / lead[np.searchsorted(row, row)]) ** 2
         starts = np.searchsorted(row, np.arange(len(scores) + 1))
@@ -239,7 +288,7 @@ class NodeSignals:
         return sparse.csr_array(parts, self._shape)
 
 
-def _leaders(scores: Array, k: int) -> tuple[Array, Array, Array]:
+def _above_cutoff(scores: Array, k: int) -> tuple[Array, Array, Array]:
     """In each row, best first, the scores above the one after the first `k`, which is the floor.
 
     Returns each one's row, column and floor.

@@ -8,9 +8,8 @@ from typing import Any
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.tools import by_model
-from avatar_engine.retrieval.tools.browsing import Browser
-from avatar_engine.retrieval.tools.scoring import RetrievalTools
+from avatar_engine.retrieval.tools import model_tools
+from avatar_engine.retrieval.tools.kb_tools import Browser, RetrievalTools
 from avatar_engine.tools import sandbox
 from avatar_engine.tools.builtin import User, Web
 from avatar_engine.tools.tool import WITHIN, Tool
@@ -32,8 +31,10 @@ _RETRIEVAL = (
     "compute_recall_score",
 )
 _WITH_VECTORS = ("get_relevant_chunk", "compute_query_node_similarity")
-_ON_NODES = (*PRIMITIVES, *_RETRIEVAL, *_WITH_VECTORS, "rerank", *by_model.NAMES[1:3])
-BUILT_IN = tuple(dict.fromkeys(("python", "web_search", "ask_user", *_ON_NODES, *by_model.NAMES)))
+_ON_NODES = (*PRIMITIVES, *_RETRIEVAL, *_WITH_VECTORS, "rerank", *model_tools.NAMES[1:3])
+BUILT_IN = tuple(
+    dict.fromkeys(("python", "web_search", "ask_user", *_ON_NODES, *model_tools.NAMES))
+)
 
 _one_at_a_time = threading.RLock()  # indexes are built on first use, and only once
 
@@ -58,8 +59,8 @@ def for_agent(
 ) -> list[Tool]:
     known: dict[str, Function] = {"python": sandbox.python}
     known |= {"web_search": Web(models).web_search, "ask_user": User(models).ask_user}
-    paid_tools = by_model.ModelTools(kb, models, reranker)
-    known |= {name: getattr(paid_tools, name) for name in (*by_model.NAMES, "rerank")}
+    paid_tools = model_tools.ModelTools(kb, models, reranker)
+    known |= {name: getattr(paid_tools, name) for name in (*model_tools.NAMES, "rerank")}
     if kb is not None:
         local = _on_nodes(kb, brief)
         known |= {n: _sent(kb, brief, n, f) for n, f in local.items()} if kb.cluster else local
@@ -96,8 +97,8 @@ def _own(function: Function, models: ModelRegistry) -> Tool:
 def for_code(kb: KnowledgeBase, models: ModelRegistry, reranker: str | None) -> dict[str, Function]:
     """Those that can work here: some need vectors, a language model or a reranker."""
     names = ["search", *_RETRIEVAL, *(_WITH_VECTORS if kb.vectors else ())]
-    paid = [*(by_model.NAMES if "actor" in models else ()), *(["rerank"] if reranker else ())]
-    paid_tools = by_model.ModelTools(kb, models, reranker)
+    paid = [*(model_tools.NAMES if "actor" in models else ()), *(["rerank"] if reranker else ())]
+    paid_tools = model_tools.ModelTools(kb, models, reranker)
     return _locked(RetrievalTools(kb), names) | {name: getattr(paid_tools, name) for name in paid}
 
 

@@ -36,7 +36,7 @@ class Word(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ParsedQuery:
     """`facts` maps each condition that holds to the value as the query spelled it."""
 
     query: str
@@ -52,7 +52,7 @@ class Reading:
         return text_bytes(texts) + _PART_BYTES * parts
 
 
-def read(kb: KnowledgeBase, query: str) -> Reading:
+def parse_query(kb: KnowledgeBase, query: str) -> ParsedQuery:
     head = query[:LONGEST]
     spans, words = [match.span() for match in text.WORD.finditer(head)], text.words(head)
     strongest = sorted(kb.linker.link(head), key=lambda mention: -mention.strength)
@@ -68,7 +68,7 @@ def read(kb: KnowledgeBase, query: str) -> Reading:
         if mention.end - mention.start > 1 and mention.strength >= _SURELY_A_NAME:
             free[mention.start : mention.end] = [""] * (mention.end - mention.start)
 
-    return Reading(
+    return ParsedQuery(
         query=query,
         rest=" ".join(rest.split()),
         mentions=tuple(mentions),
@@ -77,7 +77,7 @@ def read(kb: KnowledgeBase, query: str) -> Reading:
     )
 
 
-def conditions(program: Program, readings: list[Reading]) -> Array:
+def conditions(program: Program, readings: list[ParsedQuery]) -> Array:
     """For each query and signal, 1 where the signal applies."""
     holds = np.ones((len(readings), len(program)), np.float32)
     for column, signal in enumerate(program):
@@ -87,7 +87,7 @@ def conditions(program: Program, readings: list[Reading]) -> Array:
     return holds
 
 
-def all_conditions(readings: list[Reading]) -> tuple[list[Condition], sparse.csr_array]:
+def all_conditions(readings: list[ParsedQuery]) -> tuple[list[Condition], sparse.csr_array]:
     """Every condition that holds for some query, and a matrix of which holds for which."""
     spelled: dict[Fact, str] = {}
     for reading in readings:

@@ -20,7 +20,7 @@ _MOST_FIELDS = 12
 
 
 @dataclass(frozen=True)
-class Menu:
+class FeatureSet:
     """Cues and `Via` recipes are not listed: any word and hop on the routes can make one."""
 
     nodes: tuple[s.NodeRecipe, ...]
@@ -34,7 +34,7 @@ def menu(
     paths: Iterable[s.Path],
     spreads: Iterable[tuple[s.Hop, ...]],
     priors: bool,
-) -> Menu:
+) -> FeatureSet:
     linked = len(kb.graph) > 0
     nodes: list[s.NodeRecipe] = [*_matches(kb), s.Named()]
     nodes += [s.Amount(field=field) for field in _fullest(kb, kb.nodes.amounts)]
@@ -48,7 +48,7 @@ def menu(
         nodes += [s.Prior(of=of) for of in ("past_answers", "similar_words", "similar_meaning")]
         nodes += [s.Prior(of="degree")] * linked
     walks = [s.Walk(length=length) for length in range(1, s.MAX_HOPS + 1)]
-    return Menu(
+    return FeatureSet(
         nodes=tuple(recipe for recipe in nodes if _at_hand(kb, recipe)),
         openers=(*walks, *paths) if linked else (),
         traits=tuple(t for t in _TRAITS if linked and _at_hand(kb, t)),
@@ -73,7 +73,7 @@ def mine_spreads(kb: KnowledgeBase, misses: Sequence[Example]) -> list[tuple[s.H
     """The hops that most often lead from a good text match to the answer that was missed."""
     votes = Counter[tuple[int, ...]]()
     for example in misses[: _MINED_MISSES // 2] if len(kb.graph) else ():
-        for start in kb.index().leaders(example.text, 3)[0].tolist():
+        for start in kb.index().top_k(example.text, 3)[0].tolist():
             votes.update(dict(_votes(kb, start, example, 2)))
     return [tuple(kb.graph.hops[x] for x in labels) for labels, _ in votes.most_common(SPREADS)]
 

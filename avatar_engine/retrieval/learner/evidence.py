@@ -1,29 +1,28 @@
-"""Gathering an epoch's evidence: what every recipe on the menu says about the nodes that matter."""
+"""The nodes that matter for each query, and the ranking loss over them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.special import expit
 
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
-from avatar_engine.core.metrics import top
+from avatar_engine.core.metrics import rank_metric, top
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.knowledge.sparse import cells_of
-from avatar_engine.retrieval.learner.cells import Cells
-from avatar_engine.retrieval.learner.menu import Menu
+from avatar_engine.retrieval.learner.features import FeatureSet
 from avatar_engine.retrieval.program.node_signals import NodeSignals
-from avatar_engine.retrieval.program.ranker import Ranker
-from avatar_engine.retrieval.program.reading import Reading
+from avatar_engine.retrieval.program.query import ParsedQuery
+from avatar_engine.retrieval.program.ranker import BatchScores, Ranker
 from avatar_engine.retrieval.program.routes import Routes, RouteSignals
-from avatar_engine.retrieval.program.scoring import Scored
 
 _WINNERS = 24
 _SAMPLED = 24
@@ -37,6 +36,83 @@ _HUNCHES = (
 
 
 @dataclass(frozen=True)
+class CandidatePairs:
+    """A cell is a query and a node; cells are ordered by query, then node.
+
+    A query's cells are its answers (a sample, if there are many), its wrong winners, and a sample
+    of the other nodes. A sampled cell `stands_for` several. Every query has an answer among them.
+    """
+
+    query: Array
+    gold: Array
+    stands_for: Array
+    metric: str
+
+    def __len__(self) -> int:
+        return len(self.query)
+
+    def __getitem__(self, cells: Array) -> "CandidatePairs":
+        """Take all the cells of some queries."""
+        return CandidatePairs(
+            self.query[cells], self.gold[cells], self.stands_for[cells], self.metric
+        )
+
+    @cached_property
+    def starts(self) -> Array:
+        return np.flatnonzero(np.diff(self.query, prepend=-1))
+
+    @cached_property
+    def counts(self) -> Array:
+        return np.diff(self.starts, append=len(self))
+
+    @cached_property
+    def _golds(self) -> tuple[Array, Array, Array]:
+        """The gold cells, the place of each one's query, and where each query's begin."""
+        cells = np.flatnonzero(self.gold)
+        owner = np.searchsorted(self.starts, cells, "right") - 1
+        return cells, owner, np.flatnonzero(np.diff(owner, prepend=-1))
+
+    def loss(self, scores: Array) -> float:
+        return self.contrast(scores, slopes=False)[0]
+
+    def contrast(self, scores: Array, slopes: bool = True) -> tuple[float, Array]:
+        """The loss, and its slope in each cell's score.
+
+        A query's loss is the mean, over its answers, of -log P(that answer beats all wrong nodes).
+        """
+        golds, owner, first = self._golds
+        wrong = scores.copy()
+        wrong[golds] = -1e4
+        peak = np.maximum.reduceat(wrong, self.starts)
+        wrong -= np.repeat(peak, self.counts)
+        wrong = np.exp(np.maximum(wrong, -60, out=wrong), out=wrong) * self.stands_for
+        total = np.add.reduceat(wrong, self.starts)
+        lead = scores[golds] - (peak + np.log(total))[owner]
+        share = self.stands_for[golds] / np.bincount(owner, self.stands_for[golds])[owner]
+        loss, pull = share @ np.logaddexp(0, -lead), share * expit(-lead)
+        if slopes:
+            wrong *= np.repeat(np.add.reduceat(pull, first) / total, self.counts)
+            wrong[golds] = -pull
+        return float(loss), wrong
+
+    def results(self, scores: Array) -> Array:
+        """The metric that these scores would earn on each query."""
+        golds, owner, first = self._golds
+        sizes = self.counts[owner]
+        ends = np.cumsum(sizes)
+        rival = np.arange(ends[-1]) + np.repeat(self.starts[owner] - (ends - sizes), sizes)
+        gold = np.repeat(golds, sizes)
+        ahead = np.where(rival < gold, scores[rival] >= scores[gold], scores[rival] > scores[gold])
+        ranks = (1 + np.add.reduceat(ahead * self.stands_for[rival], ends - sizes)).round()
+        found: list[list[int]] = [[] for _ in first]
+        columns = (owner, ranks.astype(int), self.stands_for[golds].round().astype(int))
+        for query, rank, copies in zip(*(column.tolist() for column in columns), strict=True):
+            found[query] += range(rank, rank + copies)
+        metric = rank_metric(self.metric)
+        return np.array([metric(sorted(each)) for each in found])
+
+
+@dataclass(frozen=True)
 class Evidence:
     """`values` has each node recipe's value per cell.
 
@@ -45,9 +121,9 @@ class Evidence:
     """
 
     kb: KnowledgeBase
-    menu: Menu
-    readings: list[Reading]
-    cells: Cells
+    menu: FeatureSet
+    readings: list[ParsedQuery]
+    cells: CandidatePairs
     values: dict[s.NodeRecipe, Array]
     route_signals: RouteSignals
     routes: Routes
@@ -59,7 +135,7 @@ def survey(
     actor: Ranker,
     policy: Policy,
     examples: Sequence[Example],
-    menu: Menu,
+    menu: FeatureSet,
     metric: str,
     rng: np.random.Generator,
 ) -> Evidence:
@@ -92,7 +168,7 @@ def survey(
         kb=actor.kb,
         menu=menu,
         readings=readings,
-        cells=Cells(query, is_gold, stands_for.astype(float), metric),
+        cells=CandidatePairs(query, is_gold, stands_for.astype(float), metric),
         values=dict(zip(recipes, np.concatenate(values, axis=1), strict=True)),
         route_signals=RouteSignals(actor.kb, readings),
         routes=all_routes,
@@ -122,7 +198,7 @@ def _look(
     kb, (examples, seed) = actor.kb, job
     readings = [actor.read(example.text) for example in examples]
     signals = actor.node_signals(policy, readings)
-    scores = Scored(kb, policy[PROGRAM], readings, signals).scores
+    scores = BatchScores(kb, policy[PROGRAM], readings, signals).scores
     found, ends = RouteSignals(kb, readings).walk((*policy[PROGRAM], *_HUNCHES), openers)
 
     sizes = np.diff(ends.indptr)

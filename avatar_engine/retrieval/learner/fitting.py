@@ -5,17 +5,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy import sparse
+from scipy import optimize, sparse
 
 from avatar_engine.core.data import Array
 from avatar_engine.core.playbook import Tally
 from avatar_engine.retrieval import signals as s
-from avatar_engine.retrieval.learner.survey import Evidence
-from avatar_engine.retrieval.program.cues import Rewards, is_cue, is_placement
-from avatar_engine.retrieval.program.reading import conditions
-from avatar_engine.retrieval.program.routes import BASE_SCORE, mass, opens
+from avatar_engine.retrieval.learner.evidence import Evidence
+from avatar_engine.retrieval.program.query import conditions
+from avatar_engine.retrieval.program.routes import (
+    BASE_SCORE,
+    CueWeights,
+    is_cue,
+    is_placement,
+    mass,
+    opens,
+)
 
 TYPICAL_CUE = 4.0
+
+_SMALLEST = 1e-3
+_WORTH_KEEPING = 0.5
 
 
 def penalty(signal: s.Signal) -> float:
@@ -46,7 +55,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Draft:
+class ScoredProgram:
     evidence: Evidence
     program: s.Program
     node_scores: Array
@@ -54,7 +63,7 @@ class Draft:
     is_open: Array
 
     @classmethod
-    def of(cls, evidence: Evidence, program: s.Program) -> "Draft":
+    def of(cls, evidence: Evidence, program: s.Program) -> "ScoredProgram":
         features, is_open = evidence.route_signals.features(evidence.routes, program)
         weights = s.weights(program)
         node_scores = node_features(evidence, program) @ weights
@@ -81,7 +90,7 @@ class Draft:
     def results(self) -> Array:
         return self.evidence.cells.results(self.scores)
 
-    def tally(self, after: "Draft") -> Tally:
+    def tally(self, after: "ScoredProgram") -> Tally:
         return Tally(
             misses=int(np.sum(self.results < 1)),
             fixes=int(np.sum(after.results > self.results)),
@@ -107,7 +116,7 @@ class Draft:
             weight *= factor
         return Trial(signal.weighted(weight), gain(weight), effect)
 
-    def adding(self, trial: Trial) -> "Draft":
+    def adding(self, trial: Trial) -> "ScoredProgram":
         effect, program = trial.effect, (*self.program, trial.signal)
         scores = (self.route_scores if effect.on_routes else self.node_scores).copy()
         scores[effect.where] += trial.signal.weight * effect.values
@@ -117,7 +126,7 @@ class Draft:
         is_open[effect.where] |= opens(trial.signal)
         return replace(self, program=program, route_scores=scores, is_open=is_open)
 
-    def without(self, signal: s.Signal) -> "Draft":
+    def without(self, signal: s.Signal) -> "ScoredProgram":
         program = tuple(other for other in self.program if other is not signal)
         if isinstance(signal.recipe, s.RouteRecipe):
             features, is_open = self.evidence.route_signals.features(self.evidence.routes, program)
@@ -179,13 +188,13 @@ class Draft:
         says = pairs.max(axis=1)[lexicon.around].max(axis=1) > 0
         where = np.flatnonzero(self.is_open & says[routes.mention])
         where = where[pairs.max(axis=0)[routes.labels[where]].max(axis=1) > 0]
-        then = Rewards(now.words + extra.words, now.places + extra.places)
+        then = CueWeights(now.words + extra.words, now.places + extra.places)
         after = lexicon.align(then, routes.mention[where], routes.labels[where]).gains.sum(axis=1)
         change = (after - self._cue_gains[where]) / typical
         return Effect(True, where[np.abs(change) > 1e-3], change[np.abs(change) > 1e-3])
 
     @cached_property
-    def rewards(self) -> Rewards:
+    def rewards(self) -> CueWeights:
         return self.evidence.route_signals.lexicon.rewards(self.program)
 
     @cached_property
@@ -225,3 +234,73 @@ def _compact(indices: Array, size: int) -> tuple[Array, Array]:
     distinct, place = np.flatnonzero(present), np.empty(size, np.int32)
     place[distinct] = np.arange(len(distinct))
     return distinct, place[indices]
+
+
+def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgram:
+    """Each weight keeps its sign, so that a rule's words stay true. Cues keep their alignment."""
+    nodes = node_features(evidence, program)
+    routes, is_open = evidence.route_signals.features(evidence.routes, program)
+    routes, arrivals = routes.tocsr()[is_open], evidence.arrivals[:, is_open].tocsr()
+    reached = np.diff(arrivals.indptr) > 0
+    arrivals, arrival_cells = arrivals[reached], evidence.arrival_cells[reached]
+    penalties = np.array([penalty(signal) for signal in program])
+
+    def objective(weights: Array) -> tuple[float, Array]:
+        route_mass = mass(BASE_SCORE + routes @ weights)
+        arrival_mass = arrivals @ route_mass
+        scores = nodes @ weights + np.bincount(
+            arrival_cells, np.log1p(arrival_mass), nodes.shape[0]
+        )
+        loss, slope = evidence.cells.contrast(scores)
+        route_slope = route_mass * ((slope[arrival_cells] / (1 + arrival_mass)) @ arrivals)
+        gradient = slope @ nodes + route_slope @ routes + penalties * weights
+        return loss + penalties @ weights**2 / 2, gradient
+
+    # Signals differ a thousandfold in how many queries they touch; even that out for the solver.
+    touched = np.diff(nodes.indptr) + np.bincount(routes.indices, minlength=len(program))
+    scale = (1 + touched * len(evidence.readings) / max(touched.max(), 1)) ** -0.25
+
+    def scaled(point: Array) -> tuple[float, Array]:
+        loss, gradient = objective(point * scale)
+        return loss, gradient * scale
+
+    result = optimize.minimize(
+        scaled,
+        s.weights(program) / scale,
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[_bounds(signal, _SMALLEST / x) for signal, x in zip(program, scale, strict=True)],
+        options={"maxiter": steps, "maxcor": 20, "ftol": 1e-5},
+    )
+    weights = np.round(result.x * scale, 3)
+    return ScoredProgram.of(
+        evidence, tuple(x.weighted(w) for x, w in zip(program, weights, strict=True))
+    )
+
+
+def prune(draft: ScoredProgram) -> s.Program:
+    """The program without the signals that others have made needless."""
+    evidence = draft.evidence
+    nodes = node_features(evidence, draft.program)
+    routes, _ = evidence.route_signals.features(evidence.routes, draft.program)
+    kept = []
+    for column, signal in enumerate(draft.program):
+        on_routes = isinstance(signal.recipe, s.RouteRecipe)
+        matrix = routes if on_routes else nodes
+        own = slice(*matrix.indptr[column : column + 2])
+        effect = Effect(on_routes, matrix.indices[own], matrix.data[own])
+        if isinstance(signal.recipe, s.Walk) or not len(effect.where):
+            kept.append(signal)  # with no effect here, this epoch's queries say nothing about it
+            continue
+        worth = -draft.saving(effect)(-signal.weight)
+        if worth <= _WORTH_KEEPING and opens(signal):  # its routes may close with it
+            worth = draft.without(signal).loss - draft.loss
+        if worth > _WORTH_KEEPING:
+            kept.append(signal)
+    return tuple(kept) or draft.program
+
+
+def _bounds(signal: s.Signal, smallest: float) -> tuple[float | None, float | None]:
+    if signal.always_explores:
+        return None, None
+    return (smallest, None) if signal.weight > 0 else (None, -smallest)

@@ -15,10 +15,10 @@ from scipy import sparse
 
 from avatar_engine.core.data import Array
 from avatar_engine.retrieval import signals as s
-from avatar_engine.retrieval.learner.draft import TYPICAL_CUE, Draft
-from avatar_engine.retrieval.learner.survey import Evidence
-from avatar_engine.retrieval.program.cues import is_cue, is_placement
-from avatar_engine.retrieval.program.reading import all_conditions
+from avatar_engine.retrieval.learner.evidence import Evidence
+from avatar_engine.retrieval.learner.fitting import TYPICAL_CUE, ScoredProgram
+from avatar_engine.retrieval.program.query import all_conditions
+from avatar_engine.retrieval.program.routes import is_cue, is_placement
 
 _LEAST_QUERIES = 3
 _PLACES: Final = ("first", "last", "any")
@@ -27,7 +27,7 @@ _FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS)
 
 
 @dataclass(frozen=True)
-class Lead:
+class CandidateEdit:
     """An edit, with the sign that the contrast calls for.
 
     `price` is the loss that it must save. The best of n useless edits saves about log n by chance;
@@ -43,7 +43,7 @@ class Lead:
         return gain * _telling(phrase) - self.price
 
 
-class Screen:
+class EditFinder:
     def __init__(self, evidence: Evidence) -> None:
         self._evidence = evidence
         conditions, holds = all_conditions(evidence.readings)
@@ -53,7 +53,9 @@ class Screen:
         self._holds = holds[:, usable].T.tocsr()
         self._route_recipes, self._route_values = self._route_table()
 
-    def leads(self, draft: Draft, wanted: Callable[[s.Signal], bool]) -> list[Lead]:
+    def leads(
+        self, draft: ScoredProgram, wanted: Callable[[s.Signal], bool]
+    ) -> list[CandidateEdit]:
         evidence, cells = self._evidence, self._evidence.cells
         _, slope = cells.contrast(draft.scores)
         chance = np.exp(
@@ -71,7 +73,7 @@ class Screen:
         leads = [*self._best(recipes, sparse.csr_array(pulls), sparse.csr_array(spreads), wanted)]
 
         price = _price(len(evidence.menu.openers))
-        leads += [Lead(s.Signal(recipe=recipe), price) for recipe in evidence.menu.openers]
+        leads += [CandidateEdit(s.Signal(recipe=recipe), price) for recipe in evidence.menu.openers]
         if draft.is_open.any():
             route_slope, route_chance = (self._to_routes(draft, x) for x in (slope, chance))
             values = self._route_values
@@ -82,7 +84,7 @@ class Screen:
             for trait in evidence.menu.traits:
                 sign = -1 if trait.of in ("size", "inverse") or is_placement(trait) else 1
                 price = _price(len(evidence.menu.traits))
-                leads.append(Lead(s.Signal(recipe=trait, weight=sign), price))
+                leads.append(CandidateEdit(s.Signal(recipe=trait, weight=sign), price))
             leads += self._cues(draft, route_slope, route_chance, wanted)
         return list({x.signal.id: x for x in leads if wanted(x.signal)}.values())
 
@@ -92,7 +94,7 @@ class Screen:
         pulls: sparse.csr_array,
         spreads: sparse.csr_array,
         wanted: Callable[[s.Signal], bool],
-    ) -> Iterator[Lead]:
+    ) -> Iterator[CandidateEdit]:
         """The best recipes as they are, then the best under a condition."""
         noise = pulls.power(2) + abs(spreads)
         always = sparse.csr_array(np.ones((1, pulls.shape[0])))
@@ -116,8 +118,8 @@ class Screen:
             yield from _varied(filter(wanted, signals), _price(pull.nnz), 10)
 
     def _cues(
-        self, draft: Draft, slope: Array, chance: Array, wanted: Callable[[s.Signal], bool]
-    ) -> Iterator[Lead]:
+        self, draft: ScoredProgram, slope: Array, chance: Array, wanted: Callable[[s.Signal], bool]
+    ) -> Iterator[CandidateEdit]:
         """Words that could stand for a hop without upsetting the order of the other cues."""
         evidence, lexicon = self._evidence, self._evidence.route_signals.lexicon
         rows = np.flatnonzero(np.abs(slope) + chance > 0.003)
@@ -149,7 +151,7 @@ class Screen:
         cues = (s.Signal(recipe=s.Cue(word=lexicon.words[w], hop=hops[x])) for w, x in best)
         yield from _varied(filter(wanted, cues), _price(len(keys)), 24)
 
-    def _to_routes(self, draft: Draft, per_cell: Array) -> Array:
+    def _to_routes(self, draft: ScoredProgram, per_cell: Array) -> Array:
         """Share out something that cells have among the routes that lift them."""
         per_arrival = per_cell[self._evidence.arrival_cells] / (1 + draft.arrival_mass)
         return draft.route_mass * (per_arrival @ self._evidence.arrivals)
@@ -192,13 +194,13 @@ def _price(choices: int) -> float:
     return _PRICE * (1 + float(np.log(max(choices, 1))))
 
 
-def _varied(signals: Iterator[s.Signal], price: float, count: int) -> Iterator[Lead]:
+def _varied(signals: Iterator[s.Signal], price: float, count: int) -> Iterator[CandidateEdit]:
     """The first few, with no recipe or condition more than twice."""
     seen: list[object] = []
     for signal in signals:
         marks = [signal.recipe, *([signal.when] if signal.when else [])]
         if all(seen.count(mark) < 2 for mark in marks):
             seen += marks
-            yield Lead(signal, price)
+            yield CandidateEdit(signal, price)
             if not (count := count - 1):
                 return

@@ -18,9 +18,8 @@ from avatar_engine.optimizer.epoch import Epoch
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.components import PROGRAM, SHORTLIST_SIZE
-from avatar_engine.retrieval.program.ranker import Ranker
-from avatar_engine.retrieval.program.scoring import Scored
-from avatar_engine.retrieval.program.shortlisted import MODEL_CALLS
+from avatar_engine.retrieval.program.ranker import BatchScores, Ranker
+from avatar_engine.retrieval.program.shortlist import MODEL_CALLS
 from avatar_engine.retrieval.signals import WHOLE
 from avatar_engine.tools import sandbox
 
@@ -35,7 +34,7 @@ _WORDS = 8
 _PHRASES = 16
 
 
-class Briefing:
+class PromptBuilder:
     """`cases` are the epoch's training queries under `policy`, the draft to improve on."""
 
     def __init__(
@@ -99,7 +98,7 @@ class Briefing:
             **{key: p is not None and self._node(p, example, scored) for key, p in shown.items()},
         }
 
-    def _node(self, position: int, example: Example, scored: Scored) -> dict[str, Any]:
+    def _node(self, position: int, example: Example, scored: BatchScores) -> dict[str, Any]:
         nodes, graph, index = self._kb.nodes, self._kb.graph, self._kb.index()
         content, scores = nodes.column(WHOLE)[position], scored.scores[0]
         asked = {text.stem(w): w for w in text.words(example.text) if w not in text.STOP_WORDS}
@@ -180,7 +179,7 @@ class Briefing:
         return nodes.label(position) + kind
 
 
-def _gaps(scored: Scored, gold: int, wrong: int | None) -> list[tuple[str, float]]:
+def _gaps(scored: BatchScores, gold: int, wrong: int | None) -> list[tuple[str, float]]:
     """The parts of the score that most set the right node apart from the wrong one."""
     gaps: dict[str, float] = defaultdict(float)
     for node, sign in ((gold, 1), (wrong, -1)):

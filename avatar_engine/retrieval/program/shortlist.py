@@ -17,7 +17,7 @@ from avatar_engine.models.model import metered
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.tools import by_model, toolbox
+from avatar_engine.retrieval.tools import model_tools, toolbox
 from avatar_engine.tools import sandbox
 from avatar_engine.tools.sandbox import CodeError
 
@@ -27,7 +27,7 @@ MODEL_CALLS = 4
 _LOGITS_PER_UNIT = 10
 _MOST_SCORED = 5000
 _OPTIONS = {
-    **dict.fromkeys(by_model.NAMES, "--model"),
+    **dict.fromkeys(model_tools.NAMES, "--model"),
     "rerank": "--reranker",
     "get_relevant_chunk": "--embedding-model",
     "compute_query_node_similarity": "--embedding-model",
@@ -37,7 +37,7 @@ Job = tuple[str, tuple[str, ...]]
 """A query and its shortlist."""
 
 
-class Scores(NamedTuple):
+class ShortlistScores(NamedTuple):
     """With an `error`, the code failed; or, if `status` is not ok, its model's server did."""
 
     by_id: dict[str, float]
@@ -50,17 +50,21 @@ class Scores(NamedTuple):
         return 2 * getsizeof(self.by_id) + text_bytes([*self.by_id, self.error or ""])
 
 
-class Shortlisted:
+class ShortlistScorer:
     def __init__(self, kb: KnowledgeBase, models: ModelRegistry, reranker: str | None) -> None:
         self._kb, self._models = kb, models
         self.functions = toolbox.for_code(kb, models, reranker)
-        self._known = ByteCache[tuple[s.Costly, Job], Scores](256 * MB, Scores.size)
+        self._known = ByteCache[tuple[s.Costly, Job], ShortlistScores](
+            256 * MB, ShortlistScores.size
+        )
         self._warned: set[s.Costly] = set()
 
-    def __call__(self, recipe: s.Costly, jobs: Sequence[Job], warn: bool = True) -> list[Scores]:
+    def __call__(
+        self, recipe: s.Costly, jobs: Sequence[Job], warn: bool = True
+    ) -> list[ShortlistScores]:
         """Where code fails by its own fault, it scores nothing and the other signals decide."""
 
-        def run(new: list[tuple[s.Costly, Job]]) -> Iterator[Scores]:
+        def run(new: list[tuple[s.Costly, Job]]) -> Iterator[ShortlistScores]:
             self.check(recipe)
             concurrency = self._models.concurrency
             return workers.each(lambda key: self._one(recipe, *key[1]), new, concurrency)
@@ -80,21 +84,21 @@ class Shortlisted:
             if name in _OPTIONS and name not in self.functions:
                 raise InputError(f"a signal's code calls {name}, which needs {_OPTIONS[name]}.")
 
-    def _one(self, recipe: s.Costly, query: str, shortlist: tuple[str, ...]) -> Scores:
+    def _one(self, recipe: s.Costly, query: str, shortlist: tuple[str, ...]) -> ShortlistScores:
         with metered() as meter:
             if isinstance(recipe, s.Rerank):
-                tools = by_model.ModelTools(self._kb, self._models, recipe.model)
+                tools = model_tools.ModelTools(self._kb, self._models, recipe.model)
                 logits = tools.rerank(query, list(shortlist))
                 leads = ((x - min(logits)) / _LOGITS_PER_UNIT for x in logits)
-                return Scores(dict(zip(shortlist, leads, strict=True)), meter.usage)
+                return ShortlistScores(dict(zip(shortlist, leads, strict=True)), meter.usage)
             try:
-                return Scores(self._run(recipe.source, query, shortlist), meter.usage)
+                return ShortlistScores(self._run(recipe.source, query, shortlist), meter.usage)
             except CodeError as error:
-                return Scores({}, meter.usage, str(error))
+                return ShortlistScores({}, meter.usage, str(error))
             except RefusedError as error:
-                return Scores({}, meter.usage, str(error), "refused")
+                return ShortlistScores({}, meter.usage, str(error), "refused")
             except TruncatedError as error:
-                return Scores({}, meter.usage, str(error), "truncated")
+                return ShortlistScores({}, meter.usage, str(error), "truncated")
 
     def _run(self, source: str, query: str, shortlist: tuple[str, ...]) -> dict[str, float]:
         allowance = iter(range(MODEL_CALLS))
@@ -112,7 +116,7 @@ class Shortlisted:
 
             return call
 
-        paid = (*by_model.NAMES, "rerank")
+        paid = (*model_tools.NAMES, "rerank")
         functions = {n: rationed(f) if n in paid else f for n, f in self.functions.items()}
         value, printed = sandbox.run(
             f"{source}\n\ndef debug_print(*values): print(*values)\nscore(_query, _candidates)",

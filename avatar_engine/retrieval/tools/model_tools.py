@@ -10,7 +10,7 @@ from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.tools.scoring import RetrievalTools
+from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 T = TypeVar("T")
 
