@@ -5,8 +5,9 @@ import re
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import duckdb
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 120.0
 FAULTS = (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalError)
 """Those of the file or the machine, not of the SQL."""
-_LOCKED = ("lock", "another process", "already open", "different configuration")
+_LOCKED = ("lock", "another process", "already open", "different configuration", "handle conflict")
 _in_process = threading.RLock()
 
 # No files, no network and no Python variables, and a query cannot turn them back on.
@@ -38,12 +39,12 @@ def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         raise InputError(f"there is no store at {path}. Run `avatar optimize`, or give --store.")
     with _in_process:
         try:
-            with closing(_connect(path, read_only=True)) as db:
+            with closing(_read_only(path)) as db:
                 if schema.is_current(db, path):
                     yield db
                     return
             prepare(path)
-            with closing(_connect(path, read_only=True)) as db:
+            with closing(_read_only(path)) as db:
                 yield db
         except FAULTS as error:
             raise _trouble("read", path, error) from None
@@ -72,14 +73,38 @@ def writing(
             f"cannot create {path}: {error.strerror}. Choose another --store."
         ) from None
     with _in_process:
-        db = _connect(path, read_only=False, wait=wait, merge=merge)
+        engine = _writing_engine(path.absolute(), merge)
+        quoted = str(path.absolute()).replace("'", "''")
         try:
-            with _uninterrupted(), closing(db):
+            _open(path, lambda: engine.execute(f"ATTACH '{quoted}' AS store"), wait)
+            with _uninterrupted(), closing(engine.cursor()) as db:
+                db.execute("USE store")
                 db.begin()
                 schema.migrate(db, path)
                 yield db
         except FAULTS as error:
             raise _trouble("write to", path, error) from error
+        finally:
+            with _uninterrupted():
+                _detach(engine)
+
+
+@lru_cache(maxsize=2)
+def _writing_engine(path: Path, merge: bool) -> duckdb.DuckDBPyConnection:
+    """Starting DuckDB takes eight times as long as attaching a file, so writers keep it running.
+
+    It runs no user's SQL. Readers do, so each of them starts one that is confined.
+    """
+    config = _CONFINED | {"enable_external_access": True, "temp_directory": f"{path}.tmp"}
+    return duckdb.connect(config={**config} if merge else {"max_vacuum_tasks": 0, **config})
+
+
+def _detach(engine: duckdb.DuckDBPyConnection) -> None:
+    try:
+        engine.execute("DETACH DATABASE IF EXISTS store")
+    except duckdb.Error:  # such as a full disk; what was committed is in the write-ahead log
+        _writing_engine.cache_clear()
+        engine.close()
 
 
 def _trouble(verb: str, path: Path, error: Exception) -> AvatarError:
@@ -112,16 +137,20 @@ def _create(path: Path) -> None:
     lock.unlink(missing_ok=True)
 
 
-def _connect(
-    path: Path, read_only: bool, wait: bool = True, merge: bool = True
+def _read_only(path: Path) -> duckdb.DuckDBPyConnection:
+    return _open(path, lambda: duckdb.connect(path.absolute(), True, config={**_CONFINED}))
+
+
+def _open(
+    path: Path, connect: Callable[[], duckdb.DuckDBPyConnection], wait: bool = True
 ) -> duckdb.DuckDBPyConnection:
+    """Call `connect` until no other program holds the file."""
     if path.is_dir() or (path.is_file() and not _is_duckdb(path)):
         raise InputError(f"{path} is not a DuckDB store. Choose another --store.")
-    config = _CONFINED if merge else {"max_vacuum_tasks": 0, **_CONFINED}
     started, warned = time.monotonic(), False
     while True:
         try:
-            return duckdb.connect(path.absolute(), read_only, config={**config})
+            return connect()
         except duckdb.Error as error:
             cause = str(error).replace(str(path.absolute()), "").lower().replace("block", "")
             if not any(sign in cause for sign in _LOCKED):

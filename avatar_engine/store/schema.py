@@ -76,9 +76,8 @@ def migrate(db: duckdb.DuckDBPyConnection, path: Path) -> None:
 
 
 def _format(db: duckdb.DuckDBPyConnection, path: Path) -> int:
-    listed = db.execute("SELECT table_name FROM information_schema.tables").fetchall()
-    tables = {name for (name,) in listed}
-    if not tables:
+    tables = {name for (name,) in db.execute("SELECT table_name FROM duckdb_tables()").fetchall()}
+    if not tables and not db.execute("FROM duckdb_views() WHERE NOT internal").fetchall():
         return 0
     if not {"_meta", "_trajectories"} <= tables:
         raise InputError(f"{path} is a database, but not an avatar store. Choose another --store.")

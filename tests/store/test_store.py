@@ -7,7 +7,7 @@ import duckdb
 import pytest
 from conftest import AVATAR, append, avatar, avatar_json, quick
 
-from avatar_engine import AvatarError, InputError, open_store
+from avatar_engine import AvatarError, InputError, Supervisor, open_store
 from avatar_engine.store import connection, schema
 
 
@@ -105,6 +105,16 @@ def test_a_held_store_is_waited_for_then_reported(store, monkeypatch):
         holder.stdin.write(b"\n")
         holder.stdin.flush()
         assert len(store.query("FROM runs")) == 1
+
+
+def test_a_store_that_this_process_holds_is_not_written(monkeypatch):
+    name = "it's; a [store].duckdb"
+    Supervisor(store=name).watch("first").finish("a")
+    monkeypatch.setattr(connection, "PATIENCE_SECONDS", 0.1)
+    with duckdb.connect(name, read_only=True), pytest.raises(AvatarError, match="holding"):
+        connection.prepare(Path(name))
+    Supervisor(store=name).watch("second").finish("b")
+    assert len(open_store(name).query("FROM trajectories")) == 2
 
 
 def test_an_older_store_is_migrated_whole_or_not_at_all(store, monkeypatch):
