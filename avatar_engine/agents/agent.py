@@ -26,7 +26,7 @@ from avatar_engine.models.prompts import render
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.tools.kb_tools import Browser
-from avatar_engine.supervisor.supervisor import StepSupervisor, with_reads
+from avatar_engine.supervisor.supervisor import StepSupervisor
 from avatar_engine.supervisor.triggers import SUPERVISOR
 from avatar_engine.tools.tool import Tool
 
@@ -176,7 +176,7 @@ class Agent:
             query=example.prompt,
             ids=(),
             answer=self._answer(episode),
-            steps=with_reads([turn.steps for turn in episode.turns]),
+            messages=episode.transcript(),
             status=episode.status,
             seconds=episode.seconds,
             reply=episode.reply,

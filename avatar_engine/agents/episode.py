@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from avatar_engine.core import messages as typed
 from avatar_engine.core.errors import suggest
 from avatar_engine.core.policy import Adapter
 from avatar_engine.core.tokens import shorten
-from avatar_engine.core.trajectory import Status, Step
+from avatar_engine.core.trajectory import Status, Step, turn_messages
 from avatar_engine.core.usage import Usage
 from avatar_engine.models.chat import Call, ChatMessage, Reply, Request
-from avatar_engine.supervisor.supervisor import StepSupervisor
+from avatar_engine.supervisor.supervisor import StepSupervisor, with_reads
 from avatar_engine.supervisor.triggers import StepContext
 from avatar_engine.tools.tool import Result
 
@@ -32,6 +33,7 @@ class Turn:
 
     text: str
     steps: list[Step]
+    thinking: str = ""
 
 
 @dataclass
@@ -73,6 +75,7 @@ class Episode:
     output_tokens: int = 0
     seconds: float = 0.0
     confidence: float | None = None
+    final: typed.Message | None = None
 
     @property
     def last_chance(self) -> bool:
@@ -113,6 +116,24 @@ class Episode:
             openers=() if self.last_chance else self.openers,
         )
 
+    def transcript(self) -> list[typed.Message]:
+        """The conversation as the model saw it, from the system prompt to the final reply."""
+        messages = [typed.Message("system", self.systems[0])] if self.systems[0] else []
+        passages = [shorten(passage, self.room) for passage in self.passages]
+        question = f"Question: {self.query}" if passages else self.query
+        messages.append(typed.Message("user", [*passages, question]))
+        steps = iter(with_reads([turn.steps for turn in self.turns]))
+        for number, turn in enumerate(self.turns):
+            own = [next(steps) for _ in turn.steps]
+            text = "(no reply)" if own[0].error == "format" else turn.text
+            messages += turn_messages(
+                number, [typed.Thinking(turn.thinking), typed.Text(text)], own
+            )
+            if number + 1 == self.max_steps:
+                notice = typed.Text(_LAST_CHANCE.strip())
+                messages[-1] = replace(messages[-1], content=(*messages[-1].content, notice))
+        return [*messages, self.final] if self.final else messages
+
     def advance(self, reply: Reply, run: Run) -> None:
         if self.nudge and not self.moves and (reply.calls or reply.text):
             reply = replace(reply, text=f"{self.nudge}\n{reply.text}".strip())
@@ -122,6 +143,12 @@ class Episode:
         self.confidence = self.confidence if self.turns else reply.confidence
         if reply.text and not reply.calls:
             self.status, self.reply = "ok", reply.text
+            parts: list[typed.Thinking | typed.Text] = [
+                typed.Thinking(reply.reasoning),
+                typed.Text(reply.text),
+            ]
+            written = [part for part in parts if part.text]
+            self.final = typed.Message("assistant", written, spent, reply.confidence, self.name)
             self.error = "the output cap cut the reply short" if reply.cut else None
         elif not reply.calls:
             again = bool(self.turns) and self.turns[-1].steps[-1].error == "format"
@@ -136,7 +163,7 @@ class Episode:
                 said += f", the last of which gave: {shorten(last.given, 200)}"
             self.end("step_limit", said)
         else:
-            turn = Turn(reply.text, [])
+            turn = Turn(reply.text, [], reply.reasoning)
             for call in reply.calls:
                 step = self._step(call, run, thought, spent)
                 if not turn.steps:

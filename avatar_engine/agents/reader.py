@@ -7,7 +7,7 @@ from avatar_engine.agents.agent import Agent
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.tokens import shorten
-from avatar_engine.core.trajectory import RANKED, Step, Trajectory
+from avatar_engine.core.trajectory import RANKED, Step, Trajectory, messages_of
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.signals import WHOLE
 
@@ -34,12 +34,13 @@ class Reader:
                 continue
             shown = zip(ranked.ids, episode.passages, strict=False)
             seen = "\n".join(f"[{node}] {shorten(text, _KEPT_CHARACTERS)}" for node, text in shown)
+            retrieval = Step("", "retrieve", {"k": self._passages}, seen)
             yield replace(
                 done,
                 ids=ranked.ids[:k],
                 ranks=ranked.ranks,
                 grades=ranked.grades,
-                steps=(Step("", "retrieve", {"k": self._passages}, seen), *done.steps),
+                messages=(*messages_of([retrieval]), *done.messages),
                 seconds=done.seconds + ranked.seconds,
                 usage=done.usage.plus(ranked.usage),
             )

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from avatar_engine.core import text
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import GOOD, Pattern, Step, Trajectory
+from avatar_engine.core.messages import Pattern
+from avatar_engine.core.trajectory import GOOD, Step, Trajectory, with_patterns
 
 LABEL = re.compile(r"#\d+")
 _ONLY_LABELS = re.compile(r"(#\d+[\s;&,.]*)+")
@@ -68,5 +69,5 @@ def labelled(example: Example, done: Trajectory, answer: str, has_tools: bool) -
         ending = "erroneous_reasoning" if shown or not has_tools else "insufficient_calls"
         if done.steps:
             flaws.setdefault(shown[0] if shown else len(done.steps) - 1, ending)
-    steps = tuple(replace(step, pattern=flaws.get(n)) for n, step in enumerate(done.steps))
-    return replace(done, steps=steps, pattern=flaws[min(flaws)] if flaws else ending)
+    pattern = flaws[min(flaws)] if flaws else ending
+    return replace(done, messages=with_patterns(done.messages, flaws), pattern=pattern)

@@ -1,21 +1,30 @@
-"""What an actor did for one query."""
+"""What an actor did for one query: its transcript and outcome, and the steps derived from them."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, TypeAdapter
 
 from avatar_engine.core.example import Example
+from avatar_engine.core.messages import (
+    Fault,
+    Message,
+    Part,
+    Pattern,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    call_id,
+    from_openai,
+)
 from avatar_engine.core.supervision import CUT, Intervention
 from avatar_engine.core.usage import Usage
 
 Status = Literal[
     "ok", "format_error", "step_limit", "context_error", "truncated", "refused", "outage"
-]
-Fault = Literal[
-    "format", "malformed", "unknown_tool", "bad_arguments", "exception", "timeout", "outage"
-]
-Pattern = Literal[
-    "redundant_call", "aborted_execution", "insufficient_calls", "erroneous_reasoning"
 ]
 Operation = Literal[
     "replay",
@@ -44,13 +53,10 @@ RANKED = 20
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One tool call, or attempt at one.
+    """A read-out of one tool call with its result, or of one part of a program's score.
 
-    In a program, `contribution` is what it added to the node's score, and `rules` are the ids of
-    the playbook's rules behind that. For an agent, `raw` is what it wrote if that was not valid.
-
-    `original` is the observation before the supervisor changed it. If the tool is another agent,
-    `inner` holds that one's steps, each with its name as `agent`.
+    `thought` is what the model wrote before the call. The other fields are those of the
+    `ToolCall`, the `ToolResult` and their `Message`, or of the `ScorePart`.
     """
 
     thought: str
@@ -80,9 +86,30 @@ class Step:
         return self.original is not None and CUT in self.observation
 
 
-@dataclass(frozen=True, slots=True)
+class ScorePart(NamedTuple):
+    """What one signal of a program added to a node's score.
+
+    `reason` says it in words. `tool` and `arguments` name the signal, `value` is what it gave,
+    and `rules` are the ids of the playbook's rules behind it.
+    """
+
+    reason: str
+    tool: str
+    arguments: Mapping[str, Any]
+    value: str
+    contribution: float
+    rules: tuple[str, ...] = ()
+
+    def as_step(self) -> Step:
+        return Step(*self)
+
+
+@dataclass(frozen=True)
 class Trajectory:
     """`ids` are ranked nodes, best first. `answer` is a model's answer, or the first node's name.
+
+    `messages` is the transcript, and can be given as OpenAI's dicts too. A program has none: its
+    `explanation` has the parts of its first node's score.
 
     `reply` is the model's whole last message, and `error` says why the status is not "ok".
     `ranks` are those of the right nodes, if known, in the whole knowledge base, from 1. `score` and
@@ -94,9 +121,9 @@ class Trajectory:
     """
 
     query: str
-    ids: tuple[str, ...]
-    answer: str
-    steps: tuple[Step, ...] = ()
+    ids: tuple[str, ...] = ()
+    answer: str = ""
+    messages: Sequence[Message] = ()
     status: Status = "ok"
     seconds: float = 0.0
     ranks: tuple[int, ...] = field(default=(), repr=False)
@@ -110,6 +137,16 @@ class Trajectory:
     confidence: float | None = None
     parts: Mapping[str, float] = field(default_factory=dict)
     grades: tuple[float, ...] = field(default=(), repr=False)
+    explanation: tuple[ScorePart, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ids", tuple(self.ids))
+        object.__setattr__(self, "messages", from_openai(self.messages))
+
+    @cached_property
+    def steps(self) -> tuple[Step, ...]:
+        """Each tool call with its result, or the parts of a program's score."""
+        return (*(part.as_step() for part in self.explanation), *steps_of(self.messages))
 
     def succeeded(self, bar: float = GOOD) -> bool:
         return self.score is not None and self.score >= bar
@@ -146,3 +183,151 @@ def _nested(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         yield from _nested(step.inner)
+
+
+@dataclass(slots=True)
+class Exchange:
+    """A call and its result, either of which may be missing, and the message that made it.
+
+    Of the calls of one message, only the first has its `thought` and `tokens`.
+    """
+
+    message: Message
+    thought: str
+    tokens: int
+    call: ToolCall | None
+    result: ToolResult | None = None
+
+    def as_step(self) -> Step:
+        result = self.result or ToolResult("")
+        call = self.call or ToolCall("", raw=self.message.thinking, pattern=result.pattern)
+        return Step(
+            thought=self.thought,
+            tool=call.name,
+            arguments=call.arguments,
+            observation=result.text,
+            tokens=self.tokens,
+            seconds=result.seconds,
+            error=result.error or ("malformed" if self.call and call.raw is not None else None),
+            raw=call.raw,
+            pattern=call.pattern,
+            original=result.original,
+            interventions=result.interventions,
+            agent=self.message.agent,
+            inner=steps_of(result.inner),
+            confidence=self.message.confidence if self.call else None,
+        )
+
+
+def exchanges(messages: Iterable[Message]) -> list[Exchange]:
+    """The calls in order, each paired with its result."""
+    found: list[Exchange] = []
+    unanswered: list[tuple[str, Exchange]] = []
+    author, thoughts = _NO_MESSAGE, list[str]()
+    for message in messages:
+        if message.role == "assistant":
+            author, tokens = message, message.tokens
+            thoughts += filter(None, [message.thinking, message.text])
+            for call in message.calls:
+                found.append(Exchange(message, "\n".join(thoughts), tokens, call))
+                unanswered.append((call.id, found[-1]))
+                thoughts, tokens = [], 0
+            continue
+        thoughts = []
+        for result in message.results:
+            if unanswered:
+                own = (n for n, (each, _) in enumerate(unanswered) if each == result.call_id)
+                unanswered.pop(next(own, 0))[1].result = result
+            else:
+                found.append(Exchange(author, "", author.tokens, None, result))
+    return found
+
+
+_NO_MESSAGE = Message("assistant", ())
+
+
+def steps_of(messages: Sequence[Message]) -> tuple[Step, ...]:
+    return tuple(each.as_step() for each in exchanges(messages)) if messages else ()
+
+
+def with_patterns(
+    messages: Sequence[Message], patterns: Mapping[int, Pattern]
+) -> tuple[Message, ...]:
+    """The transcript in which the steps at these places, from 0, have these patterns."""
+    labelled: dict[int, Part] = {}
+    for number, exchange in enumerate(exchanges(messages)):
+        part = exchange.call or exchange.result
+        if part and part.pattern != patterns.get(number):
+            labelled[id(part)] = replace(part, pattern=patterns.get(number))
+    return tuple(
+        replace(message, content=tuple(labelled.get(id(part), part) for part in message.content))
+        if any(id(part) in labelled for part in message.content)
+        else message
+        for message in messages
+    )
+
+
+def transcript(query: str, steps: Sequence[Step], reply: str | None) -> tuple[Message, ...]:
+    """The transcript of an agent of which only the steps and the last reply are known."""
+    ending = [] if reply is None else [Message("assistant", reply)]
+    return (Message("user", query), *messages_of(steps), *ending)
+
+
+def messages_of(steps: Iterable[Step]) -> tuple[Message, ...]:
+    """A turn for each step. `steps_of` gives the steps back."""
+    return tuple(
+        message
+        for number, step in enumerate(steps)
+        for message in turn_messages(number, [Text(step.thought)], [step])
+    )
+
+
+def turn_messages(
+    number: int, written: Sequence[Text | Thinking], steps: Sequence[Step]
+) -> list[Message]:
+    """An assistant's message with what it has `written` and these calls, and then the results."""
+    first, parts = steps[0], list[Part](part for part in written if part.text)
+    if first.error == "format":
+        parts = [Thinking(first.raw), *parts] if first.raw else parts
+        results = [Message("user", replace(_result(first, ""), pattern=first.pattern))]
+    else:
+        results = []
+        for place, step in enumerate(steps):
+            mark = call_id(number, place)
+            parts.append(ToolCall(step.tool, step.arguments, mark, step.raw, step.pattern))
+            results.append(Message("tool", _result(step, mark)))
+    return [Message("assistant", parts, first.tokens, first.confidence, first.agent), *results]
+
+
+def _result(step: Step, answered: str) -> ToolResult:
+    return ToolResult(
+        text=step.observation,
+        call_id=answered,
+        error=step.error,
+        seconds=step.seconds,
+        original=step.original,
+        interventions=step.interventions,
+        inner=messages_of(step.inner),
+    )
+
+
+def _from_steps(saved: Any) -> Any:
+    """A trajectory that was saved with `steps`, as in format 1, gets a transcript for them."""
+    if not isinstance(saved, dict) or "steps" not in saved:
+        return saved
+    fields = dict(saved)
+    steps, reply = _STEPS.validate_python(fields.pop("steps")), fields.get("reply")
+    fields["explanation"] = [
+        ScorePart(s.thought, s.tool, s.arguments, s.observation, s.contribution, s.rules)
+        for s in steps
+        if s.contribution is not None
+    ]
+    calls = [step for step in steps if step.contribution is None]
+    if calls or reply is not None:
+        fields["messages"] = transcript(fields.get("query", ""), calls, reply)
+    return fields
+
+
+_STEPS = TypeAdapter(list[Step], config={"defer_build": True})
+SavedTrajectory = Annotated[Trajectory, BeforeValidator(_from_steps)]
+"""The type to give pydantic for a trajectory in a file, which may be of the older shape."""

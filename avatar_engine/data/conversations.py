@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Step, Trajectory
+from avatar_engine.core.trajectory import Step, Trajectory, transcript
 from avatar_engine.data.message_forms import Message, is_blocks, with_reply
 from avatar_engine.data.rows import NoColumnError, Records, as_text, column_key
 from avatar_engine.data.table import stream_table
@@ -135,7 +135,10 @@ def _trajectory(messages: Iterable[Mapping[str, Any]]) -> tuple[Trajectory, str]
             raise ValueError("a result has no call" if role == "tool" else f"the role {role!r}")
     if query is None:
         raise ValueError("none is from the user")
-    return Trajectory(query, (), answer, tuple(steps), reply="\n".join(talk)), "\n\n".join(system)
+    reply = "\n".join(talk)
+    return Trajectory(query, (), answer, transcript(query, steps, reply), reply=reply), "\n\n".join(
+        system
+    )
 
 
 def _step(thought: str, function: Mapping[str, Any]) -> Step:

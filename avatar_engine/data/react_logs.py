@@ -11,7 +11,8 @@ from avatar_engine.core.answers import answer_metric
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Fault, Step, Trajectory
+from avatar_engine.core.messages import Fault
+from avatar_engine.core.trajectory import Step, Trajectory, transcript
 from avatar_engine.data.conversations import Logged, failed
 from avatar_engine.models import keys
 
@@ -80,7 +81,9 @@ def _logged(section: str, parts: Sequence[Part]) -> Logged:
     elif score is None and expected:
         score = answer_metric("exact_match")(example, answer or "")
     reply = None if answer is None else f"{thought}\n{answer}".strip()
-    done = Trajectory(query, (), answer or "", tuple(steps), score=score, reply=reply)
+    done = Trajectory(
+        query, (), answer or "", transcript(query, steps, reply), score=score, reply=reply
+    )
     if answer is None:
         done = replace(done, status="step_limit", error="it gave no answer")
     return Logged(example, done)

@@ -12,8 +12,9 @@ from avatar_engine.agents.prompt import Prompter
 from avatar_engine.core import tokens, workers
 from avatar_engine.core.data import jsonable
 from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Fault
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import RANKED, Fault, Status, Step, Trajectory
+from avatar_engine.core.trajectory import RANKED, Status, Step, Trajectory, transcript
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ModelError
@@ -106,10 +107,11 @@ class DspyActor:
                 ticket.used = Usage(len(paid), sum(e.get("total_tokens") or 0 for e in paid))
         if tracer.outage:  # ReAct shows a tool's exception to the model, and goes on
             done = replace(done, answer="", status="outage", error=_named(tracer.outage))
+        reply = done.answer if done.status == "ok" else None
         return replace(
             done,
-            steps=tuple(tracer.steps),
-            reply=done.answer if done.status == "ok" else None,
+            messages=transcript(done.query, tracer.steps, reply),
+            reply=reply,
             seconds=perf_counter() - started,
             usage=tracer.usage,
         )

@@ -17,7 +17,7 @@ from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord, TaskInfo
-from avatar_engine.core.trajectory import LIVE, Status, Step, Trajectory
+from avatar_engine.core.trajectory import LIVE, Status, Step, Trajectory, transcript
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget, BudgetError
@@ -178,7 +178,7 @@ class Watch:
             query=self._context.task,
             ids=(),
             answer=_text(answer),
-            steps=steps,
+            messages=transcript(self._context.task, steps, _text(answer)),
             status=status,
             seconds=time.perf_counter() - self._started,
             score=score,

@@ -9,10 +9,11 @@ from typing import Any
 from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import Outcome, RunRecord
 from avatar_engine.core.stage import Stage
-from avatar_engine.core.trajectory import Pattern, Trajectory
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.checkpoint import Checkpoint
 from avatar_engine.optimizer.gate import Gate

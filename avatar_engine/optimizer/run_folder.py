@@ -19,7 +19,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.policy import POLICY_FORMAT, Policy
 from avatar_engine.core.queries import as_typed, query_key
 from avatar_engine.core.record import RUN_FORMAT, RunRecord
-from avatar_engine.core.trajectory import Case
+from avatar_engine.core.trajectory import Case, SavedTrajectory
 from avatar_engine.models import cache
 from avatar_engine.optimizer.checkpoint import CHECKPOINT_FORMAT, Checkpoint
 from avatar_engine.optimizer.manifest import BUNDLE_FORMAT, MANIFEST, Manifest
@@ -126,7 +126,9 @@ class RunFolder:
         if not (path := self.path / "feedback.json").exists():
             return []
         try:
-            return TypeAdapter(list[Case]).validate_json(path.read_bytes())
+            return TypeAdapter(list[tuple[Example, SavedTrajectory]]).validate_json(
+                path.read_bytes()
+            )
         except (OSError, ValueError) as error:
             raise self._damaged(path.name, error) from None
 

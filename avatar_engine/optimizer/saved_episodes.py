@@ -6,10 +6,10 @@ from pydantic import TypeAdapter
 
 from avatar_engine.core.data import digest
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.trajectory import SavedTrajectory, Trajectory
 from avatar_engine.models.jsonl import ReplyCache
 
-_TRAJECTORY = TypeAdapter(Trajectory)
+_TRAJECTORY = TypeAdapter[Trajectory](SavedTrajectory)
 
 
 class SavedEpisodes:

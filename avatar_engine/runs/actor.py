@@ -107,7 +107,8 @@ class Actor:
         if not isinstance(program, Ranker):
             raise InputError("an agent gives nodes no scores. See the .steps of its answer.")
         scored = program.score(self.policy, [query])
-        return [scored.why(0, program.kb.nodes.position(node)) for node in nodes]
+        explanations = (scored.why(0, program.kb.nodes.position(node)) for node in nodes)
+        return [tuple(part.as_step() for part in parts) for parts in explanations]
 
     def _report(self, acts: Acts, query: str) -> Result:
         [done] = acts(self.policy, [self._bare(Example("0", query))], _REPORTED)

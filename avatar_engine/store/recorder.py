@@ -13,9 +13,10 @@ import pyarrow as pa
 
 from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.example import UNRANKED, Example
+from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord, TaskInfo
-from avatar_engine.core.trajectory import LIVE, Pattern, Step, Trajectory
+from avatar_engine.core.trajectory import LIVE, Step, Trajectory
 from avatar_engine.store.connection import reading, writing
 
 

@@ -21,7 +21,7 @@ from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.trajectory import LIVE, Trajectory
+from avatar_engine.core.trajectory import LIVE, SavedTrajectory
 from avatar_engine.models.budget import Budget
 from avatar_engine.store.connection import reading
 from avatar_engine.store.recorder import Feedback, Recorder
@@ -40,7 +40,7 @@ class Served:
     """The example's id is the request's."""
 
     example: Example
-    done: Trajectory
+    done: SavedTrajectory
     at: datetime
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Case, Step, Trajectory
+from avatar_engine.core.trajectory import Case, ScorePart, Step, Trajectory, transcript
 from avatar_engine.core.usage import Usage
 from avatar_engine.store.reader import Store
 
@@ -39,10 +39,16 @@ def read(store: Store, ids: Sequence[int], characters: int = 4000) -> dict[int, 
 def _case(row: dict[str, Any], steps: Sequence[Step]) -> Case:
     inputs = json.loads(row["inputs"] or "{}")
     example = Example(row["example_id"], row["query"], row["expected_ids"], row["expected"], inputs)
+    calls = [step for step in steps if step.contribution is None]
     return example, Trajectory(
         ids=tuple(row["ids"]),
         answer=row["answer"],
-        steps=tuple(steps),
+        messages=transcript(row["query"], calls, row["reply"]) if calls or row["reply"] else (),
+        explanation=tuple(
+            ScorePart(s.thought, s.tool, s.arguments, s.observation, s.contribution)
+            for s in steps
+            if s.contribution is not None
+        ),
         usage=Usage(row["model_calls"], row["tokens"], row["cost"]),
         **{name: row[name] for name in _SAME},
     )

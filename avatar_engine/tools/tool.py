@@ -20,7 +20,8 @@ from pydantic import PydanticUserError, ValidationError
 from avatar_engine.core import failures, workers
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
-from avatar_engine.core.trajectory import Fault, Step
+from avatar_engine.core.messages import Fault
+from avatar_engine.core.trajectory import Step
 from avatar_engine.models import keys
 from avatar_engine.models.chat import OutageError, RefusedError
 from avatar_engine.tools import frameworks, parameters, results

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeVar, get_args
 from avatar_engine.core import workers
 from avatar_engine.core.chains import CHAIN
 from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.progress import progress
-from avatar_engine.core.trajectory import GOOD, Operation, Pattern, Trajectory
+from avatar_engine.core.trajectory import GOOD, Operation, Trajectory
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model

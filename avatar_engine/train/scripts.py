@@ -17,8 +17,9 @@ from avatar_engine.core import chains, patterns, text, tokens
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, memoized, text_bytes
+from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import Pattern, Step
+from avatar_engine.core.trajectory import Step
 from avatar_engine.models.chat import Call, Reply
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.signals import Hop

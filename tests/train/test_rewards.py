@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from avatar_engine.core import behaviour, patterns
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Step, Trajectory
+from avatar_engine.core.trajectory import Step, Trajectory, messages_of
 from avatar_engine.models import parsing, prompts
 from avatar_engine.models.chat import Reply, Sampled
 from avatar_engine.tools.tool import Tool
@@ -20,7 +20,7 @@ from avatar_engine.train.rl import fork_chance
 
 def done(score, calls=1, length=10, status="ok", error=None):
     steps = tuple(Step("", "t", {"n": n}, "", error=error) for n in range(calls))
-    return Trajectory("q", (), "a", steps, status, score=score, output_tokens=length)
+    return Trajectory("q", (), "a", messages_of(steps), status, score=score, output_tokens=length)
 
 
 def test_the_reward_is_et_agents():
@@ -133,7 +133,7 @@ def test_error_patterns_and_behaviour():
         step("#3", "#1"),
         step("#4", "#1"),
     )
-    right = Trajectory("q", (), "", steps, score=1, output_tokens=50)
+    right = Trajectory("q", (), "", messages_of(steps), score=1, output_tokens=50)
     found = patterns.labelled(Example("1", "q", ("n",)), right, "#3", True)
     assert [s.pattern for s in found.steps] == [
         None,
@@ -144,6 +144,6 @@ def test_error_patterns_and_behaviour():
     ]
     assert list(behaviour.measures(found).values()) == [0.2, 0, 1, 20]
     for answer, pattern in (("xa", "erroneous_reasoning"), ("elsewhere", "insufficient_calls")):
-        wrong = Trajectory("q", (), "no", steps[:1], score=0)
+        wrong = Trajectory("q", (), "no", messages_of(steps[:1]), score=0)
         found = patterns.labelled(Example("1", "q", answer=answer), wrong, "no", True)
         assert found.pattern == found.steps[0].pattern == pattern

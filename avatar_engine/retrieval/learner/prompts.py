@@ -184,7 +184,7 @@ def _gaps(scored: BatchScores, gold: int, wrong: int | None) -> list[tuple[str, 
     gaps: dict[str, float] = defaultdict(float)
     for node, sign in ((gold, 1), (wrong, -1)):
         for step in () if node is None else scored.why(0, node):
-            name = step.thought if step.tool == "follow_path" else f"[{step.rules[0]}]"
+            name = step.reason if step.tool == "follow_path" else f"[{step.rules[0]}]"
             gaps[name] += sign * (step.contribution or 0)
     return sorted(gaps.items(), key=lambda gap: -abs(gap[1]))[:_REASONS]
 

@@ -17,7 +17,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, ByteCache, memoized, text_bytes
 from avatar_engine.core.metrics import leading, ranks_of, top
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import RANKED, Step, Trajectory
+from avatar_engine.core.trajectory import RANKED, ScorePart, Trajectory
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
@@ -90,7 +90,7 @@ class BatchScores:
         best = top(scores, k)
         return best[np.isfinite(scores[best])].tolist()
 
-    def why(self, row: int, node: int) -> tuple[Step, ...]:
+    def why(self, row: int, node: int) -> tuple[ScorePart, ...]:
         """The parts of a node's score, largest first."""
         steps = self._route_steps(row, node)
         for recipe, columns in self._recipes.items():
@@ -99,8 +99,8 @@ class BatchScores:
                 if abs(part := float(self._applied[row, column] * value)) > _NEGLIGIBLE:
                     text, tool, arguments, rule = self._described[column]
                     seen = f"{value:.3f} for {self._kb.nodes.ids[node]}"
-                    steps.append(Step(text, tool, arguments, seen, part, (rule,)))
-        return tuple(sorted(steps, key=lambda step: -abs(step.contribution or 0)))
+                    steps.append(ScorePart(text, tool, arguments, seen, part, (rule,)))
+        return tuple(sorted(steps, key=lambda step: -abs(step.contribution)))
 
     def _value(self, recipe: s.NodeRecipe, row: int, node: int) -> float:
         if self._values.is_rough(recipe):
@@ -151,7 +151,7 @@ class BatchScores:
         cells = rows * self.scores.shape[1] + reached.indices
         np.add.at(self.scores.reshape(-1), cells, np.log1p(reached.data).astype(np.float32))
 
-    def _route_steps(self, row: int, node: int) -> list[Step]:
+    def _route_steps(self, row: int, node: int) -> list[ScorePart]:
         """For each named entity, the best of its routes to the node."""
         if (routes := self._routes) is None:
             return []
@@ -168,11 +168,11 @@ class BatchScores:
             hops = [self._kb.graph.hops[label] for label in routes.labels[best] if label >= 0]
             start, others = int(routes.start[best]), routes.size[best] - 1
             steps.append(
-                Step(
-                    thought=f"From {nodes.label(start)}, follow {wording.route(hops)}",
+                ScorePart(
+                    reason=f"From {nodes.label(start)}, follow {wording.route(hops)}",
                     tool="follow_path",
                     arguments={"start": nodes.ids[start], "hops": [vars(hop) for hop in hops]},
-                    observation=f"{nodes.ids[node]} and {others} more",
+                    value=f"{nodes.ids[node]} and {others} more",
                     contribution=part,
                     rules=tuple(self._described[c][3] for c in _entries(self._features, best)),
                 )
@@ -305,7 +305,7 @@ def _answered(
             query=example.text,
             ids=tuple(nodes.ids[position] for position in best),
             answer=nodes.label(best[0]),
-            steps=scored.why(row, best[0]),
+            explanation=scored.why(row, best[0]),
             seconds=seconds,
             ranks=ranks,
             grades=grades,
