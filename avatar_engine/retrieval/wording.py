@@ -40,6 +40,7 @@ _CONDITIONS = {
 
 
 def route(hops: Iterable[s.Hop]) -> str:
+    """Hops as people and models read them, such as `written_by` → inverse `born_in`."""
     return " → ".join(
         ("inverse " if hop.inverse else "")
         + f"`{hop.relation}`"
@@ -49,6 +50,7 @@ def route(hops: Iterable[s.Hop]) -> str:
 
 
 def rule(signal: s.Signal) -> str:
+    """A signal as the sentence that stands for it in the playbook."""
     condition = _CONDITIONS[signal.when.test].format(signal.when.value) if signal.when else ""
     text = condition + _action(signal.recipe, signal.always_explores or signal.weight >= 0)
     return text[0].upper() + text[1:]
@@ -95,5 +97,6 @@ def _action(recipe: s.Recipe, positive: bool) -> str:
             verb = {"first": "start with", "last": "end with", "any": "take"}[recipe.at]
             return f"{prefer} routes that {verb} {route([recipe.hop])}"
         case s.Trait():
-            return f"{prefer} {_TRAITS[recipe.of]}{', backwards' * recipe.backwards}"
+            direction = ", backwards" if recipe.backwards else ""
+            return f"{prefer} {_TRAITS[recipe.of]}{direction}"
     assert_never(recipe)

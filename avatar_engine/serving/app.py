@@ -36,7 +36,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
 from avatar_engine.serving.service import (
-    MOST_RESULTS,
+    MAX_RESULTS,
     Answer,
     Question,
     Receipt,
@@ -159,7 +159,7 @@ class ChatRequest(BaseModel):
     stream: bool | None = False
     stream_options: StreamOptions | None = None
     n: Literal[1] | None = 1
-    k: int = Field(default=5, ge=1, le=MOST_RESULTS, description="The nodes to name.")
+    k: int = Field(default=5, ge=1, le=MAX_RESULTS, description="The nodes to name.")
     inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
 
 

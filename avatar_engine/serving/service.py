@@ -39,13 +39,13 @@ _STEP_BYTES = 500
 
 Ask = Callable[[Sequence[Example], int], list[Trajectory]]
 
-MOST_RESULTS = 1000
+MAX_RESULTS = 1000
 
 
 class Question(BaseModel, extra="forbid"):
     query: str = ""
     inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
-    k: int = Field(default=RANKED, ge=1, le=MOST_RESULTS, description="The nodes to give.")
+    k: int = Field(default=RANKED, ge=1, le=MAX_RESULTS, description="The nodes to give.")
     explain: bool = Field(default=False, description="Give the steps, and why the top nodes won.")
 
 

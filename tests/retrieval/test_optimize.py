@@ -299,10 +299,10 @@ def test_the_gate(learned, ranks, rules, accepted, examples):
     assert gate.incumbent is (candidate if accepted else incumbent)
 
 
-def test_the_losses_slope_is_its_derivative():
+def test_the_losses_gradient_is_its_derivative():
     rng = np.random.default_rng(0)
     gold = np.array([1, 0, 0, 0, 1, 1, 0, 0, 0, 1], bool)
-    cells = CandidatePairs(np.repeat([0, 1, 2], [3, 4, 3]), gold, rng.uniform(1, 5, 10), "hit@1")
+    pairs = CandidatePairs(np.repeat([0, 1, 2], [3, 4, 3]), gold, rng.uniform(1, 5, 10), "hit@1")
     scores = rng.normal(size=10)
-    numeric = [(cells.loss(scores + h) - cells.loss(scores - h)) / 2e-6 for h in 1e-6 * np.eye(10)]
-    assert cells.contrast(scores)[1] == pytest.approx(numeric, abs=1e-6)
+    numeric = [(pairs.loss(scores + h) - pairs.loss(scores - h)) / 2e-6 for h in 1e-6 * np.eye(10)]
+    assert pairs.loss_and_gradient(scores)[1] == pytest.approx(numeric, abs=1e-6)

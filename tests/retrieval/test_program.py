@@ -107,10 +107,10 @@ def test_ties_go_to_the_lowest_id():
     st.lists(st.integers(0, 3), min_size=1, max_size=3),
 )
 def test_alignment_is_the_best_one_that_keeps_order(table, labels):
-    lexicon = CueMatcher(FAMILY, [parse_query(FAMILY, "Ada one two three four")])
+    matcher = CueMatcher(FAMILY, [parse_query(FAMILY, "Ada one two three four")])
     table[0], table[:, -1] = 0, 0
     padded = np.array([[*labels, -1, -1][:3]])
-    found = lexicon.align(CueWeights(table, np.zeros((1, 4))), np.array([0]), padded)
+    found = matcher.align(CueWeights(table, np.zeros((1, 4))), np.array([0]), padded)
     best = max(
         sum(table[word, labels[hop]] for word, hop in zip(words, hops, strict=True))
         for count in range(len(labels) + 1)

@@ -20,7 +20,7 @@ from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advisor
 
 _CHECKED = 5
-_LEAST_TASKS = 3
+_MIN_TASKS = 3
 _SAME_SIDES = 0.7  # a correlation
 _FAULTS = 5
 _LAYOUTS = ((6, 400), (4, 200), (2, 100), (1, 60))
@@ -91,7 +91,7 @@ class _Half:
     def telling(self, finding: Finding) -> tuple[Array, Array] | None:
         """The sides, unless either has too few tasks to say anything."""
         sides = self.sides(finding)
-        return sides if all(len(set(self.groups[s])) >= _LEAST_TASKS for s in sides) else None
+        return sides if all(len(set(self.groups[s])) >= _MIN_TASKS for s in sides) else None
 
     def contrast(self, kept: Array, broken: Array) -> Contrast:
         return Contrast(
@@ -176,7 +176,7 @@ def _checked(findings: Sequence[Finding], first: _Half, second: _Half) -> list[C
                 checked=second.contrast(*sides) if sides else None,
                 gap=next(gaps) if sides else None,
                 same_task=stats.paired([a for a, _ in pairs], [b for _, b in pairs])
-                if len(pairs) >= _LEAST_TASKS
+                if len(pairs) >= _MIN_TASKS
                 else None,
                 same_tasks=len(pairs),
                 positive=first.rows[int(np.argmax(np.where(kept, first.scores, -1)))].id,

@@ -17,11 +17,11 @@ from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.models.embedding import unit
 
 _LEAST = 2
-_LEAST_QUERIES = 3
-_MOST_WORDS = 200
-_MOST_HABITS = 200
+_MIN_QUERIES = 3
+_MAX_WORDS = 200
+_MAX_HABITS = 200
 _SAME_MISSES = 0.8
-_LEAST_FREEDOM = 0.1
+_MIN_FREEDOM = 0.1
 _FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS) - {"who", "when", "where", "why", "how", "not"}
 
 
@@ -117,7 +117,7 @@ class Findings:
         common = sorted(
             (h for h, n in counts.items() if n >= _LEAST), key=lambda h: (-counts[h], str(h))
         )
-        common = common[:_MOST_HABITS]
+        common = common[:_MAX_HABITS]
         for word, holds in (("", self._all), *self._words.items()):
             price = 0.5 * (1 + np.log(max(1, len(common) * (len(self._words) if word else 1))))
             for habit in common:
@@ -202,7 +202,7 @@ class Findings:
         likeness = self._likeness[np.ix_(scope, scope)]
         nearest = likeness >= likeness.max(axis=1, keepdims=True) - 1e-9
         expected = nearest @ has / nearest.sum(axis=1)
-        return bool(np.mean((has - expected) ** 2) > _LEAST_FREEDOM * has.var())
+        return bool(np.mean((has - expected) ** 2) > _MIN_FREEDOM * has.var())
 
     @cached_property
     def _likeness(self) -> Array:
@@ -222,8 +222,8 @@ class Findings:
             words = [w for w in text.words(example.text) if w not in _FUNCTION_WORDS]
             stems.append({spelled.setdefault(text.stem(word), word) for word in words})
         counts = Counter(word for own in stems for word in sorted(own))
-        usable = [w for w, n in counts.most_common() if _LEAST_QUERIES <= n <= len(stems) - _LEAST]
-        return {word: np.array([word in own for own in stems]) for word in usable[:_MOST_WORDS]}
+        usable = [w for w, n in counts.most_common() if _MIN_QUERIES <= n <= len(stems) - _LEAST]
+        return {word: np.array([word in own for own in stems]) for word in usable[:_MAX_WORDS]}
 
 
 def _when(word: str, said: str) -> str:

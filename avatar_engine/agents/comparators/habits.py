@@ -25,7 +25,7 @@ _FORMS: dict[str, Callable[[str], object]] = {
 
 BE_BRIEF = "give only the answer itself, with no sentence, unit or reason"
 _LEAST = 2
-_LEAST_TERMS = 3
+_MIN_TERMS = 3
 
 
 class Habit(NamedTuple):
@@ -120,7 +120,7 @@ def recurring(cases: Sequence[Case], tools: Sequence[str]) -> Iterator[Recurring
         if len(in_misses) < _LEAST:
             continue
         shared = _shared(in_misses)
-        if "{}" not in advice or len(text.terms(shared)) >= _LEAST_TERMS:
+        if "{}" not in advice or len(text.terms(shared)) >= _MIN_TERMS:
             yield Recurring(advice.replace("{}", f'"{shorten(shared, 200)}"'), list(seen))
 
 

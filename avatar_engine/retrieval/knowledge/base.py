@@ -41,7 +41,7 @@ class Workers(Protocol):
 
 
 class KnowledgeBase:
-    """Nodes, `(source, relation, target)` edges, and optionally a ready vector for each node.
+    """Nodes, `(source, relation, target)` edges, and optionally a vector for each node.
 
     Without edges, a node whose text names another node `mentions` it. With `candidates`, only
     nodes of those types can be answers.
@@ -56,13 +56,15 @@ class KnowledgeBase:
         candidates: Sequence[str] = (),
     ) -> None:
         built, _ = build_nodes(nodes, candidates)
-        self._hold(built, build_edges(built, edges), _matrix(built, vectors) if vectors else None)
+        self._init_from(
+            built, build_edges(built, edges), _node_vectors(built, vectors) if vectors else None
+        )
 
-    def _hold(self, nodes: Nodes, edges: Edges, ready: NodeVectors | None) -> None:
-        self.nodes, self._edges, self._ready = nodes, edges, ready
+    def _init_from(self, nodes: Nodes, edges: Edges, precomputed: NodeVectors | None) -> None:
+        self.nodes, self._edges, self._precomputed = nodes, edges, precomputed
         self.vectors: Vectors | None = None
         self.cluster: Workers | None = None
-        self._home: Path | None = None
+        self._folder: Path | None = None
         self._indexes: dict[tuple[str, bool], TextIndex] = {}
 
     @classmethod
@@ -77,10 +79,10 @@ class KnowledgeBase:
     @property
     def key(self) -> str:
         """Changes whenever the content does."""
-        nodes, ready = self.nodes, self._ready.key if self._ready else ""
+        nodes, precomputed = self.nodes, self._precomputed.key if self._precomputed else ""
         kinds = json.dumps([nodes.type_names, nodes.candidate_types, self._edges.relations])
         columns = (nodes.ids.key, nodes.types_key, nodes.column(WHOLE).key)
-        return digest([*columns, kinds, self._edges.key, ready])
+        return digest([*columns, kinds, self._edges.key, precomputed])
 
     @property
     def relations(self) -> Sequence[str]:
@@ -92,7 +94,7 @@ class KnowledgeBase:
 
     @property
     def has_ready_vectors(self) -> bool:
-        return self._ready is not None
+        return self._precomputed is not None
 
     def edges(self) -> Iterable[tuple[str, str, str]]:
         """The edges that were given, each once."""
@@ -100,15 +102,17 @@ class KnowledgeBase:
         return ((ids[source], name, ids[target]) for source, name, target in self._edges)
 
     def vectors_by_id(self) -> dict[str, Array] | None:
-        """The ready vectors, at unit length."""
-        if self._ready is None:
+        """The precomputed vectors, at unit length."""
+        if self._precomputed is None:
             return None
-        return dict(zip(self.nodes.ids, self._ready.of(np.arange(len(self.nodes))), strict=True))
+        return dict(
+            zip(self.nodes.ids, self._precomputed.of(np.arange(len(self.nodes))), strict=True)
+        )
 
     def embedded_by(self, embedder: Embedder | None) -> "KnowledgeBase":
         """The same knowledge base with vector search on, or off."""
         other = copy.copy(self)
-        other.vectors = Vectors(self.nodes, embedder, self._ready) if embedder else None
+        other.vectors = Vectors(self.nodes, embedder, self._precomputed) if embedder else None
         return other
 
     def index(self, field: str = WHOLE, phrases: bool = False) -> TextIndex:
@@ -144,14 +148,17 @@ class KnowledgeBase:
         return np.fromiter(rows, dtype=(np.int32, 2))
 
 
-def from_columns(nodes: Nodes, edges: Edges, ready: NodeVectors | None = None) -> KnowledgeBase:
-    """From parts that are already in columns."""
+def from_columns(
+    nodes: Nodes, edges: Edges, precomputed: NodeVectors | None = None
+) -> KnowledgeBase:
+    """A knowledge base from parts that are already in columns."""
     kb = KnowledgeBase.__new__(KnowledgeBase)
-    kb._hold(nodes, edges, ready)
+    kb._init_from(nodes, edges, precomputed)
     return kb
 
 
 def build_edges(nodes: Nodes, edges: Iterable[tuple[str, str, str]]) -> Edges:
+    """The edge list of `(source id, relation, target id)` triples."""
     codes: dict[str, int] = {}
     at = nodes.position
     rows = ((at(s), codes.setdefault(r, len(codes)), at(t)) for s, r, t in edges)
@@ -159,7 +166,7 @@ def build_edges(nodes: Nodes, edges: Iterable[tuple[str, str, str]]) -> Edges:
     return Edges.of([(source, relation, target)], list(codes), len(nodes))
 
 
-def _matrix(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> NodeVectors:
+def _node_vectors(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> NodeVectors:
     if missing := [node_id for node_id in nodes.ids if node_id not in vectors]:
         raise InputError(f"node {missing[0]!r} has no vector. Give one to every node, or to none.")
     problem = "the nodes' vectors must be lists of finite numbers, all of one length."
@@ -173,6 +180,7 @@ def _matrix(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) -> Nod
 
 
 def read_networkx(graph: "networkx.Graph") -> tuple[list[Node], list[Edge], dict[str, Any]]:
+    """A networkx graph's nodes, edges and vectors, as `KnowledgeBase` takes them."""
     nodes, vectors = [], {}
     for key, attributes in graph.nodes(data=True):
         given = {str(name): value for name, value in attributes.items() if value is not None}

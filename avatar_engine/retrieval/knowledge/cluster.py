@@ -27,20 +27,24 @@ R = TypeVar("R")
 _RETRIES = 5
 _AHEAD_PER_CPU = 4
 
-_PIECE = 1 << 25
-_given: dict[str, Array] = {}
+_CHUNK_BYTES = 1 << 25
+_sent_vectors: dict[str, Array] = {}
 
 
 class Cluster:
+    """The driver's side. Each worker fetches the knowledge base from this machine's cache, once."""
+
     def __init__(self, address: str, kb: KnowledgeBase) -> None:
-        self._ray, self._kb = _connected(address), kb
+        self._ray, self._kb = _connect(address), kb
         self._task = self._ray.remote(num_cpus=1, max_retries=_RETRIES)(_run_job)
         embedder = kb.vectors.embedder if kb.vectors else None
         entry = cached("knowledge", kb.key, lambda folder: saved.write(kb, folder), Path)
         if isinstance(embedder, OnnxEmbedder):
             cached("embedders", embedder.key, embedder.copy_to, Path)
-        self._plan = Plan(
-            depot=_depot(self._ray.get_runtime_context().get_job_id(), entry.resolve().parents[1]),
+        self._config = WorkerConfig(
+            cache_server=_cache_server(
+                self._ray.get_runtime_context().get_job_id(), entry.resolve().parents[1]
+            ),
             knowledge=kb.key,
             embedder=embedder.key if embedder else None,
             embeds=isinstance(embedder, OnnxEmbedder),
@@ -54,7 +58,7 @@ class Cluster:
         kept = None if shared is None else ray.put(shared)
 
         def send(job: J, vectors: dict[str, Array]) -> Any:
-            return self._task.remote(self._plan, work, kept, job, vectors)
+            return self._task.remote(self._config, work, kept, job, vectors)
 
         try:
             ahead = _AHEAD_PER_CPU * max(1, int(ray.cluster_resources().get("CPU", 1)))
@@ -62,7 +66,7 @@ class Cluster:
             while sent:
                 (job, pending), vectors = sent.popleft(), dict[str, Array]()
                 sent.extend((later, send(later, {})) for later in islice(waiting, 1))
-                while isinstance(result := ray.get(pending), Unembedded):
+                while isinstance(result := ray.get(pending), MissingVectors):
                     assert self._kb.vectors is not None
                     texts = result.args
                     vectors |= zip(texts, self._kb.vectors.of_texts(texts), strict=True)
@@ -78,7 +82,7 @@ class Cluster:
             ) from None
 
 
-def _connected(address: str) -> Any:
+def _connect(address: str) -> Any:
     try:
         import ray
     except ImportError as error:
@@ -98,17 +102,17 @@ def _connected(address: str) -> Any:
 
 
 @cache
-def _depot(job: str, root: Path) -> Any:
+def _cache_server(job: str, root: Path) -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     lasting = {"max_restarts": -1, "max_task_retries": -1}
-    return ray.remote(num_cpus=0, scheduling_strategy=here, **lasting)(Depot).remote(root)
+    return ray.remote(num_cpus=0, scheduling_strategy=here, **lasting)(CacheServer).remote(root)
 
 
-class Depot:
-    """Hands out the cache of the machine where the job began."""
+class CacheServer:
+    """A Ray actor that hands out the cache of the machine where the job began."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
@@ -121,72 +125,78 @@ class Depot:
     def read(self, entry: str, name: str, start: int) -> bytes:
         with (self._root / entry / name).open("rb") as file:
             file.seek(start)
-            return file.read(_PIECE)
+            return file.read(_CHUNK_BYTES)
 
 
-class Plan(NamedTuple):
-    """The keys of cache entries. Unless a worker `embeds`, vectors are paid for, and sent to it."""
+class WorkerConfig(NamedTuple):
+    """Where a worker finds the knowledge base and the embedder: the keys of their cache entries.
 
-    depot: Any
+    Unless the worker `embeds` by itself, vectors are paid for, and the driver sends them.
+    """
+
+    cache_server: Any
     knowledge: str
     embedder: str | None
     embeds: bool
 
 
-class Unembedded(Exception):
-    """Its arguments are the texts whose vectors a job needs."""
+class MissingVectors(Exception):
+    """A job's request to the driver. Its arguments are the texts whose vectors it needs."""
 
 
 def _run_job(
-    plan: Plan,
+    config: WorkerConfig,
     function: Callable[[KnowledgeBase, Any, Any], Any],
     shared: Any,
     job: Any,
     vectors: dict[str, Array],
 ) -> Any:
-    _given.clear()
-    _given.update(vectors)
+    """The worker's side. An error that the driver should handle is returned, not raised."""
+    _sent_vectors.clear()
+    _sent_vectors.update(vectors)
     try:
-        with supplied_by(partial(_fetch, plan.depot)):
-            return function(_opened(*plan[1:]), shared, job)
-    except (Unembedded, AvatarError) as error:
+        with supplied_by(partial(_fetch, config.cache_server)):
+            return function(_open_kb(*config[1:]), shared, job)
+    except (MissingVectors, AvatarError) as error:
         return error
 
 
 @lru_cache(maxsize=2)
-def _opened(knowledge: str, embedder: str | None, embeds: bool) -> KnowledgeBase:
-    kb = cached("knowledge", knowledge, _absent, saved.read)
+def _open_kb(knowledge: str, embedder: str | None, embeds: bool) -> KnowledgeBase:
+    kb = cached("knowledge", knowledge, _missing_entry, saved.read)
     if embedder is None:
         return kb
-    model: Embedder = _Sent(embedder)
+    model: Embedder = _SentVectors(embedder)
     if embeds:
-        model = OnnxEmbedder(str(cached("embedders", embedder, _absent, Path)), threads=1)
+        model = OnnxEmbedder(str(cached("embedders", embedder, _missing_entry, Path)), threads=1)
     return kb.embedded_by(model)
 
 
-class _Sent:
+class _SentVectors:
+    """An embedder that knows only the vectors that came with the job."""
+
     paid = False
 
     def __init__(self, key: str) -> None:
         self.key = key
 
     def embed(self, texts: Sequence[str]) -> Array:
-        if missing := [text for text in texts if text not in _given]:
-            raise Unembedded(*missing)
-        return np.stack([_given[text] for text in texts])
+        if missing := [text for text in texts if text not in _sent_vectors]:
+            raise MissingVectors(*missing)
+        return np.stack([_sent_vectors[text] for text in texts])
 
 
-def _fetch(depot: Any, entry: str, folder: Path) -> bool:
+def _fetch(cache_server: Any, entry: str, folder: Path) -> bool:
     import ray
 
-    files = ray.get(depot.files.remote(entry))
+    files = ray.get(cache_server.files.remote(entry))
     for name, size in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("wb") as file:
-            for start in range(0, size, _PIECE):
-                file.write(ray.get(depot.read.remote(entry, name, start)))
+            for start in range(0, size, _CHUNK_BYTES):
+                file.write(ray.get(cache_server.read.remote(entry, name, start)))
     return bool(files)
 
 
-def _absent(folder: Path) -> None:
+def _missing_entry(folder: Path) -> None:
     raise AvatarError("the cache folder was emptied or damaged during the run. Resume it.")

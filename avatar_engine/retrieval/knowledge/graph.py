@@ -1,4 +1,7 @@
-"""Typed, directed edges as sparse matrices, followed for many sets of nodes at once."""
+"""The knowledge base's graph: its edge list, an adjacency index, and traversal.
+
+A set of nodes is a row of a sparse matrix, so one hop for many sets is one matrix product.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,18 +16,27 @@ from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.models.cache import cached_arrays
 from avatar_engine.retrieval.knowledge.nodes import Nodes
-from avatar_engine.retrieval.knowledge.sparse import gather, places, product, rows_of, spans
+from avatar_engine.retrieval.knowledge.sparse import (
+    concat_ranges,
+    find_sorted,
+    gather,
+    product,
+    row_indices,
+)
 from avatar_engine.retrieval.signals import Hop
 
 _VERSION = "1"  # raise when `Adjacency` changes
-_MINED_EDGES = 20_000
+_MAX_PATH_EDGES = 20_000
 _TABLE_CELLS = 30_000_000
 
 
 @dataclass(frozen=True)
 class Edges:
-    """`ends` has a row of sources' positions and one of targets'. The edges are distinct and
-    sorted, and those of `relations[n]` run from `bounds[n]` to `bounds[n + 1]`."""
+    """The edge list. `ends` has a row of sources' positions and one of targets'.
+
+    The edges are distinct and sorted, and those of `relations[n]` run from `bounds[n]` to `bounds[n
+    + 1]`.
+    """
 
     ends: Array
     relations: Sequence[str]
@@ -70,11 +82,14 @@ class Edges:
 
 
 class Adjacency(NamedTuple):
-    """A *fan* is all the edges that leave one node under one label.
+    """The edges in compressed sparse row form, in *groups* that share a source node and a label.
 
-    A label's row of `kinds` has its relation, 1 if it runs backwards, and the type that it
-    reaches. Fans are sorted by their `keys`, node * labels + label. Those of node n start at
-    `first[n]`, and fan f leads to the `sizes[f]` nodes of `ends` from `starts[f]` on.
+    A label is a kind of hop: its row of `kinds` has its relation, 1 if it runs backwards, and the
+    node type that it reaches. Groups are sorted by their `keys`, node * labels + label. Those of
+    node n start at `first[n]`, and group g leads to the `sizes[g]` nodes of `ends` from `starts[g]`
+    on.
+
+    The fields' names are also those of files in the cache.
     """
 
     kinds: Array
@@ -88,21 +103,23 @@ class Adjacency(NamedTuple):
 
 
 def build_adjacency(nodes: Nodes, edges: Edges) -> Adjacency:
+    """Index every edge in both directions, by one sort of (source, label, target) as an integer."""
     size, types = len(nodes), nodes.types
-    ways, kinds = [], list[tuple[int, int, int]]()
+    directions, kinds = [], list[tuple[int, int, int]]()
     for relation, (source, target) in enumerate(edges.by_relation()):
         mirrored = target.astype(np.int64) * size + source
         mirrored.sort()
-        twinned = np.array_equal(mirrored, source.astype(np.int64) * size + target)
-        for inverse, (start, end) in enumerate([(source, target), (target, source)][: 2 - twinned]):
+        symmetric = np.array_equal(mirrored, source.astype(np.int64) * size + target)
+        ends_of = [(source, target)] if symmetric else [(source, target), (target, source)]
+        for inverse, (start, end) in enumerate(ends_of):
             reached = np.bincount(types[end]) > 0
-            ways.append((start, end, len(kinds) + reached.cumsum(dtype=np.int32) - 1))
+            directions.append((start, end, len(kinds) + reached.cumsum(dtype=np.int32) - 1))
             kinds += [(relation, inverse, kind) for kind in np.flatnonzero(reached).tolist()]
-    width, total = max(1, len(kinds)), sum(len(start) for start, _, _ in ways)
+    width, total = max(1, len(kinds)), sum(len(start) for start, _, _ in directions)
     if size * width * size >= 2**63 or total >= 2**31:
         raise InputError("the graph has too many relations or edges to index. Use fewer.")
     keys, filled = np.empty(total, np.int64), 0
-    for start, end, label_by_type in ways:
+    for start, end, label_by_type in directions:
         part = keys[filled : (filled := filled + len(start))]
         np.multiply(start, width, out=part, dtype=np.int64)
         part += label_by_type[types[end]]
@@ -136,19 +153,19 @@ class Graph:
         self.relations, self._count = list(edges.relations), len(edges)
         self._size, self._types = len(nodes), nodes.types
         key = digest([_VERSION, edges.key, nodes.types_key])
-        self._fans = Adjacency(
+        self._adjacency = Adjacency(
             *cached_arrays("graph", key, Adjacency._fields, lambda: build_adjacency(nodes, edges))
         )
         types = nodes.type_names if len(nodes.type_names) > 1 else [None]
         self.hops = [
             Hop(relation=self.relations[relation], inverse=bool(inverse), to=types[kind])
-            for relation, inverse, kind in self._fans.kinds.tolist()
+            for relation, inverse, kind in self._adjacency.kinds.tolist()
         ]
         self.labels = {hop: number for number, hop in enumerate(self.hops)}
-        self._width, self.degree = max(1, len(self.hops)), self._fans.degree
-        parts = (self._fans.sizes, self._fans.labels, self._fans.first)
-        self._fan_sizes = sparse.csr_array(parts, (self._size, self._width))
-        self._fans_of = lru_cache(maxsize=max(16, _TABLE_CELLS // self._size))(self._fan_table)
+        self._width, self.degree = max(1, len(self.hops)), self._adjacency.degree
+        parts = (self._adjacency.sizes, self._adjacency.labels, self._adjacency.first)
+        self._group_sizes = sparse.csr_array(parts, (self._size, self._width))
+        self._groups_of = lru_cache(maxsize=max(16, _TABLE_CELLS // self._size))(self._group_table)
 
     def __len__(self) -> int:
         return self._count
@@ -171,67 +188,74 @@ class Graph:
 
     def exits(self, sets: sparse.csr_array) -> tuple[Array, Array, Array]:
         """Every way out of every set: its row, the label, and the number of edges."""
-        counts = (sets @ self._fan_sizes).tocsr()
+        counts = (sets @ self._group_sizes).tocsr()
         counts.sort_indices()
-        return rows_of(counts), counts.indices, counts.data
+        return row_indices(counts), counts.indices, counts.data
 
     def follow(
         self,
         sets: sparse.csr_array,
         labels: Array | int,
-        widest: int | None = None,
-        most: int | None = None,
+        max_fanout: int | None = None,
+        max_edges: int | None = None,
     ) -> sparse.csr_array:
         """Take each row one hop along its label. Values add up; label -1 leads nowhere.
 
-        With `widest`, fans of more edges than that are left alone. With `most`, a row follows no
-        more edges than that: those of its nodes with the largest values, and then the fewest edges.
+        Groups of more than `max_fanout` edges are left alone. A row follows at most `max_edges`
+        edges: those of its nodes with the largest values, and then the fewest edges.
         """
-        row = rows_of(sets)
+        row = row_indices(sets)
         if isinstance(labels, np.ndarray):
             keys = sets.indices.astype(np.int64) * self._width + labels[row]
-            fan = np.where(labels[row] >= 0, places(self._fans.keys, keys), -1)
+            group = np.where(labels[row] >= 0, find_sorted(self._adjacency.keys, keys), -1)
         else:
-            fan = self._fans_of(labels)[sets.indices]
-        taken = np.flatnonzero(fan >= 0)
-        if widest is not None:
-            taken = taken[self._fans.sizes[fan[taken]] <= widest]
-        if most is not None and (edges := self._fans.sizes[fan[taken]].astype(int)).sum() > most:
-            order = np.lexsort((fan[taken], edges, -sets.data[taken], row[taken]))
+            group = self._groups_of(labels)[sets.indices]
+        taken = np.flatnonzero(group >= 0)
+        if max_fanout is not None:
+            taken = taken[self._adjacency.sizes[group[taken]] <= max_fanout]
+        if (
+            max_edges is not None
+            and (edges := self._adjacency.sizes[group[taken]].astype(int)).sum() > max_edges
+        ):
+            order = np.lexsort((group[taken], edges, -sets.data[taken], row[taken]))
             taken, spent = taken[order], np.append(0, edges[order].cumsum())
-            taken = taken[spent[1:] - spent[row[taken].searchsorted(row[taken])] <= most]
+            taken = taken[spent[1:] - spent[row[taken].searchsorted(row[taken])] <= max_edges]
         # Sorted, so that the order of the sums does not depend on that of the sets.
-        taken = taken[np.argsort(row[taken] * len(self._fans.keys) + fan[taken])]
-        starts = self._fans.starts[fan[taken]]
-        sizes = self._fans.starts[fan[taken] + 1] - starts
+        taken = taken[np.argsort(row[taken] * len(self._adjacency.keys) + group[taken])]
+        starts = self._adjacency.starts[group[taken]]
+        sizes = self._adjacency.starts[group[taken] + 1] - starts
         counts = np.bincount(row[taken], minlength=sets.shape[0])
         weights = _rows(np.arange(len(taken), dtype=np.int32), counts, len(taken), sets.data[taken])
-        return product(weights, _rows(gather(self._fans.ends, starts, sizes), sizes, self._size))
+        return product(
+            weights, _rows(gather(self._adjacency.ends, starts, sizes), sizes, self._size)
+        )
 
     def leaving(self, label: int) -> Array:
         """The nodes that have an edge with this label."""
-        return np.flatnonzero(self._fans_of(label) >= 0)
+        return np.flatnonzero(self._groups_of(label) >= 0)
 
     def leaves(self, nodes: Array, label: int) -> Array:
         """Whether each node has an edge with this label."""
-        return self._fans_of(label)[nodes] >= 0
+        return self._groups_of(label)[nodes] >= 0
 
     def around(self, node: int) -> tuple[Array, Array]:
         """The label and the far end of each of a node's edges, ordered by label."""
-        first, last = self._fans.first[node : node + 2]
-        bounds = self._fans.starts[first : last + 1]
-        labels = np.repeat(self._fans.labels[first:last], np.diff(bounds))
-        return labels, self._fans.ends[bounds[0] : bounds[-1]]
+        first, last = self._adjacency.first[node : node + 2]
+        bounds = self._adjacency.starts[first : last + 1]
+        labels = np.repeat(self._adjacency.labels[first:last], np.diff(bounds))
+        return labels, self._adjacency.ends[bounds[0] : bounds[-1]]
 
-    def paths(self, start: int, ends: Sequence[int], reach: int = 200) -> set[tuple[int, ...]]:
+    def paths(
+        self, start: int, ends: Sequence[int], max_neighbours: int = 200
+    ) -> set[tuple[int, ...]]:
         """The label sequences, of up to three hops, that lead from `start` to any of `ends`.
 
-        The search meets in the middle. It goes through at most `reach` neighbours of the start,
-        those with the fewest edges, and stops before hubs.
+        The search meets in the middle. It goes through at most `max_neighbours` of the start's
+        neighbours, those with the fewest edges, and stops before hubs.
         """
         sides = [(*self.around(end), self._types[end]) for end in ends]
         near = np.concatenate([others for _, others, _ in sides])
-        back = np.concatenate([self._back[labels, kind] for labels, _, kind in sides])
+        back = np.concatenate([self._reverse_labels[labels, kind] for labels, _, kind in sides])
         order = np.argsort(near, kind="stable")
         near, back = near[order], back[order]
         near_an_end = np.zeros(self._size, bool)
@@ -241,35 +265,41 @@ class Graph:
             hit = np.flatnonzero(near_an_end[nodes])
             first = near.searchsorted(nodes[hit])
             counts = near.searchsorted(nodes[hit], "right") - first
-            steps = [*(np.repeat(each[hit], counts) for each in before), back[spans(first, counts)]]
+            steps = [
+                *(np.repeat(each[hit], counts) for each in before),
+                back[concat_ranges(first, counts)],
+            ]
             shape = (self._width,) * len(steps)
             distinct = np.unravel_index(np.unique(np.ravel_multi_index(steps, shape)), shape)
             return set(zip(*(step.tolist() for step in distinct), strict=True))
 
         labels, others = self.around(start)
         found = finished(np.array([start], np.int32)) | finished(others, labels)
-        taken = np.argsort(self.degree[others], kind="stable")[:reach]
-        taken = taken[self.degree[others[taken]].cumsum() <= _MINED_EDGES]
-        first = self._fans.first[others[taken]]
-        fan = spans(first, self._fans.first[others[taken] + 1] - first)
-        sizes = self._fans.starts[fan + 1] - self._fans.starts[fan]
-        beyond = gather(self._fans.ends, self._fans.starts[fan], sizes)
+        taken = np.argsort(self.degree[others], kind="stable")[:max_neighbours]
+        taken = taken[self.degree[others[taken]].cumsum() <= _MAX_PATH_EDGES]
+        first = self._adjacency.first[others[taken]]
+        group = concat_ranges(first, self._adjacency.first[others[taken] + 1] - first)
+        sizes = self._adjacency.starts[group + 1] - self._adjacency.starts[group]
+        beyond = gather(self._adjacency.ends, self._adjacency.starts[group], sizes)
         firsts = np.repeat(labels[taken], self.degree[others[taken]])
-        return found | finished(beyond, firsts, np.repeat(self._fans.labels[fan], sizes))
+        return found | finished(beyond, firsts, np.repeat(self._adjacency.labels[group], sizes))
 
     @cached_property
-    def _back(self) -> Array:
+    def _reverse_labels(self) -> Array:
         """By label and type of the node that it left, the label that leads back to that node."""
-        relation, inverse, kind = self._fans.kinds.T
+        relation, inverse, kind = self._adjacency.kinds.T
         one_way = np.isin(relation, relation[inverse == 1])
         table = np.full((len(self.relations), 2, self._types.max() + 1), -1)
         table[relation, inverse, kind] = np.arange(len(relation))
         return table[relation, inverse ^ one_way]
 
-    def _fan_table(self, label: int) -> Array:
-        """Each node's fan under this label, or -1."""
-        table, own = np.full(self._size, -1, np.int32), np.flatnonzero(self._fans.labels == label)
-        table[self._fans.keys[own] // self._width] = own
+    def _group_table(self, label: int) -> Array:
+        """Each node's edge group under this label, or -1."""
+        table, own = (
+            np.full(self._size, -1, np.int32),
+            np.flatnonzero(self._adjacency.labels == label),
+        )
+        table[self._adjacency.keys[own] // self._width] = own
         return table
 
 

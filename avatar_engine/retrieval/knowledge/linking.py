@@ -1,4 +1,8 @@
-"""Finding the entities that a text names."""
+"""Entity linking: finding the nodes that a text names.
+
+Every name and alias is indexed by the hash of its stems. Each span of a text is looked up there,
+longer spans win over shorter ones, and a match is as strong as its words are rare.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +15,7 @@ from avatar_engine.core.data import Array, digest
 from avatar_engine.core.progress import progress
 from avatar_engine.models.cache import cached_arrays
 from avatar_engine.retrieval.knowledge.nodes import BATCH, Nodes
-from avatar_engine.retrieval.knowledge.sparse import places
+from avatar_engine.retrieval.knowledge.sparse import find_sorted
 from avatar_engine.retrieval.knowledge.text_index import (
     WordHasher,
     hash_sequences,
@@ -20,9 +24,9 @@ from avatar_engine.retrieval.knowledge.text_index import (
 )
 
 _VERSION = "2"  # raise when names are indexed in another way
-_MOST_COMPARED = 64
+_MAX_COMPARED = 64
 _QUALIFIER = re.compile(r"\s+\([^()]*\)$")
-_MOST_NAMESAKES = 8
+_MAX_NAMESAKES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +54,7 @@ class Linker:
         stems = hash_words(text.stems(name))
         code = hash_sequences(stems, np.zeros(len(stems), int))[0]
         named = self._named(code[0]) if len(code) else []
-        return list(dict.fromkeys(node for node, said in named if self._is_whole(node, said)))
+        return list(dict.fromkeys(node for node, surface in named if self._is_whole(node, surface)))
 
     def link(self, content: str) -> list[Mention]:
         """Mentions in reading order. Where two overlap, the longer one stands."""
@@ -68,8 +72,8 @@ class Linker:
     def _spans(self, words: list[str]) -> Iterator[tuple[int, int, list[tuple[int, str]]]]:
         lengths = self._lengths[self._lengths <= len(words)]
         start, end, codes = hash_spans(hash_words(map(text.stem, words)), lengths)
-        for span in np.flatnonzero(places(self._codes, codes) >= 0).tolist():
-            yield int(start[span]), int(end[span]), self._named(codes[span], _MOST_COMPARED)
+        for span in np.flatnonzero(find_sorted(self._codes, codes) >= 0).tolist():
+            yield int(start[span]), int(end[span]), self._named(codes[span], _MAX_COMPARED)
 
     def _named(self, code: np.uint64, most: int | None = None) -> list[tuple[int, str]]:
         found = slice(self._codes.searchsorted(code), self._codes.searchsorted(code, "right"))
@@ -102,15 +106,15 @@ class Linker:
         self, words: list[str], start: int, end: int, named: list[tuple[int, str]], has_case: bool
     ) -> Mention | None:
         """Of the nodes whose names have these stems, keep those that are named most exactly."""
-        said = words[start:end]
-        phrase, folded = " ".join(said), [*map(text.fold, said)]
-        if len(said) == 1 and not text.terms(phrase) and (start == 0 or phrase.islower()):
+        surface = words[start:end]
+        phrase, folded = " ".join(surface), [*map(text.fold, surface)]
+        if len(surface) == 1 and not text.terms(phrase) and (start == 0 or phrase.islower()):
             return None
 
         def exactness(node: int, name: str) -> tuple[bool, bool, bool]:
             spelled = text.WORD.findall(name)
             whole = self._is_whole(node, name)
-            return [*map(text.fold, spelled)] == folded, whole, has_case and spelled == said
+            return [*map(text.fold, spelled)] == folded, whole, has_case and spelled == surface
 
         grades = [exactness(node, name) for node, name in named]
         best = max(grades)
@@ -119,7 +123,7 @@ class Linker:
         if has_case and phrase.islower() and not any(name[:1].islower() for _, name in named):
             strength /= 2  # "set" in a text that uses capitals is less likely to be SET
         nodes = tuple(dict.fromkeys(node for node, _ in named))
-        return Mention(start, end, nodes[:_MOST_NAMESAKES], strength)
+        return Mention(start, end, nodes[:_MAX_NAMESAKES], strength)
 
 
 def _variants(name: str, aliases: Sequence[str]) -> list[str]:

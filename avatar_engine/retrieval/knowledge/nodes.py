@@ -1,4 +1,7 @@
-"""The nodes of a knowledge base, by column."""
+"""The nodes of a knowledge base, held as the columns of an Arrow table.
+
+A node is known by its *position* in the table, which indexes every array of scores.
+"""
 
 import json
 import re
@@ -32,7 +35,7 @@ BATCH = 16_384
 TEXT = pa.large_string()
 
 _NUMERIC_SHARE = 0.8
-_BLANKS = frozenset(["", "-", "?", "n/a", "na", "nan", "none", "null", "unknown"])
+_MISSING = frozenset(["", "-", "?", "n/a", "na", "nan", "none", "null", "unknown"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,10 @@ class Node:
 
 
 class Column(Sequence[T]):
-    """`key` changes whenever the content does."""
+    """An Arrow column that reads like a list, without holding a Python object for each row.
+
+    `key` is a hash of the content, for the caches.
+    """
 
     def __init__(self, size: int, key: str) -> None:
         self._size, self.key = size, key
@@ -68,22 +74,24 @@ class Column(Sequence[T]):
     def __getitem__(self, at: slice) -> list[T]: ...
     def __getitem__(self, at: int | slice) -> T | list[T]:
         if not isinstance(at, slice):
-            return self._one(range(self._size)[at])
+            return self._get(range(self._size)[at])
         rows = range(self._size)[at]
-        return self._run(rows.start, rows.stop) if rows.step == 1 else [*map(self._one, rows)]
+        return self._slice(rows.start, rows.stop) if rows.step == 1 else [*map(self._get, rows)]
 
     def __iter__(self) -> Iterator[T]:
         for start in range(0, self._size, BATCH):
             yield from self[start : start + BATCH]
 
-    def _one(self, row: int) -> T:
+    def _get(self, row: int) -> T:
         raise NotImplementedError
 
-    def _run(self, start: int, stop: int) -> list[T]:
+    def _slice(self, start: int, stop: int) -> list[T]:
         raise NotImplementedError
 
 
 class TextColumn(Column[str]):
+    """A string for each row."""
+
     def __init__(self, array: Any, key: str) -> None:
         super().__init__(len(array), key)
         self.array, self._offsets = array, _offsets(array).data
@@ -93,31 +101,33 @@ class TextColumn(Column[str]):
     def filled(self) -> int:
         return int(np.count_nonzero(np.diff(self._offsets)))
 
-    def _one(self, row: int) -> str:
+    def _get(self, row: int) -> str:
         return str(self._bytes[self._offsets[row] : self._offsets[row + 1]], "utf-8")
 
-    def _run(self, start: int, stop: int) -> list[str]:
+    def _slice(self, start: int, stop: int) -> list[str]:
         return self.array[start:stop].to_pylist()
 
 
 class ListColumn(Column[tuple[str, ...]]):
+    """A tuple of strings for each row."""
+
     def __init__(self, array: Any, key: str) -> None:
         super().__init__(len(array), key)
         self._offsets, self._items = _offsets(array).data, TextColumn(array.values, key)
 
-    def _one(self, row: int) -> tuple[str, ...]:
+    def _get(self, row: int) -> tuple[str, ...]:
         return tuple(map(self._items.__getitem__, range(*self._offsets[row : row + 2])))
 
-    def _run(self, start: int, stop: int) -> list[tuple[str, ...]]:
+    def _slice(self, start: int, stop: int) -> list[tuple[str, ...]]:
         if start >= stop or self._offsets[start] == self._offsets[stop]:
             return [()] * (stop - start)
-        return [*map(self._one, range(start, stop))]
+        return [*map(self._get, range(start, stop))]
 
 
 class Nodes:
     """Nodes in ascending order of id (whole numbers by value), which is also the order of ties.
 
-    `table` is as `node_table.build` makes it. Only nodes of the `candidate_types` are ranked, if
+    `table` is as `build_nodes` makes it. Only nodes of the `candidate_types` are ranked, if
     any are named.
     """
 
@@ -230,10 +240,10 @@ class _Documents(Column[str]):
         self._columns += nodes.fields.values()
         super().__init__(len(nodes), digest([*self._names, *(c.key for c in self._columns)]))
 
-    def _one(self, row: int) -> str:
+    def _get(self, row: int) -> str:
         return self._joined(*(column[row] for column in self._columns))
 
-    def _run(self, start: int, stop: int) -> list[str]:
+    def _slice(self, start: int, stop: int) -> list[str]:
         return [*map(self._joined, *(column[start:stop] for column in self._columns))]
 
     def _joined(self, name: str, text: str, aliases: Sequence[str], *values: str) -> str:
@@ -244,7 +254,7 @@ class _Documents(Column[str]):
 
 
 def build_nodes(nodes: Iterable[Node], candidates: Sequence[str] = ()) -> tuple[Nodes, Array]:
-    """Also returns, for each position, the node's place in the stream."""
+    """The table of a stream of nodes, and for each position, the node's place in the stream."""
     columns = _columns(nodes)
     order = _order(columns["id"])
     is_sorted = bool((order[1:] > order[:-1]).all())
@@ -286,7 +296,7 @@ def _columns(nodes: Iterable[Node]) -> dict[str, Any]:
 
 
 def _order(ids: Any) -> Array:
-    """As `Nodes` looks ids up."""
+    """The permutation that sorts ids as `_id_order` does."""
     is_number = pc.ascii_is_decimal(ids)
     digits = pc.if_else(is_number, pc.utf8_ltrim(ids, "0"), ids)
     keys = [pc.invert(is_number), pc.if_else(is_number, pc.binary_length(digits), 0), digits, ids]
@@ -302,7 +312,7 @@ def _id_order(node_id: str) -> tuple[bool, int, str, str]:
 
 
 def key_of(array: Any) -> str:
-    """Saved runs hold the ids' key, so the way that it is made must never change."""
+    """A hash of a column's content. Saved runs hold the ids' key, so it must never change."""
     if pa.types.is_integer(array.type):
         return digest([array.to_numpy().data])
     offsets = _offsets(array)
@@ -318,14 +328,19 @@ def _offsets(array: Any) -> Array:
     return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
 
 
-def _style(thousands: str, point: str) -> tuple[re.Pattern[str], dict[int, str | int | None]]:
+def _number_format(
+    thousands: str, point: str
+) -> tuple[re.Pattern[str], dict[int, str | int | None]]:
     whole = rf"\d{{1,3}}(?:[{thousands}]\d{{3}})+|\d+"
     number = rf"(?:(?:{whole})(?:[{point}]\d+)?|[{point}]\d+)(?:[eE][-+]?\d+)?"
     pattern = re.compile(rf"([-+]?)([^\w\s.,+-]|[A-Z]{{3}} )? ?({number}) ?(\D{{0,8}})", re.ASCII)
     return pattern, {**dict.fromkeys(map(ord, thousands)), ord(point): "."}
 
 
-_STYLES = (_style(", '", "."), _style(". \u202f'", ","))  # French has a narrow space
+_NUMBER_FORMATS = (
+    _number_format(", '", "."),
+    _number_format(". \u202f'", ","),
+)  # French has a narrow space
 
 
 def percentiles(values: Sequence[str]) -> Array:
@@ -335,8 +350,8 @@ def percentiles(values: Sequence[str]) -> Array:
     such as "£1,234.50" or "12,5 kg".
     """
     counts = Counter(values)
-    filled = sum(count for value, count in counts.items() if value.casefold() not in _BLANKS)
-    read = (_numbers(counts, *style) for style in _STYLES)
+    filled = sum(count for value, count in counts.items() if value.casefold() not in _MISSING)
+    read = (_parse_numbers(counts, *style) for style in _NUMBER_FORMATS)
     parsed = max(read, key=lambda each: sum(map(counts.__getitem__, each)))
     if not parsed or sum(map(counts.__getitem__, parsed)) < _NUMERIC_SHARE * filled:
         return np.empty(0, np.float32)
@@ -346,7 +361,7 @@ def percentiles(values: Sequence[str]) -> Array:
     return np.where(np.isfinite(numbers), place / (2 * len(known)) - 0.5, 0).astype(np.float32)
 
 
-def _numbers(
+def _parse_numbers(
     counts: Counter[str], pattern: re.Pattern[str], plain: dict[int, str | int | None]
 ) -> dict[str, float]:
     matches = [match for value in counts if (match := pattern.fullmatch(value))]

@@ -29,40 +29,41 @@ def save(kb: KnowledgeBase, folder: Path) -> None:
 
 
 def write(kb: KnowledgeBase, folder: Path) -> None:
+    """Write it with no checksums. One that was opened from files shares those files."""
     folder.mkdir(exist_ok=True)
-    if kb._home and kb._home.is_dir():
+    if kb._folder and kb._folder.is_dir():
         try:
-            load(kb._home)
+            load(kb._folder)
         except (OSError, ValueError) as error:
             raise AvatarError(
-                f"{kb._home} was damaged while in use ({error}). Try again."
+                f"{kb._folder} was damaged while in use ({error}). Try again."
             ) from None
-        for file in kb._home.iterdir():
+        for file in kb._folder.iterdir():
             if file.name != checksums.FILE:
                 share(file, folder / file.name)
         return
-    table, edges, ready = kb.nodes.table, kb._edges, kb._ready
+    table, edges, precomputed = kb.nodes.table, kb._edges, kb._precomputed
     with (folder / "nodes.arrow").open("wb") as sink, pa.ipc.new_file(sink, table.schema) as writer:
         writer.write_table(table)
     arrays = {"edges": edges.ends}
-    if ready is not None:
-        arrays["vectors"] = ready.matrix
-        arrays |= {} if ready.owners is None else {"owners": ready.owners}
+    if precomputed is not None:
+        arrays["vectors"] = precomputed.matrix
+        arrays |= {} if precomputed.owners is None else {"owners": precomputed.owners}
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array)
-    about = {
+    metadata = {
         "format": KNOWLEDGE_FORMAT,
         "relations": edges.relations,
         "bounds": edges.bounds,
         "edges": edges.key,
-        "vectors": ready and ready.key,
+        "vectors": precomputed and precomputed.key,
     }
-    (folder / "knowledge.json").write_text(json.dumps(about), encoding="utf-8")
+    (folder / "knowledge.json").write_text(json.dumps(metadata), encoding="utf-8")
 
 
 def load(folder: Path) -> KnowledgeBase:
     """Raises OSError or ValueError if the files are damaged."""
-    _about(folder)
+    _metadata(folder)
     if checksums.is_sealed(folder):
         checksums.verify(folder)
         return read(folder)
@@ -73,36 +74,39 @@ def load(folder: Path) -> KnowledgeBase:
 
 def read(folder: Path) -> KnowledgeBase:
     """Open files that have been verified."""
-    about = _about(folder)
+    metadata = _metadata(folder)
     try:
         table = pa.ipc.open_file(pa.memory_map(str(folder / "nodes.arrow"))).read_all()
         table.validate()
         nodes = Nodes(table)
         ends = mapped(folder / "edges.npy")
-        edges, ready = Edges(ends, about["relations"], about["bounds"], about["edges"]), None
-        if about["vectors"]:
+        edges, precomputed = (
+            Edges(ends, metadata["relations"], metadata["bounds"], metadata["edges"]),
+            None,
+        )
+        if metadata["vectors"]:
             matrix = mapped(folder / "vectors.npy")
             owners = mapped(folder / "owners.npy") if len(matrix) < len(nodes) else None
-            ready = NodeVectors(matrix, about["vectors"], len(nodes), owners)
+            precomputed = NodeVectors(matrix, metadata["vectors"], len(nodes), owners)
     except (LookupError, TypeError, EOFError, pa.ArrowException) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from None
-    kb = from_columns(nodes, edges, ready)
-    kb._home = folder.resolve()
+    kb = from_columns(nodes, edges, precomputed)
+    kb._folder = folder.resolve()
     return kb
 
 
-def _about(folder: Path) -> dict[str, Any]:
-    about = json.loads((folder / "knowledge.json").read_bytes())
-    if not (isinstance(about, dict) and isinstance(about.get("format"), int)):
+def _metadata(folder: Path) -> dict[str, Any]:
+    metadata = json.loads((folder / "knowledge.json").read_bytes())
+    if not (isinstance(metadata, dict) and isinstance(metadata.get("format"), int)):
         raise ValueError("knowledge.json names no format")
-    if about["format"] > KNOWLEDGE_FORMAT:
+    if metadata["format"] > KNOWLEDGE_FORMAT:
         raise InputError(f"{folder} was written by a newer avatar-engine. Upgrade to open it.")
-    return about
+    return metadata
 
 
 def _check_keys(kb: KnowledgeBase, folder: Path) -> None:
     """A folder with no checksums still has the keys of its parts, which are hashes of them."""
-    nodes, edges, ready = kb.nodes, kb._edges, kb._ready
+    nodes, edges, precomputed = kb.nodes, kb._edges, kb._precomputed
 
     def check(name: str, key: str, holds: Callable[[], bool]) -> None:
         if not checksums.check_once(folder / name, key, holds):
@@ -114,13 +118,16 @@ def _check_keys(kb: KnowledgeBase, folder: Path) -> None:
 
     check("nodes.arrow", digest(nodes.keys.values()), columns_match)
     check("edges.npy", edges.key, lambda: Edges.key_of(edges.ends, edges.bounds) == edges.key)
-    if ready is not None:
+    if precomputed is not None:
         check(
             "vectors.npy",
-            ready.key,
-            lambda: NodeVectors.precomputed(ready.matrix, 0).key == ready.key,
+            precomputed.key,
+            lambda: NodeVectors.precomputed(precomputed.matrix, 0).key == precomputed.key,
         )
-        if ready.owners is not None and not (np.diff(ready.owners, append=len(nodes)) > 0).all():
+        if (
+            precomputed.owners is not None
+            and not (np.diff(precomputed.owners, append=len(nodes)) > 0).all()
+        ):
             raise ValueError("owners.npy is out of order")
 
 

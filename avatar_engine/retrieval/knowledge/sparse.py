@@ -1,4 +1,4 @@
-"""Work on sparse rows whose cost follows the entries, not the number of nodes."""
+"""Helpers for sparse rows and sorted arrays, whose cost follows the entries and not the nodes."""
 
 import numpy as np
 from scipy import sparse
@@ -8,26 +8,27 @@ from avatar_engine.core.data import Array
 _FEW, _WORTH_NARROWING = 64, 32
 
 
-def rows_of(matrix: sparse.csr_array) -> Array:
+def row_indices(matrix: sparse.csr_array) -> Array:
     """The row of each stored entry."""
     return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
 
-def cells_of(matrix: sparse.csr_array) -> Array:
+def flat_indices(matrix: sparse.csr_array) -> Array:
     """Where each stored entry would be in the dense matrix, flattened."""
     starts = np.arange(matrix.shape[0]) * matrix.shape[1]
     return np.repeat(starts, np.diff(matrix.indptr)) + matrix.indices
 
 
-def spans(starts: Array, sizes: Array) -> Array:
+def concat_ranges(starts: Array, sizes: Array) -> Array:
     """The ranges that have these starts and sizes, one after another."""
     ends = sizes.cumsum()
     return np.arange(ends[-1] if len(ends) else 0) + np.repeat(starts - (ends - sizes), sizes)
 
 
 def gather(values: Array, starts: Array, sizes: Array) -> Array:
+    """The slices of `values` that have these starts and sizes, one after another."""
     if sizes.sum() <= _FEW * len(sizes):
-        return values[spans(starts, sizes)]
+        return values[concat_ranges(starts, sizes)]
     runs = zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
     return np.concatenate([values[start:end] for start, end in runs])
 
@@ -43,8 +44,8 @@ def product(left: sparse.csr_array, right: sparse.csr_array) -> sparse.csr_array
     return sparse.csr_array(parts, (left.shape[0], right.shape[1]))
 
 
-def places(known: Array, sought: Array) -> Array:
-    """Where each stands among the sorted `known`, or -1."""
+def find_sorted(known: Array, sought: Array) -> Array:
+    """The index of each of `sought` in the sorted array `known`, or -1."""
     if not len(known):
         return np.full(len(sought), -1)
     place = known.searchsorted(sought)

@@ -1,4 +1,8 @@
-"""Word matching over one column of text."""
+"""An inverted index over one column of text, with BM25 and other lexical scores.
+
+A term is stored as a 64-bit hash, its *code*, so the index needs no dictionary in memory. The code
+of a run of words is a polynomial rolling hash of theirs.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
@@ -17,7 +21,7 @@ from avatar_engine.core.metrics import leading
 from avatar_engine.core.progress import progress
 from avatar_engine.models.cache import cached_array, cached_arrays
 from avatar_engine.retrieval.knowledge.nodes import TEXT, Column
-from avatar_engine.retrieval.knowledge.sparse import places, spans
+from avatar_engine.retrieval.knowledge.sparse import concat_ranges, find_sorted
 
 _VERSION = "4"  # raise when tokenizing or weighting changes
 _LEAD_POSTINGS = 250_000
@@ -42,6 +46,8 @@ class Postings(NamedTuple):
 
 
 class _Term(NamedTuple):
+    """A query term's posting list, and how many `times` the query has it."""
+
     documents: Array
     weights: Array
     times: int
@@ -49,7 +55,7 @@ class _Term(NamedTuple):
 
 
 class TextIndex:
-    """Each method gives a row per query, and a column per document or per one of `among`.
+    """Lexical scores, with a row per query, and a column per document or per one of `among`.
 
     With `phrases`, the terms are pairs of adjacent words.
     """
@@ -64,37 +70,41 @@ class TextIndex:
             "text", self._key, Postings._fields, lambda: _build_postings(documents, phrases, shown)
         )
         self._postings = Postings(*arrays)
-        self._read = memoized(self._terms, 8 * MB, lambda read: _TERM_BYTES * len(read[0]))
+        self._query_terms = memoized(
+            self._find_terms, 8 * MB, lambda found: _TERM_BYTES * len(found[0])
+        )
 
     def bm25(self, queries: Sequence[str], among: Array | None = None) -> Array:
-        return self._sums(queries, among, None)
+        return self._score(queries, among, None)
 
     def query_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
         """The share of each query's distinct terms that each document holds."""
-        counts = [[max(1, len(found) + unknown)] for found, unknown in map(self._read, queries)]
-        return self._sums(queries, among, lambda term: 1.0) / np.array(counts, "f4")
+        counts = [
+            [max(1, len(found) + unknown)] for found, unknown in map(self._query_terms, queries)
+        ]
+        return self._score(queries, among, lambda term: 1.0) / np.array(counts, "f4")
 
     def rare_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
         """The same, with terms weighted by rarity, and unknown ones left out."""
-        totals = [[sum(term.idf for term in self._read(query)[0]) or 1] for query in queries]
-        return self._sums(queries, among, lambda term: term.idf) / np.array(totals, "f4")
+        totals = [[sum(term.idf for term in self._query_terms(query)[0]) or 1] for query in queries]
+        return self._score(queries, among, lambda term: term.idf) / np.array(totals, "f4")
 
     def document_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
         """The share of each document's terms, weighted by rarity, that each query holds."""
         mass = self._document_mass if among is None else self._document_mass[among]
-        return self._sums(queries, among, lambda term: term.idf) / mass
+        return self._score(queries, among, lambda term: term.idf) / mass
 
     def top_k(self, query: str, k: int) -> tuple[Array, Array]:
         """About the best `k` documents, and their exact BM25 scores.
 
         They are found by the query's rarer terms: the commonest cost most and tell least.
         """
-        found = self._read(query)[0]
-        read = np.cumsum([len(term.documents) for term in found])
-        rare = max(1, int(read.searchsorted(_LEAD_POSTINGS, "right")))
+        found = self._query_terms(query)[0]
+        lengths = np.cumsum([len(term.documents) for term in found])
+        rare = max(1, int(lengths.searchsorted(_LEAD_POSTINGS, "right")))
         scores = np.zeros(self._size, np.float32)
-        _add(scores, found[:rare], None, None)
-        if read[:rare].max(initial=0) > self._size // _SPARSE:
+        _accumulate(scores, found[:rare], None, None)
+        if lengths[:rare].max(initial=0) > self._size // _SPARSE:
             best = leading(scores, k).astype(np.int32)
         else:  # only those that hold a term, and enough others to make up the number
             first = np.arange(min(k, self._size), dtype=np.int32)
@@ -102,26 +112,26 @@ class TextIndex:
             held = held[np.append(True, held[1:] != held[:-1])]
             best = held[leading(scores[held], k)]
         scores = scores[best]
-        _add(scores, found[rare:], best, None)
+        _accumulate(scores, found[rare:], best, None)
         return best, scores
 
     def rarity(self, phrase: str) -> float:
         """From 0 to 1, where 1 means that its terms are enough to single out one document."""
-        found, unknown = self._read(phrase)
+        found, unknown = self._query_terms(phrase)
         counts = [1] * unknown + [len(term.documents) for term in found]
-        surprise = sum(np.log((self._size + 1) / count) for count in counts)
-        return min(1.0, float(surprise / np.log(self._size + 1)))
+        information = sum(np.log((self._size + 1) / count) for count in counts)
+        return min(1.0, float(information / np.log(self._size + 1)))
 
     def holding(self, phrase: str) -> Array:
         """A mask of the documents that hold every term of the phrase."""
         return self.query_share([phrase])[0] == 1
 
-    def _terms(self, query: str) -> tuple[list[_Term], int]:
+    def _find_terms(self, query: str) -> tuple[list[_Term], int]:
         """The distinct terms that some document holds, rarest first, and how many none does."""
         known, starts, documents, weights = self._postings
         words = hash_words(text.terms(query))
         codes, times = np.unique(hash_pairs(words) if self._phrases else words, return_counts=True)
-        place = places(known, codes)
+        place = find_sorted(known, codes)
         place, times = place[place >= 0], times[place >= 0]
         first, last = starts[place], starts[place + 1]
         columns = (first, last, times, _idf(last - first, self._size))
@@ -131,13 +141,16 @@ class TextIndex:
         ]
         return sorted(found, key=lambda term: len(term.documents)), len(codes) - len(found)
 
-    def _sums(
-        self, queries: Sequence[str], among: Array | None, worth: Callable[[_Term], float] | None
+    def _score(
+        self,
+        queries: Sequence[str],
+        among: Array | None,
+        term_weight: Callable[[_Term], float] | None,
     ) -> Array:
         among = None if among is None else np.asarray(among, np.int32)
         scores = np.zeros((len(queries), self._size if among is None else len(among)), np.float32)
         for row, query in zip(scores, queries, strict=True):
-            _add(row, self._read(query)[0], among, worth)
+            _accumulate(row, self._query_terms(query)[0], among, term_weight)
         return scores
 
     @cached_property
@@ -151,18 +164,23 @@ class TextIndex:
         return cached_array("text", f"{self._key}-mass", build)
 
 
-def _add(
-    scores: Array, found: list[_Term], among: Array | None, worth: Callable[[_Term], float] | None
+def _accumulate(
+    scores: Array,
+    found: list[_Term],
+    among: Array | None,
+    term_weight: Callable[[_Term], float] | None,
 ) -> None:
-    """Add each term's BM25 weight, or else its `worth`, to the documents that hold it."""
+    """Add each term's BM25 weight, or else its `term_weight`, to the documents that hold it."""
     for term in found:
         if among is None:
             weights = term.weights if term.times == 1 else term.times * term.weights
-            np.add.at(scores, term.documents, np.float32(worth(term)) if worth else weights)
+            np.add.at(
+                scores, term.documents, np.float32(term_weight(term)) if term_weight else weights
+            )
             continue
         place = term.documents.searchsorted(among)
         held = (term.documents.take(place, mode="clip") == among).nonzero()[0]
-        scores[held] += worth(term) if worth else term.times * term.weights[place[held]]
+        scores[held] += term_weight(term) if term_weight else term.times * term.weights[place[held]]
 
 
 def _idf(counts: Array, size: int) -> Array:
@@ -170,22 +188,26 @@ def _idf(counts: Array, size: int) -> Array:
 
 
 def _build_postings(documents: Sequence[str], phrases: bool, label: str | None) -> Postings:
-    coder, lengths, batches, done = WordHasher(text.terms), np.zeros(len(documents)), [], 0
+    """Index the documents a batch at a time.
+
+    The weights are those of bm25s, whose own builder holds every word as a Python object.
+    """
+    coder, lengths, batches, indexed = WordHasher(text.terms), np.zeros(len(documents)), [], 0
     with progress(label, len(documents)) as advance:
         for batch in _batches(documents):
             words, owner = coder(batch)
             if phrases:
                 within = owner[1:] == owner[:-1]
                 words, owner = hash_pairs(words)[within], owner[1:][within]
-            lengths[done : done + len(batch)] = np.bincount(owner, minlength=len(batch))
+            lengths[indexed : indexed + len(batch)] = np.bincount(owner, minlength=len(batch))
             codes, term = np.unique(words, return_inverse=True)
             where = (term.astype(np.int32), owner.astype(np.int32))
             counts = sparse.csr_array((np.ones(len(term), "f4"), where), (len(codes), len(batch)))
             times = np.minimum(counts.data, 2**16 - 1).astype(np.uint16)
-            batches.append(Postings(codes, counts.indptr, counts.indices + done, times))
-            done += len(batch)
+            batches.append(Postings(codes, counts.indptr, counts.indices + indexed, times))
+            indexed += len(batch)
             advance(len(batch))
-    return _merged(batches, _K1 * (1 - _B + _B * lengths / max(lengths.mean(), 1e-9)))
+    return _merge_postings(batches, _K1 * (1 - _B + _B * lengths / max(lengths.mean(), 1e-9)))
 
 
 def _batches(documents: Sequence[str]) -> Iterator[list[str]]:
@@ -198,7 +220,7 @@ def _batches(documents: Sequence[str]) -> Iterator[list[str]]:
     yield batch
 
 
-def _merged(batches: list[Postings], damping: Array) -> Postings:
+def _merge_postings(batches: list[Postings], length_norm: Array) -> Postings:
     """The batches' weights are counts. The list is emptied, to free them as it goes."""
     codes = np.concatenate([batch.codes for batch in batches])
     codes.sort()
@@ -213,15 +235,18 @@ def _merged(batches: list[Postings], damping: Array) -> Postings:
     while batches:
         term, own, document, times = batches.pop(0)
         sizes = np.diff(own)
-        place = spans(filled[term], sizes)
-        rarity = np.repeat(_idf(starts[1:][term] - starts[term], len(damping)), sizes)
-        documents[place], weights[place] = document, rarity * times / (times + damping[document])
+        place = concat_ranges(filled[term], sizes)
+        rarity = np.repeat(_idf(starts[1:][term] - starts[term], len(length_norm)), sizes)
+        documents[place], weights[place] = (
+            document,
+            rarity * times / (times + length_norm[document]),
+        )
         filled[term] += sizes
     return Postings(codes, starts, documents, weights)
 
 
 class WordHasher:
-    """Codes the words of many texts. `split` sees each distinct piece between spaces once."""
+    """Hashes the words of many texts. `split` sees each distinct piece between spaces once."""
 
     def __init__(self, split: Callable[[str], Sequence[str]]) -> None:
         self._piece = lru_cache(maxsize=1 << 20)(
@@ -236,7 +261,9 @@ class WordHasher:
         sizes = np.fromiter(map(len, known), np.int64, len(known)) // 8
         piece = encoded.indices.to_numpy()
         taken = sizes[piece]
-        words = np.frombuffer(b"".join(known), "<u8")[spans((sizes.cumsum() - sizes)[piece], taken)]
+        words = np.frombuffer(b"".join(known), "<u8")[
+            concat_ranges((sizes.cumsum() - sizes)[piece], taken)
+        ]
         return words, np.repeat(pc.list_parent_indices(pieces).to_numpy(), taken)
 
 
@@ -250,6 +277,7 @@ def hash_words(words: Iterable[str]) -> Array:
 
 
 def hash_pairs(words: Array) -> Array:
+    """The code of each two adjacent words, given the words' codes."""
     return words[:-1] + words[1:] * np.uint64(_BASE)
 
 

@@ -1,4 +1,4 @@
-"""Vector similarity between texts and nodes."""
+"""Dense retrieval: the nodes' embeddings, cosine similarity and nearest-neighbour search."""
 
 import tempfile
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from avatar_engine.models.cache import cached, cached_array, unsealed_array
 from avatar_engine.models.cache_space import cache_folder
 from avatar_engine.models.embedding import Embedder, embed_cached, is_unit, unit
 from avatar_engine.retrieval.knowledge.nodes import BATCH, Nodes
-from avatar_engine.retrieval.knowledge.sparse import places
+from avatar_engine.retrieval.knowledge.sparse import find_sorted
 from avatar_engine.retrieval.signals import WHOLE
 
 _FEW_QUERIES, _BLOCK = 16, 32
@@ -34,7 +34,10 @@ _PROBES = 48
 
 @dataclass(frozen=True)
 class NodeVectors:
-    """A row for each of `size` nodes, or only for the `owners`. The others' vectors are 0."""
+    """A matrix of unit vectors, with a row for each of `size` nodes or only for the `owners`.
+
+    The other nodes' vectors are 0. A large matrix is searched through an approximate index.
+    """
 
     matrix: Array
     key: str
@@ -48,7 +51,7 @@ class NodeVectors:
     def of(self, nodes: Array) -> Array:
         if self.owners is None:
             return self.matrix.take(nodes, axis=0)
-        rows = places(self.owners, nodes.astype(self.owners.dtype))
+        rows = find_sorted(self.owners, nodes.astype(self.owners.dtype))
         return self.matrix[rows] * (rows >= 0)[:, None]
 
     def cosines(self, queries: Array, among: Array | None = None) -> Array:
@@ -83,20 +86,25 @@ class NodeVectors:
 
 
 class Vectors:
-    """Embeds each field when it is first used. `ready` stands in for whole nodes' vectors."""
+    """The embeddings of queries and nodes under one model.
 
-    def __init__(self, nodes: Nodes, embedder: Embedder, ready: NodeVectors | None = None) -> None:
+    Each field is embedded when it is first used. `precomputed` stands in for whole nodes' vectors.
+    """
+
+    def __init__(
+        self, nodes: Nodes, embedder: Embedder, precomputed: NodeVectors | None = None
+    ) -> None:
         self._nodes, self.embedder = nodes, embedder
         self._fields: dict[str, NodeVectors] = {}
         self._queries = ByteCache[str, Array](96 * MB, getsizeof)
-        if ready is not None:
-            given, width = ready.matrix.shape[1], self.of_texts(["width"]).shape[1]
+        if precomputed is not None:
+            given, width = precomputed.matrix.shape[1], self.of_texts(["width"]).shape[1]
             if given != width:
                 raise InputError(
                     f"the nodes' vectors have {given} numbers but the embedding model "
                     f"gives {width}. Set --embedding-model to the model that made them."
                 )
-            self._fields[WHOLE] = ready
+            self._fields[WHOLE] = precomputed
 
     def of_texts(self, texts: Sequence[str]) -> Array:
         """Queries' vectors are remembered in memory only, unless they were paid for."""
@@ -198,6 +206,7 @@ def cosines(queries: Array, nodes: Array) -> Array:
 
 
 def _faiss_index(matrix: Array, key: str) -> Any:
+    """An approximate index: Faiss's inverted lists, with a byte for each number."""
     import faiss
 
     def write(folder: Path) -> None:

@@ -1,4 +1,8 @@
-"""A program's comparator with models: one advises, and the actor's writes code from the advice."""
+"""A program's comparator with language models.
+
+The comparator's model reads the misses, and replies with signals or with advice. The actor's model
+writes advice as code. Each signal is then checked, and kept only if it lowers the loss.
+"""
 
 import ast
 import json
@@ -9,7 +13,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from avatar_engine.config import Settings
+from avatar_engine.config import RetrievalSettings
 from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.tokens import shorten
@@ -30,12 +34,12 @@ from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit
 from avatar_engine.retrieval.learner.prompts import PromptBuilder
 from avatar_engine.retrieval.program.ranker import Ranker
 
-_MOST_SIGNALS = 12
-_WORTH_ADDING = 1.0
+_MAX_SIGNALS = 12
+_MIN_GAIN = 1.0
 
 _ATTEMPTS = 3
-_LOOKS = (1, 12, 60, 300)  # one query first, so that an endless loop costs one wait
-_LONGEST_CODE = 8000
+_CHECK_SIZES = (1, 12, 60, 300)  # one query first, so that an endless loop costs one wait
+_MAX_CODE_CHARS = 8000
 _BLOCK = re.compile(r"```(?:python|py)?[ \t]*\n(.*?)(?:```|\Z)", re.S)
 
 
@@ -46,23 +50,25 @@ class CodeCheck:
     """
 
     def __init__(
-        self, actor: Ranker, guard: LeakGuard, policy: Policy, queries: Sequence[str]
+        self, ranker: Ranker, guard: LeakGuard, policy: Policy, queries: Sequence[str]
     ) -> None:
-        self._actor, self._guard, self._policy, self._queries = actor, guard, policy, queries
+        self._ranker, self._guard, self._policy, self._queries = ranker, guard, policy, queries
 
     def __call__(self, recipe: s.Code) -> None:
         if leak := self._guard(recipe.source):
             raise InputError(f"{leak}, and code must be general.")
         varied, paid, tried = False, False, 0
-        for look in _LOOKS:
-            if not (queries := self._queries[tried:look]) or (tried > 1 and (varied or paid)):
+        for size in _CHECK_SIZES:
+            if not (queries := self._queries[tried:size]) or (tried > 1 and (varied or paid)):
                 break
-            jobs, tried = self._actor.shortlists(self._policy, queries), tried + len(queries)
-            results = self._actor.shortlisted(recipe, jobs, warn=False)
-            for (query, listed), scores in zip(jobs, results, strict=True):
+            jobs, tried = self._ranker.shortlists(self._policy, queries), tried + len(queries)
+            results = self._ranker.shortlisted(recipe, jobs, warn=False)
+            for (query, shortlist), scores in zip(jobs, results, strict=True):
                 if scores.error:
                     raise InputError(f"on the query {shorten(query, 200)!r}:\n{scores.error}")
-                varied |= len({scores.by_id.get(node, 0) for node in (*listed, *scores.by_id)}) > 1
+                varied |= (
+                    len({scores.by_id.get(node, 0) for node in (*shortlist, *scores.by_id)}) > 1
+                )
                 paid |= scores.usage.calls > 0
         if not varied:
             raise InputError(f"it gave all candidates one score, on all {tried} queries.")
@@ -78,48 +84,47 @@ class AdvisedComparator(EvidenceComparator):
         self,
         actor: Ranker,
         task: Task,
-        settings: Settings,
+        settings: RetrievalSettings,
         advisor: Advisor | None,
         writer: Model | None,
     ) -> None:
         super().__init__(actor, task, settings)
         self._advisor, self._writer, self._guard = advisor, writer, LeakGuard(task)
 
-    def _before_counted(
-        self, epoch: Epoch, before: ScoredProgram, draft: s.Program
+    def _advised_proposals(
+        self, epoch: Epoch, before: ScoredProgram, program: s.Program
     ) -> Iterator[Proposal]:
-        counted = (
-            epoch.policy if draft == before.program else self._proposal(epoch, before, draft).policy
-        )
-        listing = self._listing(counted, counted[PROGRAM])
+        counted = epoch.policy
+        if program != before.program:
+            counted = self._proposal(epoch, before, program).policy
+        shortlisting = self._with_shortlist(counted, counted[PROGRAM])
         examples = [example for example, _ in epoch.cases]
-        done = rollout(self._actor, listing, self._task, examples, "Trying the counted edits")
-        briefing = PromptBuilder(
-            self._actor, self._task, epoch, listing, list(zip(examples, done, strict=True))
+        trajectories = rollout(
+            self._ranker, shortlisting, self._task, examples, "Trying the counted edits"
         )
+        cases = list(zip(examples, trajectories, strict=True))
+        builder = PromptBuilder(self._ranker, self._task, epoch, shortlisting, cases)
         if self._advisor:
-            prompts = briefing.prompts("compare", has_writer=self._writer is not None)
+            prompts = builder.prompts("compare", has_writer=self._writer is not None)
             advice = self._advisor(epoch.number, prompts)
-        elif briefing.misses:
+        elif builder.misses:
             advice = Advice(diagnosis=diagnosis(epoch), add=["Tell the answers from the winners."])
         else:
             return
 
         notes = [f"No edit: {advice.problem}"] if advice.problem else []
-        gone = {name.strip("[] ") for name in advice.remove}
-        kept = tuple(x for x in counted[PROGRAM] if x.id not in gone) or counted[PROGRAM]
-        new = self._signals(epoch, advice, briefing, listing, notes)
+        removed = {name.strip("[] ") for name in advice.remove}
+        kept = tuple(x for x in counted[PROGRAM] if x.id not in removed) or counted[PROGRAM]
+        new = self._signals(epoch, advice, builder, shortlisting, notes)
         proposal = Proposal(epoch.policy, "", ())
         if new or kept != counted[PROGRAM]:
-            before = self._survey(
-                epoch, _with(before.evidence.menu, (*before.program, *new)), listing
-            )
-            program = _adding(fit(before.evidence, kept), new)
-            fitted = self._proposal(epoch, before, program, listing)
-            notes += _fates(new, fitted.policy)
-            if kept != counted[PROGRAM] or any(
-                rule.id == x.id for rule in fitted.added for x in new
-            ):
+            feature_set = _features_for(before.evidence.feature_set, (*before.program, *new))
+            before = self._score_incumbent(epoch, feature_set, shortlisting)
+            extended = _add_helpful(fit(before.evidence, kept), new)
+            fitted = self._proposal(epoch, before, extended, shortlisting)
+            notes += _outcome_notes(new, fitted.policy)
+            helped = any(rule.id == signal.id for rule in fitted.added for signal in new)
+            if helped or kept != counted[PROGRAM]:
                 proposal = fitted
         yield replace(proposal, diagnosis=advice.diagnosis, origin="model", notes=tuple(notes))
 
@@ -127,17 +132,17 @@ class AdvisedComparator(EvidenceComparator):
         self,
         epoch: Epoch,
         advice: Advice,
-        briefing: PromptBuilder,
-        listing: Policy,
+        builder: PromptBuilder,
+        shortlisting: Policy,
         notes: list[str],
     ) -> list[s.Signal]:
         """The valid new signals. What was wrong with the others is added to `notes`."""
-        queries = [example.text for example, _ in (*briefing.misses, *epoch.positives)]
-        check, found = CodeCheck(self._actor, self._guard, listing, queries), []
-        for number, edit in enumerate(advice.signals[:_MOST_SIGNALS], 1):
+        queries = [example.text for example, _ in (*builder.misses, *epoch.positives)]
+        check, found = CodeCheck(self._ranker, self._guard, shortlisting, queries), []
+        for number, edit in enumerate(advice.signals[:_MAX_SIGNALS], 1):
             name = shorten(json.dumps(edit), 80)
             try:
-                signal = parse_signal(edit, self._actor.kb)
+                signal = parse_signal(edit, self._ranker.kb)
                 if isinstance(signal.recipe, s.Code):
                     name = signal.recipe.summary
                     check(signal.recipe)
@@ -145,7 +150,7 @@ class AdvisedComparator(EvidenceComparator):
             except InputError as error:
                 notes.append(f"Signal {number} ({name}) failed: {error}")
         if advice.add and self._writer:
-            prompts = briefing.prompts("write", advice=advice)
+            prompts = builder.prompts("write", advice=advice)
             try:
                 found.append(
                     s.Signal(recipe=write_code(self._writer, prompts, epoch.number, check))
@@ -156,28 +161,32 @@ class AdvisedComparator(EvidenceComparator):
             notes.append(
                 'The advice in "add" was not used: without --model, no one writes it as code.'
             )
-        taken = {signal.id for signal in listing[PROGRAM]} - {x.strip("[] ") for x in advice.remove}
+        taken = {signal.id for signal in shortlisting[PROGRAM]} - {
+            x.strip("[] ") for x in advice.remove
+        }
         return list({signal.id: signal for signal in found if signal.id not in taken}.values())
 
 
-def _with(menu: FeatureSet, signals: Sequence[s.Signal]) -> FeatureSet:
+def _features_for(feature_set: FeatureSet, signals: Sequence[s.Signal]) -> FeatureSet:
     recipes = [signal.recipe for signal in signals]
     nodes = (recipe for recipe in recipes if isinstance(recipe, s.NodeRecipe))
     openers = (recipe for recipe in recipes if isinstance(recipe, s.Path | s.Walk))
     return FeatureSet(
-        tuple(dict.fromkeys(nodes)), tuple(dict.fromkeys((*menu.openers, *openers))), menu.traits
+        tuple(dict.fromkeys(nodes)),
+        tuple(dict.fromkeys((*feature_set.openers, *openers))),
+        feature_set.traits,
     )
 
 
-def _adding(draft: ScoredProgram, signals: Sequence[s.Signal]) -> s.Program:
+def _add_helpful(scored: ScoredProgram, signals: Sequence[s.Signal]) -> s.Program:
     """Each signal keeps the sign that it was given, and is taken if it lowers the loss."""
     for signal in signals:
-        if (trial := draft.trial(signal)).gain > _WORTH_ADDING:
-            draft = draft.adding(trial)
-    return draft.program
+        if (trial := scored.trial(signal)).gain > _MIN_GAIN:
+            scored = scored.adding(trial)
+    return scored.program
 
 
-def _fates(signals: Sequence[s.Signal], policy: Policy) -> Iterator[str]:
+def _outcome_notes(signals: Sequence[s.Signal], policy: Policy) -> Iterator[str]:
     rules = {rule.id: rule for rule in policy.playbook}
     for signal in signals:
         if rule := rules.get(signal.id):
@@ -207,8 +216,8 @@ def parse_signal(edit: Mapping[str, Any], kb: KnowledgeBase) -> s.Signal:
 
 def _parse_code(source: object) -> s.Code:
     """It is only parsed here, for its docstring. It runs in the sandbox alone."""
-    if not isinstance(source, str) or len(source) > _LONGEST_CODE:
-        raise InputError(f"the code must be one string of at most {_LONGEST_CODE} characters.")
+    if not isinstance(source, str) or len(source) > _MAX_CODE_CHARS:
+        raise InputError(f"the code must be one string of at most {_MAX_CODE_CHARS} characters.")
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -241,7 +250,10 @@ def write_code(model: Model, prompts: Sequence[str], sample: int, check: CodeChe
         except InputError as error:
             problem = error
             errors = [
-                {"role": "assistant", "content": shorten(reply.text, _LONGEST_CODE) or "(nothing)"},
+                {
+                    "role": "assistant",
+                    "content": shorten(reply.text, _MAX_CODE_CHARS) or "(nothing)",
+                },
                 {"role": "user", "content": f"Try {attempts} failed: {error}\nWrite it all again."},
             ]
         else:
@@ -252,14 +264,15 @@ def write_code(model: Model, prompts: Sequence[str], sample: int, check: CodeChe
 def _parse_hop(given: object, kb: KnowledgeBase) -> s.Hop:
     if isinstance(given, dict):
         to = f" ({given['to']})" if given.get("to") else ""
-        given = f"{'inverse ' * bool(given.get('inverse'))}{given.get('relation')}{to}"
-    said = str(given).replace("`", "").strip()
+        inverse = "inverse " if given.get("inverse") else ""
+        given = f"{inverse}{given.get('relation')}{to}"
+    wanted = str(given).replace("`", "").strip()
     names = {wording.route([hop]).replace("`", ""): hop for hop in kb.graph.hops}
     found = [
-        hop for name, hop in names.items() if said in (name, name.removesuffix(f" ({hop.to})"))
+        hop for name, hop in names.items() if wanted in (name, name.removesuffix(f" ({hop.to})"))
     ]
     if len(found) != 1:
-        raise InputError(f"{said!r} is not exactly one of the hops.{suggest(said, names)}")
+        raise InputError(f"{wanted!r} is not exactly one of the hops.{suggest(wanted, names)}")
     return found[0]
 
 

@@ -1,4 +1,12 @@
-"""The default comparator of programs, and what all comparators of programs share."""
+"""The comparators that learn a program with no model.
+
+In each epoch, `EvidenceComparator`:
+
+1. mines paths from the misses, and lists the features to choose from (features.py);
+2. samples (query, node) pairs and computes the features on them (evidence.py);
+3. adds the most promising edits greedily (edits.py), for a few rounds;
+4. fits the weights and prunes (fitting.py), and proposes the result to the gate.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,7 +14,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from avatar_engine.config import Settings
+from avatar_engine.config import RetrievalSettings
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.progress import progress
 from avatar_engine.data.task import Task
@@ -21,15 +29,15 @@ from avatar_engine.retrieval.components import (
     rule_for,
 )
 from avatar_engine.retrieval.learner.edits import EditFinder
-from avatar_engine.retrieval.learner.evidence import survey
+from avatar_engine.retrieval.learner.evidence import collect_evidence
 from avatar_engine.retrieval.learner.features import (
-    PATHS,
-    SPREADS,
+    MAX_PATHS,
+    MAX_SPREADS,
     FeatureSet,
-    menu,
+    build_features,
     mine_paths,
     mine_spreads,
-    path,
+    path_recipe,
 )
 from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit, prune
 from avatar_engine.retrieval.program.ranker import Ranker
@@ -37,39 +45,39 @@ from avatar_engine.retrieval.program.ranker import Ranker
 ROUNDS = 4
 EDITS_PER_ROUND = 5
 _STILL_USEFUL = 0.6
-_WORTH_REFITTING = 2.0
-_MOST_ANSWERED = 5000
+_MIN_REFIT_GAIN = 2.0
+_MAX_ANSWERED = 5000
 
 T = TypeVar("T")
 
 
 class ProgramComparator:
-    """Surveying an epoch, and fitting edits into a proposal."""
+    """What all comparators of programs share: collecting evidence, and making a proposal."""
 
-    def __init__(self, actor: Ranker, task: Task, settings: Settings) -> None:
-        self._actor, self._task, self._settings = actor, task, settings
-        train = task.train[:_MOST_ANSWERED] if settings.priors else ()
+    def __init__(self, actor: Ranker, task: Task, settings: RetrievalSettings) -> None:
+        self._ranker, self._task, self._settings = actor, task, settings
+        train = task.train[:_MAX_ANSWERED] if settings.priors else ()
         self._answered = tuple(Answered(query=e.text, answer_ids=e.answer_ids) for e in train)
 
-    def _menu(
+    def _feature_set(
         self, epoch: Epoch, paths: Sequence[s.Path], spreads: Sequence[tuple[s.Hop, ...]]
     ) -> FeatureSet:
         examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
-        return menu(self._actor.kb, examples, paths, spreads, priors=bool(self._answered))
-
-    def _survey(
-        self, epoch: Epoch, offer: FeatureSet, guide: Policy | None = None
-    ) -> ScoredProgram:
-        """The incumbent on the evidence. `guide` is a draft whose wrong winners count instead."""
-        examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
-        policy, metric = (
-            (guide or epoch.policy).but(answered=self._answered),
-            self._task.rank_metric_name,
+        return build_features(
+            self._ranker.kb, examples, paths, spreads, priors=bool(self._answered)
         )
-        evidence = survey(self._actor, policy, examples, offer, metric, epoch.rng)
+
+    def _score_incumbent(
+        self, epoch: Epoch, feature_set: FeatureSet, guide: Policy | None = None
+    ) -> ScoredProgram:
+        """The incumbent on new evidence. A `guide` chooses the hard negatives in its place."""
+        examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
+        policy = (guide or epoch.policy).but(answered=self._answered)
+        metric = self._task.rank_metric_name
+        evidence = collect_evidence(self._ranker, policy, examples, feature_set, metric, epoch.rng)
         return ScoredProgram.of(evidence, epoch.policy[PROGRAM])
 
-    def _listing(self, policy: Policy, program: s.Program) -> Policy:
+    def _with_shortlist(self, policy: Policy, program: s.Program) -> Policy:
         """The policy with this program, and with a shortlist for costly signals to see."""
         policy = policy.but(program=program, answered=self._answered)
         if policy[SHORTLIST]:
@@ -79,8 +87,13 @@ class ProgramComparator:
         return policy.but(shortlist=cheap, shortlist_size=self._settings.shortlist)
 
     def _proposal(
-        self, epoch: Epoch, before: ScoredProgram, program: s.Program, listing: Policy | None = None
+        self,
+        epoch: Epoch,
+        before: ScoredProgram,
+        program: s.Program,
+        shortlisting: Policy | None = None,
     ) -> Proposal:
+        """Fit and prune a program, and give each new rule the count of what it fixes and breaks."""
         after = fit(before.evidence, program)
         if (pruned := prune(after)) != after.program:
             after = fit(before.evidence, pruned)
@@ -91,15 +104,15 @@ class ProgramComparator:
         )
         playbook = (*rules, *advice_in(epoch.policy))
         costly = any(isinstance(x.recipe, s.Costly) for x in after.program)
-        listing = (listing or epoch.policy) if costly else Policy()
+        shortlisting = (shortlisting or epoch.policy) if costly else Policy()
         remembers = any(s.uses_answers(x.recipe) for x in after.program)
         return Proposal(
             policy=epoch.policy.but(
                 playbook=playbook,
                 program=after.program,
                 answered=self._answered if remembers else None,
-                shortlist=listing[SHORTLIST] or None,
-                shortlist_size=listing[SHORTLIST_SIZE] or None,
+                shortlist=shortlisting[SHORTLIST] or None,
+                shortlist_size=shortlisting[SHORTLIST_SIZE] or None,
             ).child_of(epoch.policy),
             diagnosis=diagnosis(epoch),
             added=tuple(rule for rule in playbook if rule.id not in old),
@@ -113,51 +126,53 @@ class EvidenceComparator(ProgramComparator):
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
         misses = [example for example, _ in epoch.negatives]
-        paths, spreads = mine_paths(self._actor, misses), mine_spreads(self._actor.kb, misses)
-        before = self._survey(epoch, self._menu(epoch, paths, spreads))
-        screen, start = EditFinder(before.evidence), fit(before.evidence, before.program)
-        programs = _fallbacks(_search(screen, start, epoch.memory.failed(), priors=False))
-        if start.loss < before.loss - _WORTH_REFITTING:
+        paths, spreads = mine_paths(self._ranker, misses), mine_spreads(self._ranker.kb, misses)
+        before = self._score_incumbent(epoch, self._feature_set(epoch, paths, spreads))
+        finder, start = EditFinder(before.evidence), fit(before.evidence, before.program)
+        programs = _fallbacks(_greedy_search(finder, start, epoch.memory.failed(), priors=False))
+        if start.loss < before.loss - _MIN_REFIT_GAIN:
             programs.append(start.program)  # new weights for the same rules
-        yield from self._before_counted(epoch, before, programs[0] if programs else before.program)
+        best = programs[0] if programs else before.program
+        yield from self._advised_proposals(epoch, before, best)
         yield from _helpful(self._proposal(epoch, before, program) for program in programs)
         # The reranker waits for a good shortlist. Priors come last: they can paper over misses
         # that a real rule would have explained.
         yield from _helpful(self._reranked(epoch, before))
         if self._answered:
-            programs = _fallbacks(_search(screen, start, epoch.memory.failed(), priors=True))
+            programs = _fallbacks(_greedy_search(finder, start, epoch.memory.failed(), priors=True))
             yield from _helpful(self._proposal(epoch, before, program) for program in programs)
 
-    def _before_counted(
-        self, epoch: Epoch, before: ScoredProgram, draft: s.Program
+    def _advised_proposals(
+        self, epoch: Epoch, before: ScoredProgram, program: s.Program
     ) -> Iterator[Proposal]:
-        """For a comparator that can improve on the counted draft."""
+        """Proposals to try first, from a subclass that can improve on the counted `program`."""
         return iter(())
 
     def _reranked(self, epoch: Epoch, before: ScoredProgram) -> Iterator[Proposal]:
         if self._settings.reranker is None:
             return
-        signal = s.Signal(recipe=s.Rerank(model=self._settings.reranker))
+        recipe = s.Rerank(model=self._settings.reranker)
+        signal = s.Signal(recipe=recipe)
         if signal.id not in epoch.memory.failed() | {x.id for x in before.program}:
-            listing = self._listing(epoch.policy, before.program)
-            offer = replace(before.evidence.menu, nodes=(signal.recipe,))  # type: ignore[arg-type]
-            before = self._survey(epoch, offer, listing)
-            yield self._proposal(epoch, before, (*before.program, signal), listing)
+            shortlisting = self._with_shortlist(epoch.policy, before.program)
+            feature_set = replace(before.evidence.feature_set, nodes=(recipe,))
+            before = self._score_incumbent(epoch, feature_set, shortlisting)
+            yield self._proposal(epoch, before, (*before.program, signal), shortlisting)
 
 
 def _helpful(proposals: Iterator[Proposal]) -> Iterator[Proposal]:
     return (p for p in proposals if p.evidence and p.evidence.net > 0)
 
 
-def _search(
-    screen: EditFinder, draft: ScoredProgram, failed: set[str], priors: bool
+def _greedy_search(
+    finder: EditFinder, current: ScoredProgram, failed: set[str], priors: bool
 ) -> list[s.Program]:
     """Add edits one at a time, each judged on what the earlier ones left unfixed.
 
     Returns the program as it stood after each.
     """
     stages: list[s.Program] = []
-    taken = failed | {signal.id for signal in draft.program}
+    taken = failed | {signal.id for signal in current.program}
 
     def wanted(signal: s.Signal) -> bool:
         if s.uses_answers(signal.recipe) and signal.weight < 0:
@@ -167,19 +182,19 @@ def _search(
     with progress("Trying edits", ROUNDS) as advance:
         for _ in range(ROUNDS):
             count = len(stages)
-            trials = [(draft.trial(x.signal), x) for x in screen.leads(draft, wanted)]
-            for first, lead in sorted(trials, key=lambda pair: -pair[1].merit(pair[0].gain)):
-                if lead.merit(first.gain) < 0 or len(stages) - count == EDITS_PER_ROUND:
+            trials = [(current.trial(x.signal), x) for x in finder.candidates(current, wanted)]
+            for first, edit in sorted(trials, key=lambda pair: -pair[1].net_gain(pair[0].gain)):
+                if edit.net_gain(first.gain) < 0 or len(stages) - count == EDITS_PER_ROUND:
                     break
-                again = draft.trial(first.signal)  # an edit just made may cover the same misses
-                if again.gain >= max(lead.price, _STILL_USEFUL * first.gain):
-                    draft = draft.adding(again)
+                again = current.trial(first.signal)  # an edit just made may cover the same misses
+                if again.gain >= max(edit.min_gain, _STILL_USEFUL * first.gain):
+                    current = current.adding(again)
                     taken.add(again.signal.id)
-                    stages.append(draft.program)
+                    stages.append(current.program)
             if len(stages) == count:
                 break
-            draft = fit(draft.evidence, draft.program, steps=15)
-            stages[-1] = draft.program
+            current = fit(current.evidence, current.program, steps=15)
+            stages[-1] = current.program
             advance(1)
     return stages
 
@@ -191,6 +206,7 @@ def _fallbacks(stages: Sequence[s.Program]) -> list[s.Program]:
 
 
 def diagnosis(epoch: Epoch) -> str:
+    """The epoch's misses in a sentence."""
     ranks = np.array([trajectory.ranks[0] for _, trajectory in epoch.negatives])
     return (
         f"{len(ranks)} of {len(ranks) + len(epoch.positives)} training queries missed; "
@@ -200,54 +216,56 @@ def diagnosis(epoch: Epoch) -> str:
 
 
 class BlindComparator(ProgramComparator):
-    """Draws one proposal per epoch at random, with as many edits as the comparator may make.
+    """The ablation AvaTaR-C: one proposal per epoch, drawn at random with no contrast.
 
-    The edits are of the same kinds and get the same weight fitting, pruning and gate. Only their
-    choice ignores which queries failed and where the answers lie.
+    It has as many edits as `EvidenceComparator` may make, of the same kinds, with the same weight
+    fitting, pruning and gate. Only their choice ignores which queries failed and where the answers
+    lie.
     """
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
-        rng, kb = epoch.rng, self._actor.kb
-        readings = (self._actor.read(e.text) for e, _ in (*epoch.positives, *epoch.negatives))
-        named = [n for r in readings for m in r.mentions for n in m.nodes if kb.graph.degree[n]]
+        rng, kb = epoch.rng, self._ranker.kb
+        queries = (example.text for example, _ in (*epoch.positives, *epoch.negatives))
+        mentions = (mention for query in queries for mention in self._ranker.read(query).mentions)
+        named = [node for mention in mentions for node in mention.nodes if kb.graph.degree[node]]
         starts = named or np.flatnonzero(kb.graph.degree).tolist()
-        paths = [self._wander(rng, starts, s.MAX_HOPS) for _ in range(PATHS) if starts]
-        spreads = [self._wander(rng, starts, 2).hops for _ in range(SPREADS) if starts]
-        offer = self._menu(epoch, [*dict.fromkeys(paths)], [*dict.fromkeys(spreads)])
-        before = self._survey(epoch, offer)
+        paths = [self._random_path(rng, starts, s.MAX_HOPS) for _ in range(MAX_PATHS) if starts]
+        spreads = [self._random_path(rng, starts, 2).hops for _ in range(MAX_SPREADS) if starts]
+        feature_set = self._feature_set(epoch, [*dict.fromkeys(paths)], [*dict.fromkeys(spreads)])
+        before = self._score_incumbent(epoch, feature_set)
 
-        draft, conditions = (
-            fit(before.evidence, before.program),
-            EditFinder(before.evidence).conditions,
-        )
-        taken = epoch.memory.failed() | {signal.id for signal in draft.program}
+        current = fit(before.evidence, before.program)
+        conditions = EditFinder(before.evidence).conditions
+        taken = epoch.memory.failed() | {signal.id for signal in current.program}
         for _ in range(ROUNDS * EDITS_PER_ROUND):
-            if (signal := _draw(rng, draft, conditions)).id not in taken:
+            if (signal := _random_signal(rng, current, conditions)).id not in taken:
                 taken.add(signal.id)
                 signs = (1,) if isinstance(signal.recipe, s.Cue) else (1, -1)
-                trials = (draft.trial(signal.weighted(sign)) for sign in signs)
+                trials = (current.trial(signal.weighted(sign)) for sign in signs)
                 if (best := max(trials, key=lambda trial: trial.gain)).gain > 0:
-                    draft = draft.adding(best)
-        yield replace(self._proposal(epoch, before, draft.program), origin="blind")
+                    current = current.adding(best)
+        yield replace(self._proposal(epoch, before, current.program), origin="blind")
 
-    def _wander(self, rng: np.random.Generator, starts: Sequence[int], most: int) -> s.Path:
-        kb, labels = self._actor.kb, []
+    def _random_path(
+        self, rng: np.random.Generator, starts: Sequence[int], max_hops: int
+    ) -> s.Path:
+        kb, labels = self._ranker.kb, []
         node = start = _pick(rng, starts)
-        for _ in range(rng.integers(1, most + 1)):
-            ways, others = kb.graph.around(node)
-            edge = rng.integers(len(ways))
+        for _ in range(rng.integers(1, max_hops + 1)):
+            exits, others = kb.graph.around(node)
+            edge = rng.integers(len(exits))
             node = int(others[edge])
-            labels.append(int(ways[edge]))
-        return path(kb, int(kb.nodes.types[start]), labels)
+            labels.append(int(exits[edge]))
+        return path_recipe(kb, int(kb.nodes.types[start]), labels)
 
 
-def _draw(
-    rng: np.random.Generator, draft: ScoredProgram, conditions: Sequence[s.Condition]
+def _random_signal(
+    rng: np.random.Generator, current: ScoredProgram, conditions: Sequence[s.Condition]
 ) -> s.Signal:
     """Each kind of recipe is equally likely; half of those that can have a condition get one."""
-    menu, hops = draft.evidence.menu, draft.evidence.kb.graph.hops
-    words = draft.evidence.route_signals.lexicon.words[1:]
-    recipes: list[s.Recipe] = [*menu.nodes, *menu.openers, *menu.traits]
+    feature_set, hops = current.evidence.feature_set, current.evidence.kb.graph.hops
+    words = current.evidence.route_signals.matcher.words[1:]
+    recipes: list[s.Recipe] = [*feature_set.nodes, *feature_set.openers, *feature_set.traits]
     if hops and words:
         recipes.append(s.Cue(word=_pick(rng, words), hop=_pick(rng, hops)))
         recipes += [s.Via(hop=_pick(rng, hops), at=at) for at in ("first", "last", "any")]

@@ -1,4 +1,9 @@
-"""The nodes that matter for each query, and the ranking loss over them."""
+"""An epoch's training data for learning to rank.
+
+Scoring every node for every edit would be too slow. So each query gets a sample of candidate nodes,
+and every feature is computed on those (query, node) pairs once. The rest of the learner works on
+them alone.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,19 +22,19 @@ from avatar_engine.core.progress import progress
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.knowledge.sparse import cells_of
+from avatar_engine.retrieval.knowledge.sparse import concat_ranges, flat_indices
 from avatar_engine.retrieval.learner.features import FeatureSet
 from avatar_engine.retrieval.program.node_signals import NodeSignals
 from avatar_engine.retrieval.program.query import ParsedQuery
 from avatar_engine.retrieval.program.ranker import BatchScores, Ranker
 from avatar_engine.retrieval.program.routes import Routes, RouteSignals
 
-_WINNERS = 24
+_HARD_NEGATIVES = 24
 _SAMPLED = 24
-_MOST_GOLD = 32
+_MAX_GOLD = 32
 # Among hundreds of relations, a program that knows no cues yet would never come upon the right
-# routes. These steer the survey towards relations that the query names; they add to no score.
-_HUNCHES = (
+# routes. These steer the search towards relations that the query names; they add to no score.
+_EXPLORATION = (
     s.Signal(recipe=s.Trait(of="name_cue"), weight=2),
     s.Signal(recipe=s.Trait(of="name_cue", backwards=True), weight=1),
 )
@@ -37,24 +42,25 @@ _HUNCHES = (
 
 @dataclass(frozen=True)
 class CandidatePairs:
-    """A cell is a query and a node; cells are ordered by query, then node.
+    """(query, node) pairs, ordered by query and then node, and the ranking loss over them.
 
-    A query's cells are its answers (a sample, if there are many), its wrong winners, and a sample
-    of the other nodes. A sampled cell `stands_for` several. Every query has an answer among them.
+    A query's nodes are its answers (a sample, if there are many), its hard negatives, and a sample
+    of the other nodes. `sample_weight` is 1 over the probability that a pair was drawn. `gold`
+    marks the answers, and every query has one.
     """
 
     query: Array
     gold: Array
-    stands_for: Array
+    sample_weight: Array
     metric: str
 
     def __len__(self) -> int:
         return len(self.query)
 
-    def __getitem__(self, cells: Array) -> "CandidatePairs":
-        """Take all the cells of some queries."""
+    def __getitem__(self, pairs: Array) -> "CandidatePairs":
+        """Take all the pairs of some queries."""
         return CandidatePairs(
-            self.query[cells], self.gold[cells], self.stands_for[cells], self.metric
+            self.query[pairs], self.gold[pairs], self.sample_weight[pairs], self.metric
         )
 
     @cached_property
@@ -67,16 +73,21 @@ class CandidatePairs:
 
     @cached_property
     def _golds(self) -> tuple[Array, Array, Array]:
-        """The gold cells, the place of each one's query, and where each query's begin."""
-        cells = np.flatnonzero(self.gold)
-        owner = np.searchsorted(self.starts, cells, "right") - 1
-        return cells, owner, np.flatnonzero(np.diff(owner, prepend=-1))
+        """The gold pairs, the place of each one's query, and where each query's begin."""
+        pairs = np.flatnonzero(self.gold)
+        owner = np.searchsorted(self.starts, pairs, "right") - 1
+        return pairs, owner, np.flatnonzero(np.diff(owner, prepend=-1))
+
+    def softmax(self, scores: Array) -> Array:
+        """Each pair's probability among those of its query."""
+        exp = np.exp(scores - np.repeat(np.maximum.reduceat(scores, self.starts), self.counts))
+        return exp / np.repeat(np.add.reduceat(exp, self.starts), self.counts)
 
     def loss(self, scores: Array) -> float:
-        return self.contrast(scores, slopes=False)[0]
+        return self.loss_and_gradient(scores, with_gradient=False)[0]
 
-    def contrast(self, scores: Array, slopes: bool = True) -> tuple[float, Array]:
-        """The loss, and its slope in each cell's score.
+    def loss_and_gradient(self, scores: Array, with_gradient: bool = True) -> tuple[float, Array]:
+        """A sampled softmax loss, and its gradient in each pair's score.
 
         A query's loss is the mean, over its answers, of -log P(that answer beats all wrong nodes).
         """
@@ -85,27 +96,27 @@ class CandidatePairs:
         wrong[golds] = -1e4
         peak = np.maximum.reduceat(wrong, self.starts)
         wrong -= np.repeat(peak, self.counts)
-        wrong = np.exp(np.maximum(wrong, -60, out=wrong), out=wrong) * self.stands_for
+        wrong = np.exp(np.maximum(wrong, -60, out=wrong), out=wrong) * self.sample_weight
         total = np.add.reduceat(wrong, self.starts)
-        lead = scores[golds] - (peak + np.log(total))[owner]
-        share = self.stands_for[golds] / np.bincount(owner, self.stands_for[golds])[owner]
-        loss, pull = share @ np.logaddexp(0, -lead), share * expit(-lead)
-        if slopes:
-            wrong *= np.repeat(np.add.reduceat(pull, first) / total, self.counts)
-            wrong[golds] = -pull
+        margin = scores[golds] - (peak + np.log(total))[owner]
+        share = self.sample_weight[golds] / np.bincount(owner, self.sample_weight[golds])[owner]
+        loss, gold_descent = share @ np.logaddexp(0, -margin), share * expit(-margin)
+        if with_gradient:
+            wrong *= np.repeat(np.add.reduceat(gold_descent, first) / total, self.counts)
+            wrong[golds] = -gold_descent
         return float(loss), wrong
 
-    def results(self, scores: Array) -> Array:
+    def metric_values(self, scores: Array) -> Array:
         """The metric that these scores would earn on each query."""
         golds, owner, first = self._golds
         sizes = self.counts[owner]
         ends = np.cumsum(sizes)
-        rival = np.arange(ends[-1]) + np.repeat(self.starts[owner] - (ends - sizes), sizes)
+        rival = concat_ranges(self.starts[owner], sizes)
         gold = np.repeat(golds, sizes)
         ahead = np.where(rival < gold, scores[rival] >= scores[gold], scores[rival] > scores[gold])
-        ranks = (1 + np.add.reduceat(ahead * self.stands_for[rival], ends - sizes)).round()
+        ranks = (1 + np.add.reduceat(ahead * self.sample_weight[rival], ends - sizes)).round()
         found: list[list[int]] = [[] for _ in first]
-        columns = (owner, ranks.astype(int), self.stands_for[golds].round().astype(int))
+        columns = (owner, ranks.astype(int), self.sample_weight[golds].round().astype(int))
         for query, rank, copies in zip(*(column.tolist() for column in columns), strict=True):
             found[query] += range(rank, rank + copies)
         metric = rank_metric(self.metric)
@@ -114,166 +125,172 @@ class CandidatePairs:
 
 @dataclass(frozen=True)
 class Evidence:
-    """`values` has each node recipe's value per cell.
+    """The candidate pairs with their features. `values` has each node recipe's value per pair.
 
-    An *arrival* is a named entity and a cell that its routes reach: `arrivals` marks those
-    routes, with a row per arrival, and `arrival_cells` gives the cell.
+    An *arrival* is a named entity and a pair whose node its routes reach: `arrivals` marks those
+    routes, with a row per arrival, and `arrival_pairs` gives the pair.
     """
 
     kb: KnowledgeBase
-    menu: FeatureSet
-    readings: list[ParsedQuery]
-    cells: CandidatePairs
+    feature_set: FeatureSet
+    parsed_queries: list[ParsedQuery]
+    pairs: CandidatePairs
     values: dict[s.NodeRecipe, Array]
     route_signals: RouteSignals
     routes: Routes
     arrivals: sparse.csc_array
-    arrival_cells: Array
+    arrival_pairs: Array
 
 
-def survey(
-    actor: Ranker,
+def collect_evidence(
+    ranker: Ranker,
     policy: Policy,
     examples: Sequence[Example],
-    menu: FeatureSet,
+    feature_set: FeatureSet,
     metric: str,
     rng: np.random.Generator,
 ) -> Evidence:
-    readings = [actor.read(example.text) for example in examples]
+    """Run the policy on the examples, sample their pairs, and compute every feature on them."""
+    parsed_queries = [ranker.read(example.text) for example in examples]
     in_use = (x.recipe for x in policy[PROGRAM] if isinstance(x.recipe, s.NodeRecipe))
-    recipes = tuple(dict.fromkeys([*menu.nodes, *in_use]))
-    batches = actor.batches(len(examples))
+    recipes = tuple(dict.fromkeys([*feature_set.nodes, *in_use]))
+    batches = ranker.batches(len(examples))
     seeds = rng.integers(2**63, size=len(batches)).tolist()
     jobs = [(examples[b.start : b.stop], seed) for b, seed in zip(batches, seeds, strict=True)]
-    look = partial(_look, recipes=recipes, openers=menu.openers)
+    collect = partial(_collect_batch, recipes=recipes, openers=feature_set.openers)
     costly = any(isinstance(recipe, s.Costly) for recipe in recipes)
-    mentions = np.cumsum([0, *(len(reading.mentions) for reading in readings)])
-    cells, values, routes, links, cell_count, route_count = [], [], [], [], 0, 0
+    mentions = np.cumsum([0, *(len(parsed.mentions) for parsed in parsed_queries)])
+    pairs, values, routes, links, pair_count, route_count = [], [], [], [], 0, 0
     with progress("Contrasting answers with wrong winners", len(examples)) as advance:
-        for batch, part in zip(batches, actor.map(look, policy, jobs, costly), strict=True):
+        for batch, part in zip(batches, ranker.map(collect, policy, jobs, costly), strict=True):
             first, found = batch.start, part.routes
-            cells.append((part.query + first, part.gold, part.stands_for))
+            pairs.append((part.query + first, part.gold, part.sample_weight))
             values.append(part.values)
-            links.append(part.links + np.array([[route_count], [cell_count]]))
+            links.append(part.links + np.array([[route_count], [pair_count]]))
             routes.append(
                 replace(found, query=found.query + first, mention=found.mention + mentions[first])
             )
-            cell_count, route_count = cell_count + len(part.query), route_count + len(found)
+            pair_count, route_count = pair_count + len(part.query), route_count + len(found)
             advance(len(batch))
 
-    all_routes, (route, cell) = Routes.join(routes), np.concatenate(links, axis=1)
-    keys, arrival = np.unique(all_routes.mention[route] * cell_count + cell, return_inverse=True)
-    query, is_gold, stands_for = map(np.concatenate, zip(*cells, strict=True))
+    all_routes, (route, pair) = Routes.join(routes), np.concatenate(links, axis=1)
+    keys, arrival = np.unique(all_routes.mention[route] * pair_count + pair, return_inverse=True)
+    query, is_gold, sample_weight = map(np.concatenate, zip(*pairs, strict=True))
     return Evidence(
-        kb=actor.kb,
-        menu=menu,
-        readings=readings,
-        cells=CandidatePairs(query, is_gold, stands_for.astype(float), metric),
+        kb=ranker.kb,
+        feature_set=feature_set,
+        parsed_queries=parsed_queries,
+        pairs=CandidatePairs(query, is_gold, sample_weight.astype(float), metric),
         values=dict(zip(recipes, np.concatenate(values, axis=1), strict=True)),
-        route_signals=RouteSignals(actor.kb, readings),
+        route_signals=RouteSignals(ranker.kb, parsed_queries),
         routes=all_routes,
-        arrivals=sparse.csc_array((np.ones(len(cell)), (arrival, route)), (len(keys), route_count)),
-        arrival_cells=keys % cell_count,
+        arrivals=sparse.csc_array((np.ones(len(pair)), (arrival, route)), (len(keys), route_count)),
+        arrival_pairs=keys % pair_count,
     )
 
 
-class _Part(NamedTuple):
-    """One batch's cells, with a row of `values` per recipe. `links` pairs routes with cells."""
+class _BatchEvidence(NamedTuple):
+    """One batch's pairs, with a row of `values` per recipe. `links` joins routes to pairs."""
 
     query: Array
     gold: Array
-    stands_for: Array
+    sample_weight: Array
     values: Array
     routes: Routes
     links: Array
 
 
-def _look(
-    actor: Ranker,
+def _collect_batch(
+    ranker: Ranker,
     policy: Policy,
     job: tuple[Sequence[Example], int],
     recipes: Sequence[s.NodeRecipe],
     openers: Sequence[s.Path | s.Walk],
-) -> _Part:
-    kb, (examples, seed) = actor.kb, job
-    readings = [actor.read(example.text) for example in examples]
-    signals = actor.node_signals(policy, readings)
-    scores = BatchScores(kb, policy[PROGRAM], readings, signals).scores
-    found, ends = RouteSignals(kb, readings).walk((*policy[PROGRAM], *_HUNCHES), openers)
+) -> _BatchEvidence:
+    kb, (examples, seed) = ranker.kb, job
+    parsed_queries = [ranker.read(example.text) for example in examples]
+    signals = ranker.node_signals(policy, parsed_queries)
+    scores = BatchScores(kb, policy[PROGRAM], parsed_queries, signals).scores
+    found, ends = RouteSignals(kb, parsed_queries).walk((*policy[PROGRAM], *_EXPLORATION), openers)
 
     sizes = np.diff(ends.indptr)
     reached = np.repeat(found.query * len(kb.nodes), sizes) + ends.indices
-    chance = _chances(scores, reached, sizes)
-    standing = scores / _spread(scores, kb.nodes.candidates)
+    probability = _sampling_probabilities(scores, reached, sizes)
+    scaled_scores = scores / _peak_over_mean(scores, kb.nodes.candidates)
     for recipe in recipes:
-        chance[_champions(standing, signals(recipe))] = 1
+        probability[_would_be_winners(scaled_scores, signals(recipe))] = 1
     if kb.nodes.candidates is not None:
-        chance *= kb.nodes.candidates
-    gold = _mark_gold(kb, examples, scores, chance)
-    drawn = np.flatnonzero(np.random.default_rng(seed).random(chance.shape, np.float32) < chance)
+        probability *= kb.nodes.candidates
+    gold = _mark_gold(kb, examples, scores, probability)
+    drawn = np.flatnonzero(
+        np.random.default_rng(seed).random(probability.shape, np.float32) < probability
+    )
     row, node = np.divmod(drawn, len(kb.nodes))
 
-    numbers = np.full(chance.shape, -1, np.int32)
+    numbers = np.full(probability.shape, -1, np.int32)
     numbers[row, node] = np.arange(len(row))
-    values = np.array([_at_cells(signals, recipe, row, node, numbers) for recipe in recipes])
-    cell = numbers.take(reached)
-    kept = np.flatnonzero(cell >= 0)
-    links = np.array([ends.indptr.searchsorted(kept, "right") - 1, cell[kept]])
-    return _Part(row, gold[row, node], 1 / chance[row, node], values, found, links)
+    values = np.array([_pair_values(signals, recipe, row, node, numbers) for recipe in recipes])
+    pair = numbers.take(reached)
+    kept = np.flatnonzero(pair >= 0)
+    links = np.array([ends.indptr.searchsorted(kept, "right") - 1, pair[kept]])
+    return _BatchEvidence(row, gold[row, node], 1 / probability[row, node], values, found, links)
 
 
-def _at_cells(
+def _pair_values(
     signals: NodeSignals, recipe: s.NodeRecipe, row: Array, node: Array, numbers: Array
 ) -> Array:
-    if signals.is_rough(recipe):
+    if signals.is_approximate(recipe):
         each = np.split(node, row.searchsorted(np.arange(1, len(numbers))))
         return np.concatenate([signals.exact(recipe, n, nodes) for n, nodes in enumerate(each)])
     matrix = signals(recipe)
     if isinstance(matrix, np.ndarray):
         return matrix[row, node].astype(np.float32)
-    values, cell = np.zeros(len(row), np.float32), numbers.take(cells_of(matrix))
-    kept = np.flatnonzero(cell >= 0)
-    values[cell[kept]] = matrix.data[kept]
+    values, pair = np.zeros(len(row), np.float32), numbers.take(flat_indices(matrix))
+    kept = np.flatnonzero(pair >= 0)
+    values[pair[kept]] = matrix.data[kept]
     return values
 
 
-def _spread(scores: Array, candidates: Array | None) -> Array:
+def _peak_over_mean(scores: Array, candidates: Array | None) -> Array:
     mean = scores.mean(axis=1, where=True if candidates is None else candidates)
     return (scores.max(axis=1) - mean + 1e-6)[:, None]
 
 
-def _chances(scores: Array, reached: Array, sizes: Array) -> Array:
-    """Each node's chance of becoming a cell: sure for winners and the ends of narrow routes."""
+def _sampling_probabilities(scores: Array, reached: Array, sizes: Array) -> Array:
+    """Each node's probability of being drawn: 1 for the top nodes and the ends of narrow routes."""
     size = scores.shape[1]
-    chance = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), -30))
-    chance *= _SAMPLED / 2 / chance.sum(axis=1, keepdims=True)
-    chance += 1 if size <= 4 * _WINNERS else _SAMPLED / 2 / size
+    probability = np.exp(np.maximum(scores - scores.max(axis=1, keepdims=True), -30))
+    probability *= _SAMPLED / 2 / probability.sum(axis=1, keepdims=True)
+    probability += 1 if size <= 4 * _HARD_NEGATIVES else _SAMPLED / 2 / size
     shares = (1.5 / np.maximum(sizes, 1)).astype(np.float32)
-    np.maximum.at(chance.reshape(-1), reached, np.repeat(shares, sizes))
+    np.maximum.at(probability.reshape(-1), reached, np.repeat(shares, sizes))
     for row, row_scores in enumerate(scores):
-        chance[row, top(row_scores, _WINNERS)] = 1
-    return np.minimum(chance, 1, out=chance)
+        probability[row, top(row_scores, _HARD_NEGATIVES)] = 1
+    return np.minimum(probability, 1, out=probability)
 
 
-def _champions(standing: Array, values: Array | sparse.csr_array) -> tuple[Array, Array]:
+def _would_be_winners(
+    scaled_scores: Array, values: Array | sparse.csr_array
+) -> tuple[Array, Array]:
     """The query and node of whoever would win if a recipe were given a large weight."""
     if isinstance(values, np.ndarray):
-        best = [(own + added).argmax() for own, added in zip(standing, values, strict=True)]
-        return np.arange(len(standing)), np.array(best)
-    total, bounds = standing.take(cells_of(values)) + values.data, values.indptr.tolist()
+        best = [(own + added).argmax() for own, added in zip(scaled_scores, values, strict=True)]
+        return np.arange(len(scaled_scores)), np.array(best)
+    total, bounds = scaled_scores.take(flat_indices(values)) + values.data, values.indptr.tolist()
     rows = np.flatnonzero(np.diff(values.indptr))
     best = [bounds[row] + total[bounds[row] : bounds[row + 1]].argmax() for row in rows]
     return rows, values.indices[best]
 
 
 def _mark_gold(
-    kb: KnowledgeBase, examples: Sequence[Example], scores: Array, chance: Array
+    kb: KnowledgeBase, examples: Sequence[Example], scores: Array, probability: Array
 ) -> Array:
+    """A mask of the answers. It also raises their `probability`, to 1 for each query's best."""
     gold = np.zeros(scores.shape, bool)
     for row, example in enumerate(examples):
         answers = np.unique([kb.nodes.position(node) for node in example.answer_ids])
         gold[row, answers] = True
-        sampled = min(1, _MOST_GOLD / len(answers))
-        chance[row, answers] = np.maximum(chance[row, answers], sampled)
-        chance[row, answers[scores[row, answers].argmax()]] = 1
+        sampled = min(1, _MAX_GOLD / len(answers))
+        probability[row, answers] = np.maximum(probability[row, answers], sampled)
+        probability[row, answers[scores[row, answers].argmax()]] = 1
     return gold

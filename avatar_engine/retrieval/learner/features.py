@@ -1,4 +1,4 @@
-"""The recipes that are on offer for a knowledge base, with paths mined from the misses."""
+"""The recipes that the learner may add to a program, with paths mined from the misses."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,60 +12,66 @@ from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.program.ranker import Ranker
 
-PATHS = 24
-SPREADS = 6
+MAX_PATHS = 24
+MAX_SPREADS = 6
 _MINED_MISSES = 200
-_MOST_TYPES = 24
-_MOST_FIELDS = 12
+_MAX_TYPES = 24
+_MAX_FIELDS = 12
 
 
 @dataclass(frozen=True)
 class FeatureSet:
-    """Cues and `Via` recipes are not listed: any word and hop on the routes can make one."""
+    """The recipes to choose from: for `nodes`, the `openers` of routes, and routes' `traits`.
+
+    Cues and `Via` recipes are not listed: any word and hop on the routes can make one.
+    """
 
     nodes: tuple[s.NodeRecipe, ...]
     openers: tuple[s.Path | s.Walk, ...]
     traits: tuple[s.Trait, ...]
 
 
-def menu(
+def build_features(
     kb: KnowledgeBase,
     examples: Sequence[Example],
     paths: Iterable[s.Path],
     spreads: Iterable[tuple[s.Hop, ...]],
     priors: bool,
 ) -> FeatureSet:
-    linked = len(kb.graph) > 0
+    """Every recipe that suits this knowledge base, with the given paths and spreads."""
+    has_edges = len(kb.graph) > 0
     nodes: list[s.NodeRecipe] = [*_matches(kb), s.Named()]
     nodes += [s.Amount(field=field) for field in _fullest(kb, kb.nodes.amounts)]
     if len(kb.nodes.type_names) > 1:
         answers = (kb.nodes.position(i) for example in examples for i in example.answer_ids[:1])
         common = Counter(kb.nodes.type_names[kb.nodes.types[node]] for node in answers)
         nodes.append(s.OfType())
-        nodes += [s.OfType(type=name) for name, _ in common.most_common(_MOST_TYPES)]
+        nodes += [s.OfType(type=name) for name, _ in common.most_common(_MAX_TYPES)]
     nodes += [s.Spread(source=source, hops=hops) for hops in spreads for source in _SOURCES]
     if priors:
         nodes += [s.Prior(of=of) for of in ("past_answers", "similar_words", "similar_meaning")]
-        nodes += [s.Prior(of="degree")] * linked
+        if has_edges:
+            nodes.append(s.Prior(of="degree"))
     walks = [s.Walk(length=length) for length in range(1, s.MAX_HOPS + 1)]
     return FeatureSet(
-        nodes=tuple(recipe for recipe in nodes if _at_hand(kb, recipe)),
-        openers=(*walks, *paths) if linked else (),
-        traits=tuple(t for t in _TRAITS if linked and _at_hand(kb, t)),
+        nodes=tuple(recipe for recipe in nodes if _available(kb, recipe)),
+        openers=(*walks, *paths) if has_edges else (),
+        traits=tuple(t for t in _TRAITS if has_edges and _available(kb, t)),
     )
 
 
-def mine_paths(actor: Ranker, misses: Sequence[Example]) -> list[s.Path]:
+def mine_paths(ranker: Ranker, misses: Sequence[Example]) -> list[s.Path]:
     """The paths that most often lead from a named entity to the answer that was missed."""
-    kb = actor.kb
+    kb = ranker.kb
     votes: dict[tuple[int, tuple[int, ...]], float] = defaultdict(float)
     for example in misses[:_MINED_MISSES]:
-        for mention in actor.read(example.text).mentions:
+        for mention in ranker.read(example.text).mentions:
             for start in mention.nodes[:2]:
                 for labels, vote in _votes(kb, start, example, s.MAX_HOPS):
                     votes[int(kb.nodes.types[start]), labels] += vote * mention.strength
     return [
-        path(kb, kind, labels) for kind, labels in nlargest(PATHS, votes, key=votes.__getitem__)
+        path_recipe(kb, kind, labels)
+        for kind, labels in nlargest(MAX_PATHS, votes, key=votes.__getitem__)
     ]
 
 
@@ -75,19 +81,19 @@ def mine_spreads(kb: KnowledgeBase, misses: Sequence[Example]) -> list[tuple[s.H
     for example in misses[: _MINED_MISSES // 2] if len(kb.graph) else ():
         for start in kb.index().top_k(example.text, 3)[0].tolist():
             votes.update(dict(_votes(kb, start, example, 2)))
-    return [tuple(kb.graph.hops[x] for x in labels) for labels, _ in votes.most_common(SPREADS)]
+    return [tuple(kb.graph.hops[x] for x in labels) for labels, _ in votes.most_common(MAX_SPREADS)]
 
 
-def path(kb: KnowledgeBase, kind: int, labels: Iterable[int]) -> s.Path:
+def path_recipe(kb: KnowledgeBase, kind: int, labels: Iterable[int]) -> s.Path:
     types = kb.nodes.type_names
     hops = tuple(kb.graph.hops[label] for label in labels)
     return s.Path(start=types[kind] if len(types) > 1 else None, hops=hops)
 
 
-def _at_hand(kb: KnowledgeBase, recipe: s.Recipe) -> bool:
-    """The names and passages of a large knowledge base would take hours to embed."""
+def _available(kb: KnowledgeBase, recipe: s.Recipe) -> bool:
+    """Whether a recipe has its vectors. A large base's names and passages take hours to embed."""
     if isinstance(recipe, s.Spread):
-        return _at_hand(kb, recipe.source)
+        return _available(kb, recipe.source)
     if not s.needs_vectors(recipe):
         return True
     costly = isinstance(recipe, s.Match) and (recipe.method, recipe.field) != ("vector", s.WHOLE)
@@ -105,7 +111,8 @@ def _votes(
 
 
 def _fullest(kb: KnowledgeBase, fields: Iterable[str]) -> list[str]:
-    return nlargest(_MOST_FIELDS, fields, key=lambda name: kb.nodes.fields[name].filled)
+    """The fields that the most nodes fill in."""
+    return nlargest(_MAX_FIELDS, fields, key=lambda name: kb.nodes.fields[name].filled)
 
 
 def _matches(kb: KnowledgeBase) -> list[s.Match]:

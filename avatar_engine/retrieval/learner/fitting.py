@@ -1,4 +1,4 @@
-"""A program scored on the evidence, and what one more signal would do to it."""
+"""A program's loss on the evidence: trying one more signal, fitting all weights, and pruning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -18,13 +18,13 @@ from avatar_engine.retrieval.program.routes import (
     is_cue,
     is_placement,
     mass,
-    opens,
+    opens_routes,
 )
 
 TYPICAL_CUE = 4.0
 
-_SMALLEST = 1e-3
-_WORTH_KEEPING = 0.5
+_MIN_WEIGHT = 1e-3
+_MIN_GAIN_TO_KEEP = 0.5
 
 
 def penalty(signal: s.Signal) -> float:
@@ -38,7 +38,7 @@ def penalty(signal: s.Signal) -> float:
 
 @dataclass(frozen=True)
 class Effect:
-    """What a signal adds per unit of weight: to some cells, or to some routes."""
+    """What a signal adds per unit of weight: to some pairs, or to some routes."""
 
     on_routes: bool
     where: Array
@@ -56,6 +56,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class ScoredProgram:
+    """A program with its scores on the evidence.
+
+    `node_scores` has the node signals' sum for each pair, `route_scores` the route signals' sum for
+    each route, and `is_open` marks the routes that the program follows.
+    """
+
     evidence: Evidence
     program: s.Program
     node_scores: Array
@@ -79,30 +85,31 @@ class ScoredProgram:
 
     @cached_property
     def scores(self) -> Array:
-        cells, lifts = self.evidence.arrival_cells, np.log1p(self.arrival_mass)
-        return self.node_scores + np.bincount(cells, lifts, len(self.node_scores))
+        pairs, lifts = self.evidence.arrival_pairs, np.log1p(self.arrival_mass)
+        return self.node_scores + np.bincount(pairs, lifts, len(self.node_scores))
 
     @cached_property
     def loss(self) -> float:
-        return self.evidence.cells.loss(self.scores)
+        return self.evidence.pairs.loss(self.scores)
 
     @cached_property
-    def results(self) -> Array:
-        return self.evidence.cells.results(self.scores)
+    def metric_values(self) -> Array:
+        return self.evidence.pairs.metric_values(self.scores)
 
     def tally(self, after: "ScoredProgram") -> Tally:
+        """How many queries `after` raises and lowers. The misses are all that could still rise."""
         return Tally(
-            misses=int(np.sum(self.results < 1)),
-            fixes=int(np.sum(after.results > self.results)),
-            breaks=int(np.sum(after.results < self.results)),
+            misses=int(np.sum(self.metric_values < 1)),
+            fixes=int(np.sum(after.metric_values > self.metric_values)),
+            breaks=int(np.sum(after.metric_values < self.metric_values)),
         )
 
     def trial(self, signal: s.Signal, effect: Effect | None = None) -> Trial:
-        """Search for the weight, of the same sign as the signal's, that saves the most loss."""
+        """A line search for the weight, of the signal's own sign, that saves the most loss."""
         effect = effect or self._effect(signal)
         if not len(effect.where):
             return Trial(signal, 0.0, effect)
-        saved = self.saving(effect, opens(signal))
+        saved = self.loss_saved(effect, opens_routes(signal))
         gains: dict[float, float] = {}
 
         def gain(weight: float) -> float:
@@ -110,7 +117,7 @@ class ScoredProgram:
                 gains[weight] = saved(weight) - penalty(signal) * weight**2 / 2
             return gains[weight]
 
-        weight = np.sign(signal.weight) * (8.0 if opens(signal) else 2.0)
+        weight = np.sign(signal.weight) * (8.0 if opens_routes(signal) else 2.0)
         factor = 2.0 if gain(2 * weight) > gain(weight) else 0.5
         while 0.1 < abs(weight) < 64 and gain(factor * weight) > gain(weight):
             weight *= factor
@@ -123,7 +130,7 @@ class ScoredProgram:
         if not effect.on_routes:
             return replace(self, program=program, node_scores=scores)
         is_open = self.is_open.copy()
-        is_open[effect.where] |= opens(trial.signal)
+        is_open[effect.where] |= opens_routes(trial.signal)
         return replace(self, program=program, route_scores=scores, is_open=is_open)
 
     def without(self, signal: s.Signal) -> "ScoredProgram":
@@ -135,7 +142,7 @@ class ScoredProgram:
         undone = self.adding(Trial(signal.weighted(-signal.weight), 0, self._effect(signal)))
         return replace(undone, program=program)
 
-    def saving(self, effect: Effect, opening: bool = False) -> Callable[[float], float]:
+    def loss_saved(self, effect: Effect, opening: bool = False) -> Callable[[float], float]:
         """The loss saved as a function of the weight, worked out on the queries it touches."""
         evidence = self.evidence
         if effect.on_routes:
@@ -147,7 +154,7 @@ class ScoredProgram:
             reach = sparse.csc_array(
                 (columns.data, rows, columns.indptr), (len(touched), len(where))
             )
-            changed, before = evidence.arrival_cells[touched], self.arrival_mass[touched]
+            changed, before = evidence.arrival_pairs[touched], self.arrival_mass[touched]
             others = np.maximum(before - reach @ self.route_mass[where], 0)
             lift, base = np.log1p(before), self.route_scores[where]
 
@@ -161,15 +168,15 @@ class ScoredProgram:
 
         if not len(changed):
             return lambda weight: 0.0
-        queries = np.zeros(len(evidence.readings), bool)
-        queries[evidence.cells.query[changed]] = True
-        own = np.flatnonzero(np.repeat(queries, evidence.cells.counts))
-        cells, scores = evidence.cells[own], self.scores[own]
-        numbers = np.empty(len(evidence.cells), int)
+        queries = np.zeros(len(evidence.parsed_queries), bool)
+        queries[evidence.pairs.query[changed]] = True
+        own = np.flatnonzero(np.repeat(queries, evidence.pairs.counts))
+        pairs, scores = evidence.pairs[own], self.scores[own]
+        numbers = np.empty(len(evidence.pairs), int)
         numbers[own] = np.arange(len(own))
-        place, loss = numbers[changed], cells.loss(scores)
+        place, loss = numbers[changed], pairs.loss(scores)
         return lambda weight: (
-            loss - cells.loss(scores + np.bincount(place, change(weight), len(own)))
+            loss - pairs.loss(scores + np.bincount(place, change(weight), len(own)))
         )
 
     def _effect(self, signal: s.Signal) -> Effect:
@@ -181,49 +188,48 @@ class ScoredProgram:
             return Effect(True, features.indices, features.data)
         # A cue competes with the others for words and hops, so its effect is not linear:
         # take the average slope up to a typical weight.
-        lexicon, routes = evidence.route_signals.lexicon, evidence.routes
+        matcher, routes = evidence.route_signals.matcher, evidence.routes
         typical = TYPICAL_CUE * np.sign(signal.weight)
-        now, extra = self.rewards, lexicon.rewards((signal.weighted(typical),))
-        pairs = now.words if is_placement(recipe) else extra.words
-        says = pairs.max(axis=1)[lexicon.around].max(axis=1) > 0
+        now, extra = self.cue_weights, matcher.cue_weights((signal.weighted(typical),))
+        table = now.words if is_placement(recipe) else extra.words
+        says = table.max(axis=1)[matcher.around].max(axis=1) > 0
         where = np.flatnonzero(self.is_open & says[routes.mention])
-        where = where[pairs.max(axis=0)[routes.labels[where]].max(axis=1) > 0]
+        where = where[table.max(axis=0)[routes.labels[where]].max(axis=1) > 0]
         then = CueWeights(now.words + extra.words, now.places + extra.places)
-        after = lexicon.align(then, routes.mention[where], routes.labels[where]).gains.sum(axis=1)
+        after = matcher.align(then, routes.mention[where], routes.labels[where]).gains.sum(axis=1)
         change = (after - self._cue_gains[where]) / typical
         return Effect(True, where[np.abs(change) > 1e-3], change[np.abs(change) > 1e-3])
 
     @cached_property
-    def rewards(self) -> CueWeights:
-        return self.evidence.route_signals.lexicon.rewards(self.program)
+    def cue_weights(self) -> CueWeights:
+        return self.evidence.route_signals.matcher.cue_weights(self.program)
 
     @cached_property
     def _cue_gains(self) -> Array:
-        lexicon, routes = self.evidence.route_signals.lexicon, self.evidence.routes[self.is_open]
+        matcher, routes = self.evidence.route_signals.matcher, self.evidence.routes[self.is_open]
         gains = np.zeros(len(self.is_open))
-        gains[self.is_open] = lexicon.align(self.rewards, routes.mention, routes.labels).gains.sum(
-            1
-        )
+        alignment = matcher.align(self.cue_weights, routes.mention, routes.labels)
+        gains[self.is_open] = alignment.gains.sum(axis=1)
         return gains
 
 
 def node_features(evidence: Evidence, program: s.Program) -> sparse.csc_array:
-    """Each signal's value per cell; a route signal's column is empty."""
+    """Each signal's value per pair; a route signal's column is empty."""
     effects = [_node_effect(evidence, signal) for signal in program]
     parts = (
         np.concatenate([np.empty(0), *(effect.values for effect in effects)]),
         np.concatenate([np.empty(0, int), *(effect.where for effect in effects)]),
         np.cumsum([0, *(len(effect.where) for effect in effects)]),
     )
-    return sparse.csc_array(parts, (len(evidence.cells), len(program)))
+    return sparse.csc_array(parts, (len(evidence.pairs), len(program)))
 
 
 def _node_effect(evidence: Evidence, signal: s.Signal) -> Effect:
     if not isinstance(signal.recipe, s.NodeRecipe):
         return Effect(False, np.empty(0, int), np.empty(0))
     values = evidence.values[signal.recipe]
-    holds = conditions((signal,), evidence.readings)[:, 0] > 0
-    where = np.flatnonzero(np.repeat(holds, evidence.cells.counts) & (values != 0))
+    holds = conditions((signal,), evidence.parsed_queries)[:, 0] > 0
+    where = np.flatnonzero(np.repeat(holds, evidence.pairs.counts) & (values != 0))
     return Effect(False, where, values[where].astype(float))
 
 
@@ -237,28 +243,33 @@ def _compact(indices: Array, size: int) -> tuple[Array, Array]:
 
 
 def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgram:
-    """Each weight keeps its sign, so that a rule's words stay true. Cues keep their alignment."""
+    """Minimize the L2-regularized ranking loss over the weights, by L-BFGS-B.
+
+    Each weight keeps its sign, so that a rule's words stay true. Cues keep their alignment.
+    """
     nodes = node_features(evidence, program)
     routes, is_open = evidence.route_signals.features(evidence.routes, program)
     routes, arrivals = routes.tocsr()[is_open], evidence.arrivals[:, is_open].tocsr()
     reached = np.diff(arrivals.indptr) > 0
-    arrivals, arrival_cells = arrivals[reached], evidence.arrival_cells[reached]
+    arrivals, arrival_pairs = arrivals[reached], evidence.arrival_pairs[reached]
     penalties = np.array([penalty(signal) for signal in program])
 
     def objective(weights: Array) -> tuple[float, Array]:
         route_mass = mass(BASE_SCORE + routes @ weights)
         arrival_mass = arrivals @ route_mass
         scores = nodes @ weights + np.bincount(
-            arrival_cells, np.log1p(arrival_mass), nodes.shape[0]
+            arrival_pairs, np.log1p(arrival_mass), nodes.shape[0]
         )
-        loss, slope = evidence.cells.contrast(scores)
-        route_slope = route_mass * ((slope[arrival_cells] / (1 + arrival_mass)) @ arrivals)
-        gradient = slope @ nodes + route_slope @ routes + penalties * weights
+        loss, pair_gradient = evidence.pairs.loss_and_gradient(scores)
+        route_gradient = route_mass * (
+            (pair_gradient[arrival_pairs] / (1 + arrival_mass)) @ arrivals
+        )
+        gradient = pair_gradient @ nodes + route_gradient @ routes + penalties * weights
         return loss + penalties @ weights**2 / 2, gradient
 
     # Signals differ a thousandfold in how many queries they touch; even that out for the solver.
     touched = np.diff(nodes.indptr) + np.bincount(routes.indices, minlength=len(program))
-    scale = (1 + touched * len(evidence.readings) / max(touched.max(), 1)) ** -0.25
+    scale = (1 + touched * len(evidence.parsed_queries) / max(touched.max(), 1)) ** -0.25
 
     def scaled(point: Array) -> tuple[float, Array]:
         loss, gradient = objective(point * scale)
@@ -269,7 +280,7 @@ def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgra
         s.weights(program) / scale,
         jac=True,
         method="L-BFGS-B",
-        bounds=[_bounds(signal, _SMALLEST / x) for signal, x in zip(program, scale, strict=True)],
+        bounds=[_bounds(signal, _MIN_WEIGHT / x) for signal, x in zip(program, scale, strict=True)],
         options={"maxiter": steps, "maxcor": 20, "ftol": 1e-5},
     )
     weights = np.round(result.x * scale, 3)
@@ -278,13 +289,13 @@ def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgra
     )
 
 
-def prune(draft: ScoredProgram) -> s.Program:
+def prune(scored: ScoredProgram) -> s.Program:
     """The program without the signals that others have made needless."""
-    evidence = draft.evidence
-    nodes = node_features(evidence, draft.program)
-    routes, _ = evidence.route_signals.features(evidence.routes, draft.program)
+    evidence = scored.evidence
+    nodes = node_features(evidence, scored.program)
+    routes, _ = evidence.route_signals.features(evidence.routes, scored.program)
     kept = []
-    for column, signal in enumerate(draft.program):
+    for column, signal in enumerate(scored.program):
         on_routes = isinstance(signal.recipe, s.RouteRecipe)
         matrix = routes if on_routes else nodes
         own = slice(*matrix.indptr[column : column + 2])
@@ -292,12 +303,12 @@ def prune(draft: ScoredProgram) -> s.Program:
         if isinstance(signal.recipe, s.Walk) or not len(effect.where):
             kept.append(signal)  # with no effect here, this epoch's queries say nothing about it
             continue
-        worth = -draft.saving(effect)(-signal.weight)
-        if worth <= _WORTH_KEEPING and opens(signal):  # its routes may close with it
-            worth = draft.without(signal).loss - draft.loss
-        if worth > _WORTH_KEEPING:
+        gain = -scored.loss_saved(effect)(-signal.weight)
+        if gain <= _MIN_GAIN_TO_KEEP and opens_routes(signal):  # its routes may close with it
+            gain = scored.without(signal).loss - scored.loss
+        if gain > _MIN_GAIN_TO_KEEP:
             kept.append(signal)
-    return tuple(kept) or draft.program
+    return tuple(kept) or scored.program
 
 
 def _bounds(signal: s.Signal, smallest: float) -> tuple[float | None, float | None]:

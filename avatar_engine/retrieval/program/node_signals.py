@@ -27,11 +27,11 @@ from avatar_engine.retrieval.signals import Match
 from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 _SPREAD_FROM = 10
-_WIDEST_SPREAD, _MOST_SPREAD = 1000, 2000
-_MOST_SIMILAR = 10
+_WIDEST_SPREAD, _MAX_SPREAD = 1000, 2000
+_MAX_SIMILAR = 10
 _UNBOUNDED = ("bm25", "phrase")
 
-USUAL_POOL = 1000
+DEFAULT_POOL = 1000
 _FEWER_BY_VECTOR = 4
 
 
@@ -43,27 +43,31 @@ class TopK(NamedTuple):
 
 
 class FirstStage:
-    """They do not depend on the program, so they are kept for later rollouts and epochs."""
+    """First-stage retrieval, for a knowledge base too large to score in full.
+
+    It finds the top nodes by each kind of match. They do not depend on the program, so they are
+    cached for later rollouts and epochs.
+    """
 
     def __init__(self, kb: KnowledgeBase, pool: int) -> None:
         self._kb, self.pool = kb, pool
-        self._known = ByteCache[tuple[str, str, str], tuple[Array, Array]](
+        self._cache = ByteCache[tuple[str, str, str], tuple[Array, Array]](
             200 * MB, lambda found: sum(map(getsizeof, found))
         )
 
-    def prepare(self, match: Match, texts: Sequence[str]) -> Future[TopK] | None:
+    def prefetch(self, match: Match, texts: Sequence[str]) -> Future[TopK] | None:
         """A lone query is embedded and its nearest found on another core, beside the other work."""
         vectors = self._kb.vectors
         if match.method != "vector" or len(texts) > 1 or not vectors or vectors.embedder.paid:
             return None
-        if self._known.get((match.method, match.field, texts[0])) is not None:
+        if self._cache.get((match.method, match.field, texts[0])) is not None:
             return None
         return workers.started(partial(copy_context().run, self, match, texts))
 
     def __call__(self, match: Match, texts: Sequence[str]) -> TopK:
-        """BM25 finds the leaders for the other ways of matching words too."""
+        """The top nodes for each text. BM25 finds them for the other lexical matches too."""
         kind = match.method if match.method in ("vector", "phrase") else "bm25"
-        found = self._known.many(
+        found = self._cache.many(
             [(kind, match.field, text) for text in texts],
             lambda new: self._find(kind, match.field, [text for _, _, text in new]),
         )
@@ -108,7 +112,7 @@ class Priors:
             vectors = RetrievalTools(self._kb).vectors
             similarity = np.maximum(vectors.of_texts(queries) @ self._vectors.T, 0)
         similarity *= others
-        rows, near, _ = _above_cutoff(similarity, _MOST_SIMILAR)
+        rows, near, _ = _above_cutoff(similarity, _MAX_SIMILAR)
         votes = sparse.csr_array((similarity[rows, near] ** 3, (rows, near)), similarity.shape)
         return product(votes, self._answers).log1p()
 
@@ -132,72 +136,85 @@ class Priors:
 
 
 class NodeSignals:
-    """Values are about 0 to 1, so that weights can be compared. Each is computed once.
+    """Computes each node recipe once. Values are about 0 to 1, so that weights can be compared.
 
-    With `leaders`, a match is *rough*: only its leaders get values, by how far they lead. `exact`
-    then gives the true ones for the nodes that turn out to matter.
+    With a `first_stage`, a match is *approximate*: only its top nodes get values, which are their
+    margins over the last of them. `exact` then gives the true values of the nodes that turn out to
+    matter.
     """
 
     def __init__(
         self,
         kb: KnowledgeBase,
         priors: Priors,
-        readings: list[ParsedQuery],
+        parsed_queries: list[ParsedQuery],
         costly: Callable[[s.Costly], tuple[Array, dict[int, ShortlistScores]]],
-        leaders: FirstStage | None,
+        first_stage: FirstStage | None,
     ) -> None:
-        self._kb, self._priors, self._readings, self._costly = kb, priors, readings, costly
-        self.leaders, self.usage = leaders, [Usage()] * len(readings)
+        self._kb, self._priors, self._parsed_queries, self._costly = (
+            kb,
+            priors,
+            parsed_queries,
+            costly,
+        )
+        self.first_stage, self.usage = first_stage, [Usage()] * len(parsed_queries)
         self.unscored: dict[int, ShortlistScores] = {}
         """By row, a costly signal that its model's server left without a value."""
-        self._shape = (len(readings), len(kb.nodes))
-        self._known: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
-        self._leading: dict[s.Match, tuple[TopK, Array]] = {}
-        self._coming: dict[s.Match, Future[TopK] | None] = {}
+        self._shape = (len(parsed_queries), len(kb.nodes))
+        self._cache: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
+        self._top: dict[s.Match, tuple[TopK, Array]] = {}
+        self._pending: dict[s.Match, Future[TopK] | None] = {}
         self._spreads: dict[tuple[s.Match, tuple[int, ...]], sparse.csr_array] = {}
 
-    def is_rough(self, recipe: s.NodeRecipe) -> TypeGuard[s.Match]:
-        return bool(self.leaders) and isinstance(recipe, s.Match) and recipe.method != "chunks"
+    def is_approximate(self, recipe: s.NodeRecipe) -> TypeGuard[s.Match]:
+        return bool(self.first_stage) and isinstance(recipe, s.Match) and recipe.method != "chunks"
 
-    def expect(self, recipes: Iterable[s.NodeRecipe]) -> None:
+    def prefetch(self, recipes: Iterable[s.NodeRecipe]) -> None:
         """Begin what can go on in the background."""
         sources = (each.source if isinstance(each, s.Spread) else each for each in recipes)
         for match in dict.fromkeys(sources):
-            if self.leaders and self.is_rough(match):
-                self._coming[match] = self.leaders.prepare(match, self._texts(match))
+            if self.first_stage and self.is_approximate(match):
+                self._pending[match] = self.first_stage.prefetch(match, self._texts(match))
 
     def _texts(self, match: s.Match) -> list[str]:
-        return [getattr(reading, match.part) for reading in self._readings]
+        return [getattr(parsed, match.part) for parsed in self._parsed_queries]
 
     def exact(self, match: s.Match, row: int, nodes: Array) -> Array:
-        said = getattr(self._readings[row], match.part)
-        scores = RetrievalTools(self._kb).match([said], match.method, match.field, nodes)[0]
-        return scores / self._lead(match)[1][row] if match.method in _UNBOUNDED else scores
+        """A match's true values for one query and some nodes."""
+        query_text = getattr(self._parsed_queries[row], match.part)
+        scores = RetrievalTools(self._kb).match([query_text], match.method, match.field, nodes)[0]
+        return scores / self._top_k(match)[1][row] if match.method in _UNBOUNDED else scores
 
     def __call__(self, recipe: s.NodeRecipe) -> Array | sparse.csr_array:
         """A read-only matrix, perhaps sparse, with a row per query and a column per node."""
-        if recipe not in self._known:
+        if recipe not in self._cache:
             values = self._values(recipe)
             if isinstance(values, np.ndarray):
                 values = np.broadcast_to(values, self._shape)
-            self._known[recipe] = values
-        return self._known[recipe]
+            self._cache[recipe] = values
+        return self._cache[recipe]
 
     def _values(self, recipe: s.NodeRecipe) -> Array | sparse.csr_array:
         nodes = self._kb.nodes
         match recipe:
             case s.Match():
-                return self._rough(recipe) if self.is_rough(recipe) else self._match(recipe)
+                return (
+                    self._approximate(recipe)
+                    if self.is_approximate(recipe)
+                    else self._match(recipe)
+                )
             case s.Spread():
                 return self._spread(recipe)
             case s.OfType(type=str(name)):
                 return nodes.of_type(name)
             case s.OfType():
-                return self._asked_types()
+                return self._queried_types()
             case s.Amount():
                 return nodes.amounts.get(recipe.field, np.zeros(1, np.float32))
             case s.Prior():
-                return self._priors.values(recipe, [reading.query for reading in self._readings])
+                return self._priors.values(
+                    recipe, [parsed.query for parsed in self._parsed_queries]
+                )
             case s.Code() | s.Rerank():
                 values, by_row = self._costly(recipe)
                 for row, scores in by_row.items():
@@ -212,42 +229,43 @@ class NodeSignals:
     def _match(self, match: s.Match) -> Array:
         texts = self._texts(match)
         if match.method == "chunks":
-            whole = None if self.leaders else self(s.Match(method="vector", part=match.part))
+            whole = None if self.first_stage else self(s.Match(method="vector", part=match.part))
             return RetrievalTools(self._kb).vectors.best_chunk(texts, whole)
         scores = RetrievalTools(self._kb).match(texts, match.method, match.field)
         if match.method in _UNBOUNDED:
             scores /= np.maximum(scores.max(axis=1, keepdims=True), 1e-9)
         return scores
 
-    def _lead(self, match: s.Match) -> tuple[TopK, Array]:
-        """Also returns what to divide each row's scores by."""
-        if match not in self._leading:
-            assert self.leaders is not None
-            coming = self._coming.get(match)
-            found = coming.result() if coming else self.leaders(match, self._texts(match))
+    def _top_k(self, match: s.Match) -> tuple[TopK, Array]:
+        """The first stage's results, and what to divide each row's scores by."""
+        if match not in self._top:
+            assert self.first_stage is not None
+            pending = self._pending.get(match)
+            found = pending.result() if pending else self.first_stage(match, self._texts(match))
             peaks = np.maximum(found.scores.max(axis=1), 1e-9)
-            self._leading[match] = found, np.ones_like(peaks) if match.method == "vector" else peaks
-        return self._leading[match]
+            self._top[match] = found, np.ones_like(peaks) if match.method == "vector" else peaks
+        return self._top[match]
 
-    def _rough(self, match: s.Match) -> sparse.csr_array:
-        (nodes, scores), peaks = self._lead(match)
-        lead = (scores - np.maximum(scores.min(axis=1, keepdims=True), 0)) / peaks[:, None]
-        starts = np.append(0, (ahead := lead > 0).sum(axis=1).cumsum()).astype(np.int32)
-        return sparse.csr_array((lead[ahead], nodes[ahead], starts), self._shape)
+    def _approximate(self, match: s.Match) -> sparse.csr_array:
+        (nodes, scores), peaks = self._top_k(match)
+        margin = (scores - np.maximum(scores.min(axis=1, keepdims=True), 0)) / peaks[:, None]
+        starts = np.append(0, (ahead := margin > 0).sum(axis=1).cumsum()).astype(np.int32)
+        return sparse.csr_array((margin[ahead], nodes[ahead], starts), self._shape)
 
     def _named(self) -> sparse.csr_array:
-        rows = [{n: m.strength for m in r.mentions for n in m.nodes} for r in self._readings]
+        rows = [{n: m.strength for m in r.mentions for n in m.nodes} for r in self._parsed_queries]
         values = np.array([value for row in rows for value in row.values()], np.float32)
         nodes = np.array([node for row in rows for node in row], np.int32)
         return sparse.csr_array((values, nodes, np.cumsum([0, *map(len, rows)])), self._shape)
 
-    def _asked_types(self) -> Array:
+    def _queried_types(self) -> Array:
+        """For each query, a mask of the nodes of the type whose name comes first in it."""
         nodes = self._kb.nodes
         names = [set(text.terms(text.spoken(name))) for name in nodes.type_names]
         asked = np.zeros(self._shape, bool)
-        for row, reading in zip(asked, self._readings, strict=True):
-            said = ([term in name for name in names] for term in text.terms(reading.query))
-            for name in compress(nodes.type_names, next(filter(any, said), ())):
+        for row, parsed in zip(asked, self._parsed_queries, strict=True):
+            matches = ([term in name for name in names] for term in text.terms(parsed.query))
+            for name in compress(nodes.type_names, next(filter(any, matches), ())):
                 row |= nodes.of_type(name)
         return asked
 
@@ -260,49 +278,50 @@ class NodeSignals:
         )
 
     def _reached(self, source: s.Match, labels: tuple[int, ...]) -> sparse.csr_array:
+        """The weight that arrives at each node from the best matches, along these hops."""
         if (source, labels) not in self._spreads:
             *before, last = labels
             sets = (
                 self._reached(source, tuple(before)) if before else self._best_matches(source, last)
             )
-            most = _MOST_SPREAD if self.leaders else None
+            most = _MAX_SPREAD if self.first_stage else None
             self._spreads[source, labels] = self._kb.graph.follow(sets, last, _WIDEST_SPREAD, most)
         return self._spreads[source, labels]
 
     def _best_matches(self, source: s.Match, label: int) -> sparse.csr_array:
         """The best matches among the nodes that have this hop, weighted 1 down to 0."""
         graph = self._kb.graph
-        if self.is_rough(source):
-            able, scores = self._lead(source)[0]
-            scores = scores * graph.leaves(able, label)
+        if self.is_approximate(source):
+            sources, scores = self._top_k(source)[0]
+            scores = scores * graph.leaves(sources, label)
         else:
             values, leaving = self(source), graph.leaving(label)
             values = values if isinstance(values, np.ndarray) else values.toarray()
             scores = values.take(leaving, axis=1)
-            able = np.broadcast_to(leaving, scores.shape)
-        row, column, floor = _above_cutoff(scores, _SPREAD_FROM)
-        lead = scores[row, column] - floor
-        weights = (lead / lead[np.searchsorted(row, row)]) ** 2
+            sources = np.broadcast_to(leaving, scores.shape)
+        row, column, cutoff = _above_cutoff(scores, _SPREAD_FROM)
+        margin = scores[row, column] - cutoff
+        weights = (margin / margin[np.searchsorted(row, row)]) ** 2
         starts = np.searchsorted(row, np.arange(len(scores) + 1))
-        parts = (weights, able[row, column], starts)
+        parts = (weights, sources[row, column], starts)
         return sparse.csr_array(parts, self._shape)
 
 
 def _above_cutoff(scores: Array, k: int) -> tuple[Array, Array, Array]:
-    """In each row, best first, the scores above the one after the first `k`, which is the floor.
+    """In each row, best first, the scores above the cutoff, which is the one after the first `k`.
 
-    Returns each one's row, column and floor.
+    Returns each one's row, column and cutoff.
     """
     count, width = scores.shape
-    floor = np.zeros(count, np.float32)
+    cutoff = np.zeros(count, np.float32)
     if width > k:  # the maxima of a few blocks give a bound that leaves little to sort
         blocks = min(width, 16 * k)
         peaks = scores[:, : width - width % blocks].reshape(count, -1, blocks).max(axis=1)
-        floor = np.sort(peaks, axis=1)[:, -k - 1]
-    row, column = np.divmod(np.flatnonzero(scores > floor[:, None]), max(1, width))
+        cutoff = np.sort(peaks, axis=1)[:, -k - 1]
+    row, column = np.divmod(np.flatnonzero(scores > cutoff[:, None]), max(1, width))
     order = np.lexsort((-scores[row, column], row))
     row, column = row[order], column[order]
     after = np.arange(len(row)) - np.searchsorted(row, row) == k
-    floor[row[after]] = scores[row[after], column[after]]
-    ahead = scores[row, column] > floor[row]
-    return row[ahead], column[ahead], floor[row[ahead]]
+    cutoff[row[after]] = scores[row[after], column[after]]
+    ahead = scores[row, column] > cutoff[row]
+    return row[ahead], column[ahead], cutoff[row[ahead]]

@@ -1,4 +1,4 @@
-"""What a program notices in a query before it scores anything."""
+"""Query analysis: the entities that a query names, the words around them, and its conditions."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,17 +17,21 @@ from avatar_engine.retrieval.knowledge.linking import Mention
 from avatar_engine.retrieval.signals import Condition, Program
 
 _EARLY_WORDS = 4
-_MOST_MENTIONS = 6
-LONGEST = 20_000  # characters in which names and conditions are looked for
+_MAX_MENTIONS = 6
+MAX_PARSED_CHARS = 20_000  # characters in which names and conditions are looked for
 _CUE_WINDOW = 20
 _PART_BYTES = 100
-_SURELY_A_NAME = 0.7
+_CERTAIN_MENTION = 0.7
 
 Fact = tuple[str, str]
 
 
-class Word(NamedTuple):
-    """A word or phrase near a name: whether another name is nearer, its side, its distance."""
+class ContextWord(NamedTuple):
+    """A word or phrase near a mention, with the features of its place.
+
+    `foreign` is the strength of any other mention that is nearer to it, `later` is 1 if it follows
+    the mention, and `distant` is the log of its distance.
+    """
 
     text: str
     foreign: float
@@ -37,12 +41,16 @@ class Word(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ParsedQuery:
-    """`facts` maps each condition that holds to the value as the query spelled it."""
+    """What a program knows of a query before it scores any node.
+
+    `rest` is the query without its `mentions`, and `cues` has the words around each mention.
+    `facts` maps each condition that holds to its value as the query spelled it.
+    """
 
     query: str
     rest: str
     mentions: tuple[Mention, ...]
-    cues: tuple[tuple[Word, ...], ...]
+    cues: tuple[tuple[ContextWord, ...], ...]
     facts: dict[Fact, str]
 
     def size(self) -> int:
@@ -53,10 +61,10 @@ class ParsedQuery:
 
 
 def parse_query(kb: KnowledgeBase, query: str) -> ParsedQuery:
-    head = query[:LONGEST]
+    head = query[:MAX_PARSED_CHARS]
     spans, words = [match.span() for match in text.WORD.finditer(head)], text.words(head)
     strongest = sorted(kb.linker.link(head), key=lambda mention: -mention.strength)
-    mentions = sorted(strongest[:_MOST_MENTIONS], key=lambda mention: mention.start)
+    mentions = sorted(strongest[:_MAX_MENTIONS], key=lambda mention: mention.start)
 
     rest = query
     for mention in reversed(mentions):
@@ -65,64 +73,68 @@ def parse_query(kb: KnowledgeBase, query: str) -> ParsedQuery:
     # Words of names make no conditions or cues: a rule about one entity would not carry over.
     free = list(words)
     for mention in mentions:
-        if mention.end - mention.start > 1 and mention.strength >= _SURELY_A_NAME:
+        if mention.end - mention.start > 1 and mention.strength >= _CERTAIN_MENTION:
             free[mention.start : mention.end] = [""] * (mention.end - mention.start)
 
     return ParsedQuery(
         query=query,
         rest=" ".join(rest.split()),
         mentions=tuple(mentions),
-        cues=tuple(_outwards(kb, free, mention, mentions) for mention in mentions),
+        cues=tuple(_context(kb, free, mention, mentions) for mention in mentions),
         facts=_facts(kb, free, mentions),
     )
 
 
-def conditions(program: Program, readings: list[ParsedQuery]) -> Array:
+def conditions(program: Program, parsed_queries: list[ParsedQuery]) -> Array:
     """For each query and signal, 1 where the signal applies."""
-    holds = np.ones((len(readings), len(program)), np.float32)
+    holds = np.ones((len(parsed_queries), len(program)), np.float32)
     for column, signal in enumerate(program):
         if signal.when is not None:
             needed = signal.when.fact
-            holds[:, column] = [needed in reading.facts for reading in readings]
+            holds[:, column] = [needed in parsed.facts for parsed in parsed_queries]
     return holds
 
 
-def all_conditions(readings: list[ParsedQuery]) -> tuple[list[Condition], sparse.csr_array]:
+def condition_matrix(parsed_queries: list[ParsedQuery]) -> tuple[list[Condition], sparse.csr_array]:
     """Every condition that holds for some query, and a matrix of which holds for which."""
     spelled: dict[Fact, str] = {}
-    for reading in readings:
-        for key, value in reading.facts.items():
+    for parsed in parsed_queries:
+        for key, value in parsed.facts.items():
             spelled.setdefault(key, value)
     columns = {key: column for column, key in enumerate(spelled)}
-    indices = [columns[key] for reading in readings for key in reading.facts]
-    starts = np.cumsum([0, *(len(reading.facts) for reading in readings)])
+    indices = [columns[key] for parsed in parsed_queries for key in parsed.facts]
+    starts = np.cumsum([0, *(len(parsed.facts) for parsed in parsed_queries)])
     matrix = sparse.csr_array(
-        (np.ones(len(indices)), indices, starts), (len(readings), len(columns))
+        (np.ones(len(indices)), indices, starts), (len(parsed_queries), len(columns))
     )
     found = [Condition.model_construct(test=test, value=v) for (test, _), v in spelled.items()]
     return found, matrix
 
 
-def _outwards(
+def _context(
     kb: KnowledgeBase, words: list[str], mention: Mention, mentions: list[Mention]
-) -> tuple[Word, ...]:
+) -> tuple[ContextWord, ...]:
     """The words after a name, then those before it, nearest first.
 
     That is the order in which relations apply: "the job of the son of Ada's friend" reads
     friend, son, job.
     """
-    after = list(_units(kb, words, mention.end, len(words)))
-    before = list(_units(kb, words, 0, mention.start))[::-1]
+    after = list(_phrase_spans(kb, words, mention.end, len(words)))
+    before = list(_phrase_spans(kb, words, 0, mention.start))[::-1]
     found = []
     for start, end in (*after[:_CUE_WINDOW], *before[:_CUE_WINDOW]):
         own = max(mention.start - end, start - mention.end)
         nearer = (m for m in mentions if 0 <= max(m.start - end, start - m.end) < own)
         foreign = max((m.strength for m in nearer), default=0)
-        found.append(Word(" ".join(words[start:end]), foreign, start > mention.start, log1p(own)))
+        found.append(
+            ContextWord(" ".join(words[start:end]), foreign, start > mention.start, log1p(own))
+        )
     return tuple(found)
 
 
-def _units(kb: KnowledgeBase, words: list[str], start: int, stop: int) -> Iterator[tuple[int, int]]:
+def _phrase_spans(
+    kb: KnowledgeBase, words: list[str], start: int, stop: int
+) -> Iterator[tuple[int, int]]:
     """Spans of single words, except that a run from a relation's name stays together."""
     while start < stop:
         end = start + 1

@@ -1,4 +1,13 @@
-"""Running a program over queries."""
+"""Ranking a knowledge base's nodes by a program.
+
+For a batch of queries:
+
+1. Parse each query for its entities and conditions (query.py).
+2. Add up the node signals whose conditions hold, each times its weight (node_signals.py). Costly
+   ones see only a shortlist (shortlist.py).
+3. Follow routes from the entities, and add to the nodes at their ends (routes.py).
+4. In a large knowledge base, score the pool of the best nodes again, exactly.
+"""
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -23,67 +32,84 @@ from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.components import ANSWERED, PROGRAM, SHORTLIST, SHORTLIST_SIZE
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.knowledge.sparse import product, rows_of
-from avatar_engine.retrieval.program.node_signals import USUAL_POOL, FirstStage, NodeSignals, Priors
-from avatar_engine.retrieval.program.query import LONGEST, ParsedQuery, conditions, parse_query
-from avatar_engine.retrieval.program.routes import BASE_SCORE, Routes, RouteSignals, mass, opens
-from avatar_engine.retrieval.program.shortlist import Job, ShortlistScorer, ShortlistScores
+from avatar_engine.retrieval.knowledge.sparse import product, row_indices
+from avatar_engine.retrieval.program.node_signals import (
+    DEFAULT_POOL,
+    FirstStage,
+    NodeSignals,
+    Priors,
+)
+from avatar_engine.retrieval.program.query import (
+    MAX_PARSED_CHARS,
+    ParsedQuery,
+    conditions,
+    parse_query,
+)
+from avatar_engine.retrieval.program.routes import (
+    BASE_SCORE,
+    Routes,
+    RouteSignals,
+    mass,
+    opens_routes,
+)
+from avatar_engine.retrieval.program.shortlist import Shortlist, ShortlistScorer, ShortlistScores
 
 J = TypeVar("J")
 R = TypeVar("R")
 Work = Callable[["Ranker", Policy, J], R]
 
-_CELLS_PER_BATCH = 3_000_000
+_SCORES_PER_BATCH = 3_000_000
 _QUERIES_PER_BATCH = 64  # their routes can end in thousands of nodes each
-_USUAL_SHORTLIST = 20
-_MOST_THREADS = 3  # a third of the work holds the interpreter's lock
-_workers_policy = lru_cache(maxsize=4)(Policy.from_json)
+_DEFAULT_SHORTLIST = 20
+_MAX_THREADS = 3  # a third of the work holds the interpreter's lock
 
 _NEGLIGIBLE = 0.005
 
 
 class BatchScores:
-    """`scores` has a row per query and a column per node. Only candidates' are finite.
+    """A program's `scores`, with a row per query and a column per node, and their explanations.
 
-    Where matches are rough, the nodes that they and the other signals put first form the query's
-    *pool* and are scored exactly. The others keep their rough scores, and stay behind the pool.
+    Only candidates' scores are finite. Where matches are approximate, the nodes that they and the
+    other signals put first form the query's *pool* and are scored exactly. The others keep their
+    approximate scores, and stay behind the pool.
     """
 
     def __init__(
         self,
         kb: KnowledgeBase,
         program: s.Program,
-        readings: list[ParsedQuery],
+        parsed_queries: list[ParsedQuery],
         values: NodeSignals,
     ) -> None:
         self._kb, self._program, self._values = kb, program, values
         self._described = [_describe(signal) for signal in program]
-        self.scores = np.tile(kb.nodes.blank_scores, (len(readings), 1))
-        self._applied = conditions(program, readings) * s.weights(program).astype(np.float32)
+        self.scores = np.tile(kb.nodes.blank_scores, (len(parsed_queries), 1))
+        self._applied = conditions(program, parsed_queries) * s.weights(program).astype(np.float32)
         self._recipes: dict[s.NodeRecipe, list[int]] = {}
         for column, signal in enumerate(program):
             if isinstance(signal.recipe, s.NodeRecipe) and self._applied[:, column].any():
                 self._recipes.setdefault(signal.recipe, []).append(column)
-        values.expect(self._recipes)
-        rough: dict[s.Match, Array] = {}
+        values.prefetch(self._recipes)
+        approximate: dict[s.Match, Array] = {}
         for recipe, columns in self._recipes.items():
             weights = self._applied[:, columns].sum(axis=1)
-            if values.is_rough(recipe):
-                rough[recipe] = weights
+            if values.is_approximate(recipe):
+                approximate[recipe] = weights
             else:
                 matrix = values(recipe)
                 for row in np.flatnonzero(weights).tolist():
                     _add(self.scores[row], weights[row], matrix, row)
         self.usage, self.unscored = values.usage, values.unscored
         self._routes: Routes | None = None
-        if any(map(opens, program)):
-            self._add_routes(RouteSignals(kb, readings))
+        if any(map(opens_routes, program)):
+            self._add_routes(RouteSignals(kb, parsed_queries))
         self._pools: dict[int, tuple[Array, dict[s.Match, Array]]] = {}
-        for row in range(len(readings)):
-            if applying := {match: each[row] for match, each in rough.items() if each[row]}:
+        for row in range(len(parsed_queries)):
+            if applying := {match: each[row] for match, each in approximate.items() if each[row]}:
                 self._add_matches(row, applying)
 
     def best(self, row: int, k: int) -> list[int]:
+        """The positions of a query's top `k` candidates, best first."""
         scores = self.scores[row]
         if row in self._pools and k <= len(pool := self._pools[row][0]):
             return pool[top(scores[pool], k)].tolist()
@@ -103,7 +129,7 @@ class BatchScores:
         return tuple(sorted(steps, key=lambda step: -abs(step.contribution)))
 
     def _value(self, recipe: s.NodeRecipe, row: int, node: int) -> float:
-        if self._values.is_rough(recipe):
+        if self._values.is_approximate(recipe):
             pool, exact = self._pools.get(row, (np.empty(0), {}))
             if recipe in exact and node in pool:
                 return float(exact[recipe][pool.searchsorted(node)])
@@ -115,14 +141,15 @@ class BatchScores:
         return float(matrix.data[own][matrix.indices[own] == node].sum())
 
     def _add_matches(self, row: int, weights: dict[s.Match, Any]) -> None:
-        assert self._values.leaders is not None
+        """Choose a query's pool by its approximate matches, and give the pool exact scores."""
+        assert self._values.first_stage is not None
         scores = self.scores[row]
-        rough = {match: self._values(match) for match in weights}
-        touched = np.concatenate([_entries(matrix, row) for matrix in rough.values()])
+        approximate = {match: self._values(match) for match in weights}
+        touched = np.concatenate([_entries(matrix, row) for matrix in approximate.values()])
         before = scores[touched]
         for match, weight in weights.items():
-            _add(scores, weight, rough[match], row)
-        pool = leading(scores, self._values.leaders.pool).astype(np.int32)
+            _add(scores, weight, approximate[match], row)
+        pool = leading(scores, self._values.first_stage.pool).astype(np.int32)
         pool = pool[np.isfinite(scores[pool])]
         lowest, after = scores[pool].min(), scores[touched]
         exact = {match: self._values.exact(match, row, pool) for match in weights}
@@ -147,7 +174,7 @@ class BatchScores:
         shape = (len(mentions), len(group))
         masses = sparse.csr_array((self._mass, (group, np.arange(len(group)))), shape)
         reached = product(masses, self._ends)
-        rows = self._routes.query[first][rows_of(reached)]
+        rows = self._routes.query[first][row_indices(reached)]
         cells = rows * self.scores.shape[1] + reached.indices
         np.add.at(self.scores.reshape(-1), cells, np.log1p(reached.data).astype(np.float32))
 
@@ -180,8 +207,31 @@ class BatchScores:
         return steps
 
 
+def _add(scores: Array, weight: Any, matrix: Array | sparse.csr_array, row: int) -> None:
+    if isinstance(matrix, np.ndarray):
+        scores += weight * matrix[row]
+    else:
+        own = slice(matrix.indptr[row], matrix.indptr[row + 1])
+        scores[matrix.indices[own]] += weight * matrix.data[own]
+
+
+def _entries(matrix: sparse.csr_array, line: int) -> Array:
+    return matrix.indices[matrix.indptr[line] : matrix.indptr[line + 1]]
+
+
+@lru_cache(maxsize=4096)
+def _describe(signal: s.Signal) -> tuple[str, str, dict[str, Any], str]:
+    arguments = signal.recipe.model_dump(
+        mode="json", exclude={"tool", "source"} if isinstance(signal.recipe, s.Code) else {"tool"}
+    )
+    return wording.rule(signal), signal.recipe.tool, arguments, signal.id
+
+
 class Ranker:
-    """Only a `pool` of promising nodes is scored exactly for each query; or with 0, all nodes."""
+    """Runs the programs of policies over one knowledge base.
+
+    Only a `pool` of promising nodes is scored exactly for each query; or with 0, all nodes.
+    """
 
     def __init__(
         self,
@@ -190,25 +240,29 @@ class Ranker:
         reranker: str | None = None,
         pool: int | None = None,
     ) -> None:
-        self._pool = USUAL_POOL * kb.nodes.is_large if pool is None else pool
+        if pool is None:
+            pool = DEFAULT_POOL if kb.nodes.is_large else 0
+        self._pool = pool
         self._first_stage = FirstStage(kb, self._pool) if self._pool else None
         self.kb, self.shortlisted = kb, ShortlistScorer(kb, models or ModelRegistry({}), reranker)
-        self._read = memoized(partial(parse_query, kb), 128 * MB, ParsedQuery.size)
+        self._parse = memoized(partial(parse_query, kb), 128 * MB, ParsedQuery.size)
         self._priors = Priors(kb, ())
-        self._listed: tuple[tuple[s.Program, int], ByteCache[str, tuple[str, ...]]] | None = None
+        self._shortlists: tuple[tuple[s.Program, int], ByteCache[str, tuple[str, ...]]] | None = (
+            None
+        )
 
     def __call__(
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
     ) -> Generator[Trajectory, None, None]:
         """A trajectory per example. Its answer ids serve only to note their ranks afterwards."""
         jobs = [examples[batch.start : batch.stop] for batch in self.batches(len(examples))]
-        with closing(self.map(partial(_answered, k=k), policy, jobs)) as batches:
+        with closing(self.map(partial(_rank, k=k), policy, jobs)) as batches:
             yield from chain.from_iterable(batches)
 
     def map(
         self, work: Work[J, R], policy: Policy, jobs: Sequence[J], here: bool = False
     ) -> Generator[R, None, None]:
-        """`work(actor, policy, job)` for each job, in order. A cluster or threads may share them.
+        """`work(ranker, policy, job)` for each job, in order. A cluster or threads may share them.
 
         The first is done here, which builds the indexes for the others. So are all that may pay.
         """
@@ -219,7 +273,7 @@ class Ranker:
             shared = (work, policy.to_json(), self._pool)
             yield from self.kb.cluster.map(_on_a_worker, shared, jobs[own:])
         elif jobs[own:]:
-            threads = min(workers.cores(), _MOST_THREADS)
+            threads = min(workers.cores(), _MAX_THREADS)
             yield from workers.each(partial(work, self, policy), jobs[own:], threads)
 
     def warm(self, policy: Policy, query: str) -> None:
@@ -231,28 +285,31 @@ class Ranker:
                 self.shortlisted.check(recipe)
             elif isinstance(recipe, s.NodeRecipe):
                 values(recipe)
-                if values.is_rough(recipe):
+                if values.is_approximate(recipe):
                     values.exact(recipe, 0, np.zeros(1, np.int32))
-        self.score(policy.but(program=_free(policy[PROGRAM])), [query])
+        self.score(policy.but(program=_without_costly(policy[PROGRAM])), [query])
 
     def read(self, query: str) -> ParsedQuery:
-        """A very long query is not kept, where it would push out hundreds of others."""
-        return self._read(query) if len(query) <= LONGEST else parse_query(self.kb, query)
+        """The parsed query. A very long one is not cached, where it would push out hundreds."""
+        return self._parse(query) if len(query) <= MAX_PARSED_CHARS else parse_query(self.kb, query)
 
     def score(self, policy: Policy, queries: Sequence[str]) -> BatchScores:
-        readings = [self.read(query) for query in queries]
-        return BatchScores(self.kb, policy[PROGRAM], readings, self.node_signals(policy, readings))
+        parsed_queries = [self.read(query) for query in queries]
+        return BatchScores(
+            self.kb, policy[PROGRAM], parsed_queries, self.node_signals(policy, parsed_queries)
+        )
 
-    def node_signals(self, policy: Policy, readings: list[ParsedQuery]) -> NodeSignals:
+    def node_signals(self, policy: Policy, parsed_queries: list[ParsedQuery]) -> NodeSignals:
         if policy[ANSWERED] is not self._priors.answered:
             self._priors = Priors(self.kb, policy[ANSWERED])
-        costly = partial(self._costly, policy, readings)
-        return NodeSignals(self.kb, self._priors, readings, costly, self._first_stage)
+        costly = partial(self._costly, policy, parsed_queries)
+        return NodeSignals(self.kb, self._priors, parsed_queries, costly, self._first_stage)
 
-    def shortlists(self, policy: Policy, queries: Sequence[str]) -> list[Job]:
+    def shortlists(self, policy: Policy, queries: Sequence[str]) -> list[Shortlist]:
+        """Each query with the ids that its costly signals see."""
         program, size = policy[SHORTLIST], policy[SHORTLIST_SIZE]
         if not size:  # a costly signal was put into the program by hand
-            program, size = _free(policy[PROGRAM]), _USUAL_SHORTLIST
+            program, size = _without_costly(policy[PROGRAM]), _DEFAULT_SHORTLIST
 
         def find(new: list[str]) -> Iterator[tuple[str, ...]]:
             for batch in self.batches(len(new)):
@@ -261,38 +318,39 @@ class Ranker:
                 for row in range(len(part)):
                     yield tuple(self.kb.nodes.ids[node] for node in scored.best(row, size))
 
-        if (listed := self._listed) is None or listed[0] != (program, size):
-            listed = self._listed = (program, size), ByteCache(48 * MB, text_bytes)
-        return list(zip(queries, listed[1].many(queries, find), strict=True))
+        if (cache := self._shortlists) is None or cache[0] != (program, size):
+            cache = self._shortlists = (program, size), ByteCache(48 * MB, text_bytes)
+        return list(zip(queries, cache[1].many(queries, find), strict=True))
 
     def _costly(
-        self, policy: Policy, readings: list[ParsedQuery], recipe: s.Costly
+        self, policy: Policy, parsed_queries: list[ParsedQuery], recipe: s.Costly
     ) -> tuple[Array, dict[int, ShortlistScores]]:
-        """It is paid for only on the queries where a signal with this recipe applies."""
+        """A costly recipe's values. It is paid for only where a signal with this recipe applies."""
         own = tuple(signal for signal in policy[PROGRAM] if signal.recipe == recipe)
-        applies = conditions(own, readings).any(axis=1) if own else np.ones(len(readings))
+        applies = (
+            conditions(own, parsed_queries).any(axis=1) if own else np.ones(len(parsed_queries))
+        )
         rows = np.flatnonzero(applies).tolist()
-        values = np.zeros((len(readings), len(self.kb.nodes)), np.float32)
-        jobs = self.shortlists(policy, [readings[row].query for row in rows])
+        values = np.zeros((len(parsed_queries), len(self.kb.nodes)), np.float32)
+        jobs = self.shortlists(policy, [parsed_queries[row].query for row in rows])
         by_row = dict(zip(rows, self.shortlisted(recipe, jobs), strict=True))
         for row, scores in by_row.items():
             values[row, [*map(self.kb.nodes.position, scores.by_id)]] = [*scores.by_id.values()]
         return values, by_row
 
     def batches(self, count: int) -> list[range]:
-        size = int(np.clip(_CELLS_PER_BATCH // len(self.kb.nodes), 1, _QUERIES_PER_BATCH))
+        """Ranges of `count` queries, each small enough for a dense matrix of scores."""
+        size = int(np.clip(_SCORES_PER_BATCH // len(self.kb.nodes), 1, _QUERIES_PER_BATCH))
         return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _free(program: s.Program) -> s.Program:
+def _without_costly(program: s.Program) -> s.Program:
     return tuple(signal for signal in program if not isinstance(signal.recipe, s.Costly))
 
 
-def _answered(
-    actor: Ranker, policy: Policy, examples: Sequence[Example], k: int
-) -> list[Trajectory]:
-    nodes, started, done = actor.kb.nodes, time.perf_counter(), []
-    scored = actor.score(policy, [example.text for example in examples])
+def _rank(ranker: Ranker, policy: Policy, examples: Sequence[Example], k: int) -> list[Trajectory]:
+    nodes, started, trajectories = ranker.kb.nodes, time.perf_counter(), []
+    scored = ranker.score(policy, [example.text for example in examples])
     seconds = (time.perf_counter() - started) / len(examples)
     for row, example in enumerate(examples):
         excluded = [nodes.position(node) for node in example.excluded_ids if node in nodes]
@@ -313,33 +371,16 @@ def _answered(
         )
         if failed := scored.unscored.get(row):
             trajectory = replace(trajectory, status=failed.status, error=failed.error)
-        done.append(trajectory)
-    return done
+        trajectories.append(trajectory)
+    return trajectories
 
 
-_workers_actor = lru_cache(maxsize=2)(Ranker)
+_worker_ranker = lru_cache(maxsize=2)(Ranker)
+
+
+_worker_policy = lru_cache(maxsize=4)(Policy.from_json)
 
 
 def _on_a_worker(kb: KnowledgeBase, shared: tuple[Work[J, R], str, int], job: J) -> R:
     work, policy, pool = shared
-    return work(_workers_actor(kb, pool=pool), _workers_policy(policy), job)
-
-
-def _add(scores: Array, weight: Any, matrix: Array | sparse.csr_array, row: int) -> None:
-    if isinstance(matrix, np.ndarray):
-        scores += weight * matrix[row]
-    else:
-        own = slice(matrix.indptr[row], matrix.indptr[row + 1])
-        scores[matrix.indices[own]] += weight * matrix.data[own]
-
-
-def _entries(matrix: sparse.csr_array, line: int) -> Array:
-    return matrix.indices[matrix.indptr[line] : matrix.indptr[line + 1]]
-
-
-@lru_cache(maxsize=4096)
-def _describe(signal: s.Signal) -> tuple[str, str, dict[str, Any], str]:
-    arguments = signal.recipe.model_dump(
-        mode="json", exclude={"tool", "source"} if isinstance(signal.recipe, s.Code) else {"tool"}
-    )
-    return wording.rule(signal), signal.recipe.tool, arguments, signal.id
+    return work(_worker_ranker(kb, pool=pool), _worker_policy(policy), job)

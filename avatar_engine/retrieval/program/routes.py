@@ -1,4 +1,9 @@
-"""Routes from the entities that queries name: scoring them, and finding the good ones."""
+"""Routes from the entities that queries name: finding the good ones, and scoring them.
+
+A route is a start node and up to three hops. Its score is the weighted sum of the route signals,
+and it lifts every node at its end. `RouteSignals` finds routes by beam search. `CueMatcher` aligns
+the words around an entity with a route's hops, so that a word can stand for a relation.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
@@ -59,7 +64,7 @@ class Routes:
         return self.labels[np.arange(len(self)), self.length - 1]
 
 
-def opens(signal: s.Signal) -> bool:
+def opens_routes(signal: s.Signal) -> bool:
     """Routes are followed only where a signal that opens them covers them."""
     is_opener = isinstance(signal.recipe, s.Path | s.Walk)
     return signal.always_explores or (is_opener and signal.weight > 0)
@@ -74,10 +79,12 @@ def mass(scores: Array) -> Array:
 
 
 class RouteSignals:
-    def __init__(self, kb: KnowledgeBase, readings: list[ParsedQuery]) -> None:
-        self._kb, self._readings = kb, readings
-        self.lexicon = CueMatcher(kb, readings)
-        mentions = [(q, m) for q, reading in enumerate(readings) for m in reading.mentions]
+    """Finds and scores the routes of a batch of queries."""
+
+    def __init__(self, kb: KnowledgeBase, parsed_queries: list[ParsedQuery]) -> None:
+        self._kb, self._parsed_queries = kb, parsed_queries
+        self.matcher = CueMatcher(kb, parsed_queries)
+        mentions = [(q, m) for q, parsed in enumerate(parsed_queries) for m in parsed.mentions]
         self._strength = np.array([mention.strength for _, mention in mentions])
         rows = [(q, n, node) for n, (q, m) in enumerate(mentions) for node in m.nodes]
         query, mention, start = np.array(rows, dtype=int).reshape(-1, 3).T
@@ -102,14 +109,14 @@ class RouteSignals:
             case s.Trait(of="link"):
                 return self._strength[routes.mention] - 1
             case s.Trait(of="inverse"):
-                return self.lexicon.inverse[routes.labels].sum(axis=1)
+                return self.matcher.inverse[routes.labels].sum(axis=1)
             case s.Trait(of="name_words"):
-                return self.lexicon.name_matches[routes.mention[:, None], routes.labels].sum(axis=1)
+                return self.matcher.name_matches[routes.mention[:, None], routes.labels].sum(axis=1)
         raise ValueError(f"{recipe} has no value of its own for a route")
 
     def features(self, routes: Routes, program: s.Program) -> tuple[sparse.csc_array, Array]:
         """Each signal's value for each route, and a mask of the routes that the program opens."""
-        holds = conditions(program, self._readings)
+        holds = conditions(program, self._parsed_queries)
         is_open = np.zeros(len(routes), bool)
         cues = self._cue_values(routes, program)
         rows, values = [np.empty(0, int)], [np.empty(0)]
@@ -122,7 +129,7 @@ class RouteSignals:
                 where = np.flatnonzero((holds[:, column] > 0)[routes.query])
                 value = self.values(routes[where] if signal.when else routes, signal.recipe)
                 where, value = where[value != 0], value[value != 0]
-                is_open[where] |= opens(signal)
+                is_open[where] |= opens_routes(signal)
             rows.append(where)
             values.append(value)
         parts = (np.concatenate(values), np.concatenate(rows), np.cumsum([*map(len, rows)]))
@@ -139,7 +146,7 @@ class RouteSignals:
         and do not fan out through hubs.
         """
         graph = self._kb.graph
-        wanted = [*(signal.recipe for signal in program if opens(signal)), *also]
+        wanted = [*(signal.recipe for signal in program if opens_routes(signal)), *also]
         paths = [recipe for recipe in wanted if isinstance(recipe, s.Path)]
         free = max((recipe.length for recipe in wanted if isinstance(recipe, s.Walk)), default=0)
         routes = self._starts
@@ -183,24 +190,26 @@ class RouteSignals:
         cues = {c: signal.recipe for c, signal in enumerate(program) if is_cue(signal.recipe)}
         if not cues:
             return {}
-        lexicon = self.lexicon
-        rewards = lexicon.rewards(program)
-        places = lexicon.align(rewards, routes.mention, routes.labels).places
+        matcher = self.matcher
+        cue_weights = matcher.cue_weights(program)
+        places = matcher.align(cue_weights, routes.mention, routes.labels).places
         route, hop = np.nonzero(places >= 0)
         spots = routes.mention[route], places[route, hop]
-        pairs = lexicon.around[spots], routes.labels[route, hop]
-        owners = np.full(rewards.words.shape, -1, np.int32)
+        pairs = matcher.around[spots], routes.labels[route, hop]
+        owners = np.full(cue_weights.words.shape, -1, np.int32)
         for column, recipe in cues.items():
             if isinstance(recipe, s.Cue):
-                owners[lexicon.cell(recipe)] = column
+                owners[matcher.cell(recipe)] = column
         owner, values = owners[pairs], {}
         for column, recipe in cues.items():
             if not isinstance(recipe, s.Trait):
                 value = owner == column
             elif is_placement(recipe):
-                value = lexicon.placements[recipe.of][spots] * np.minimum(rewards.words[pairs], 1)
+                value = matcher.placements[recipe.of][spots] * np.minimum(
+                    cue_weights.words[pairs], 1
+                )
             else:
-                value = lexicon.trait(recipe)[pairs]
+                value = matcher.trait(recipe)[pairs]
             where = np.flatnonzero(value)
             values[column] = route[where], value[where]
         return values
@@ -217,7 +226,7 @@ def is_placement(recipe: s.Recipe) -> bool:
 
 @dataclass(frozen=True)
 class CueWeights:
-    """What a word earns for standing for a hop, and on top of that for where it stands."""
+    """What a word earns for standing for a hop (`words`), and for where it stands (`places`)."""
 
     words: Array
     places: Array
@@ -232,15 +241,16 @@ class Alignment:
 
 
 class CueMatcher:
-    """The words of a batch of queries against the graph's hops.
+    """Matches the words of a batch of queries to the graph's hops.
 
-    Its tables have a row per word and a column per label. Row 0 is for no word and the last
-    column for no hop, so that padded routes index them directly.
+    Its tables have a row per word and a column per label. Row 0 is for no word and the last column
+    for no hop, so that padded routes index them directly. `around` has, for each mention, the rows
+    of the words around it in reading order.
     """
 
-    def __init__(self, kb: KnowledgeBase, readings: list[ParsedQuery]) -> None:
+    def __init__(self, kb: KnowledgeBase, parsed_queries: list[ParsedQuery]) -> None:
         self._kb = kb
-        sequences = [words for reading in readings for words in reading.cues]
+        sequences = [words for parsed in parsed_queries for words in parsed.cues]
         self.words = ["", *dict.fromkeys(word.text for words in sequences for word in words)]
         rows = {word: row for row, word in enumerate(self.words)}
         self.around = np.zeros((len(sequences), max([1, *map(len, sequences)])), np.int32)
@@ -256,7 +266,8 @@ class CueMatcher:
         self.inverse = np.array([*(hop.inverse for hop in kb.graph.hops), False])
         self._shape = (len(self.words), len(kb.graph.hops) + 1)
 
-    def rewards(self, program: s.Program) -> CueWeights:
+    def cue_weights(self, program: s.Program) -> CueWeights:
+        """The sum of the program's cues and cue traits, each times its weight."""
         words, places = np.zeros(self._shape, np.float32), np.zeros(self.around.shape, np.float32)
         for signal in program:
             match signal.recipe:
@@ -269,20 +280,25 @@ class CueMatcher:
         return CueWeights(words, places)
 
     def cell(self, cue: s.Cue) -> tuple[list[int], int]:
+        """The rows and the column of a cue in the tables."""
         label = self._kb.graph.labels.get(cue.hop, -1)
         return self.by_stem.get(text.key(cue.word), []) if label >= 0 else [], label
 
     def trait(self, trait: s.Trait) -> Array:
+        """A table of how well each word fits each hop's name, by the trait's measure."""
         if trait.of == "meaning_cue":
             table = self._meanings
         else:
             table = self._endings if trait.of == "ending_cue" else self._names
         return table * (self.inverse == trait.backwards)
 
-    def align(self, rewards: CueWeights, mentions: Array, labels: Array) -> Alignment:
-        """Give each hop at most one word and each word at most one hop, keeping their order."""
+    def align(self, cue_weights: CueWeights, mentions: Array, labels: Array) -> Alignment:
+        """The best monotonic alignment of words with each route's hops, by dynamic programming.
+
+        Each hop gets at most one word and each word at most one hop.
+        """
         places, gains = np.full(labels.shape, -1), np.zeros(labels.shape, np.float32)
-        table = rewards.words
+        table = cue_weights.words
         useful = table.max(axis=1)[self.around] > 0
         width = int(useful.sum(axis=1).max(initial=0))
         if not width or not len(labels):
@@ -293,15 +309,17 @@ class CueMatcher:
 
         # best[h][j]: the most that the first h hops can earn from the first j words
         best = [np.zeros((width + 1, len(labels)), np.float32)]
-        earn = [table.take(words + labels[:, hop] % table.shape[1]) for hop in range(depth)]
-        if rewards.places.any():
-            bonus = np.take_along_axis(rewards.places, kept, axis=1).T[:, mentions]
-            earn = [each + bonus * np.minimum(each, 1) for each in earn]
+        weights_by_hop = [
+            table.take(words + labels[:, hop] % table.shape[1]) for hop in range(depth)
+        ]
+        if cue_weights.places.any():
+            bonus = np.take_along_axis(cue_weights.places, kept, axis=1).T[:, mentions]
+            weights_by_hop = [each + bonus * np.minimum(each, 1) for each in weights_by_hop]
         for hop in range(depth):
             step = best[-1].copy()
             for j in range(width):
                 np.maximum(step[j + 1], step[j], out=step[j + 1])
-                np.maximum(step[j + 1], best[-1][j] + earn[hop][j], out=step[j + 1])
+                np.maximum(step[j + 1], best[-1][j] + weights_by_hop[hop][j], out=step[j + 1])
             best.append(step)
         limit = np.full(len(labels), width)
         for hop in reversed(range(depth)):
@@ -309,7 +327,7 @@ class CueMatcher:
             used = np.flatnonzero(total > best[hop][limit, route])
             limit[used] = (best[hop + 1] < total).sum(axis=0)[used] - 1
             places[used, hop] = kept[mentions[used], limit[used]]
-            gains[used, hop] = earn[hop][limit[used], used]
+            gains[used, hop] = weights_by_hop[hop][limit[used], used]
         return Alignment(places, gains)
 
     @cached_property

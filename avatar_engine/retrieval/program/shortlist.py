@@ -1,4 +1,4 @@
-"""Signals too costly for every node: model-written code and the reranker, run on shortlists."""
+"""Second-stage scoring: model-written code and the reranker, too costly to run on every node."""
 
 import ast
 import logging
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 MODEL_CALLS = 4
 _LOGITS_PER_UNIT = 10
-_MOST_SCORED = 5000
+_MAX_SCORED = 5000
 _OPTIONS = {
     **dict.fromkeys(model_tools.NAMES, "--model"),
     "rerank": "--reranker",
@@ -33,7 +33,7 @@ _OPTIONS = {
     "compute_query_node_similarity": "--embedding-model",
 }
 
-Job = tuple[str, tuple[str, ...]]
+Shortlist = tuple[str, tuple[str, ...]]
 """A query and its shortlist."""
 
 
@@ -51,25 +51,27 @@ class ShortlistScores(NamedTuple):
 
 
 class ShortlistScorer:
+    """Scores shortlists by a costly recipe, and caches what it paid for."""
+
     def __init__(self, kb: KnowledgeBase, models: ModelRegistry, reranker: str | None) -> None:
         self._kb, self._models = kb, models
         self.functions = toolbox.for_code(kb, models, reranker)
-        self._known = ByteCache[tuple[s.Costly, Job], ShortlistScores](
+        self._cache = ByteCache[tuple[s.Costly, Shortlist], ShortlistScores](
             256 * MB, ShortlistScores.size
         )
         self._warned: set[s.Costly] = set()
 
     def __call__(
-        self, recipe: s.Costly, jobs: Sequence[Job], warn: bool = True
+        self, recipe: s.Costly, jobs: Sequence[Shortlist], warn: bool = True
     ) -> list[ShortlistScores]:
         """Where code fails by its own fault, it scores nothing and the other signals decide."""
 
-        def run(new: list[tuple[s.Costly, Job]]) -> Iterator[ShortlistScores]:
+        def run(new: list[tuple[s.Costly, Shortlist]]) -> Iterator[ShortlistScores]:
             self.check(recipe)
             concurrency = self._models.concurrency
-            return workers.each(lambda key: self._one(recipe, *key[1]), new, concurrency)
+            return workers.each(lambda key: self._score(recipe, *key[1]), new, concurrency)
 
-        results = self._known.many([(recipe, job) for job in jobs], run)
+        results = self._cache.many([(recipe, job) for job in jobs], run)
         error = next((x.error for x in results if x.error and x.status == "ok"), None)
         if warn and error and recipe not in self._warned:
             self._warned.add(recipe)
@@ -84,15 +86,15 @@ class ShortlistScorer:
             if name in _OPTIONS and name not in self.functions:
                 raise InputError(f"a signal's code calls {name}, which needs {_OPTIONS[name]}.")
 
-    def _one(self, recipe: s.Costly, query: str, shortlist: tuple[str, ...]) -> ShortlistScores:
+    def _score(self, recipe: s.Costly, query: str, shortlist: tuple[str, ...]) -> ShortlistScores:
         with metered() as meter:
             if isinstance(recipe, s.Rerank):
                 tools = model_tools.ModelTools(self._kb, self._models, recipe.model)
                 logits = tools.rerank(query, list(shortlist))
-                leads = ((x - min(logits)) / _LOGITS_PER_UNIT for x in logits)
-                return ShortlistScores(dict(zip(shortlist, leads, strict=True)), meter.usage)
+                margins = ((x - min(logits)) / _LOGITS_PER_UNIT for x in logits)
+                return ShortlistScores(dict(zip(shortlist, margins, strict=True)), meter.usage)
             try:
-                return ShortlistScores(self._run(recipe.source, query, shortlist), meter.usage)
+                return ShortlistScores(self._run_code(recipe.source, query, shortlist), meter.usage)
             except CodeError as error:
                 return ShortlistScores({}, meter.usage, str(error))
             except RefusedError as error:
@@ -100,10 +102,10 @@ class ShortlistScorer:
             except TruncatedError as error:
                 return ShortlistScores({}, meter.usage, str(error), "truncated")
 
-    def _run(self, source: str, query: str, shortlist: tuple[str, ...]) -> dict[str, float]:
+    def _run_code(self, source: str, query: str, shortlist: tuple[str, ...]) -> dict[str, float]:
         allowance = iter(range(MODEL_CALLS))
 
-        def rationed(function: toolbox.Function) -> toolbox.Function:
+        def limited(function: toolbox.Function) -> toolbox.Function:
             def call(*arguments: Any, **named: Any) -> Any:
                 if next(allowance, None) is None:
                     raise InputError(f"at most {MODEL_CALLS} model calls are allowed per query.")
@@ -117,7 +119,7 @@ class ShortlistScorer:
             return call
 
         paid = (*model_tools.NAMES, "rerank")
-        functions = {n: rationed(f) if n in paid else f for n, f in self.functions.items()}
+        functions = {n: limited(f) if n in paid else f for n, f in self.functions.items()}
         value, printed = sandbox.run(
             f"{source}\n\ndef debug_print(*values): print(*values)\nscore(_query, _candidates)",
             {"_query": query, "_candidates": list(shortlist)},
@@ -125,14 +127,14 @@ class ShortlistScorer:
         )
         if isinstance(value, list) and len(value) == len(shortlist):
             value = dict(zip(shortlist, value, strict=True))
-        if problem := self._problem(value):
+        if problem := self._invalid_result(value):
             raise CodeError(f"{problem}\nPrinted: {printed[-1024:]}" if printed else problem)
         largest = max([1.0, *map(abs, value.values())])
         return {node: number / largest for node, number in value.items()}
 
-    def _problem(self, value: Any) -> str | None:
-        if not isinstance(value, dict) or len(value) > _MOST_SCORED:
-            return f"score must return a dict from up to {_MOST_SCORED} node ids to numbers."
+    def _invalid_result(self, value: Any) -> str | None:
+        if not isinstance(value, dict) or len(value) > _MAX_SCORED:
+            return f"score must return a dict from up to {_MAX_SCORED} node ids to numbers."
         for node, number in value.items():
             if not isinstance(node, str) or node not in self._kb.nodes:
                 return f"score returned the key {str(node)[:80]!r}, which is not a node's id."

@@ -1,4 +1,9 @@
-"""The knowledge base's tools: every one of AvaTaR's that needs no language model, and more."""
+"""Tools over a knowledge base that need no language model.
+
+`RetrievalTools` has AvaTaR's tools and more, for programs and code. `Browser` has an agent's three
+primitives: search, look up, and follow a relation. Models read the tools' docstrings and
+signatures.
+"""
 
 from collections.abc import Sequence
 
@@ -17,12 +22,12 @@ from avatar_engine.tools.tool import Result
 
 _DEBUG_CHARACTERS = 1024
 
-_MOST_SHOWN = 20
+_MAX_SHOWN = 20
 _NEIGHBOURS_SHOWN = 5
-_CHARACTERS = 3000
+_MAX_RESULT_CHARS = 3000
 _BRIEFLY_SHOWN = 2
-_NAME = 80
-_COMPARED = 100
+_MAX_NAME_CHARS = 80
+_FUSED_CANDIDATES = 100
 
 
 class RetrievalTools:
@@ -200,33 +205,37 @@ class Browser:
         scores = self._tools.match([query], "bm25")[0]
         scores /= max(scores.max(), 1e-9)
         if self.kb.vectors is not None:
-            if (among := self._tools.near(query, _COMPARED)) is not None:
-                among = np.union1d(among, top(scores, _COMPARED))
+            if (among := self._tools.near(query, _FUSED_CANDIDATES)) is not None:
+                among = np.union1d(among, top(scores, _FUSED_CANDIDATES))
             where = slice(None) if among is None else among
             scores[where] += self._tools.match([query], "vector", among=among)[0]
-        best = top(scores, max(1, min(k, _MOST_SHOWN)))
-        return self._listing([self._nodes.ids[p] for p in best if scores[p] > 0])
+        best = top(scores, max(1, min(k, _MAX_SHOWN)))
+        return self._format_results([self._nodes.ids[p] for p in best if scores[p] > 0])
 
     def lookup(self, node: str) -> Result:
         """Read one entry, by its id or name, with its relations to others."""
-        found = self._need(node)[0]
+        found = self._require(node)[0]
         if self._brief:
             relations = ", ".join(self._tools.get_relation_dict(found))
-            return Result(shorten(f"{self._label(found)}: {relations}", _NAME), ids=(found,))
-        lines = [self._line(found, _CHARACTERS)]
+            return Result(
+                shorten(f"{self._label(found)}: {relations}", _MAX_NAME_CHARS), ids=(found,)
+            )
+        lines = [self._format_node(found, _MAX_RESULT_CHARS)]
         for relation, others in self._tools.get_relation_dict(found).items():
             names = [self._label(other) for other in others[:_NEIGHBOURS_SHOWN]]
-            more = len(others) - len(names)
-            lines.append(f"{relation}: {'; '.join(names)}" + f" and {more} more" * bool(more))
+            line = f"{relation}: {'; '.join(names)}"
+            if more := len(others) - len(names):
+                line += f" and {more} more"
+            lines.append(line)
         return Result("\n".join(lines), ids=(found,))
 
     def follow(self, nodes: list[str] | str, relation: str) -> Result:
         """List what a relation leads to from entries, given by id, name or a result's label such
         as "#1". To go backwards, write "inverse " before the relation."""
         names = [nodes] if isinstance(nodes, str) else nodes
-        starts = [node for name in names for node in self._need(name)]
+        starts = [node for name in names for node in self._require(name)]
         if reached := self._tools.follow_path(starts, [relation]):
-            return self._listing(reached)
+            return self._format_results(reached)
         have = dict.fromkeys(r for s in starts[:5] for r in self._tools.get_relation_dict(s))
         return Result(f"Nothing found. These have the relations: {', '.join(have) or 'none'}.")
 
@@ -237,26 +246,28 @@ class Browser:
                 return [candidate]
         return [self._nodes.ids[node] for node in self.kb.linker.called(name)]
 
-    def _need(self, name: str) -> list[str]:
+    def _require(self, name: str) -> list[str]:
         if found := self.resolve(name):
             return found
         raise InputError(f"no entry has the id or name {name!r}. Use search to find it.")
 
-    def _listing(self, ids: Sequence[str]) -> Result:
+    def _format_results(self, ids: Sequence[str]) -> Result:
         if self._brief:
             shown = ids[:_BRIEFLY_SHOWN]
-            lines = [shorten(self._label(node), _NAME) for node in shown]
+            lines = [shorten(self._label(node), _MAX_NAME_CHARS) for node in shown]
         else:
-            shown = ids[:_MOST_SHOWN]
-            lines = [self._line(node, _CHARACTERS // len(shown)) for node in shown]
+            shown = ids[:_MAX_SHOWN]
+            lines = [self._format_node(node, _MAX_RESULT_CHARS // len(shown)) for node in shown]
         if more := len(ids) - len(shown):
             lines.append(f"and {more} more")
         return Result("\n".join(lines) or "Nothing found.", ids=tuple(ids))
 
-    def _line(self, node: str, characters: int) -> str:
-        kind = f" ({self._tools.get_node_type_by_id(node)})" * (len(self._nodes.type_names) > 1)
+    def _format_node(self, node: str, max_chars: int) -> str:
+        kind = ""
+        if len(self._nodes.type_names) > 1:
+            kind = f" ({self._tools.get_node_type_by_id(node)})"
         content = " ".join(self._tools.get_text_info(node).split())
-        return f"[{node}]{kind} {shorten(content, characters)}"
+        return f"[{node}]{kind} {shorten(content, max_chars)}"
 
     def _label(self, node: str) -> str:
         return self._nodes.label(self._nodes.position(node))

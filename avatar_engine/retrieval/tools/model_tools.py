@@ -14,7 +14,7 @@ from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 T = TypeVar("T")
 
-MOST_ITEMS = 50
+MAX_ITEMS = 50
 NONE = "NA"
 NAMES = (
     "parse_query",
@@ -75,25 +75,25 @@ class ModelTools:
         return [tools.get_text_info(node) for node in _shortlist(nodes)]
 
     def _ask(
-        self, job: str, items: Sequence[str], read: Callable[[Any], T], **about: Any
+        self, job: str, items: Sequence[str], parse: Callable[[Any], T], **about: Any
     ) -> list[T]:
         if not (items := _shortlist(items)):
             return []
         model = self._models["actor"]
-        room = min(_CHARACTERS, 2 * (model.window or _CHARACTERS)) // len(items)
-        prompt = render(__file__, "by_model", job=job, items=items, room=room, **about)
+        max_chars = min(_CHARACTERS, 2 * (model.window or _CHARACTERS)) // len(items)
+        prompt = render(__file__, "model_tools", job=job, items=items, max_chars=max_chars, **about)
         try:
             values = first_object(model(Request.of(prompt, sample=0)).text) or {}
         except ContextError as error:
             raise InputError(f"{error} Pass fewer or shorter items.") from None
         except RefusedError as error:  # waiting would not help, so the caller must do without
             raise InputError(f"{error}.") from None
-        return [read(values.get(str(number))) for number in range(1, len(items) + 1)]
+        return [parse(values.get(str(number))) for number in range(1, len(items) + 1)]
 
 
 def _shortlist(items: Sequence[str]) -> list[str]:
-    if isinstance(items, str) or len(items) > MOST_ITEMS:
-        raise InputError(f"give a list of at most {MOST_ITEMS} items.")
+    if isinstance(items, str) or len(items) > MAX_ITEMS:
+        raise InputError(f"give a list of at most {MAX_ITEMS} items.")
     return [str(item) for item in items]
 
 

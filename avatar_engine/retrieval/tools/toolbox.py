@@ -31,22 +31,21 @@ _RETRIEVAL = (
     "compute_recall_score",
 )
 _WITH_VECTORS = ("get_relevant_chunk", "compute_query_node_similarity")
-_ON_NODES = (*PRIMITIVES, *_RETRIEVAL, *_WITH_VECTORS, "rerank", *model_tools.NAMES[1:3])
-BUILT_IN = tuple(
-    dict.fromkeys(("python", "web_search", "ask_user", *_ON_NODES, *model_tools.NAMES))
-)
+_NEED_KB = (*PRIMITIVES, *_RETRIEVAL, *_WITH_VECTORS, "rerank", *model_tools.NAMES[1:3])
+BUILT_IN = tuple(dict.fromkeys(("python", "web_search", "ask_user", *_NEED_KB, *model_tools.NAMES)))
 
-_one_at_a_time = threading.RLock()  # indexes are built on first use, and only once
+_index_lock = threading.RLock()  # indexes are built on first use, and only once
 
 
 def check_names(names: Iterable[str], has_kb: bool) -> None:
+    """Refuse a name that is no built-in tool's, or whose tool needs a missing knowledge base."""
     for name in names:
         if name not in BUILT_IN:
             raise InputError(
                 f"there is no built-in tool {name!r}.{suggest(name, BUILT_IN)} The usual ones are "
                 "search, lookup, follow and python; your own are the functions in tools.py."
             )
-        if name in _ON_NODES and not has_kb:
+        if name in _NEED_KB and not has_kb:
             raise InputError(f"the tool {name} needs a knowledge base. Add a nodes file.")
 
 
@@ -57,23 +56,26 @@ def for_agent(
     reranker: str | None,
     brief: bool = False,
 ) -> list[Tool]:
+    """An agent's tools. Each of `chosen` is a built-in tool's name or a user's function."""
     known: dict[str, Function] = {"python": sandbox.python}
     known |= {"web_search": Web(models).web_search, "ask_user": User(models).ask_user}
     paid_tools = model_tools.ModelTools(kb, models, reranker)
     known |= {name: getattr(paid_tools, name) for name in (*model_tools.NAMES, "rerank")}
     if kb is not None:
-        local = _on_nodes(kb, brief)
-        known |= {n: _sent(kb, brief, n, f) for n, f in local.items()} if kb.cluster else local
+        local = _kb_functions(kb, brief)
+        known |= (
+            {n: _on_cluster(kb, brief, n, f) for n, f in local.items()} if kb.cluster else local
+        )
     check_names((name for name in chosen if isinstance(name, str)), kb is not None)
-    return [Tool(known[c]) if isinstance(c, str) else _own(c, models) for c in chosen]
+    return [Tool(known[c]) if isinstance(c, str) else _user_tool(c, models) for c in chosen]
 
 
-def _on_nodes(kb: KnowledgeBase, brief: bool) -> dict[str, Function]:
+def _kb_functions(kb: KnowledgeBase, brief: bool) -> dict[str, Function]:
     primitives = _locked(Browser(kb, brief), PRIMITIVES)
     return primitives | _locked(RetrievalTools(kb), (*_RETRIEVAL, *_WITH_VECTORS))
 
 
-def _sent(kb: KnowledgeBase, brief: bool, name: str, like: Function) -> Function:
+def _on_cluster(kb: KnowledgeBase, brief: bool, name: str, like: Function) -> Function:
     @wraps(like)
     def call(**named: Any) -> Any:
         assert kb.cluster is not None
@@ -85,17 +87,17 @@ def _sent(kb: KnowledgeBase, brief: bool, name: str, like: Function) -> Function
 
 def _on_a_worker(kb: KnowledgeBase, _: None, job: tuple[bool, str, dict[str, Any]]) -> Any:
     brief, name, named = job
-    return _on_nodes(kb, brief)[name](**named)
+    return _kb_functions(kb, brief)[name](**named)
 
 
-def _own(function: Function, models: ModelRegistry) -> Tool:
+def _user_tool(function: Function, models: ModelRegistry) -> Tool:
     """An actor's `as_tool` can be had `within` this job, on its budget and in its trace."""
     within = getattr(function, WITHIN, None)
     return Tool(within(models) if within else function, own=True, delegates=bool(within))
 
 
 def for_code(kb: KnowledgeBase, models: ModelRegistry, reranker: str | None) -> dict[str, Function]:
-    """Those that can work here: some need vectors, a language model or a reranker."""
+    """The functions for model-written code, less those whose model or vectors are not at hand."""
     names = ["search", *_RETRIEVAL, *(_WITH_VECTORS if kb.vectors else ())]
     paid = [*(model_tools.NAMES if "actor" in models else ()), *(["rerank"] if reranker else ())]
     paid_tools = model_tools.ModelTools(kb, models, reranker)
@@ -106,7 +108,7 @@ def _locked(owner: object, names: Iterable[str]) -> dict[str, Function]:
     def lock(function: Function) -> Function:
         @wraps(function)
         def call(*arguments: Any, **named: Any) -> Any:
-            with _one_at_a_time:
+            with _index_lock:
                 return function(*arguments, **named)
 
         return call
