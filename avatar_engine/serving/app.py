@@ -1,4 +1,7 @@
-"""The HTTP server."""
+"""The HTTP server: its own routes, those of OpenAI's API, and the middleware around them.
+
+A request passes `MetricsMiddleware`, then `GuardMiddleware`, and then reaches its route.
+"""
 
 import asyncio
 import hmac
@@ -37,19 +40,19 @@ from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
 from avatar_engine.serving.service import (
     MAX_RESULTS,
-    Answer,
-    Question,
-    Receipt,
-    RefusalError,
+    AskRequest,
+    AskResponse,
+    FeedbackRequest,
+    FeedbackResponse,
+    RequestError,
     Service,
-    Verdict,
 )
 
 _GRACE_SECONDS = 60
 
 KEY = "AVATAR_API_KEY"
 _BODY_SECONDS = 60
-_OPEN = ("/health", "/docs", "/openapi.json")
+_PUBLIC_PATHS = ("/health", "/docs", "/openapi.json")
 
 
 def application(
@@ -62,21 +65,21 @@ def application(
         redoc_url=None,
         lifespan=mcp.router.lifespan_context if mcp else None,
         exception_handlers=dict.fromkeys(
-            (RefusalError, RequestValidationError, HTTPException), _refuse
+            (RequestError, RequestValidationError, HTTPException), _handle_error
         ),
     )
     app.include_router(_openai_routes(service))
     app.router.routes += mcp.routes if mcp else []
 
     @app.post("/v1/ask", response_model_exclude_none=True)
-    async def ask(question: Question) -> Answer:
+    async def ask(request: AskRequest) -> AskResponse:
         """The answer, the ranked nodes and, if wanted, how it got there."""
-        return await service.ask(question)
+        return await service.ask(request)
 
     @app.post("/v1/feedback")
-    async def feedback(verdict: Verdict) -> Receipt:
+    async def feedback(request: FeedbackRequest) -> FeedbackResponse:
         """Attach a score or the right answer to a reply, for the next run to learn from."""
-        return await service.feedback(verdict)
+        return await service.feedback(request)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -86,11 +89,12 @@ def application(
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    return Measured(Guard(app, key, max_bytes, max_rate), service, registry)
+    return MetricsMiddleware(GuardMiddleware(app, key, max_bytes, max_rate), service, registry)
 
 
 def listening(host: str, port: int, key: str | None) -> socket.socket:
-    if key is None and not is_loopback(host):
+    """A socket that listens. An address that other machines can reach needs a key."""
+    if key is None and not _is_loopback(host):
         raise InputError(f"other machines can reach {host}, so set {KEY} to a secret for clients.")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -124,17 +128,17 @@ def _ended_by_sigterm(server: uvicorn.Server) -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors()[:5])
-        said = "; ".join(problems).replace("Value error, ", "")[:1000]
+        message = "; ".join(problems).replace("Value error, ", "")[:1000]
         if "json" not in request.headers.get("content-type", ""):
-            said = "send JSON, with the header Content-Type: application/json"
-        error = RefusalError(400, "invalid_request", encodable(f"{said}."))
+            message = "send JSON, with the header Content-Type: application/json"
+        error = RequestError(400, "invalid_request", encodable(f"{message}."))
     elif isinstance(error, HTTPException):
-        error = RefusalError(error.status_code, "invalid_request", f"{error.detail}. See /docs.")
-    assert isinstance(error, RefusalError)
-    return refused(error)
+        error = RequestError(error.status_code, "invalid_request", f"{error.detail}. See /docs.")
+    assert isinstance(error, RequestError)
+    return _error_response(error)
 
 
 class ContentPart(BaseModel):
@@ -175,28 +179,30 @@ def _openai_routes(service: Service) -> APIRouter:
     @router.get("/models/{wanted:path}")
     async def one_model(wanted: str) -> dict[str, Any]:
         if wanted != name:
-            raise RefusalError(404, "model_not_found", f"the only model is {name}.")
+            raise RequestError(404, "model_not_found", f"the only model is {name}.")
         return model
 
     @router.post("/chat/completions")
-    async def chat(asked: ChatRequest) -> Response:
+    async def chat(request: ChatRequest) -> Response:
         """Answer a query. A retrieval reply names the top nodes, best first."""
-        answer = await service.ask(Question(query=_query(asked), inputs=asked.inputs, k=asked.k))
+        answer = await service.ask(
+            AskRequest(query=_query(request), inputs=request.inputs, k=request.k)
+        )
         head = {"id": answer.id, "created": int(time.time()), "model": name}
-        said = as_text(answer, service.ranks)
-        if asked.stream:
-            counted = bool(asked.stream_options and asked.stream_options.include_usage)
-            events = (f"data: {event}\n\n" for event in _events(head, answer, said, counted))
+        text = _as_text(answer, service.ranks)
+        if request.stream:
+            include_usage = bool(request.stream_options and request.stream_options.include_usage)
+            events = (f"data: {event}\n\n" for event in _events(head, answer, text, include_usage))
             return Response("".join(events), media_type="text/event-stream")
-        message = {"role": "assistant", "content": said}
+        message = {"role": "assistant", "content": text}
         choice = {"index": 0, "message": message, "finish_reason": _finish(answer)}
-        whole = {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
-        return JSONResponse(head | whole | {"ids": answer.ids})
+        completion = {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
+        return JSONResponse(head | completion | {"ids": answer.ids})
 
     return router
 
 
-def as_text(answer: Answer, ranks: bool) -> str:
+def _as_text(answer: AskResponse, ranks: bool) -> str:
     if answer.status != "ok":
         return f"No answer: {answer.error}."
     if not (ranks and answer.results):
@@ -205,55 +211,59 @@ def as_text(answer: Answer, ranks: bool) -> str:
     return "\n".join(f"{rank}. {line}" for rank, line in enumerate(lines, 1))
 
 
-def _query(asked: ChatRequest) -> str:
-    said = next((m for m in reversed(asked.messages) if m.role == "user"), None)
-    if said is None:
-        raise RefusalError(400, "invalid_request", "no message is from the user.")
-    if not isinstance(said.content, list):
-        return said.content or ""
-    if any(part.type != "text" for part in said.content):
-        raise RefusalError(400, "invalid_request", "this actor reads only text.")
-    return "\n".join(part.text for part in said.content)
+def _query(request: ChatRequest) -> str:
+    message = next((m for m in reversed(request.messages) if m.role == "user"), None)
+    if message is None:
+        raise RequestError(400, "invalid_request", "no message is from the user.")
+    if not isinstance(message.content, list):
+        return message.content or ""
+    if any(part.type != "text" for part in message.content):
+        raise RequestError(400, "invalid_request", "this actor reads only text.")
+    return "\n".join(part.text for part in message.content)
 
 
-def _events(head: dict[str, Any], answer: Answer, said: str, counted: bool) -> Iterator[str]:
+def _events(
+    head: dict[str, Any], answer: AskResponse, text: str, include_usage: bool
+) -> Iterator[str]:
     """An actor has no answer until it has finished, so the stream begins only then."""
     head = head | {"object": "chat.completion.chunk"}
-    lines = ({"content": line} for line in said.splitlines(keepends=True))
+    lines = ({"content": line} for line in text.splitlines(keepends=True))
     for delta in ({"role": "assistant", "content": ""}, *lines, {}):
         choice = {"index": 0, "delta": delta, "finish_reason": None if delta else _finish(answer)}
         yield json.dumps(head | {"choices": [choice]} | ({} if delta else {"ids": answer.ids}))
-    if counted:
+    if include_usage:
         yield json.dumps(head | {"choices": [], "usage": _usage(answer)})
     yield "[DONE]"
 
 
-def _finish(answer: Answer) -> str:
+def _finish(answer: AskResponse) -> str:
     return "stop" if answer.status == "ok" else "length"
 
 
-def _usage(answer: Answer) -> dict[str, int]:
-    read, wrote = answer.prompt_tokens, answer.completion_tokens
-    return {"prompt_tokens": read, "completion_tokens": wrote, "total_tokens": read + wrote}
+def _usage(answer: AskResponse) -> dict[str, int]:
+    usage = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
+    return usage | {"total_tokens": sum(usage.values())}
 
 
-def is_loopback(host: str | None) -> bool:
+def _is_loopback(host: str | None) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
 
 
-def refused(error: RefusalError) -> JSONResponse:
-    """In the form of OpenAI's errors."""
+def _error_response(error: RequestError) -> JSONResponse:
+    """An error in the form of OpenAI's."""
     kind = "invalid_request_error" if error.status < 500 else "server_error"
-    said = {"message": str(error), "type": kind, "param": None, "code": error.code}
+    body = {"message": str(error), "type": kind, "param": None, "code": error.code}
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     headers |= {"Retry-After": "1"} if error.code in ("queue_full", "rate_limit_exceeded") else {}
-    return JSONResponse({"error": said}, error.status, headers)
+    return JSONResponse({"error": body}, error.status, headers)
 
 
-class Guard:
+class GuardMiddleware:
+    """Checks a request before it is parsed: the key, the host, the rate and the size."""
+
     def __init__(self, app: ASGIApp, key: str | None, max_bytes: int, max_rate: int) -> None:
         self._app, self._key, self._max_bytes, self._max_rate = app, key, max_bytes, max_rate
         self._allowed, self._last = float(max_rate), time.monotonic()
@@ -266,8 +276,8 @@ class Guard:
             if scope["method"] == "POST":
                 self._count()
             unread = [{"type": "http.request", "body": await self._body(Request(scope, receive))}]
-        except RefusalError as error:
-            return await refused(error)(scope, receive, send)
+        except RequestError as error:
+            return await _error_response(error)(scope, receive, send)
         except ClientDisconnect:
             return None
 
@@ -280,21 +290,21 @@ class Guard:
         if self._key is None:
             # Otherwise a web page could reach it, through a name that resolves to this machine.
             places = (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost"))
-            if not all(is_loopback(_host(place)) for place in places):
-                raise RefusalError(403, "forbidden", f"to be reached by that name, set {KEY}.")
-        elif path not in _OPEN:
+            if not all(_is_loopback(_host(place)) for place in places):
+                raise RequestError(403, "forbidden", f"to be reached by that name, set {KEY}.")
+        elif path not in _PUBLIC_PATHS:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             right = hmac.compare_digest(given.strip().encode(), self._key.encode())
             if not right or scheme.lower() != "bearer":
-                raise RefusalError(401, "invalid_api_key", "send Authorization: Bearer KEY.")
+                raise RequestError(401, "invalid_api_key", "send Authorization: Bearer KEY.")
 
     def _count(self) -> None:
         """All clients share one allowance, which holds a second's worth."""
         earned = ((now := time.monotonic()) - self._last) * self._max_rate
         self._allowed, self._last = min(self._max_rate, self._allowed + earned), now
         if self._allowed < 1:
-            said = f"the limit is {self._max_rate:,} requests a second (--max-rate)."
-            raise RefusalError(429, "rate_limit_exceeded", said)
+            message = f"the limit is {self._max_rate:,} requests a second (--max-rate)."
+            raise RequestError(429, "rate_limit_exceeded", message)
         self._allowed -= 1
 
     async def _body(self, request: Request) -> bytes:
@@ -304,11 +314,13 @@ class Guard:
                 async for part in request.stream():
                     body += part
                     if len(body) > self._max_bytes:
-                        said = f"a request can have up to {self._max_bytes:,} bytes (--max-bytes)."
-                        raise RefusalError(413, "request_too_large", said)
+                        message = (
+                            f"a request can have up to {self._max_bytes:,} bytes (--max-bytes)."
+                        )
+                        raise RequestError(413, "request_too_large", message)
         except TimeoutError:
-            said = f"send the whole request within {_BODY_SECONDS} seconds."
-            raise RefusalError(408, "timeout", said) from None
+            message = f"send the whole request within {_BODY_SECONDS} seconds."
+            raise RequestError(408, "timeout", message) from None
         return bytes(body)
 
 
@@ -319,8 +331,11 @@ def _host(url: str) -> str | None:
         return None
 
 
-class Measured:
-    """Wraps an app. Only routes are labels, since a client could make up any number of paths."""
+class MetricsMiddleware:
+    """Counts and times requests, for Prometheus.
+
+    Only routes are labels, since a client could make up any number of paths.
+    """
 
     def __init__(self, app: ASGIApp, service: Service, registry: CollectorRegistry) -> None:
         self._app, labels = app, ["route", "status"]
@@ -340,11 +355,11 @@ class Measured:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
 
-        async def noting(message: Message) -> None:
+        async def measuring_send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 route = getattr(scope.get("route"), "path", "other")
                 self._count.labels(route, message["status"]).inc()
                 self._seconds.labels(route).observe(time.perf_counter() - started)
             await send(message)
 
-        await self._app(scope, receive, noting)
+        await self._app(scope, receive, measuring_send)

@@ -12,45 +12,53 @@ from starlette.applications import Starlette
 
 from avatar_engine.core import workers
 from avatar_engine.core.errors import invalid
-from avatar_engine.serving.service import Answer, Question, Receipt, RefusalError, Service, Verdict
+from avatar_engine.serving.service import (
+    AskRequest,
+    AskResponse,
+    FeedbackRequest,
+    FeedbackResponse,
+    RequestError,
+    Service,
+)
 
 
 def server(service: Service) -> MCPServer:
     task = service.record.task
-    made = MCPServer(task.name, version=version("avatar-engine"), log_level="WARNING")
-    about = [
+    mcp = MCPServer(task.name, version=version("avatar-engine"), log_level="WARNING")
+    description = [
         f"Search {task.name}; the results are best first."
         if service.ranks
         else f"Ask {task.name}.",
         task.description,
-        f"Its further inputs are {', '.join(task.inputs)}." * bool(task.inputs),
     ]
+    if task.inputs:
+        description.append(f"Its further inputs are {', '.join(task.inputs)}.")
 
-    @made.tool(description=" ".join(filter(None, about)))
+    @mcp.tool(description=" ".join(filter(None, description)))
     async def ask(
         query: str, k: int = 5, explain: bool = False, inputs: dict[str, str] | None = None
-    ) -> Answer:
-        with _told():
+    ) -> AskResponse:
+        with _as_tool_errors():
             return await service.ask(
-                Question(query=query, k=k, explain=explain, inputs=inputs or {})
+                AskRequest(query=query, k=k, explain=explain, inputs=inputs or {})
             )
 
-    @made.tool()
+    @mcp.tool()
     async def feedback(
         id: str,
         score: float | None = None,
         answer: str = "",
         answer_ids: list[str] | None = None,
         comment: str = "",
-    ) -> Receipt:
+    ) -> FeedbackResponse:
         """Say how good the reply with this id was: a score from 0 to 1, or the right answer."""
-        with _told():
-            given = Verdict(
+        with _as_tool_errors():
+            given = FeedbackRequest(
                 id=id, score=score, answer=answer or None, answer_ids=answer_ids, comment=comment
             )
             return await service.feedback(given)
 
-    return made
+    return mcp
 
 
 def over_stdio(service: Service) -> None:
@@ -69,10 +77,10 @@ def over_http(service: Service, max_bytes: int) -> Starlette:
 
 
 @contextmanager
-def _told() -> Iterator[None]:
+def _as_tool_errors() -> Iterator[None]:
     try:
         yield
-    except RefusalError as error:
+    except RequestError as error:
         raise ToolError(str(error)) from None
     except ValidationError as error:
         raise ToolError(str(invalid("the arguments", error))) from None

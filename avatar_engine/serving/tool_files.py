@@ -81,12 +81,14 @@ def mentioned_by(scripts: Iterable[Path], home: Path, taken: Collection[str]) ->
 
 
 def unfit(name: str) -> str | None:
+    """Why a file of this name must stay out of a bundle, or None if it may go in."""
     if any(part.startswith(".") for part in Path(name).parts):
         return "a hidden file"
     return "a pickle" if name.lower().endswith(_PICKLES) else None
 
 
 def check_no_keys(files: Iterable[Path]) -> None:
+    """Refuse files that seem to hold a key or a password."""
     for file in files:
         small = file.stat().st_size <= _LARGEST_CONFIGURATION
         is_code = file.suffix == ".py" or (file.suffix in _CONFIGURATION and small)

@@ -11,18 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from avatar_engine.agents.comparators.findings import Finding, Findings
-from avatar_engine.agents.comparators.habits import ANY_TOOL, Habit, habits, recurring
+from avatar_engine.agents.comparators.habits import ANY_TOOL, Habit, habits, recurring_faults
 from avatar_engine.core import stats
 from avatar_engine.core.data import Array, Data, digest
 from avatar_engine.core.playbook import Contrast
-from avatar_engine.core.trajectory import Case, Trajectory
+from avatar_engine.core.trajectory import Case, Trajectory, success_bar
 from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advisor
 
-_CHECKED = 5
+_MAX_FINDINGS = 5
 _MIN_TASKS = 3
-_SAME_SIDES = 0.7  # a correlation
-_FAULTS = 5
+_MAX_CORRELATION = 0.7  # a correlation
+_MAX_FAULTS = 5
 _LAYOUTS = ((6, 400), (4, 200), (2, 100), (1, 60))
 """Trajectories on each side, and the characters of each of their parts."""
 
@@ -36,7 +36,7 @@ class Row(NamedTuple):
 
 
 class Checked(Data, frozen=True):
-    """`found` is the evidence on the first half, and `checked` and `gap` that on the second.
+    """A finding, with its evidence: `found` on the first half, `checked` and `gap` on the second.
 
     `same_task` is the gap between attempts at one task, over the `same_tasks` of both halves that
     have both sides. `positive` and `negative` are trajectories to look at.
@@ -78,17 +78,19 @@ class Diagnosis(Data, frozen=True):
 
 
 class _Half:
-    def __init__(self, rows: Sequence[Row], tools: Sequence[str]) -> None:
+    """The rows of half of the tasks, and their findings."""
+
+    def __init__(self, rows: Sequence[Row], tools: Sequence[str], bar: float) -> None:
         self.rows, cases = rows, [row.case for row in rows]
-        self.scores = np.array([done.score for _, done in cases], dtype=float)
+        self.scores = np.array([trajectory.score for _, trajectory in cases], dtype=float)
         self.groups = np.unique([row.task for row in rows], return_inverse=True)[1]
-        self.findings = Findings(cases, dict.fromkeys(tools, ""), habits_of=_habits)
+        self.findings = Findings(cases, dict.fromkeys(tools, ""), habits_of=_habits, bar=bar)
 
     def sides(self, finding: Finding) -> tuple[Array, Array]:
         assert finding.claim is not None
         return self.findings.sides(finding.claim)
 
-    def telling(self, finding: Finding) -> tuple[Array, Array] | None:
+    def usable_sides(self, finding: Finding) -> tuple[Array, Array] | None:
         """The sides, unless either has too few tasks to say anything."""
         sides = self.sides(finding)
         return sides if all(len(set(self.groups[s])) >= _MIN_TASKS for s in sides) else None
@@ -103,41 +105,48 @@ class _Half:
 
 
 def diagnose(rows: Sequence[Row], advisor: Advisor | None = None, seed: int = 0) -> Diagnosis:
+    """What separates the successes among these rows from the failures."""
     tasks = sorted({row.task for row in rows}, key=lambda task: digest([str(seed), task]))
     early = set(tasks[::2])
+    bar = success_bar(row.case[1].score for row in rows)
     tools = sorted({step.tool for row in rows for step in row.case[1].steps} - {""})
     first, second = (
-        _Half([row for row in rows if (row.task in early) == side], tools) for side in (True, False)
+        _Half([row for row in rows if (row.task in early) == side], tools, bar)
+        for side in (True, False)
     )
-    checked = _checked(_strongest(first), first, second)
-    missed = [row for row in rows if row.case[1].score != 1]
-    faults = sorted(recurring([row.case for row in missed], tools), key=lambda f: -len(f.cases))
+    checked = _validate(_strongest(first), first, second)
+    missed = [row for row in rows if not row.case[1].succeeded(bar)]
+    faults = sorted(
+        recurring_faults([row.case for row in missed], tools, bar), key=lambda f: -len(f.cases)
+    )
     result = Diagnosis(
         trajectories=len(rows),
         tasks=len(tasks),
-        successes=sum(row.case[1].score == 1 for row in rows),
+        successes=len(rows) - len(missed),
         findings=tuple(each for each in checked if each.gap and each.gap.significant),
         unconfirmed=tuple(each for each in checked if not (each.gap and each.gap.significant)),
         faults=tuple(
             Fault(
-                text=f"{said[0].upper()}{said[1:]}.", misses=len(seen), example=missed[seen[0]].id
+                text=f"{advice[0].upper()}{advice[1:]}.",
+                misses=len(seen),
+                example=missed[seen[0]].id,
             )
-            for said, seen in faults[:_FAULTS]
+            for advice, seen in faults[:_MAX_FAULTS]
         ),
     )
     if advisor is None:
         return result
-    advice = advisor(0, _prompts(rows, result, seed))
-    said = {"opinion": advice.problem or advice.diagnosis, "suggestions": tuple(advice.add)}
-    return result.model_copy(update=said)
+    advice = advisor(0, _prompts(rows, result, bar, seed))
+    opinion = {"opinion": advice.problem or advice.diagnosis, "suggestions": tuple(advice.add)}
+    return result.model_copy(update=opinion)
 
 
-def _habits(done: Trajectory, tools: Sequence[str]) -> set[Habit]:
+def _habits(trajectory: Trajectory, tools: Sequence[str]) -> set[Habit]:
     """Also what a rule could hardly ask for, but a reader would want to know."""
-    found = habits(done, tools)
-    for most in (n for n in (2, 4, 8, 16, 32) if 0 < len(done.steps) <= n):
+    found = habits(trajectory, tools)
+    for most in (n for n in (2, 4, 8, 16, 32) if 0 < len(trajectory.steps) <= n):
         found.add(Habit(f"need at most {most} calls", f"make more than {most} calls", ANY_TOOL))
-    if any(step.error for step in done.steps):
+    if any(step.error for step in trajectory.steps):
         found.add(Habit(None, "avoid calls that fail", ANY_TOOL))
     return found
 
@@ -146,24 +155,25 @@ def _strongest(half: _Half) -> list[Finding]:
     """Those that the most tasks speak for, and no two that divide the trajectories alike."""
     ranked = []
     for finding in half.findings.claims():
-        if sides := half.telling(finding):
+        if sides := half.usable_sides(finding):
             pulls = stats.pulls(half.scores, *sides, half.groups)
-            lead = pulls.sum() / np.linalg.norm(pulls)
+            z = pulls.sum() / np.linalg.norm(pulls)
             narrow = bool(finding.claim and finding.claim.word)
-            ranked.append((narrow, -round(lead, 6), -finding.merit, finding.rule.text, finding))
+            ranked.append((narrow, -round(z, 6), -finding.strength, finding.rule.text, finding))
     chosen: list[tuple[Finding, Array]] = []
     for *_, finding in sorted(ranked, key=lambda entry: entry[:4]):
         kept, broken = half.sides(finding)
         split = kept.astype(float) - broken
-        if all(abs(np.corrcoef(split, other)[0, 1]) < _SAME_SIDES for _, other in chosen):
+        if all(abs(np.corrcoef(split, other)[0, 1]) < _MAX_CORRELATION for _, other in chosen):
             chosen.append((finding, split))
-        if len(chosen) == _CHECKED:
+        if len(chosen) == _MAX_FINDINGS:
             break
     return [finding for finding, _ in chosen]
 
 
-def _checked(findings: Sequence[Finding], first: _Half, second: _Half) -> list[Checked]:
-    later = [second.telling(finding) for finding in findings]
+def _validate(findings: Sequence[Finding], first: _Half, second: _Half) -> list[Checked]:
+    """Test the first half's findings on the second, with Holm's correction."""
+    later = [second.usable_sides(finding) for finding in findings]
     gaps = iter(stats.holm([stats.grouped(second.scores, *s, second.groups) for s in later if s]))
     checked = []
     for finding, sides in zip(findings, later, strict=True):
@@ -193,20 +203,20 @@ def _within_tasks(half: _Half, finding: Finding) -> Iterator[tuple[float, float]
         yield half.scores[own & kept].mean(), half.scores[own & broken].mean()
 
 
-def _prompts(rows: Sequence[Row], result: Diagnosis, seed: int) -> Iterator[str]:
+def _prompts(rows: Sequence[Row], result: Diagnosis, bar: float, seed: int) -> Iterator[str]:
     """Tasks with both a success and a failure come first, as they show the most."""
-    ends = Counter(task for task, _ in {(row.task, row.case[1].score == 1) for row in rows})
+    ends = Counter(task for task, _ in {(row.task, row.case[1].succeeded(bar)) for row in rows})
     rows = sorted(rows, key=lambda row: (-ends[row.task], digest([str(seed), row.task])))
     good, bad = (
-        [*{row.task: row.case for row in rows if (row.case[1].score == 1) == side}.values()]
+        [*{row.task: row.case for row in rows if row.case[1].succeeded(bar) == side}.values()]
         for side in (True, False)
     )
-    for count, room in _LAYOUTS:
+    for count, max_chars in _LAYOUTS:
         yield render(
             __file__,
             "diagnose",
             result=result,
             sides={"Successes": good[:count], "Failures": bad[:count]},
             as_json=lambda value: json.dumps(value, ensure_ascii=False),
-            room=room,
+            max_chars=max_chars,
         )

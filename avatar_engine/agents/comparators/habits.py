@@ -1,4 +1,8 @@
-"""What an agent did in one trajectory, as habits that a rule could ask for or forbid."""
+"""What an agent did, in terms that a rule could ask for or forbid.
+
+A *habit* is a choice that one trajectory made, such as calling a tool, and may be good or bad. A
+*fault*, such as a failed call, is wrong on its face.
+"""
 
 import json
 import re
@@ -24,7 +28,7 @@ _FORMS: dict[str, Callable[[str], object]] = {
 }
 
 BE_BRIEF = "give only the answer itself, with no sentence, unit or reason"
-_LEAST = 2
+_MIN_CASES = 2
 _MIN_TERMS = 3
 
 
@@ -46,8 +50,9 @@ def using(tool: str) -> Habit:
     return Habit(f"call `{tool}`", f"do not call `{tool}`")
 
 
-def habits(done: Trajectory, tools: Sequence[str]) -> set[Habit]:
-    steps = [step for step in done.steps if step.tool in tools]
+def habits(trajectory: Trajectory, tools: Sequence[str]) -> set[Habit]:
+    """A trajectory's habits: which tools it called, in what order, and with what arguments."""
+    steps = [step for step in trajectory.steps if step.tool in tools]
     if not steps:
         return set()
     order = [step.tool for step in steps]
@@ -58,11 +63,13 @@ def habits(done: Trajectory, tools: Sequence[str]) -> set[Habit]:
         if then in order[order.index(first) :]:
             found.add(Habit(f"after `{first}`, call `{then}`", None, using(first)))
     for tool in set(order):
-        found.update(_of_calls(tool, [step for step in steps if step.tool == tool], done.query))
+        found.update(
+            _call_habits(tool, [step for step in steps if step.tool == tool], trajectory.query)
+        )
     return found
 
 
-def _of_calls(tool: str, steps: Sequence[Step], query: str) -> Iterator[Habit]:
+def _call_habits(tool: str, steps: Sequence[Step], query: str) -> Iterator[Habit]:
     used = using(tool)
     distinct = {json.dumps(step.arguments, sort_keys=True) for step in steps}
     if len(distinct) < len(steps):
@@ -76,10 +83,10 @@ def _of_calls(tool: str, steps: Sequence[Step], query: str) -> Iterator[Habit]:
             yield Habit(f"when `{tool}` gives an error, mend the call and retry", None, failing)
     for step in steps:
         if step.error != "bad_arguments":
-            yield from _of_arguments(tool, step.arguments, query)
+            yield from _argument_habits(tool, step.arguments, query)
 
 
-def _of_arguments(tool: str, arguments: Mapping[str, Any], query: str) -> Iterator[Habit]:
+def _argument_habits(tool: str, arguments: Mapping[str, Any], query: str) -> Iterator[Habit]:
     for name, value in arguments.items():
         of = f"`{name}` of `{tool}`"
         yield (given := Habit(f"always give {of}", f"leave out {of}", using(tool)))
@@ -103,29 +110,34 @@ class _Fault(NamedTuple):
     kind: str = ""
 
 
-class Recurring(NamedTuple):
+class RecurringFault(NamedTuple):
     """Advice against a fault, and the positions of all the cases that have it, missed or not."""
 
     advice: str
     cases: list[int]
 
 
-def recurring(cases: Sequence[Case], tools: Sequence[str]) -> Iterator[Recurring]:
+def recurring_faults(
+    cases: Sequence[Case], tools: Sequence[str], bar: float
+) -> Iterator[RecurringFault]:
+    """The faults that several misses share. A miss is a case that scores below `bar`."""
     groups: dict[tuple[str, str], dict[int, str]] = defaultdict(dict)
-    for n, (example, done) in enumerate(cases):
-        for fault in _faults(example, done, tools):
+    for n, (example, trajectory) in enumerate(cases):
+        for fault in _faults(example, trajectory, tools, bar):
             groups[fault.advice, fault.kind][n] = fault.message
     for (advice, _), seen in groups.items():
-        in_misses = [message for n, message in seen.items() if cases[n][1].score != 1]
-        if len(in_misses) < _LEAST:
+        in_misses = [message for n, message in seen.items() if not cases[n][1].succeeded(bar)]
+        if len(in_misses) < _MIN_CASES:
             continue
-        shared = _shared(in_misses)
+        shared = _common_wording(in_misses)
         if "{}" not in advice or len(text.terms(shared)) >= _MIN_TERMS:
-            yield Recurring(advice.replace("{}", f'"{shorten(shared, 200)}"'), list(seen))
+            yield RecurringFault(advice.replace("{}", f'"{shorten(shared, 200)}"'), list(seen))
 
 
-def _faults(example: Example, done: Trajectory, tools: Sequence[str]) -> Iterator[_Fault]:
-    for step in done.steps:
+def _faults(
+    example: Example, trajectory: Trajectory, tools: Sequence[str], bar: float
+) -> Iterator[_Fault]:
+    for step in trajectory.steps:
         if step.error in ("exception", "bad_arguments", "timeout") and step.tool in tools:
             advice = f"calls of `{step.tool}` have failed with {{}}; avoid the cause"
             yield _Fault(advice, step.observation, step.observation[:20])
@@ -139,15 +151,15 @@ def _faults(example: Example, done: Trajectory, tools: Sequence[str]) -> Iterato
                 yield _Fault(f"if `{step.tool}` gives nothing new, change the call or answer")
             elif each.trigger == "long" and step.cut:
                 yield _Fault(f"ask `{step.tool}` for just what you need, as long results are cut")
-    if feedback := done.feedback:
+    if feedback := trajectory.feedback:
         yield _Fault("earlier answers got the feedback {}; avoid that", feedback, feedback[:8])
-    if done.status == "step_limit":
+    if trajectory.status == "step_limit":
         yield _Fault("answer as soon as you can, as the number of tool calls is limited")
-    if done.score != 1 and _wordy(example, done.answer):
+    if not trajectory.succeeded(bar) and _wordy(example, trajectory.answer):
         yield _Fault(BE_BRIEF)
 
 
-def _shared(messages: Sequence[str]) -> str:
+def _common_wording(messages: Sequence[str]) -> str:
     """The first message, with "…" for the words that not all of them have."""
     common = reduce(set.intersection, (set(message.split()) for message in messages))
     words = [word if word in common else "…" for word in messages[0].split()]
