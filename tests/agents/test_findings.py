@@ -6,15 +6,15 @@ import pytest
 from avatar_engine.agents.comparators.diagnosis import Row, diagnose
 from avatar_engine.agents.comparators.findings import Findings
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Step, Trajectory
+from avatar_engine.core.trajectory import Step, Trajectory, transcript
 
 TOOLS = {"archive": "Old records.", "ledger": "Current records."}
 
 
 def case(number, tool, score, topic="refund", feedback=None):
     query = f"{topic} of item {number}"
-    step = Step("", tool, {"item": number}, "a record")
-    trajectory = Trajectory(query, (), "an answer", steps=(step,), score=score, feedback=feedback)
+    messages = transcript(query, [Step("", tool, {"item": number}, "a record")], "an answer")
+    trajectory = Trajectory(query, (), "an answer", messages, score=score, feedback=feedback)
     return Example(str(number), query), trajectory
 
 

@@ -123,7 +123,7 @@ def test_alignment_is_the_best_one_that_keeps_order(table, labels):
 
 
 @given(arrays("f4", st.tuples(st.integers(1, 3), st.integers(4, 200)), elements=st.integers(0, 30)))
-def test_leaders_are_those_above_the_fourth_best(scores):
+def test_the_cutoff_keeps_those_above_the_fourth_best(scores):
     row, column, floor = _above_cutoff(scores, 3)
     fourth = np.sort(scores, axis=1)[:, -4]
     assert set(zip(row, column, strict=True)) == set(

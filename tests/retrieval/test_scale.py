@@ -49,7 +49,7 @@ def test_an_index_built_in_pieces_scores_any_nodes_the_same(monkeypatch, tmp_pat
     assert tools.match(queries, method, among=some) == pytest.approx(whole[:, some])
 
 
-def test_leaders_found_by_rare_words_have_their_whole_scores(monkeypatch):
+def test_top_documents_found_by_rare_words_have_their_whole_scores(monkeypatch):
     monkeypatch.setattr("avatar_engine.retrieval.knowledge.text_index._LEAD_POSTINGS", 5)
     texts = ["common rare", "rare", "common common", *["common filler"] * 20]
     index = ae.KnowledgeBase(ae.Node(n, text=t) for n, t in enumerate(texts)).index()

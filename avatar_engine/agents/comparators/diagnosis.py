@@ -95,14 +95,6 @@ class _Half:
         sides = self.sides(finding)
         return sides if all(len(set(self.groups[s])) >= _MIN_TASKS for s in sides) else None
 
-    def contrast(self, kept: Array, broken: Array) -> Contrast:
-        return Contrast(
-            kept=int(kept.sum()),
-            kept_score=round(float(self.scores[kept].mean()), 3),
-            broken=int(broken.sum()),
-            broken_score=round(float(self.scores[broken].mean()), 3),
-        )
-
 
 def diagnose(rows: Sequence[Row], advisor: Advisor | None = None, seed: int = 0) -> Diagnosis:
     """What separates the successes among these rows from the failures."""
@@ -182,8 +174,8 @@ def _validate(findings: Sequence[Finding], first: _Half, second: _Half) -> list[
         checked.append(
             Checked(
                 text=finding.rule.text,
-                found=first.contrast(kept, broken),
-                checked=second.contrast(*sides) if sides else None,
+                found=first.findings.contrast(kept, broken),
+                checked=second.findings.contrast(*sides) if sides else None,
                 gap=next(gaps) if sides else None,
                 same_task=stats.paired([a for a, _ in pairs], [b for _, b in pairs])
                 if len(pairs) >= _MIN_TASKS

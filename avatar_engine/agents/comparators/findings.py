@@ -91,6 +91,15 @@ class Findings:
         scope = scope & self._having(habit.within) if habit and habit.within else scope
         return scope & (has == claim.better), scope & (has != claim.better)
 
+    def contrast(self, kept: Array, broken: Array) -> Contrast:
+        """The size and mean score of the trajectories that keep a rule, and that break it."""
+        return Contrast(
+            kept=int(kept.sum()),
+            kept_score=round(float(self._scores[kept].mean()), 3) if kept.any() else 0.0,
+            broken=int(broken.sum()),
+            broken_score=round(float(self._scores[broken].mean()), 3),
+        )
+
     @cached_property
     def _stems(self) -> list[set[str]]:
         return [set(map(text.stem, text.words(example.text))) for example, _ in self._cases]
@@ -220,13 +229,8 @@ class Findings:
                     )
 
     def _finding(self, advice: str, kept: Array, broken: Array, strength: float) -> Finding:
-        evidence = Contrast(
-            kept=int(kept.sum()),
-            kept_score=round(float(self._scores[kept].mean()), 3) if kept.any() else 0.0,
-            broken=int(broken.sum()),
-            broken_score=round(float(self._scores[broken].mean()), 3),
-        )
-        return Finding(Rule.saying(advice, evidence), float(strength), broken & self._missed)
+        rule = Rule.saying(advice, self.contrast(kept, broken))
+        return Finding(rule, float(strength), broken & self._missed)
 
     def _z_score(self, first: Array, second: Array) -> float:
         """The difference between two groups' mean scores, in standard errors."""
