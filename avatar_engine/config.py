@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field, field_validator
 
-from avatar_engine.core.answers import metric_named
+from avatar_engine.core.answers import canonical_metric_name
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.trajectory import Operation
@@ -193,7 +193,7 @@ class Settings(
     @field_validator("metric")
     @classmethod
     def _known(cls, name: str | None) -> str | None:
-        return metric_named(name) if name is not None else None
+        return canonical_metric_name(name) if name is not None else None
 
     @property
     def student_model(self) -> str | None:

@@ -59,7 +59,7 @@ def without_reasons(answer: str) -> str:
     return found[1] if found else answer
 
 
-def metric_named(name: str) -> str:
+def canonical_metric_name(name: str) -> str:
     """The usual spelling of any metric's name."""
     kind, colon, label = name.strip().partition(":")
     if colon and kind.lower() == "f1" and label.strip():
@@ -77,18 +77,18 @@ def metric_named(name: str) -> str:
     return name
 
 
-def judges_answers(name: str) -> bool:
+def is_answer_metric(name: str) -> bool:
     return name in (*_METRICS, JUDGE) or name.startswith("f1:")
 
 
-def over_the_set(name: str) -> bool:
+def is_corpus_level(name: str) -> bool:
     """Whether the metric is no mean of per-example scores."""
     return name == "macro_f1" or name.startswith("f1:")
 
 
 def answer_metric(name: str, lookalikes: Collection[str] = ()) -> AnswerMetric:
     """The best score against any right answer. One of the `lookalikes` must be given as it is."""
-    compare = _exact_match if over_the_set(name) else _METRICS[name]
+    compare = _exact_match if is_corpus_level(name) else _METRICS[name]
     spelled = lookalikes if compare in (_exact_match, _token_f1) else ()
 
     def score(example: Example, answer: str, right: str) -> float:
@@ -138,7 +138,7 @@ def _classes(examples: Sequence[Example]) -> list[list[str]]:
     ]
 
 
-def shares(
+def pseudo_values(
     name: str, examples: Sequence[Example], answers: Sequence[str], lookalikes: Collection[str] = ()
 ) -> Array:
     """Each example's share in a metric over the set: values whose mean is the metric.

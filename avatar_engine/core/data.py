@@ -24,7 +24,7 @@ def encodable(text: str) -> str:
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
-def inert(text: str) -> str:
+def csv_safe(text: str) -> str:
     """For CSV. A spreadsheet would run text that starts like a formula, but not after a quote."""
     return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text
 

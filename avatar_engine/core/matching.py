@@ -74,7 +74,7 @@ _OPTION_LINE = re.compile(r"^\(?([A-Z])[).:][ \t]+(.+)$", re.M)
 _LETTER = re.compile(
     r"\W*(?:(?i:option|choice) )?\(?([A-Za-z])(?:\W*$|[).:,\]*]+\s|[ \t]*\n| [-–—(]| because\b)"
 )
-_SAID_LETTER = re.compile(
+_NAMED_LETTER = re.compile(
     r"(?i:answer is|option|choice)\W+([B-HJ-Z]\b|[AI]\b(?! (?!because|as|since)[a-z]))|\(([A-Z])\)"
 )
 _SEVERAL = re.compile(r"\b[A-Z]\)?(?:,? (?:and|or) |\s*[,;/&\n]\s*)\(?[A-Z]\b(?! [a-z]|')")
@@ -238,8 +238,8 @@ def picked_letter(answer: str, offered: dict[str, str]) -> str | None:
         return found[1].upper()
     if picked := _by_words(answer, offered):
         return picked
-    said = _SAID_LETTER.findall(answer)
-    return "".join(said[-1]) if said else None
+    named = _NAMED_LETTER.findall(answer)
+    return "".join(named[-1]) if named else None
 
 
 def _by_words(answer: str, offered: dict[str, str]) -> str | None:

@@ -58,17 +58,17 @@ def mean_and_error(delta: Array, units: Array) -> tuple[float, float]:
     return float(delta.mean()), float(spread / len(delta))
 
 
-def lead(gains: Array) -> float:
+def z_score(gains: Array) -> float:
     """The sum of the units' gains, in standard deviations of that sum under random signs."""
     return float(gains.sum() / max(float(np.linalg.norm(gains)), 1e-12))
 
 
-def lucky_leads(steps: Array) -> Array:
-    """The leads that a search reaches by luck alone.
+def null_z_scores(steps: Array) -> Array:
+    """The z-scores that a search reaches by luck alone.
 
     A row of `steps` is one try: what a candidate gained over the incumbent on each unit. The search
     is replayed many times with each unit's sign flipped at random, keeping the tries that raise its
-    lead. So tries that touch the same units count as fewer, and tries that add up count as more.
+    z-score. So tries that touch the same units count as fewer, and tries that add up count as more.
     """
     steps = steps[:, steps.any(axis=0)]
     rng, shape = np.random.default_rng(0), (_RESAMPLES // _BATCHES, steps.shape[1])
@@ -78,13 +78,13 @@ def lucky_leads(steps: Array) -> Array:
     for alone in np.eye(len(steps)):
         for chosen in (kept + alone, np.broadcast_to(alone, kept.shape)):
             variance = np.sum(chosen @ overlaps * chosen, axis=1)
-            leads = np.sum(chosen * gains, axis=1) / np.sqrt(np.maximum(variance, 1e-12))
-            better = leads > best
-            kept[better], best[better] = chosen[better], leads[better]
+            z_scores = np.sum(chosen * gains, axis=1) / np.sqrt(np.maximum(variance, 1e-12))
+            better = z_scores > best
+            kept[better], best[better] = chosen[better], z_scores[better]
     return best
 
 
-def pulls(scores: Array, first: Array, second: Array, groups: Array) -> Array:
+def group_contrasts(scores: Array, first: Array, second: Array, groups: Array) -> Array:
     """How far each group, numbered from 0, speaks for the `first` side scoring above the other."""
     both = first | second
     side, score = first[both] - first[both].mean(), scores[both] - scores[both].mean()
@@ -96,7 +96,7 @@ def grouped(scores: Array, first: Array, second: Array, groups: Array) -> Differ
 
     Whole groups are resampled, and flipped. The test is one-sided: that `first` is higher.
     """
-    rng, own = np.random.default_rng(0), pulls(scores, first, second, groups)
+    rng, own = np.random.default_rng(0), group_contrasts(scores, first, second, groups)
     flipped = rng.choice([-1.0, 1.0], (_RESAMPLES, len(own))) @ own
     p_value = (1 + np.sum(flipped >= own.sum() - 1e-9)) / (1 + _RESAMPLES)
     size = groups.max() + 1

@@ -13,14 +13,14 @@ from avatar_engine.data.rows import Row, as_shown, as_text, nested
 log = logging.getLogger(__name__)
 
 OPTIONS = "options"
-Reading = Literal["letter", "text", "from_0", "from_1"]
+AnswerStyle = Literal["letter", "text", "from_0", "from_1"]
 """How an answer names its option."""
 
 LABELLED = re.compile(r"\(?([A-Za-z]|\d\d?(?=[).:]\s))[).:]\s*(.*)", re.S)
 _LABEL = re.compile(r"[(\[]?([A-Za-z]|\d\d?)[)\].:]?")
 _POSITION = re.compile(r"([0-9]{1,2})(?:\.0+)?")
 _BEFORE_LETTER = re.compile(r"\s+(?=\(?[B-Z][).:]\s)")
-_READINGS: dict[Reading, str] = {
+_STYLES: dict[AnswerStyle, str] = {
     "letter": "an option's letter",
     "text": "an option's text",
     "from_0": "a position counted from 0",
@@ -37,10 +37,12 @@ class Options(NamedTuple):
     written: list[str]
 
 
-class _Case(NamedTuple):
+class _Answer(NamedTuple):
+    """One right answer of a row, as its file gives it."""
+
     row: Row
     options: Options
-    answer: Any
+    cell: Any
 
 
 def as_options(given: str) -> str:
@@ -90,94 +92,96 @@ def _labels_and_items(row: Row) -> tuple[list[str], list[str]]:
     return [], row.updated({OPTIONS: text}).listed(OPTIONS, "\n|;")
 
 
-def with_letters(rows: Sequence[Row], named: Reading | None) -> list[Row]:
+def with_letters(rows: Sequence[Row], named: AnswerStyle | None) -> list[Row]:
     """Each answer as the letters of the right options. All rows are read in one way."""
-    by_row = [_cases(row) for row in rows]
-    reading = named or _reading([case for cases in by_row for case in cases])
+    by_row = [_answers(row) for row in rows]
+    style = named or _answer_style([answer for answers in by_row for answer in answers])
     return [
-        row.updated({"answer": [each for case in cases for each in _letters(case, reading)]})
-        if cases
+        row.updated({"answer": [each for answer in answers for each in _letters(answer, style)]})
+        if answers
         else row
-        for row, cases in zip(rows, by_row, strict=True)
+        for row, answers in zip(rows, by_row, strict=True)
     ]
 
 
-def _cases(row: Row) -> list[_Case]:
+def _answers(row: Row) -> list[_Answer]:
     options, given = options_of(row), row.values.get("answer")
     if len(options.texts) == 1:
         raise row.error('there is only one option. Join them by |, or write ["a", "b"].')
-    answers = given if isinstance(given, list) else [given]
-    return [_Case(row, options, answer) for answer in answers if options.texts and as_text(answer)]
+    cells = given if isinstance(given, list) else [given]
+    return [_Answer(row, options, cell) for cell in cells if options.texts and as_text(cell)]
 
 
-def _reading(cases: Sequence[_Case]) -> Reading | None:
+def _answer_style(answers: Sequence[_Answer]) -> AnswerStyle | None:
     """The one that fits every answer. None if letters and texts are mixed."""
-    picks = {reading: [_position(case, reading) for case in cases] for reading in _READINGS}
-    fitting = [reading for reading, found in picks.items() if None not in found]
-    if "letter" in fitting and all(case.options.labels for case in cases):
+    picks = {style: [_position(answer, style) for answer in answers] for style in _STYLES}
+    fitting = [style for style, found in picks.items() if None not in found]
+    if "letter" in fitting and all(answer.options.labels for answer in answers):
         return "letter"
     if "from_0" in fitting:
-        fitting = ["from_0"] if all(map(_is_index, cases)) else fitting
-        fitting = [reading for reading in fitting if reading != "from_1"]
-    for case in cases:
-        _check_agree(case, fitting)
+        fitting = ["from_0"] if all(map(_is_index, answers)) else fitting
+        fitting = [style for style in fitting if style != "from_1"]
+    for answer in answers:
+        _check_agree(answer, fitting)
     if not fitting:
-        likeliest = min(picks, key=lambda reading: picks[reading].count(None))
+        likeliest = min(picks, key=lambda style: picks[style].count(None))
         return likeliest if likeliest.startswith("from") else None
     if fitting[0].startswith("from") and (fitting[0] == "from_1" or 0 not in picks["from_0"]):
-        said = "%s: each answer is read as %s. If that is wrong: %s"
-        log.warning(said, cases[0].row.where, _READINGS[fitting[0]], _SETTING)
+        message = "%s: each answer is read as %s. If that is wrong: %s"
+        log.warning(message, answers[0].row.where, _STYLES[fitting[0]], _SETTING)
     return fitting[0]
 
 
-def _is_index(case: _Case) -> bool:
+def _is_index(answer: _Answer) -> bool:
     """Where cells have types, a number is not the text of an option that is a string."""
-    given = case.row.values.get(OPTIONS)
+    given = answer.row.values.get(OPTIONS)
     has_numbers = isinstance(given, list) and any(isinstance(v, int | float) for v in given)
-    return isinstance(case.answer, int | float) and not has_numbers
+    return isinstance(answer.cell, int | float) and not has_numbers
 
 
-def _check_agree(case: _Case, readings: Sequence[Reading]) -> None:
-    places = {reading: _position(case, reading) for reading in readings}
-    meant = {case.options.texts[n]: reading for reading, n in places.items() if n is not None}
+def _check_agree(answer: _Answer, styles: Sequence[AnswerStyle]) -> None:
+    places = {style: _position(answer, style) for style in styles}
+    meant = {answer.options.texts[n]: style for style, n in places.items() if n is not None}
     if len(meant) > 1:
-        either = " or ".join(f"{_READINGS[way]} ({text[:40]!r})" for text, way in meant.items())
-        raise case.row.error(f"the answer {as_shown(case.answer)!r} could be {either}. {_SETTING}")
+        either = " or ".join(f"{_STYLES[way]} ({text[:40]!r})" for text, way in meant.items())
+        raise answer.row.error(
+            f"the answer {as_shown(answer.cell)!r} could be {either}. {_SETTING}"
+        )
 
 
-def _letters(case: _Case, reading: Reading | None) -> list[str]:
+def _letters(answer: _Answer, style: AnswerStyle | None) -> list[str]:
     """The option's own letter, then those of any others with the same text."""
-    readings: list[Reading] = [reading] if reading else ["letter", "text"]
-    _check_agree(case, readings)
-    place = next((n for way in readings if (n := _position(case, way)) is not None), None)
-    answer, texts = as_shown(case.answer), case.options.texts
-    if place is None and (reading or _POSITION.fullmatch(answer)):
-        way = _READINGS[reading] if reading else "an option's letter or text"
+    styles: list[AnswerStyle] = [style] if style else ["letter", "text"]
+    _check_agree(answer, styles)
+    place = next((n for way in styles if (n := _position(answer, way)) is not None), None)
+    written, texts = as_shown(answer.cell), answer.options.texts
+    if place is None and (style or _POSITION.fullmatch(written)):
+        way = _STYLES[style] if style else "an option's letter or text"
         raise InputError(
-            f"{case.row.where}: the answer {answer[:60]!r} is not {way}, as the others are. There "
-            f"are {len(texts)} options. Correct it."
+            f"{answer.row.where}: the answer {written[:60]!r} is not {way}, as the others are. "
+            f"There are {len(texts)} options. Correct it."
         )
     if place is None:
-        return [answer]  # the metric may understand it, and the task's check says if not
+        return [written]  # the metric may understand it, and the task's check says if not
     twins = (n for n, text in enumerate(texts) if text == texts[place] and n != place)
     return [ascii_uppercase[n] for n in (place, *twins)]
 
 
-def _position(case: _Case, reading: Reading) -> int | None:
-    options, answer = case.options, " ".join(as_shown(case.answer).split())
-    if reading == "text":
+def _position(answer: _Answer, style: AnswerStyle) -> int | None:
+    options, written = answer.options, " ".join(as_shown(answer.cell).split())
+    if style == "text":
         for same in (str, str.casefold):
             for items in (options.texts, options.written):
-                if same(answer) in (known := [*map(same, items)]):
-                    return known.index(same(answer))
+                if same(written) in (known := [*map(same, items)]):
+                    return known.index(same(written))
         return None
-    if reading == "letter":
-        label = (found[1] if (found := _LABEL.fullmatch(answer)) else answer).upper()
+    if style == "letter":
+        label = (found[1] if (found := _LABEL.fullmatch(written)) else written).upper()
         for labels in (options.labels, list(ascii_uppercase[: len(options.texts)])):
             if label in labels:
                 return labels.index(label)
         return None
-    if not (found := _POSITION.fullmatch(as_text(case.answer))):
+    if not (found := _POSITION.fullmatch(as_text(answer.cell))):
         return None
-    place = int(found[1]) - 1 if reading == "from_1" else int(found[1])
+    place = int(found[1]) - 1 if style == "from_1" else int(found[1])
     return place if 0 <= place < len(options.texts) else None

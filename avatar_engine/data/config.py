@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from avatar_engine.core.answers import metric_named
+from avatar_engine.core.answers import canonical_metric_name
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError, invalid
-from avatar_engine.data.choices import Reading
+from avatar_engine.data.choices import AnswerStyle
 from avatar_engine.data.formats import FORMATS, PLAIN
 from avatar_engine.data.own_code import METRIC_SECONDS
 from avatar_engine.data.rows import Columns
@@ -75,7 +75,7 @@ class TaskConfig(Data, frozen=True):
     embedding_model: str | None = None
     examples: str | None = None
     format: str | None = None
-    option_answers: Reading | None = None
+    option_answers: AnswerStyle | None = None
     inputs: tuple[str, ...] = ()
     candidates: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
@@ -85,7 +85,7 @@ class TaskConfig(Data, frozen=True):
     @field_validator("metric")
     @classmethod
     def _known(cls, name: str) -> str:
-        return metric_named(name)
+        return canonical_metric_name(name)
 
     @field_validator("format")
     @classmethod

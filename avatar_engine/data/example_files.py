@@ -13,13 +13,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from avatar_engine.core.answers import judges_answers
+from avatar_engine.core.answers import is_answer_metric
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
 from avatar_engine.data import chats, choices, formats, judgements
 from avatar_engine.data.choices import OPTIONS
 from avatar_engine.data.config import TaskConfig, read_config
-from avatar_engine.data.formats import FORMATS, PLAIN, Shared
+from avatar_engine.data.formats import FORMATS, PLAIN, TaskParts
 from avatar_engine.data.judgements import BETWEEN_IDS, RELEVANCE
 from avatar_engine.data.rows import (
     INPUT,
@@ -110,20 +110,26 @@ def read_splits(
     has_own_metric: bool = False,
 ) -> ExampleFiles:
     """The tables are read together, so that what is settled for one split holds for them all."""
-    shared, tables, used = Shared(nodes is not None), dict[str, list[Row]](), dict[str, list[str]]()
+    task_parts, tables, used = (
+        TaskParts(nodes is not None),
+        dict[str, list[Row]](),
+        dict[str, list[str]](),
+    )
     for name, split in splits.items():
         rows = _split_rows(split, folder, config)
         used[name] = _formats(rows, config)
-        tables[name] = _converted(rows, used[name], shared)
+        tables[name] = _converted(rows, used[name], task_parts)
         if not tables[name]:
             raise InputError(f'{split.files[0]}: no output has a "### Final Response".')
     names = list(dict.fromkeys(each for own in used.values() for each in own))
     if names and not config.format:
-        said = '%s is read in the format %s. If that is wrong, put format = "plain" in task.toml.'
-        log.warning(said, splits[next(filter(used.get, used))].files[0], " and ".join(names))
+        message = (
+            '%s is read in the format %s. If that is wrong, put format = "plain" in task.toml.'
+        )
+        log.warning(message, splits[next(filter(used.get, used))].files[0], " and ".join(names))
 
     tables = _with_labels(tables, splits, has_own_metric)
-    if nodes and not (config.columns.answer or (config.metric and judges_answers(config.metric))):
+    if nodes and not (config.columns.answer or (config.metric and is_answer_metric(config.metric))):
         ranks = config.metric is not None
         tables = {name: judgements.with_answer_ids(r, nodes, ranks) for name, r in tables.items()}
     every = [row for rows in tables.values() for row in rows]
@@ -132,15 +138,17 @@ def read_splits(
         lettered = iter(choices.with_letters(every, config.option_answers or implied))
         tables = {name: [next(lettered) for _ in rows] for name, rows in tables.items()}
 
-    files = ExampleFiles({}, shared.passages, shared.tools, chats.shared_system_prompt(every))
+    files = ExampleFiles(
+        {}, task_parts.passages, task_parts.tools, chats.shared_system_prompt(every)
+    )
     for name, rows in tables.items():
         files.splits[name] = file = _examples(rows, config, nodes, files.instructions)
         file.metric = file.metric or next(
             filter(None, (FORMATS[f].metric for f in used[name])), None
         )
         if any(OPTIONS in row.values and row.extra.get("image") for row in rows):
-            said = "%s: the images are not read. The model sees only the text."
-            log.warning(said, splits[name].files[0])
+            message = "%s: the images are not read. The model sees only the text."
+            log.warning(message, splits[name].files[0])
     return files
 
 
@@ -152,7 +160,7 @@ def read_queries(path: Path, inputs: Sequence[str]) -> list[Example]:
     rows = _rows(path, columns, inputs, [])
     names = [name for name in _formats(rows, config) if name in ("alpaca", "arc", "chat")]
     examples = []
-    for number, row in enumerate(_converted(rows, names, Shared(True)), 1):
+    for number, row in enumerate(_converted(rows, names, TaskParts(True)), 1):
         query, given = _asked(formats.with_lettered_options(row) if OPTIONS in inputs else row, "")
         examples.append(Example(row.text("id") or str(number), query, inputs=given))
     return examples
@@ -207,9 +215,9 @@ def _formats(rows: Sequence[Row], config: TaskConfig) -> list[str]:
     return formats.recognised(rows)
 
 
-def _converted(rows: list[Row], names: Sequence[str], shared: Shared) -> list[Row]:
+def _converted(rows: list[Row], names: Sequence[str], task_parts: TaskParts) -> list[Row]:
     for name in names:
-        rows = [read for row in rows if (read := FORMATS[name].read(row, shared))]
+        rows = [read for row in rows if (read := FORMATS[name].read(row, task_parts))]
     return rows
 
 
@@ -408,6 +416,6 @@ def _labelled(rows: Sequence[Row]) -> list[Row]:
         else:
             kept.append(row)
     if left_out:
-        said = "%s: a row whose label is -1 has no class, and is left out (%d in this split)."
-        log.warning(said, left_out[0], len(left_out))
+        message = "%s: a row whose label is -1 has no class, and is left out (%d in this split)."
+        log.warning(message, left_out[0], len(left_out))
     return kept

@@ -10,7 +10,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.core.record import ActorKind
 from avatar_engine.core.trajectory import Case, Trajectory
-from avatar_engine.data.task import Task, check
+from avatar_engine.data.task import Task, check_examples
 
 _WRONG = 0.5
 _ONE_IN = 4  # goes to validation, so that the gate can see a gain on new kinds of query
@@ -85,7 +85,7 @@ def _fits(task: Task, example: Example) -> bool:
         return False
     try:
         nodes = task.kb.nodes if task.kb else None
-        check({"val": [("", example)]}, nodes, task.metric, task.on_answers)
+        check_examples({"val": [("", example)]}, nodes, task.metric, task.on_answers)
     except InputError:
         return False
     return bool(example.answer or not task.on_answers)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.core.answers import judges_answers
+from avatar_engine.core.answers import is_answer_metric
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.data import judgements, workbooks
@@ -22,7 +22,7 @@ from avatar_engine.data.knowledge_files import has_knowledge, knowledge_tables, 
 from avatar_engine.data.own_code import read_tools, run_module
 from avatar_engine.data.rows import References
 from avatar_engine.data.table import SUFFIXES, find_file, find_table, name_unread
-from avatar_engine.data.task import Task, asks_for_answers, check, divide
+from avatar_engine.data.task import Task, asks_for_answers, check_examples, split_off
 from avatar_engine.data.text_files import kind_of, unpacked_name
 from avatar_engine.models.cache import cached
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
@@ -67,7 +67,7 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     if not place.exists():
         raise InputError(f"{folder / 'task.toml'}: examples names {place}, which does not exist.")
     home = place if workbooks.is_workbook(place) and has_knowledge(place) else folder
-    paths, whole = _find_splits(place)
+    paths, is_one_table = _find_splits(place)
     kb = read_knowledge(home, config) if has_knowledge(home) else None
     tables = [file for split in paths.values() for file in split.files]
     if tables != [place]:
@@ -87,23 +87,28 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     examples = [example for file in files.values() for _, example in file.located]
     ranks = files[first].ranks_nodes
     if not own and not any(e.answer or e.answer_ids for _, e in files[first].located) and not ranks:
-        raise InputError(
+        message = (
             f"{tables[0]}: there is no 'answer' or 'answer_ids' column. Give each query its "
             "answer, or the ids of the nodes that answer it, or name that column under [columns] "
-            "in task.toml." + " The table to search must be called nodes." * (kb is None)
+            "in task.toml."
         )
+        if kb is None:
+            message += " The table to search must be called nodes."
+        raise InputError(message)
     held_out = [e for split, file in files.items() if split != "train" for _, e in file.located]
     on_answers = False if ranks else asks_for_answers(kb, examples, held_out)
     if isinstance(metric, str):
-        on_answers = judges_answers(metric)
-    check({s: f.located for s, f in files.items()}, kb.nodes if kb else None, metric, on_answers)
+        on_answers = is_answer_metric(metric)
+    check_examples(
+        {s: f.located for s, f in files.items()}, kb.nodes if kb else None, metric, on_answers
+    )
 
     for file in files.values():
         if ranks and not file.has_ids:
             file.located = judgements.merged(file.located)
     splits = {split: [e for _, e in file.located] for split, file in files.items()}
-    if whole:
-        splits["test"], splits["train"] = divide(splits["train"], 0.2)
+    if is_one_table:
+        splits["test"], splits["train"] = split_off(splits["train"], 0.2)
     own_names = {tool.__name__ for tool in tools}
     implied = [name for name in found.tools if name not in own_names]
     return Task(

@@ -9,7 +9,7 @@ from typing import Any
 from avatar_engine.core import chains
 from avatar_engine.core.answers import JUDGE
 from avatar_engine.data import chats, choices
-from avatar_engine.data.choices import OPTIONS, Reading
+from avatar_engine.data.choices import OPTIONS, AnswerStyle
 from avatar_engine.data.rows import INPUT, Row, as_shown, as_text, nested
 from avatar_engine.retrieval.knowledge.nodes import Node
 
@@ -22,7 +22,7 @@ _SMART_INPUT = re.compile(r"\s*### Task\s*\n(.*?)\n\s*### Reasoning Steps(.*)", 
 
 
 @dataclass
-class Shared:
+class TaskParts:
     """What rows bring to the whole task: passages to search, and built-in tools."""
 
     has_nodes: bool
@@ -38,9 +38,9 @@ class Format:
     """
 
     has_signature: Callable[[Row], bool]
-    read: Callable[[Row, Shared], Row | None] = lambda row, shared: row
+    read: Callable[[Row, TaskParts], Row | None] = lambda row, task_parts: row
     metric: str | None = None
-    option_answers: Reading | None = None
+    option_answers: AnswerStyle | None = None
     needs_most: bool = False
 
 
@@ -59,7 +59,7 @@ def _is_alpaca(row: Row) -> bool:
     return has_columns and not _is_smart(row)
 
 
-def _alpaca(row: Row, shared: Shared) -> Row:
+def _alpaca(row: Row, task_parts: TaskParts) -> Row:
     parts = (as_shown(row.extra.get("instruction")), as_shown(row.values.get("query")))
     return row.updated({"query": "\n\n".join(filter(None, parts))}, without=["instruction"])
 
@@ -76,7 +76,7 @@ def _stem(row: Row) -> Any:
     )
 
 
-def _arc(row: Row, shared: Shared) -> Row:
+def _arc(row: Row, task_parts: TaskParts) -> Row:
     if question := _stem(row):
         row = row.updated({"query": question["stem"], OPTIONS: question["choices"]})
     answer = row.extra.get("answerkey", row.values.get("answer"))
@@ -87,7 +87,7 @@ def _is_arxivqa(row: Row) -> bool:
     return OPTIONS in row.values and {"image", "rationale"} <= row.extra.keys()
 
 
-def _arxivqa(row: Row, shared: Shared) -> Row:
+def _arxivqa(row: Row, task_parts: TaskParts) -> Row:
     """Its lists of options can go on with stray headings and rationales."""
     options: list[str] = []
     for item in choices.options_of(row).written:
@@ -102,7 +102,7 @@ def _is_gsm8k(row: Row) -> bool:
     return bool(worked and re.fullmatch(r"-?[\d,.]+", worked[1].strip()))
 
 
-def _gsm8k(row: Row, shared: Shared) -> Row:
+def _gsm8k(row: Row, task_parts: TaskParts) -> Row:
     worked = _WORKED.search(row.text("answer"))
     return row.updated({"answer": worked[1].replace(",", "")}) if worked else row
 
@@ -113,14 +113,14 @@ def _is_hotpotqa(row: Row) -> bool:
     )
 
 
-def _hotpotqa(row: Row, shared: Shared) -> Row:
+def _hotpotqa(row: Row, task_parts: TaskParts) -> Row:
     """Its rows carry their passages, which are pooled by title."""
-    if shared.has_nodes or row.text("supporting_ids") or not _is_hotpotqa(row):
+    if task_parts.has_nodes or row.text("supporting_ids") or not _is_hotpotqa(row):
         return row
     try:
         for title, sentences in _pairs(row.extra["context"], "title", "sentences"):
             name, content = as_text(title), " ".join(map(as_text, sentences))
-            shared.passages.setdefault(name, Node(name, name=name, text=content))
+            task_parts.passages.setdefault(name, Node(name, name=name, text=content))
         facts = _pairs(row.extra["supporting_facts"] or [], "title", "sent_id")
         titles = [as_text(title) for title, _ in facts]
     except (TypeError, ValueError, KeyError):
@@ -128,7 +128,7 @@ def _hotpotqa(row: Row, shared: Shared) -> Row:
             "context must be a list of [title, sentences], and supporting_facts one of "
             "[title, sentence number]."
         ) from None
-    known = [title for title in titles if title in shared.passages]
+    known = [title for title in titles if title in task_parts.passages]
     return row.updated({"supporting_ids": known}, without=["context", "supporting_facts"])
 
 
@@ -164,8 +164,10 @@ def _is_smart(row: Row) -> bool:
     return "instruction" in row.extra and _SMART_INPUT.fullmatch(row.text("query")) is not None
 
 
-def _smart(row: Row, shared: Shared) -> Row | None:
-    shared.tools += [t for t in _smart_tools(row, shared.has_nodes) if t not in shared.tools]
+def _smart(row: Row, task_parts: TaskParts) -> Row | None:
+    task_parts.tools += [
+        t for t in _smart_tools(row, task_parts.has_nodes) if t not in task_parts.tools
+    ]
     query, answer, meta = _smart_parts(row)
     values = {**row.values, "id": None, "query": query, "answer": answer}
     return Row(row.where, values, meta, row.names) if answer else None
@@ -204,8 +206,8 @@ def _is_squad(row: Row) -> bool:
     return _spans(row) is not None and row.values["answer"] != []
 
 
-def _squad(row: Row, shared: Shared) -> Row:
-    if "context" in row.extra and not shared.has_nodes:
+def _squad(row: Row, task_parts: TaskParts) -> Row:
+    if "context" in row.extra and not task_parts.has_nodes:
         row = row.updated({INPUT + "context": row.extra["context"]}, without=["context"])
     return row if (spans := _spans(row)) is None else row.updated({"answer": spans})
 
@@ -218,7 +220,7 @@ def _value_and_aliases(row: Row) -> list[Any] | None:
     return None
 
 
-def _triviaqa(row: Row, shared: Shared) -> Row:
+def _triviaqa(row: Row, task_parts: TaskParts) -> Row:
     answers = _value_and_aliases(row)
     return row if answers is None else row.updated({"answer": answers})
 

@@ -266,7 +266,7 @@ def _blocks(
     nodes: Nodes,
     relations: list[str],
 ) -> Iterator[tuple[Array, Array, Array]]:
-    done = 0
+    offset = 0
     for batch in batches:
         size, ends = len(batch["source"]), pa.concat_arrays([batch["source"], batch["target"]])
         found = pc.index_in(ends, nodes.ids.array)
@@ -278,9 +278,9 @@ def _blocks(
             if may_be_stray(node, header):
                 raise _NotPlainError
             end = "source" if first < size else "target"
-            raise _unknown(f"{path}, row {done + first % size + 1}", end, node)
-        said = batch["relation"] if "relation" in batch else pa.repeat("", size)
-        coded, positions, done = said.dictionary_encode(), found.to_numpy(), done + size
+            raise _unknown(f"{path}, row {offset + first % size + 1}", end, node)
+        names = batch["relation"] if "relation" in batch else pa.repeat("", size)
+        coded, positions, offset = names.dictionary_encode(), found.to_numpy(), offset + size
         codes = coded.indices.to_numpy() + len(relations)
         relations += (name or DEFAULT_RELATION for name in coded.dictionary.to_pylist())
         yield positions[:size], codes, positions[size:]

@@ -18,7 +18,7 @@ from avatar_engine.core.queries import query_key
 from avatar_engine.data.choices import OPTIONS
 from avatar_engine.data.rows import References, Row, as_text, nested
 from avatar_engine.data.table import find_file, find_table, read_table
-from avatar_engine.data.task import Located, divide
+from avatar_engine.data.task import Located, split_off
 from avatar_engine.retrieval.knowledge.nodes import Nodes
 
 log = logging.getLogger(__name__)
@@ -157,8 +157,8 @@ def relevant(judged: Iterable[tuple[str, Example, Mapping[str, float]]]) -> list
             gains = right if set(right.values()) - {1} else {}
             kept.append((where, replace(example, answer_ids=tuple(right), grades=gains)))
     if left_out:
-        said = "%s: a query with no relevant node is left out (%d in this file)."
-        log.warning(said, left_out[0], len(left_out))
+        message = "%s: a query with no relevant node is left out (%d in this file)."
+        log.warning(message, left_out[0], len(left_out))
     return kept
 
 
@@ -201,7 +201,7 @@ def read_beir(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
     if not train:
         train, val = val, []
     if not train:
-        test, train = divide(test, 0.4)
+        test, train = split_off(test, 0.4)
         log.warning("%s has only test queries, so 60%% of them are taken to learn from.", folder)
     return {"train": train, "val": val, "test": test}
 

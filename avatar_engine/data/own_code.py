@@ -24,7 +24,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
 from avatar_engine.models.chat import OutageError
-from avatar_engine.tools.tool import is_outage, settled, tools_in
+from avatar_engine.tools.tool import is_outage, resolve_async, tools_in
 
 log = logging.getLogger(__name__)
 
@@ -52,8 +52,8 @@ def run_module(path: Path, home: Path | None = None) -> Any:
     except (Exception, SystemExit) as error:
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == source]
         line = frames[-1].lineno if frames else getattr(error, "lineno", 1)
-        said = keys.scrub(f"{type(error).__name__}: {error}")
-        raise InputError(f"{path}, line {line}: {said}") from error
+        message = keys.scrub(f"{type(error).__name__}: {error}")
+        raise InputError(f"{path}, line {line}: {message}") from error
     return module
 
 
@@ -75,7 +75,7 @@ class _Overdue(BaseException):
     """Not an Exception, which the user's code might catch."""
 
 
-def within(seconds: float, what: str, call: Callable[[], Any]) -> Any:
+def with_timeout(seconds: float, what: str, call: Callable[[], Any]) -> Any:
     """Call it on this thread, where its connections were opened. Only the main one has a limit."""
 
     def give_up(number: int, frame: types.FrameType | None) -> None:
@@ -105,20 +105,20 @@ def call_metric(
 
     def call() -> Any:
         try:
-            return settled(metric(example, answer))
+            return resolve_async(metric(example, answer))
         except (Exception, SystemExit) as error:
             raised = f"your metric raised {type(error).__name__} on example {example.id!r}"
-            said = keys.scrub(f"{raised}: {error}")
+            message = keys.scrub(f"{raised}: {error}")
             if is_outage(error):
-                raise OutageError(said) from error
+                raise OutageError(message) from error
             frames = traceback.extract_tb(error.__traceback__)
             frame = frames[min(1, len(frames) - 1)]
             raise InputError(
-                f"{frame.filename}, line {frame.lineno}: {said}. It was called as "
+                f"{frame.filename}, line {frame.lineno}: {message}. It was called as "
                 f"metric(example, {shorten(keys.scrub(repr(answer)), 200)})."
             ) from error
 
-    result = within(seconds, f"on example {example.id!r}, your metric", call)
+    result = with_timeout(seconds, f"on example {example.id!r}, your metric", call)
     try:
         if isinstance(result, dict):
             value, feedback = result.get("score"), result.get("feedback")

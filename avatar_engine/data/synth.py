@@ -114,12 +114,14 @@ def synthesize(
 
 
 class _Generator:
+    """Draws queries by walking back from an answer. Each anchor belongs to one split."""
+
     def __init__(
         self, kb: KnowledgeBase, synonyms: Mapping[int, Sequence[str]], wording: Wording, seed: int
     ) -> None:
         self._kb, self._synonyms, self._seed = kb, synonyms, seed
         self._rng = random.Random(seed)
-        self._writer = Writer(wording, self._rng)
+        self._writer = _QueryWriter(wording, self._rng)
         self._asked: set[object] = set()
         self._bearers: dict[str, set[int]] = defaultdict(set)
         for node, name in enumerate(kb.nodes.names):
@@ -246,7 +248,9 @@ def _without(kb: KnowledgeBase, field: str) -> KnowledgeBase:
     return KnowledgeBase(kept, kb.edges(), kb.vectors_by_id(), candidates=kb.nodes.candidate_types)
 
 
-class Writer:
+class _QueryWriter:
+    """Puts a query's conditions into varied English."""
+
     def __init__(self, wording: Wording, rng: random.Random) -> None:
         self._wording, self._rng = wording, rng
 

@@ -78,7 +78,7 @@ class Task:
         if not 0 < self.metric_timeout <= 86_400:
             raise InputError("metric_timeout must be above 0 seconds, and at most 86400.")
         self._settle_metric()
-        check(
+        check_examples(
             {s: [(f"{s}[{n}]", e) for n, e in enumerate(self.split(s))] for s in SPLITS},
             self.kb.nodes if self.kb else None,
             self.metric,
@@ -86,7 +86,7 @@ class Task:
         )
         self._separate_splits()
         if not self.val:
-            val, train = divide(self.train, 0.25)
+            val, train = split_off(self.train, 0.25)
             self._set(train=train, val=val)
         if not (self.train and self.val) and (self.val or not self.test):
             raise InputError(
@@ -162,13 +162,15 @@ class Task:
             score = rank_metric(self.metric_name, trajectory.grades)(trajectory.ranks)
         return replace(trajectory, score=score, feedback=feedback)
 
-    def values(self, examples: Sequence[Example], done: Sequence[Trajectory]) -> Array:
+    def values(self, examples: Sequence[Example], trajectories: Sequence[Trajectory]) -> Array:
         """A value per example, whose mean is the metric; NaN where there is no score."""
-        values = np.array([t.score for t in done], dtype=float)
-        kept = [n for n, trajectory in enumerate(done) if trajectory.score is not None]
-        if kept and answers.over_the_set(self.metric_name):
-            scored, given = [examples[n] for n in kept], [done[n].answer for n in kept]
-            values[kept] = answers.shares(self.metric_name, scored, given, self.lookalike_labels)
+        values = np.array([t.score for t in trajectories], dtype=float)
+        kept = [n for n, trajectory in enumerate(trajectories) if trajectory.score is not None]
+        if kept and answers.is_corpus_level(self.metric_name):
+            scored, given = [examples[n] for n in kept], [trajectories[n].answer for n in kept]
+            values[kept] = answers.pseudo_values(
+                self.metric_name, scored, given, self.lookalike_labels
+            )
         return values
 
     def _set(self, **values: object) -> None:
@@ -177,8 +179,8 @@ class Task:
 
     def _settle_metric(self) -> None:
         if isinstance(self.metric, str):
-            self._set(metric=(name := answers.metric_named(self.metric)))
-            self._set(on_answers=answers.judges_answers(name))
+            self._set(metric=(name := answers.canonical_metric_name(self.metric)))
+            self._set(on_answers=answers.is_answer_metric(name))
         elif not callable(self.metric) and self.metric is not None:
             raise InputError("metric must be a name, such as 'exact_match', or a function.")
         elif self.on_answers is None:
@@ -189,7 +191,7 @@ class Task:
     def _separate_splits(self) -> None:
         for name, later in (("train", [*self.val, *self.test]), ("val", self.test)):
             given = getattr(self, name)
-            if not (given and later) or len(kept := apart(given, later)) == len(given):
+            if not (given and later) or len(kept := without_overlap(given, later)) == len(given):
                 continue
             if not kept:
                 raise InputError(
@@ -229,7 +231,7 @@ class Task:
                 )
 
 
-def divide(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
+def split_off(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
     """Take a share of the units by a hash of their queries, so that row order does not matter."""
     pairs = list(zip(units(examples).tolist(), examples, strict=True))
     ordered = sorted(pairs, key=lambda pair: digest([as_typed(pair[1])]))
@@ -241,14 +243,14 @@ def divide(examples: Sequence[Example], share: float) -> tuple[list[Example], li
     )
 
 
-def apart(examples: Sequence[Example], *others: Sequence[Example]) -> list[Example]:
+def without_overlap(examples: Sequence[Example], *others: Sequence[Example]) -> list[Example]:
     """Without those that share a query or a group with the `others`."""
     numbers = units([*examples, *(example for split in others for example in split)]).tolist()
     taken = set(numbers[len(examples) :])
     return [e for e, unit in zip(examples, numbers, strict=False) if unit not in taken]
 
 
-def check(
+def check_examples(
     splits: Mapping[str, Sequence[Located]],
     nodes: Nodes | None,
     metric: str | UserMetric | None,

@@ -85,8 +85,8 @@ class Gate:
         if self.incumbent == self.start:
             return None
         pairs = self._pairs(self._at_start, self.trajectories)
-        lead = stats.lead(pairs.by_unit(self._units.max() + 1))
-        lucky = stats.lucky_leads(np.array(self.tries))
+        lead = stats.z_score(pairs.by_unit(self._units.max() + 1))
+        lucky = stats.null_z_scores(np.array(self.tries))
         p_value = float(np.mean(lucky >= lead - 1e-4))
         no_worse = pairs.after.sum() >= pairs.before.sum() - 1e-9
         shipped = no_worse and (p_value < _LUCK or pairs.saving(_PROVEN_SAVING) is not None)

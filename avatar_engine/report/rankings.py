@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from avatar_engine.core.data import inert
+from avatar_engine.core.data import csv_safe
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Trajectory
@@ -27,7 +27,7 @@ def write(
         folder.mkdir(parents=True, exist_ok=True)
         with table.open("w", encoding="utf-8", newline="") as file:
             rows = (
-                (inert(e.id), json.dumps([*map(_typed, t.ids)], ensure_ascii=False))
+                (csv_safe(e.id), json.dumps([*map(_typed, t.ids)], ensure_ascii=False))
                 for e, t in cases
             )
             csv.writer(file, lineterminator="\n").writerows([("query_id", "pred_rank"), *rows])

@@ -9,7 +9,7 @@ from typing import Any
 
 import duckdb
 
-from avatar_engine.core.data import inert, jsonable
+from avatar_engine.core.data import csv_safe, jsonable
 from avatar_engine.core.errors import InputError
 
 _BATCH = 10_000
@@ -82,7 +82,7 @@ def _rows(result: duckdb.DuckDBPyConnection) -> Iterator[Sequence[Any]]:
 def _cell(value: Any) -> Any:
     if isinstance(value, list | tuple | dict):
         return _json(value)
-    return inert(value) if isinstance(value, str) else value
+    return csv_safe(value) if isinstance(value, str) else value
 
 
 def _json(value: Any) -> str:

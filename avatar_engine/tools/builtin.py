@@ -118,8 +118,8 @@ def _typed(query: str, question: str) -> str:
             "the agent wants to ask the user, and there is no terminal. Give a model to play the "
             "user with --user-model, or your own tool called ask_user."
         )
-    said = f"\nAbout: {query[:300]}\nThe agent asks: {question}\n> "
+    message = f"\nAbout: {query[:300]}\nThe agent asks: {question}\n> "
     with _terminal:
-        sys.stderr.write("".join(c if c.isprintable() or c == "\n" else " " for c in said))
+        sys.stderr.write("".join(c if c.isprintable() or c == "\n" else " " for c in message))
         sys.stderr.flush()
         return keys.scrub(sys.stdin.readline().strip()) or "(no answer)"

@@ -150,12 +150,12 @@ def _smolagents(tool: Any) -> _Adapted:
 
 def _langchain(tool: Any) -> _Adapted:
     """CrewAI's structured tools have the same form."""
-    whole = getattr(tool, "args_schema", None)
-    if whole is None and (_has(tool, "func") or not _has(tool, "tool_call_schema")):
+    full_schema = getattr(tool, "args_schema", None)
+    if full_schema is None and (_has(tool, "func") or not _has(tool, "tool_call_schema")):
         own = _of_properties(tool.args)
     else:
-        own = _checked(getattr(tool, "tool_call_schema", whole))
-    for name, field in getattr(whole, "model_fields", {}).items():
+        own = _checked(getattr(tool, "tool_call_schema", full_schema))
+    for name, field in getattr(full_schema, "model_fields", {}).items():
         if field.is_required() and {name, field.alias}.isdisjoint(own.schema["properties"]):
             raise parameters.needs_framework(tool.name, name)
     function, coroutine = getattr(tool, "func", None), getattr(tool, "coroutine", None)

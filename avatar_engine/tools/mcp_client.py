@@ -13,7 +13,7 @@ from avatar_engine.core import failures
 from avatar_engine.core.errors import InputError, missing_extra, suggest
 from avatar_engine.models import keys
 from avatar_engine.tools.frameworks import described
-from avatar_engine.tools.tool import Result, settled
+from avatar_engine.tools.tool import Result, resolve_async
 
 _PATIENCE_SECONDS = 60
 _HTTP_ERROR = "Server returned an error response"
@@ -32,20 +32,20 @@ def mcp_tools(
     Give them to a `Task`, or keep the list under any public name in tools.py. `only` picks some by
     name. `env` is added to a command's environment, and `api_key_env` holds a URL's bearer token.
     """
-    link = _Link(server, env, api_key_env)
+    connection = _Connection(server, env, api_key_env)
     try:
-        listed = {tool.name: tool for tool in settled(link.tools(), _PATIENCE_SECONDS)}
+        listed = {tool.name: tool for tool in resolve_async(connection.tools(), _PATIENCE_SECONDS)}
     except Exception as error:  # noqa: BLE001 - each transport has errors of its own
-        raise InputError(f"cannot list the tools of {link.name}: {_cause(error)}.") from None
+        raise InputError(f"cannot list the tools of {connection.name}: {_cause(error)}.") from None
     if unknown := [name for name in only or () if name not in listed]:
         raise InputError(
-            f"{link.name} has no tool {unknown[0]!r}.{suggest(unknown[0], listed)} It has "
-            f"{', '.join(listed)}."
+            f"{connection.name} has no tool {unknown[0]!r}.{suggest(unknown[0], listed)} "
+            f"It has {', '.join(listed)}."
         )
-    return [_function(link, listed[name]) for name in only or listed]
+    return [_function(connection, listed[name]) for name in only or listed]
 
 
-class _Link:
+class _Connection:
     """One connection, on the tools' shared event loop. If it breaks, the next call reopens it."""
 
     def __init__(
@@ -94,8 +94,8 @@ class _Link:
             if forgotten and again:  # so the call was not made
                 return await self.call(name, arguments, again=False)
             down = holder is None or forgotten or self._is_down(error)
-            said = f"Error: {self.name} failed: {_cause(error)}"
-            return Result(said, "outage" if down else "exception")
+            message = f"Error: {self.name} failed: {_cause(error)}"
+            return Result(message, "outage" if down else "exception")
         parts = list(map(_text, result.content))
         if result.structured_content is not None and all(p.type != "text" for p in result.content):
             parts.append(json.dumps(result.structured_content, ensure_ascii=False))
@@ -137,12 +137,12 @@ class _Link:
 
         with suppress(TimeoutError):
             if self._holder:
-                settled(close(self._holder), 5)
+                resolve_async(close(self._holder), 5)
 
 
-def _function(link: _Link, tool: Any) -> Callable[..., Any]:
+def _function(connection: _Connection, tool: Any) -> Callable[..., Any]:
     async def call(**arguments: Any) -> Result:
-        return await link.call(tool.name, arguments)
+        return await connection.call(tool.name, arguments)
 
     return described(call, tool.name, tool.description, tool.input_schema)
 

@@ -13,7 +13,7 @@ from avatar_engine.core.tokens import shorten
 SECONDS = 5.0
 MEGABYTES = 256
 _WORKERS = 8
-_PRINTED = 20_000
+_MAX_PRINTED_CHARS = 20_000
 
 _pool: monty.Monty | None = None
 _lock = threading.Lock()
@@ -35,14 +35,16 @@ def run(
 ) -> Outcome:
     """`value` is that of the last expression. Time spent in `functions` does not count."""
     printed: list[str] = []
-    room = _PRINTED
+    chars_left = _MAX_PRINTED_CHARS
     fatal: list[BaseException] = []
 
     def collect(stream: str, text: str) -> None:
-        nonlocal room
-        if room > 0:
-            printed.append(text[:room] + " [... the rest is cut ...]" * (len(text) >= room))
-            room -= len(text)
+        nonlocal chars_left
+        if chars_left > 0:
+            printed.append(text[:chars_left])
+            if len(text) >= chars_left:
+                printed.append(" [... the rest is cut ...]")
+            chars_left -= len(text)
 
     def hosted(function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*arguments: Any, **named: Any) -> Any:
@@ -74,9 +76,10 @@ def run(
             )
     except (monty.MontyError, ValueError, RecursionError) as error:
         if not fatal:
-            said = error.display() if hasattr(error, "display") else str(error)
-            before = f"\nPrinted before that: {shorten(''.join(printed), 1024)}" * bool(printed)
-            raise CodeError(shorten(said, 1200) + before) from None
+            message = shorten(error.display() if hasattr(error, "display") else str(error), 1200)
+            if printed:
+                message += f"\nPrinted before that: {shorten(''.join(printed), 1024)}"
+            raise CodeError(message) from None
     if fatal:
         raise fatal[0]
     return Outcome(value, "".join(printed))

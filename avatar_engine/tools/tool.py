@@ -98,7 +98,7 @@ class Tool:
 
     def _timed(self, given: Mapping[str, Any], seconds: float) -> Result:
         """A thread cannot be killed: a plain function that overruns is left to finish unheard."""
-        running = workers.started(lambda: _result(settled(self.function(**given), seconds)))
+        running = workers.started(lambda: _result(resolve_async(self.function(**given), seconds)))
         try:
             if (error := running.exception(seconds)) is None:
                 return running.result()
@@ -107,10 +107,10 @@ class Tool:
         if isinstance(error, _OverdueError):
             result = Result(f"Error: no result within {seconds:g} s; it timed out.", "timeout")
         else:
-            said = keys.scrub(f"Error: {type(error).__name__}: {error}")
+            message = keys.scrub(f"Error: {type(error).__name__}: {error}")
             if is_outage(error):
-                return Result(said, "outage")
-            result = Result(said, "exception")
+                return Result(message, "outage")
+            result = Result(message, "exception")
         with _lock:
             if not self._warned:
                 self._warned = True
@@ -160,7 +160,7 @@ def _hint(error: BaseException) -> str:
     return ""
 
 
-def settled(value: Any, seconds: float | None = None) -> Any:
+def resolve_async(value: Any, seconds: float | None = None) -> Any:
     """The value, awaited if need be. All coroutines share one event loop, and so can clients."""
     if not (inspect.isawaitable(value) or inspect.isasyncgen(value)):
         return value
@@ -241,9 +241,9 @@ def _instance(kind: type) -> Any:
     try:
         return kind()
     except Exception as error:  # noqa: BLE001 - it is the user's code
-        said = keys.scrub(f"{type(error).__name__}: {error}").splitlines()[0]
+        message = keys.scrub(f"{type(error).__name__}: {error}").splitlines()[0]
         raise InputError(
-            f"{kind.__name__}() raised {said}. Make the tool in this file, or start the name of "
+            f"{kind.__name__}() raised {message}. Make the tool in this file, or start the name of "
             "its class with _."
         ) from None
 

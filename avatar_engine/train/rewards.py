@@ -15,10 +15,10 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.data.own_code import METRIC_SECONDS, run_module, within
+from avatar_engine.data.own_code import METRIC_SECONDS, run_module, with_timeout
 from avatar_engine.models import keys
 from avatar_engine.models.chat import Sampled
-from avatar_engine.tools.tool import settled
+from avatar_engine.tools.tool import resolve_async
 
 Reward = Callable[[Example, Trajectory], Any]
 
@@ -59,7 +59,7 @@ def from_user(
 
     def call(trajectory: Trajectory) -> object:
         try:
-            return None if trajectory.score is None else settled(reward(example, trajectory))
+            return None if trajectory.score is None else resolve_async(reward(example, trajectory))
         except (Exception, SystemExit) as error:
             message = keys.scrub(f"{type(error).__name__}: {error}")
             raise AvatarError(
@@ -68,7 +68,7 @@ def from_user(
 
     values = []
     for trajectory in group:
-        value = within(seconds, "the reward function", partial(call, trajectory))
+        value = with_timeout(seconds, "the reward function", partial(call, trajectory))
         if value is not None and not (
             isinstance(value, numbers.Real | np.bool_) and abs(value) != math.inf
         ):

@@ -32,9 +32,9 @@ def test_shares_add_up_to_f1_over_the_set(pairs):
         return 2 * pairs.count((label, label)) / max(1, sum(pair.count(label) for pair in pairs))
 
     examples, given = [ae.Example("", "", answer=a) for a, _ in pairs], [b for _, b in pairs]
-    assert answers.shares("f1:x", examples, given).mean() == pytest.approx(f1("x"))
+    assert answers.pseudo_values("f1:x", examples, given).mean() == pytest.approx(f1("x"))
     macro = np.mean([f1(label) for label in {right for right, _ in pairs}])
-    assert answers.shares("macro_f1", examples, given).mean() == pytest.approx(macro)
+    assert answers.pseudo_values("macro_f1", examples, given).mean() == pytest.approx(macro)
 
 
 def rare_class(metric):

@@ -148,7 +148,7 @@ def _strongest(half: _Half) -> list[Finding]:
     ranked = []
     for finding in half.findings.claims():
         if sides := half.usable_sides(finding):
-            pulls = stats.pulls(half.scores, *sides, half.groups)
+            pulls = stats.group_contrasts(half.scores, *sides, half.groups)
             z = pulls.sum() / np.linalg.norm(pulls)
             narrow = bool(finding.claim and finding.claim.word)
             ranked.append((narrow, -round(z, 6), -finding.strength, finding.rule.text, finding))

@@ -38,7 +38,9 @@ def prime(kind: str, info: Info) -> tuple[str, str]:
         for key, value in info.get("details", {}).items()
         if not key.startswith("_") and "_id" not in key
     ]
-    return str(info.get("name", "")), _text(*lines, *["- details:"] * bool(details), *details)
+    if details:
+        lines += ["- details:", *details]
+    return str(info.get("name", "")), _text(*lines)
 
 
 def mag(kind: str, info: Info) -> tuple[str, str]:

@@ -74,9 +74,9 @@ _TORCH["torch._utils._rebuild_tensor_v2"] = lambda *parts: Tensor(*parts[:4])
 
 def _stand_in(known: Mapping[str, Any], module: str, name: str) -> Any:
     usual = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-    if (whole := f"{usual}.{name}") not in known:
+    if (qualified := f"{usual}.{name}") not in known:
         raise pickle.UnpicklingError(f"it asks for {module}.{name}, which is not plain data")
-    found = known[whole]
+    found = known[qualified]
     # A wrapper, so that a file cannot set attributes on what other files will use.
     return (lambda *arguments: found(*arguments)) if callable(found) else found
 

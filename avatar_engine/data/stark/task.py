@@ -22,7 +22,7 @@ from avatar_engine.data.config import TaskConfig
 from avatar_engine.data.example_files import read_examples
 from avatar_engine.data.stark import documents, pickles
 from avatar_engine.data.stark.pickles import File
-from avatar_engine.data.task import Leaderboard, Task, apart
+from avatar_engine.data.task import Leaderboard, Task, without_overlap
 from avatar_engine.data.text_files import read_text
 from avatar_engine.retrieval.knowledge import saved
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase, from_columns
@@ -43,7 +43,9 @@ _REPOSITORY = "snap-stanford/stark"
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-class About(Data, frozen=True):
+class Dataset(Data, frozen=True):
+    """An entry of sets.toml. `memory` is in GB."""
+
     description: str
     published: dict[str, float]
     memory: int = 0
@@ -59,7 +61,7 @@ class Source:
 
     name: str
     root: Path | None
-    about: About
+    dataset: Dataset
 
     @classmethod
     def of(cls, spec: str) -> "Source":
@@ -69,21 +71,21 @@ class Source:
             raise InputError(f"STaRK has {', '.join(known)}, not {name!r}.{suggest(name, known)}")
         folder = folder or os.environ.get("AVATAR_STARK", "")
         root = Path(folder).expanduser().resolve() if folder else None
-        return cls(name, root, About(**known[name]))
+        return cls(name, root, Dataset(**known[name]))
 
     def __str__(self) -> str:
         return f"{PREFIX}{self.name}" + (f":{self.root}" if self.root else "")
 
     def check_memory(self) -> None:
         """Refuse to download a knowledge base that this machine could not open."""
-        if self.root or (have := _memory_bytes() / 1e9) >= self.about.memory:
+        if self.root or (have := _memory_bytes() / 1e9) >= self.dataset.memory:
             return
         from huggingface_hub import try_to_load_from_cache
 
         file = f"skb/{self.name}/processed.zip"
         if not isinstance(try_to_load_from_cache(_REPOSITORY, file, repo_type="dataset"), str):
             raise InputError(
-                f"{self} needs about {self.about.memory} GB of memory for its first run, and "
+                f"{self} needs about {self.dataset.memory} GB of memory for its first run, and "
                 f"{have:.1f} GB can be used here, so it is not downloaded. Use a larger machine. "
                 f"To try anyway, download {_REPOSITORY} yourself and name its folder: "
                 f"{self}:FOLDER, or AVATAR_STARK=FOLDER."
@@ -117,17 +119,17 @@ def read_stark(source: Source, metric: str | None) -> Task:
     if human := source.optional("qa", HUMAN_QUERIES):
         splits["human_generated_eval"] = list(_examples(human, kb.nodes).values())
     train, val = splits.pop("train"), splits.pop("val")
-    val = apart(val, *splits.values())
+    val = without_overlap(val, *splits.values())
     return Task(
         kb=kb,
-        train=apart(train, val, *splits.values()),
+        train=without_overlap(train, val, *splits.values()),
         val=val,
         test=splits["test"],
         metric=metric,
         name=f"stark-{source.name}",
-        description=source.about.description,
+        description=source.dataset.description,
         embedding_model=f"openai:{EMBEDDING_MODEL}" if kb.has_ready_vectors else None,
-        leaderboard=Leaderboard(splits, source.about.published, "the AvaTaR paper"),
+        leaderboard=Leaderboard(splits, source.dataset.published, "the AvaTaR paper"),
     )
 
 
@@ -154,7 +156,7 @@ def _split(path: Path, by_id: dict[str, Example]) -> list[Example]:
 
 
 def _read_knowledge(source: Source) -> KnowledgeBase:
-    inner = Path("processed", source.about.graph, "node_info.pkl")
+    inner = Path("processed", source.dataset.graph, "node_info.pkl")
     found = source.file("skb", str(inner), "processed.zip")
     vectors = source.optional("emb", f"{EMBEDDING_MODEL}/doc/candidate_emb_dict.pt")
 
@@ -176,15 +178,15 @@ def _read_knowledge(source: Source) -> KnowledgeBase:
 
 
 def _built(source: Source, folder: File, vectors: Path | None) -> KnowledgeBase:
-    about = source.about
-    nodes, _ = build_nodes(_nodes(source, folder), about.candidates)
-    relations = about.relations or _names(folder / "edge_type_dict.pkl")
+    dataset = source.dataset
+    nodes, _ = build_nodes(_nodes(source, folder), dataset.candidates)
+    relations = dataset.relations or _names(folder / "edge_type_dict.pkl")
     edges = Edges.of(_edges(folder, len(nodes), len(relations)), relations, len(nodes))
     return from_columns(nodes, edges, _vectors(vectors, len(nodes)) if vectors else None)
 
 
 def _nodes(source: Source, folder: File) -> Iterator[Node]:
-    types = source.about.types or _names(folder / "node_type_dict.pkl")
+    types = source.dataset.types or _names(folder / "node_type_dict.pkl")
     codes = _codes(folder / "node_types.pt", len(types)).ravel().tolist()
     render, path = getattr(documents, source.name), folder / "node_info.pkl"
 
