@@ -18,8 +18,8 @@ import atheris
 
 with atheris.instrument_imports(include=["avatar_engine"]):
     import avatar_engine as ae
-    from avatar_engine.core import answers, chains, matching
-    from avatar_engine.data import log_files
+    from avatar_engine.core import answers, matching
+    from avatar_engine.data import chains, log_files
     from avatar_engine.data.graph_files import read_graph
     from avatar_engine.models import parsing
     from avatar_engine.models.chat import Reply

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from avatar_engine.agents.agent import Agent
 from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import RANKED, Step, Trajectory, messages_of
@@ -24,15 +25,19 @@ class Reader:
         nodes = self.program.kb.nodes
         found = list(self.program(policy, examples, max(k, self._passages)))
         episodes = self.agent.episodes(policy, examples)
-        for episode, ranked in zip(episodes, found, strict=True):
-            best = ranked.ids[: self._passages]
-            episode.passages = [nodes.column(WHOLE)[nodes.position(node)] for node in best]
-        read = self.agent.play(episodes, examples)
-        for done, ranked, episode in zip(read, found, episodes, strict=True):
+        passages = [
+            [nodes.column(WHOLE)[nodes.position(node)] for node in ranked.ids[: self._passages]]
+            for ranked in found
+        ]
+        for episode, texts in zip(episodes, passages, strict=True):
+            if texts:
+                question = f"Question: {episode.example.prompt}"
+                episode.messages[-1] = Message("user", [*texts, question])
+        for done, ranked, texts in zip(self.agent.play(episodes), found, passages, strict=True):
             if ranked.status != "ok":  # a signal's model refused the query
                 yield ranked
                 continue
-            shown = zip(ranked.ids, episode.passages, strict=False)
+            shown = zip(ranked.ids, texts, strict=False)
             seen = "\n".join(f"[{node}] {shorten(text, _KEPT_CHARACTERS)}" for node, text in shown)
             retrieval = Step("", "retrieve", {"k": self._passages}, seen)
             yield replace(

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
-from avatar_engine.core import chains
 from avatar_engine.core.answers import JUDGE
-from avatar_engine.data import chats, choices
+from avatar_engine.data import chains, chats, choices
 from avatar_engine.data.choices import OPTIONS, AnswerStyle
 from avatar_engine.data.rows import INPUT, Row, as_shown, as_text, nested
 from avatar_engine.retrieval.knowledge.nodes import Node

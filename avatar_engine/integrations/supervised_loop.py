@@ -171,14 +171,14 @@ class Watch:
         if inner := self._gathered():  # it answered with what a sub-agent said
             name, message = inner[0].agent or "", _text(answer)
             self._steps.append(Step("", name, {}, message, agent=self._context.agent, inner=inner))
-        steps = supervisor.with_reads([[step] for step in self._steps])
+        messages = transcript(self._context.task, self._steps, _text(answer))
         usage = self._usage.plus(Usage(1, tokens))
         self._usage = usage
         trajectory = Trajectory(
             query=self._context.task,
             ids=(),
             answer=_text(answer),
-            messages=transcript(self._context.task, steps, _text(answer)),
+            messages=supervisor.with_reads(messages),
             status=status,
             seconds=time.perf_counter() - self._started,
             score=score,

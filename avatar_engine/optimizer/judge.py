@@ -7,10 +7,10 @@ from statistics import fmean
 from typing import Any
 
 from avatar_engine.core.answers import final_answer
-from avatar_engine.core.chains import MISSING
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.data.chains import MISSING
 from avatar_engine.data.task import Task
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ContextError, OutageError, RefusedError, Request

@@ -114,7 +114,7 @@ class Actor:
         [done] = acts(self.policy, [self._bare(Example("0", query))], _REPORTED)
         if done.status in UNSCORED:
             raise (OutageError if done.status == "outage" else RefusedError)(done.error or "")
-        inner = done.steps if isinstance(acts, Agent) else ()
+        inner = tuple(done.messages) if isinstance(acts, Agent) else ()
         if done.status != "ok":
             return Result(f"Error: {done.error}.", "exception", inner=inner)
         if self.kb and done.ids and not isinstance(acts, Reader):

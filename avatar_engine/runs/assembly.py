@@ -13,12 +13,12 @@ from avatar_engine.agents.comparators.demos import DemoComparator
 from avatar_engine.agents.comparators.editing import Editor
 from avatar_engine.agents.reader import Reader
 from avatar_engine.config import Settings
-from avatar_engine.core.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP
 from avatar_engine.core.policy import ADAPTER, Policy, Proposal
 from avatar_engine.core.record import ActorKind
+from avatar_engine.data.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.data.supports import with_supports
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from avatar_engine.core import tokens
 from avatar_engine.core.errors import AvatarError
+from avatar_engine.core.messages import Message, Part, ToolResult
 from avatar_engine.core.patterns import unlabelled
 from avatar_engine.core.supervision import Action, Intervention, Trigger
 from avatar_engine.core.trajectory import Step
@@ -159,15 +160,22 @@ class StepSupervisor:
         )
 
 
-def with_reads(turns: Sequence[Sequence[Step]]) -> tuple[Step, ...]:
-    """The steps of a finished sub-task, by turn. Each later turn, and the answer, read them."""
-    return tuple(
-        replace(step, interventions=tuple(replace(x, reads=reads) for x in step.interventions))
-        if step.interventions
-        else step
-        for reads, turn in zip(range(len(turns), 0, -1), turns, strict=True)
-        for step in turn
-    )
+def with_reads(messages: Sequence[Message]) -> list[Message]:
+    """A finished transcript in which each intervention says how often the model read its result."""
+    counted, reads = list[Message](), 1
+    for message in reversed(messages):
+        if counted and message.role == "assistant":
+            reads += 1
+        if any(result.interventions for result in message.results):
+            message = replace(message, content=tuple(_read(x, reads) for x in message.content))
+        counted.append(message)
+    return counted[::-1]
+
+
+def _read(part: Part, reads: int) -> Part:
+    if not isinstance(part, ToolResult):
+        return part
+    return replace(part, interventions=tuple(replace(x, reads=reads) for x in part.interventions))
 
 
 def by_rules(incident: Incident) -> Decision | None:

@@ -20,8 +20,7 @@ from pydantic import PydanticUserError, ValidationError
 from avatar_engine.core import failures, workers
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
-from avatar_engine.core.messages import Fault
-from avatar_engine.core.trajectory import Step
+from avatar_engine.core.messages import Fault, Message
 from avatar_engine.models import keys
 from avatar_engine.models.chat import OutageError, RefusedError
 from avatar_engine.tools import frameworks, parameters, results
@@ -36,12 +35,12 @@ _lock = threading.Lock()
 
 
 class Result(NamedTuple):
-    """`ids` are the nodes that a knowledge base's tool found, and `inner` an agent's steps."""
+    """`ids` are the nodes that a knowledge base's tool found, and `inner` an agent's messages."""
 
     text: str
     error: Fault | None = None
     ids: tuple[str, ...] = ()
-    inner: tuple[Step, ...] = ()
+    inner: tuple[Message, ...] = ()
 
 
 class _OverdueError(TimeoutError):

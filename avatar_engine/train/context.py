@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from avatar_engine.agents.agent import Agent
-from avatar_engine.agents.episode import Episode
+from avatar_engine.agents.loop import Episode
 from avatar_engine.config import TrainingSettings
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
@@ -46,7 +46,6 @@ class TrainingContext:
     def play_and_score(
         self,
         episodes: Sequence[Episode],
-        examples: Sequence[Example],
         model: Model | None = None,
         keep: Callable[[Example, Trajectory], None] = lambda example, trajectory: None,
     ) -> list[Trajectory]:
@@ -55,9 +54,9 @@ class TrainingContext:
         def play(
             policy: Policy, examples: Sequence[Example], k: int = RANKED
         ) -> Generator[Trajectory, None, None]:
-            return self.agent.play(episodes, examples, k, model)
+            return self.agent.play(episodes, k, model)
 
-        among = len(self.task.train)
+        examples, among = [episode.example for episode in episodes], len(self.task.train)
         return rollout(
             play, Policy(), self.task, examples, None, self.models, keep, among, retry=False
         )

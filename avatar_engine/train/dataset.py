@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.agents.episode import Episode, Turn
+from avatar_engine.agents.loop import Episode
 from avatar_engine.config import AgentSettings
 from avatar_engine.core.example import Example
 from avatar_engine.core.record import RunRecord
+from avatar_engine.core.trajectory import messages_of
 from avatar_engine.data.task import Task
 from avatar_engine.models.chat import ChatMessage, Request, Sampled
 from avatar_engine.models.local.template import Template
@@ -84,7 +85,8 @@ class Pool:
 
 def conversation(episode: Episode, row: Stored) -> Request:
     """The last request of a new episode that had gone as the row did, with the reply to it."""
-    episode.turns = [Turn(step.thought, [step]) for step in row.steps]
+    episode.messages += messages_of(row.steps)
+    episode.warn_if_last_chance()
     last = episode.request()
     reply = {"role": "assistant", "content": row.reply}
     return Request([*last.messages, reply], last.tools, choices=last.choices)

@@ -8,19 +8,22 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, get_args
 
+from avatar_engine.agents.hook import Hook
+from avatar_engine.agents.loop import LAST_CHANCE, Episode
+from avatar_engine.agents.smart import Openers
 from avatar_engine.core import workers
-from avatar_engine.core.chains import CHAIN
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.progress import progress
-from avatar_engine.core.trajectory import GOOD, Operation, Trajectory
+from avatar_engine.core.trajectory import Operation, Trajectory
+from avatar_engine.data.chains import CHAIN
 from avatar_engine.models.budget import BudgetError
-from avatar_engine.models.chat import ContextError, OutageError, Request
+from avatar_engine.models.chat import ContextError, OutageError, Reply, Request
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
@@ -28,10 +31,11 @@ from avatar_engine.store.experience import Stored
 from avatar_engine.train import scripts
 from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.dataset import Pool
-from avatar_engine.train.scripts import shortcuts
 
 log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
 _BATCH = 64
 _HINTS = (
     "I am not sure of this yet, so I will check it with another call.",
@@ -47,6 +51,36 @@ class Draft(NamedTuple):
     script: scripts.Script
     parent: Stored | None = None
     nudge: str = ""
+
+
+@dataclass
+class Nudge(Hook):
+    """A thought that is put to the model once, and then reads as its own.
+
+    A model that picks among choices cannot think, so it is only barred from answering.
+    """
+
+    thought: str
+    _has_choices: bool = False
+
+    def before_model(self, episode: Episode, request: Request) -> Request:
+        if not self.thought:
+            return request
+        if request.choices:
+            self._has_choices = True
+            calls = tuple(each for each in request.choices if not each.startswith("Answer:"))
+            return replace(request, choices=calls or request.choices)
+        *earlier, last = request.messages
+        notice = f"\n\n{LAST_CHANCE}" if episode.last_chance else ""
+        nudge = f"\n\nGo on from this thought: {self.thought}"
+        content = last["content"].removesuffix(notice) + nudge + notice
+        return replace(request, messages=[*earlier, {**last, "content": content}])
+
+    def after_model(self, episode: Episode, reply: Reply) -> Reply:
+        thought, self.thought = self.thought, ""
+        if thought and not self._has_choices and (reply.calls or reply.text):
+            return replace(reply, text=f"{thought}\n{reply.text}".strip())
+        return reply
 
 
 class Flaw(NamedTuple):
@@ -112,18 +146,21 @@ class Flywheel:
                 self._policy, example, trajectory, name, parent.id if parent else None
             )
             self.tried[name] += 1
-            self.worked[name] += (trajectory.score or 0) >= GOOD
+            self.worked[name] += trajectory.succeeded()
 
         with progress(f"Flywheel: {name}", most) as advance:
             while batch := [draft for _, draft in zip(range(_BATCH), waiting, strict=False)]:
-                examples = [draft.example for draft in batch]
-                episodes = context.agent.episodes(self._policy, examples)
+                episodes = context.agent.episodes(self._policy, [draft.example for draft in batch])
                 seed = context.rng(name, context.recorder.epoch, self._round).integers(2**31)
                 for episode, draft in zip(episodes, batch, strict=True):
-                    context.agent.enact(episode, draft.script)
-                    episode.nudge, episode.sample = draft.nudge, (episode.sample or 0) ^ int(seed)
+                    episode.enact(draft.script)
+                    episode.sample = (episode.sample or 0) ^ int(seed)
+                    if draft.nudge:
+                        episode.hooks.append(Nudge(draft.nudge))
+                    if self._teacher:  # only the student was trained on indicators
+                        episode.hooks = [h for h in episode.hooks if not isinstance(h, Openers)]
                 writer = self._writer() if any(e.status is None for e in episodes) else None
-                context.play_and_score(episodes, examples, writer, partial(keep, iter(batch)))
+                context.play_and_score(episodes, writer, partial(keep, iter(batch)))
                 advance(len(batch))
                 if self._late:
                     break
@@ -240,7 +277,7 @@ class Flywheel:
         # Shortcuts are exceptions, and slow down a student that has yet to learn the rule.
         ready = self._policy[ADAPTER] and "follow" in self._context.agent.built_in
         if self._graph and ready and not self._round:
-            yield from (Draft(e, x, row) for e, row, x in shortcuts(self._graph, successes))
+            yield from (Draft(e, x, row) for e, row, x in scripts.shortcuts(self._graph, successes))
         for example, row in successes:
             if script := scripts.pruned(row):
                 yield Draft(example, script, row)

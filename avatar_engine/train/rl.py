@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from avatar_engine.agents.episode import Episode
+from avatar_engine.agents.loop import Episode
 from avatar_engine.core import workers
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
@@ -249,7 +249,7 @@ def sample_groups(
     while live := [(g, r) for g in groups for r in g.rollouts if r.episode.status is None]:
         before = [rollout.episode.fork(seed()) for _, rollout in live]
         episodes = [rollout.episode for _, rollout in live]
-        replies = workers.each(lambda e: agent.turn(e, model), episodes, agent.at_once(model))
+        replies = workers.each(lambda e: e.step(model), episodes, agent.at_once(model))
         for (group, rollout), earlier, reply in zip(live, before, list(replies), strict=True):
             if reply is None or reply.sampled is None:
                 continue
@@ -260,10 +260,7 @@ def sample_groups(
         for group, start in zip(groups, starts, strict=True):
             if all(rollout.episode.status for rollout in group.rollouts):
                 fill(group, start, size)
-    ended = [(g.example, r.episode) for g in groups for r in g.rollouts]
-    trajectories = context.play_and_score(
-        [episode for _, episode in ended], [example for example, _ in ended]
-    )
+    trajectories = context.play_and_score([r.episode for g in groups for r in g.rollouts])
     for number, group in enumerate(groups):
         group.trajectories = trajectories[number * size : (number + 1) * size]
         for trajectory in group.trajectories:

@@ -12,14 +12,15 @@ from itertools import combinations, islice
 from sys import getsizeof
 from typing import Any, NamedTuple
 
-from avatar_engine.agents.moves import Moves
-from avatar_engine.core import chains, patterns, text, tokens
+from avatar_engine.agents.browsing import ConstrainedMoves
+from avatar_engine.core import patterns, text, tokens
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, memoized, text_bytes
 from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Step
+from avatar_engine.data import chains
 from avatar_engine.models.chat import Call, Reply
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.signals import Hop
@@ -152,7 +153,7 @@ def _walk_bytes(walk: Walk) -> int:
 class GraphScripts:
     """Scripts that walk a graph to the training answers. Each is then run and scored as usual."""
 
-    def __init__(self, browser: Browser, moves: Moves, tools: Collection[str]) -> None:
+    def __init__(self, browser: Browser, moves: ConstrainedMoves, tools: Collection[str]) -> None:
         self._browser, self._kb, self._moves, self._tools = browser, browser.kb, moves, tools
         self._follow = RetrievalTools(browser.kb).follow_path
         self._walks = memoized(self._walk, 128 * MB, _walk_bytes)

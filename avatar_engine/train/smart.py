@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.prompt import first_policy
-from avatar_engine.core import answers, chains, patterns, workers
+from avatar_engine.agents.smart import Openers
+from avatar_engine.core import answers, patterns, workers
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.example import Example
 from avatar_engine.core.matching import contains
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
-from avatar_engine.core.trajectory import GOOD, Step, Trajectory
+from avatar_engine.core.trajectory import Step, Trajectory
+from avatar_engine.data import chains
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model
@@ -94,9 +96,9 @@ class ChainBuilder:
         chosen = [example for example, _, _ in drafts]
         episodes = context.agent.episodes(self._policy, chosen)
         for episode, (_, script, _) in zip(episodes, drafts, strict=True):
-            context.agent.enact(episode, script)
+            episode.enact(script)
         for (example, _, row), trajectory in zip(
-            drafts, context.play_and_score(episodes, chosen), strict=True
+            drafts, context.play_and_score(episodes), strict=True
         ):
             context.recorder.made(
                 self._policy, example, trajectory, "chain", row.id if row else None
@@ -108,8 +110,8 @@ class ChainBuilder:
         for openers in self._openings:
             episodes = self._unaided.episodes(self._plain, examples)
             for episode in episodes:
-                episode.openers = openers
-            tried[openers] = self._context.play_and_score(episodes, examples)
+                episode.hooks.append(Openers(openers, self._unaided.settings.smart.sure))
+            tried[openers] = self._context.play_and_score(episodes)
         best = max(tried, key=lambda openers: sum(map(self._knows, examples, tried[openers])))
         self._openings = (best,)
         return tried[best]
@@ -132,7 +134,7 @@ class ChainBuilder:
     def _knows(self, example: Example, trajectory: Trajectory) -> bool:
         """A small model that knows an answer often gives it in a sentence, against the form."""
         by_words = self._context.task.metric in ("exact_match", "f1") and not self._labelled
-        return (trajectory.score or 0) >= GOOD or (by_words and _says(example, trajectory))
+        return trajectory.succeeded() or (by_words and _says(example, trajectory))
 
 
 def _says(example: Example, trajectory: Trajectory) -> bool:
@@ -163,7 +165,7 @@ def subgoals(teacher: Model | None, row: Stored) -> list[Subgoal]:
 def from_knowledge(example: Example, probe: Trajectory, marked: bool) -> Script:
     """In the student's own words, which are what it will be able to write again."""
     reply = (probe.reply or "").strip()
-    if example.answer and ((probe.score or 0) < GOOD or probe.answer == reply):
+    if example.answer and (not probe.succeeded() or probe.answer == reply):
         reply = f"{reply}\nAnswer: {example.answer}"
     elif probe.answer == reply:
         reply = f"Answer: {reply}"

@@ -1,6 +1,7 @@
-"""The supervisor never advises repeating a call that may have effects."""
+"""The supervisor never makes a call that may have effects, nor advises repeating one."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -42,3 +43,33 @@ def test_a_built_in_tool_that_only_reads_may_be_asked_for_more(serve):
     server = serve(lambda asked: "done" if asked.results else call("python", code=code))
     with_model(numbered(1, 1, tools=["python"]), server, supervise=True, epochs=0)
     assert "Repeat the call for more" in server.requests[-1].results[0]
+
+
+@pytest.mark.parametrize("harmless", [[], ["python"], ["status"]])
+def test_the_verifier_gets_only_tools_without_effects(serve, harmless):
+    cancelled = []
+
+    def cancel(order: int) -> str:
+        """Cancel an order."""
+        cancelled.append(order)
+        return "Cancelled."
+
+    def status(order: int) -> str:
+        """An order's status."""
+        return "Open."
+
+    def script(asked):
+        if "You supervise" in asked.text:
+            return json.dumps({"action": "run_verification", "task": "Can it be cancelled?"})
+        if asked.results:
+            return "done"
+        return call("cancel", order=7 if asked["model"] == "boss" else "seven")
+
+    status.read_only = True
+    tools = [cancel, "ask_user", *(status if name == "status" else name for name in harmless)]
+    server, roles = serve(script), {"supervisor_model": "openai:boss", "user_model": "openai:user"}
+    with_model(numbered(1, 1, tools=tools), server, epochs=0, **roles)
+    review, *checks = server.to("boss")
+    assert not cancelled
+    assert ("run_verification" in review.text) == bool(checks) == bool(harmless)
+    assert all([tool["function"]["name"] for tool in each["tools"]] == harmless for each in checks)

@@ -188,7 +188,9 @@ def test_a_loop_cannot_be_rewritten_and_a_spent_budget_leaves_the_rules(serve, c
     assert "without its model" in caplog.text
 
 
-def test_the_engines_verifier_uses_the_tools_and_is_paid_for(serve):
+def test_the_engines_verifier_uses_the_tools_and_is_paid_for(serve, monkeypatch):
+    monkeypatch.setattr(read, "read_only", True, raising=False)
+
     def script(asked):
         if asked["model"] == "actor":
             return (

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from scripted import Raw, call, error
 
 import avatar_engine as ae
-from avatar_engine.core import chains
 from avatar_engine.core.policy import ADAPTER
+from avatar_engine.data import chains
 from avatar_engine.models.chat import Reply
 from avatar_engine.models.local.hf import Transformers
 
