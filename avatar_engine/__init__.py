@@ -8,42 +8,66 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from avatar_engine.agents.actor import PromptActor
+    from avatar_engine.api import (
+        bench,
+        distill,
+        estimate,
+        evolve,
+        export,
+        load_actor,
+        load_task,
+        optimize,
+        resume,
+        retrieval_tools,
+        rl,
+        serve,
+    )
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
+    from avatar_engine.core.messages import Message
+    from avatar_engine.core.playbook import Rule
+    from avatar_engine.core.policy import Policy, Proposal
     from avatar_engine.core.trajectory import Trajectory
     from avatar_engine.data.task import Task
     from avatar_engine.integrations.dspy_module import dspy_module
     from avatar_engine.integrations.dspy_optimizer import DspyOptimizer
     from avatar_engine.integrations.smolagents import supervise
     from avatar_engine.integrations.supervised_loop import Supervisor
+    from avatar_engine.optimizer.actor import Actor, Context
+    from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext
+    from avatar_engine.optimizer.recorder import Event
     from avatar_engine.retrieval.knowledge.base import KnowledgeBase
     from avatar_engine.retrieval.knowledge.nodes import Node
-    from avatar_engine.runs.actor import Actor, load_actor
-    from avatar_engine.runs.bench import bench
     from avatar_engine.runs.diagnosing import diagnose
-    from avatar_engine.runs.estimate import estimate
-    from avatar_engine.runs.exporting import export
     from avatar_engine.runs.importing import import_logs
-    from avatar_engine.runs.knowledge import retrieval_tools
+    from avatar_engine.runs.loaded import LoadedActor
     from avatar_engine.runs.reporting import write_report
-    from avatar_engine.runs.resuming import resume
-    from avatar_engine.runs.serving import serve
-    from avatar_engine.runs.start import Run, optimize
+    from avatar_engine.runs.saved import Run
     from avatar_engine.runs.store import open_store
-    from avatar_engine.runs.tasks import load_task
-    from avatar_engine.runs.training import distill, evolve, rl
     from avatar_engine.store.reader import Store
     from avatar_engine.tools.mcp_client import mcp_tools
 
 __all__ = [
     "Actor",
     "AvatarError",
+    "Comparator",
+    "Context",
     "DspyOptimizer",
+    "Epoch",
+    "Event",
     "Example",
     "InputError",
     "KnowledgeBase",
+    "LoadedActor",
+    "Message",
     "Node",
+    "Policy",
+    "PromptActor",
+    "Proposal",
+    "Rule",
     "Run",
+    "SearchContext",
     "Store",
     "Supervisor",
     "Task",
@@ -70,31 +94,44 @@ __all__ = [
 ]
 
 _HOMES = {
-    "runs.actor": ("Actor", "load_actor"),
-    "runs.bench": ("bench",),
-    "runs.knowledge": ("retrieval_tools",),
-    "runs.start": ("Run", "optimize"),
-    "runs.resuming": ("resume",),
-    "runs.estimate": ("estimate",),
-    "runs.store": ("open_store",),
-    "integrations.supervised_loop": ("Supervisor",),
-    "runs.tasks": ("load_task",),
-    "runs.training": ("evolve", "distill", "rl"),
-    "runs.exporting": ("export",),
-    "runs.serving": ("serve",),
-    "runs.diagnosing": ("diagnose",),
-    "runs.importing": ("import_logs",),
-    "runs.reporting": ("write_report",),
+    "agents.actor": ("PromptActor",),
+    "api": (
+        "bench",
+        "distill",
+        "estimate",
+        "evolve",
+        "export",
+        "load_actor",
+        "load_task",
+        "optimize",
+        "resume",
+        "retrieval_tools",
+        "rl",
+        "serve",
+    ),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),
+    "core.messages": ("Message",),
+    "core.playbook": ("Rule",),
+    "core.policy": ("Policy", "Proposal"),
     "core.trajectory": ("Trajectory",),
+    "data.task": ("Task",),
     "integrations.dspy_module": ("dspy_module",),
     "integrations.dspy_optimizer": ("DspyOptimizer",),
     "integrations.smolagents": ("supervise",),
+    "integrations.supervised_loop": ("Supervisor",),
+    "optimizer.actor": ("Actor", "Context"),
+    "optimizer.comparator": ("Comparator", "Epoch", "SearchContext"),
+    "optimizer.recorder": ("Event",),
     "retrieval.knowledge.base": ("KnowledgeBase",),
     "retrieval.knowledge.nodes": ("Node",),
+    "runs.diagnosing": ("diagnose",),
+    "runs.importing": ("import_logs",),
+    "runs.loaded": ("LoadedActor",),
+    "runs.reporting": ("write_report",),
+    "runs.saved": ("Run",),
+    "runs.store": ("open_store",),
     "store.reader": ("Store",),
-    "data.task": ("Task",),
     "tools.mcp_client": ("mcp_tools",),
 }
 

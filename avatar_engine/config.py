@@ -134,6 +134,7 @@ class RetrievalSettings(Data, frozen=True):
 
     priors: bool = True
     embedding_model: str | None = None
+    encoders: tuple[str, ...] = ()
     reranker: str | None = None
     pool: int | None = Field(default=None, ge=0)
     shortlist: int = Field(default=20, ge=2, le=50)
@@ -174,7 +175,7 @@ class Settings(
 ):
     """Every part's settings, and the models. Where one is None, the task or the models decide."""
 
-    actor: Literal["program", "agent"] | None = None
+    actor: Literal["program", "agent"] | str | None = None
     metric: str | None = None
     model: str | None = None
     student: str | None = None

@@ -21,7 +21,7 @@ from trl import SFTConfig, SFTTrainer
 
 import avatar_engine as ae
 from avatar_engine.config import LoraShape, Train
-from avatar_engine.runs.training import export
+from avatar_engine.runs.students import export_dataset
 from avatar_engine.train import dataset, losses
 from avatar_engine.train.student import Spec, Student
 
@@ -38,7 +38,7 @@ def rows(task: str, student: str, count: int, folder: Path) -> list[list[dict[st
     run = ae.evolve(
         few, student=f"hf:{student}", out=folder / "run", store=folder / "s.duckdb", **settings
     )
-    export(run.path, folder / "data", few, None)
+    export_dataset(run.path, folder / "data", few, None)
     lines = (folder / "data" / "chat.jsonl").read_text().splitlines()
     return [json.loads(line)["messages"] for line in lines[:count]]
 

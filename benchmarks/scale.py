@@ -37,16 +37,16 @@ def generated(shape, home, share):
 
 def optimized(home, name, epochs):
     import avatar_engine as ae
-    from avatar_engine.optimizer.loop import Loop
+    from avatar_engine.optimizer.optimization import Optimization
 
-    times, epoch, started = [], Loop._epoch, time.perf_counter()
+    times, epoch, started = [], Optimization._advance, time.perf_counter()
 
     def timed(*arguments):
         began, state = time.perf_counter(), epoch(*arguments)
         times.append(time.perf_counter() - began)
         return state
 
-    Loop._epoch = timed
+    Optimization._advance = timed
     places = {"out": home / name, "store": home / "store.duckdb"}
     run = ae.optimize(home / "task", epochs=epochs, sample=1000, progress=False, **places)
     return {

@@ -291,7 +291,11 @@ def small(tmp_path_factory):
 def acting(policy, kb):
     """A program's actor, with no run behind it."""
     import avatar_engine as ae
-    from avatar_engine.retrieval.program.ranker import Ranker
+    from avatar_engine.config import Settings
+    from avatar_engine.models.registry import ModelRegistry
+    from avatar_engine.retrieval.encoders import Encoders
+    from avatar_engine.runs.actors import ActorSource
 
-    program = Ranker(kb)
-    return ae.Actor(policy, kb, (), program, lambda host: program)
+    models = ModelRegistry({})
+    context = ae.Context("task", Settings(), models, False, encoders=Encoders(kb, models, "none"))
+    return ae.LoadedActor(ActorSource.of("program"), context, policy)

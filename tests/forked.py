@@ -7,8 +7,8 @@ import sys
 _FORKS = multiprocessing.get_context("forkserver")
 _OWN = (
     "cli.commands",
-    "runs.resuming",
-    "runs.training",
+    "runs.jobs",
+    "runs.loaded",
     "runs.bench",
     "train.cycle",
     "serving.app",

@@ -2,18 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from math import log, sqrt
 
 from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES, Demo
 from avatar_engine.core import answers, matching, text, tokens
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.queries import same_query
 from avatar_engine.data.task import Task
 from avatar_engine.models.prompts import render
-from avatar_engine.retrieval.components import advice_in
+from avatar_engine.retrieval.components import ANSWERED, ENCODER, PROGRAM, SHORTLIST, advice_in
 
 DEMO_CHARACTERS = 1200
 """A demo's query is shortened to this."""
+NOT_PROSE = [
+    component.name
+    for component in (DEMOS, TOOL_NOTES, ADAPTER, PROGRAM, SHORTLIST, ANSWERED, ENCODER)
+]
 _MOST_NAMED = 40
 
 
@@ -38,7 +43,7 @@ def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Pol
         keys=list(dict.fromkeys(key for found in objects for key in found or ())),
         labels=labels if len(labels) > 1 and isinstance(task.metric, str) else [],
     )
-    return Policy(instructions=instructions)
+    return Policy(instructions=instructions or None)
 
 
 def size(policy: Policy) -> int:
@@ -70,6 +75,9 @@ class Prompter:
         }
         nearest = sorted(nearness, key=lambda n: -nearness[n])[: self._policy[SHOTS]]
         return _render(self._policy, [pool[n] for n in reversed(nearest)])
+
+
+prompter = lru_cache(maxsize=8)(Prompter)
 
 
 def _render(policy: Policy, demos: Sequence[Demo]) -> str:

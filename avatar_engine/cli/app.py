@@ -76,7 +76,11 @@ def optimize(
     seed: Seed = None,
     actor: Annotated[
         str | None,
-        Option(metavar="KIND", help="program or agent. [default: by the task]"),
+        Option(metavar="NAME", help="program, agent or FILE.py:CLASS. [default: by the task]"),
+    ] = None,
+    comparators: Annotated[
+        list[str] | None,
+        Option("--comparator", metavar="FILE.py:NAME", help="Your own; repeat it, or add default."),
     ] = None,
     metric: Metric = None,
     model: Model = None,

@@ -50,7 +50,7 @@ def evolve(
 def distill(run: Path, export: Path | None, json: bool, **options: Any) -> None:
     if export is None:
         return _go_on(api.distill, run, _for_training(options), json)
-    from avatar_engine.runs import training
+    from avatar_engine.runs import students
 
     task, store = options.pop("task"), options.pop("store")
     if unused := [
@@ -58,7 +58,7 @@ def distill(run: Path, export: Path | None, json: bool, **options: Any) -> None:
     ]:
         raise InputError(f"--export trains nothing. Remove --{unused[0].replace('_', '-')}.")
     with output.kept_clean():
-        sizes = training.export(run, export, task, store)
+        sizes = students.export_dataset(run, export, task, store)
     said = ", ".join(f"{size:,} rows to {export / name}.jsonl" for name, size in sizes.items())
     output.show_json(sizes) if json else output.show([plain(f"Wrote {said}.")])
 
@@ -111,7 +111,7 @@ def ask(
         done = actor.ask(query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs)
     if done.error:
         log.warning("%s%s.", "No answer: " * (done.status != "ok"), done.error.rstrip("."))
-    ranks_only = bool(actor.policy[PROGRAM]) and not actor.policy.instructions
+    ranks_only = bool(actor.policy[PROGRAM]) and actor.actor.ranks
     if ranks_only and not done.steps:
         log.warning("Nothing matched this query, so the order of these nodes means nothing.")
     if json:
@@ -145,7 +145,7 @@ def doctor(config: Path | None, json: bool, **settings: Any) -> None:
 
 
 def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, json: bool) -> None:
-    from avatar_engine.optimizer.manifest import MANIFEST, Manifest
+    from avatar_engine.optimizer.run_folder import MANIFEST, Manifest
 
     with output.kept_clean():
         path = api.export(run, folder, merge=merge, include=include or ())
@@ -190,10 +190,12 @@ def synth(
 
 def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -> None:
     from avatar_engine.report import estimate
-    from avatar_engine.runs.estimate import estimated
+    from avatar_engine.runs.estimate import estimate as estimated
 
     with output.kept_clean():
-        guess = estimated(task, evolving, **settings)
+        actor, from_run, config = (settings.pop(n, None) for n in ("actor", "from_run", "config"))
+        settings.pop("comparators", None)
+        guess = estimated(task, actor, from_run, config, settings, evolving)
     output.show_json(guess) if json else output.show(estimate.view(guess))
 
 
@@ -223,7 +225,7 @@ def _show_run(run: api.Run, task: str, store: Path | None, json: bool) -> None:
     output.show(plain(f"For the leaderboard: {f}") for f in sorted(run.path.glob("rankings/*.csv")))
 
 
-def _ask_file(actor: api.Actor, file: Path, k: int, explain: bool, results: TextIO) -> None:
+def _ask_file(actor: api.LoadedActor, file: Path, k: int, explain: bool, results: TextIO) -> None:
     """Every row is printed, and then any outages fail the command."""
     from avatar_engine.data.example_files import read_queries
     from avatar_engine.models.budget import BudgetError
@@ -240,7 +242,7 @@ def _ask_file(actor: api.Actor, file: Path, k: int, explain: bool, results: Text
         raise AvatarError(f"{len(lost)} of {len(examples)} queries got no answer: {lost[-1]}")
 
 
-def _show_ranking(actor: api.Actor, done: Trajectory, explain: bool) -> None:
+def _show_ranking(actor: api.LoadedActor, done: Trajectory, explain: bool) -> None:
     output.show([_nodes(actor, done.ids)])
     for node, title in zip(done.ids, ("Why {} won", "And {}, next") * explain, strict=False):
         name = _node(actor, node).name or node
@@ -248,13 +250,13 @@ def _show_ranking(actor: api.Actor, done: Trajectory, explain: bool) -> None:
         output.show(views.steps(actor.explain(done.query, node), actor.policy))
 
 
-def _nodes(actor: api.Actor, ids: Sequence[str]) -> Table:
+def _nodes(actor: api.LoadedActor, ids: Sequence[str]) -> Table:
     nodes = (_node(actor, node) for node in ids)
     rows = ((rank, n.name or n.text[:80], n.type, n.id) for rank, n in enumerate(nodes, 1))
     return views.table(["", "name", "type", "id"], rows, right=[0])
 
 
-def _node(actor: api.Actor, node: str) -> api.Node:
+def _node(actor: api.LoadedActor, node: str) -> api.Node:
     assert actor.kb is not None
     return actor.kb.nodes[actor.kb.nodes.position(node)]
 

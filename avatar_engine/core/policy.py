@@ -168,7 +168,7 @@ class Proposal:
     added: tuple[Rule, ...] = ()
     removed: tuple[Rule, ...] = ()
     evidence: Tally | None = None
-    origin: str = "evidence"
+    origin: str = ""
     notes: tuple[str, ...] = ()
 
     def from_comparison(self, comparison: str) -> "Proposal":

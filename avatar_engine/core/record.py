@@ -1,4 +1,4 @@
-"""What is known about a run. It is saved in the run's folder and in the store."""
+"""What is known about a run, its comparisons and its stages. Its folder and the store hold it."""
 
 from datetime import UTC, datetime
 from functools import reduce
@@ -8,18 +8,94 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from avatar_engine.core.comparison import Comparison, Selection
 from avatar_engine.core.data import Data
-from avatar_engine.core.stage import Stage
+from avatar_engine.core.playbook import Rule, Tally
+from avatar_engine.core.policy import Adapter
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.core.usage import Usage
 
-RUN_FORMAT = 2
-ActorKind = Literal["program", "reader", "agent"]
+RUN_FORMAT = 3
 Job = Literal["optimize", "evolve", "distill", "rl", "compile", "supervise", "serve", "import"]
 WATCHING = ("supervise", "serve", "import")
 """These jobs only store trajectories. They have no folder, splits or search."""
+
+
+class Verdict(Data, frozen=True):
+    """`before` and `after` are means over the `examples` validation queries that were run."""
+
+    accepted: bool
+    reason: str
+    before: float
+    after: float
+    examples: int
+
+
+class Selection(Data, frozen=True):
+    """The best policy that the search found, against its start, on validation.
+
+    `p_value` is how often so many `tries` give such a lead by luck alone. If that policy is not
+    `shipped`, the start is, and about `more_examples` further validation queries would settle it.
+    """
+
+    shipped: bool
+    before: float
+    after: float
+    tries: int
+    p_value: float
+    more_examples: int | None = None
+
+
+class Comparison(Data, frozen=True):
+    """One proposal's passage through the gate. `changed` names the components that it changes.
+
+    `prompt_tokens` is the size of the candidate's system prompt, if it has one.
+    """
+
+    id: str
+    epoch: int
+    incumbent: str
+    candidate: str
+    positives: int
+    negatives: int
+    diagnosis: str
+    added: tuple[Rule, ...]
+    removed: tuple[Rule, ...]
+    evidence: Tally | None
+    verdict: Verdict
+    origin: str = "evidence"
+    notes: tuple[str, ...] = ()
+    prompt_tokens: int | None = None
+    changed: tuple[str, ...] = ()
+
+
+StageName = Literal["distill", "rl"]
+
+
+class Stage(Data, frozen=True):
+    """It ran after `epoch`, from the policy `start`. It has no `adapter` if it learned nothing.
+
+    `rows` are the trajectories that it trained on, counting repeats, and `dropped` those that were
+    too long. `loss` and `reward` are means over its first and its last steps.
+    """
+
+    name: StageName
+    epoch: int
+    start: str
+    adapter: Adapter | None
+    steps: int
+    rows: int
+    tokens: int
+    seconds: float
+    dropped: int = 0
+    loss: tuple[float, float] | None = None
+    reward: tuple[float, float] | None = None
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        said = f"{self.steps:,} steps on {self.rows:,} trajectories in {self.seconds:,.0f} s"
+        name, ends = ("reward", self.reward) if self.reward else ("loss", self.loss)
+        return f"{said}, {name} {ends[0]:.3f} → {ends[1]:.3f}" if ends else said
 
 
 class TaskInfo(Data, frozen=True):
@@ -29,6 +105,7 @@ class TaskInfo(Data, frozen=True):
     `tools` names all of an agent's tools, and `own_tools` those that are the user's.
     `reading` is what to tell a model that answers from a program's passages, if it has answers.
     `test_split` is a hash of the test queries. `lookalike_labels` must be spelled exactly.
+    `instructions` is a hash of those that the actor began with.
     """
 
     name: str
@@ -48,6 +125,7 @@ class TaskInfo(Data, frozen=True):
     reading: str | None = None
     test_split: str = ""
     lookalike_labels: tuple[str, ...] = ()
+    instructions: str | None = None
 
     @classmethod
     def unknown(cls, name: str) -> "TaskInfo":
@@ -107,9 +185,10 @@ class RunRecord(Data, frozen=True):
     `selection` says whether the best policy found is the one shipped. `test_uses` counts the tests
     on this test split so far, by any run in its store or its line. A run that began under other
     rules of scoring goes on under a new id, and `continues` the old one.
+    `actor_source` says where a user's own actor is defined, and `comparators` where theirs are.
     """
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3
     id: str
     status: Literal["running", "waiting", "finished", "interrupted", "failed"] = "running"
     stopped_because: str | None = None
@@ -128,7 +207,9 @@ class RunRecord(Data, frozen=True):
     epochs: int = 0
     comparisons: tuple[Comparison, ...] = ()
     test: Outcome | None = None
-    actor: ActorKind = "program"
+    actor: str = "program"
+    actor_source: str | None = None
+    comparators: tuple[str, ...] | None = None
     base_url: str | None = None
     spent: dict[str, dict[str, int | float]] = Field(default_factory=dict)
     drawn_on: tuple[int, ...] = ()

@@ -8,7 +8,6 @@ from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.queries import query_key, same_query
-from avatar_engine.core.record import ActorKind
 from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.data.task import Task, check_examples
 
@@ -17,27 +16,28 @@ _ONE_IN = 4  # goes to validation, so that the gate can see a gain on new kinds 
 
 
 def with_feedback(
-    task: Task, heard: Sequence[Case], kind: ActorKind
+    task: Task, served: Sequence[Case], needs_answers: bool
 ) -> tuple[Task, list[Case], dict[str, int]]:
     """The task, the cases that training may see, and a count of the queries by their fate.
 
     The task's own examples are never changed, and a query keeps its split from run to run.
+    A case with a score but no right answer is left out if the actor `needs_answers`.
     """
-    if not heard:
+    if not served:
         return task, [], {}
     in_task = _in_task(task)
     train, val, usable, fates = list(task.train), list(task.val), list[Case](), Counter[str]()
-    for example, done in _latest(task, heard):
+    for example, trajectory in _latest(task, served):
         held_out = int(digest([query_key(example)]), 16) % _ONE_IN == 0
         if in_task(example):
             fate = "already in the task"
         elif _fits(task, example):
             fate = f"added to {'val' if held_out else 'train'}"
             (val if held_out else train).append(example)
-            usable += [] if held_out else [(example, done)]
-        elif kind == "agent" and done.score is not None and not _has_answer(example):
+            usable += [] if held_out else [(example, trajectory)]
+        elif not needs_answers and trajectory.score is not None and not _has_answer(example):
             fate = "shown to the comparator"
-            usable.append((example, done))
+            usable.append((example, trajectory))
         else:
             fate = "left out for want of a usable answer"
         fates[fate] += 1
@@ -52,31 +52,35 @@ def _in_task(task: Task) -> Callable[[Example], bool]:
     return lambda e: query_key(e) in whole or same_query(e.query) in bare
 
 
-def _latest(task: Task, heard: Sequence[Case]) -> Iterable[Case]:
+def _latest(task: Task, served: Sequence[Case]) -> Iterable[Case]:
     """For each query, the last right answer, unless that was then served and found wrong."""
     latest: dict[str, Case] = {}
-    for given, done in heard:
-        example, earlier = _answered(task, given, done), latest.get(key := query_key(given))
-        stands = earlier and _has_answer(earlier[0]) and not _refuted(earlier[0], done)
+    for given, trajectory in served:
+        example, earlier = _answered(task, given, trajectory), latest.get(key := query_key(given))
+        stands = earlier and _has_answer(earlier[0]) and not _refuted(earlier[0], trajectory)
         if _has_answer(example) or not stands:
-            latest[key] = example, replace(done, query=example.prompt)
+            latest[key] = example, replace(trajectory, query=example.prompt)
     return latest.values()
 
 
-def _answered(task: Task, example: Example, done: Trajectory) -> Example:
+def _answered(task: Task, example: Example, trajectory: Trajectory) -> Example:
     """A full score says that the served answer was right."""
-    if _refuted(example, done):
+    if _refuted(example, trajectory):
         return replace(example, answer=None, answer_ids=())
-    if done.score != 1 or _has_answer(example):
+    if trajectory.score != 1 or _has_answer(example):
         return example
     if task.on_answers:
-        return replace(example, answer=done.answer or None)
-    return replace(example, answer_ids=done.ids[:1])
+        return replace(example, answer=trajectory.answer or None)
+    return replace(example, answer_ids=trajectory.ids[:1])
 
 
-def _refuted(example: Example, done: Trajectory) -> bool:
-    same = example.answer == done.answer if example.answer else example.answer_ids == done.ids[:1]
-    return same and done.score is not None and done.score < _WRONG
+def _refuted(example: Example, trajectory: Trajectory) -> bool:
+    same = (
+        example.answer == trajectory.answer
+        if example.answer
+        else example.answer_ids == trajectory.ids[:1]
+    )
+    return same and trajectory.score is not None and trajectory.score < _WRONG
 
 
 def _fits(task: Task, example: Example) -> bool:

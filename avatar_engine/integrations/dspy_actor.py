@@ -7,6 +7,7 @@ from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
+from avatar_engine.agents.actor import PromptActor
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.agents.prompt import Prompter
 from avatar_engine.core import tokens, workers
@@ -16,10 +17,11 @@ from avatar_engine.core.messages import Fault
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import RANKED, Status, Step, Trajectory, transcript
 from avatar_engine.core.usage import Usage
+from avatar_engine.data.task import Task
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ModelError
 from avatar_engine.models.dspy_lm import import_dspy
-from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer.actor import Context, Numbered, numbered
 from avatar_engine.tools.frameworks import described
 from avatar_engine.tools.results import as_data
 from avatar_engine.tools.tool import Tool, is_outage
@@ -49,20 +51,23 @@ def written(values: Mapping[str, Any]) -> str:
     return keys.scrub(text)
 
 
-class DspyActor:
+class DspyActor(PromptActor):
     """`given` has DSPy's examples by id. Each one's last prediction is left in `predictions`."""
+
+    name = "dspy"
 
     def __init__(
         self,
         program: Any,
         given: Mapping[str, Any],
         predictions: dict[str, Any],
-        models: ModelRegistry,
+        context: Context,
     ) -> None:
         self._dspy = dspy = import_dspy("DspyOptimizer")
         self._program, self._given, self._predictions = program, given, predictions
-        self._models = models
-        self._context = dict(dspy.settings.config)  # threads do not inherit it
+        super().__init__(context)
+        self._models = context.models
+        self._dspy_settings = dict(dspy.settings.config)  # threads do not inherit it
         found = (
             tool
             for _, module in program.named_sub_modules()
@@ -76,25 +81,35 @@ class DspyActor:
         )
         self.tools = {tool.name: tool for tool in tools}
 
-    def __call__(
-        self, policy: Policy, examples: Sequence[Example], k: int = RANKED
-    ) -> Generator[Trajectory, None, None]:
+    def initial_policy(self, task: Task) -> Policy:
+        """The program keeps its own instructions."""
+        return Policy()
+
+    def baselines(self, task: Task) -> Mapping[str, Policy]:
+        return {"given program": Policy()}
+
+    def run(self, policy: Policy, example: Example) -> Trajectory:
+        return self._one(with_policy(self._program, policy), example)
+
+    def run_many(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED, scored: bool = False
+    ) -> Generator[Numbered, None, None]:
         one = partial(self._one, with_policy(self._program, policy))
-        return workers.each(one, examples, self._models.concurrency)
+        return numbered(workers.each(one, examples, self._models.concurrency))
 
     def _one(self, program: Any, example: Example) -> Trajectory:
         dspy, given, started = self._dspy, self._given[example.id], perf_counter()
         names = {id(each): name for name, each in program.named_predictors()}
         tracer = _tracer_class()(names if len(names) > 1 else {})
         own = {
-            "callbacks": [*self._context["callbacks"], tracer],
+            "callbacks": [*self._dspy_settings["callbacks"], tracer],
             "trace": [],
             "usage_tracker": None,
         }
         done = Trajectory(example.prompt, (), "")
         with (
             self._models.budget.call("actor", Usage(1)) as ticket,
-            dspy.context(**self._context | own),
+            dspy.context(**self._dspy_settings | own),
             dspy.track_usage() as tracked,
         ):
             try:

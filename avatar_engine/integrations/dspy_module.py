@@ -2,22 +2,25 @@
 
 from functools import cache
 from os import PathLike
-from typing import Any
+from typing import Any, Unpack
 
+from avatar_engine.api import LoadOptions, load_actor
 from avatar_engine.core.errors import InputError
 from avatar_engine.models.dspy_lm import import_dspy
-from avatar_engine.runs.actor import Actor, load_actor
+from avatar_engine.runs.loaded import LoadedActor
 
 
-def dspy_module(actor: Actor | str | PathLike[str], *, k: int = 5, **settings: Any) -> Any:
+def dspy_module(
+    actor: LoadedActor | str | PathLike[str], *, k: int = 5, **settings: Unpack[LoadOptions]
+) -> Any:
     """A `dspy.Module` that answers with an actor, or with that of a run or a bundle.
 
     Its prediction has `answer`, the best `k` nodes as `ids` and `passages`, and the `trajectory`.
     It has no parameters, so DSPy's optimizers leave it as it is. `settings` go to `load_actor`.
     """
-    if settings and isinstance(actor, Actor):
+    if settings and isinstance(actor, LoadedActor):
         raise InputError(f"this actor is loaded already. Give {', '.join(settings)} to load_actor.")
-    loaded = actor if isinstance(actor, Actor) else load_actor(actor, **settings)
+    loaded = actor if isinstance(actor, LoadedActor) else load_actor(actor, **settings)
 
     def answer(*given: str, **named: str) -> dict[str, Any]:
         inputs = {name: named.pop(name) for name in loaded.inputs if name in named}

@@ -5,15 +5,18 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
+from avatar_engine.api import SearchOptions
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.data.task import Task
 from avatar_engine.integrations.dspy_actor import DspyActor, with_policy, written
 from avatar_engine.models.dspy_lm import import_dspy
-from avatar_engine.runs.options import layered
-from avatar_engine.runs.start import Run, start
+from avatar_engine.runs import jobs
+from avatar_engine.runs.saved import Run
+from avatar_engine.runs.settings import layered
+from avatar_engine.runs.start import RunOptions
 
 _NOT_FOR_PROGRAMS = ("model", "student", "actor", "supervise", "supervisor_model", "max_cost")
 
@@ -34,13 +37,14 @@ class DspyOptimizer:
         store: str | Path | None = None,
         config: str | Path | None = None,
         progress: bool = True,
-        **settings: Any,
+        **settings: Unpack[SearchOptions],
     ) -> None:
         import_dspy("DspyOptimizer")
         if not callable(metric):
             raise InputError("metric must be a function of an example and a prediction.")
         self._metric, self._settings = metric, layered(config, settings)
         self._out, self._store, self._progress = out, store, progress
+        self._layers = config, settings
         if odd := [name for name in _NOT_FOR_PROGRAMS if getattr(self._settings, name)]:
             raise InputError(f"{odd[0]} does not apply to a DSPy program, which has its own model.")
         if self._settings.comparator == "blind" or self._settings.comparator_model == "manual":
@@ -72,13 +76,9 @@ class DspyOptimizer:
         about = "\n\n".join(each.signature.instructions for each in student.predictors())
         name = type(student).__name__.lower()
         task = Task(**splits, metric=metric, on_answers=True, name=name, description=about)
-        self.run = start(
-            "compile",
-            task,
-            lambda: (task, self._settings),
-            *(self._out, self._store, self._progress, started),
-            foreign=partial(DspyActor, student, given, predictions),
-        )
+        actor = partial(DspyActor, student, given, predictions)
+        options = RunOptions(self._out, self._store, self._progress, started=started)
+        self.run = jobs.optimize(task, actor, None, *self._layers, options, job="compile")
         compiled = with_policy(student, self.run.policy)
         compiled._compiled = True
         return compiled

@@ -25,7 +25,7 @@ from avatar_engine.models.endpoint import url_from_environment
 from avatar_engine.models.model import count
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.run_folder import RunFolder
-from avatar_engine.runs.options import for_use, learned
+from avatar_engine.runs.settings import for_use, learned
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder

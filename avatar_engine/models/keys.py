@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from html.entities import codepoint2name
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from avatar_engine.core.data import encodable
@@ -225,3 +225,12 @@ def _escapes(character: str) -> str:
         {" ": r"\+", "\n": r"\\{1,2}n", "\t": r"\\{1,2}t"}.get(character, ""),
     ]
     return rf"(?:(?i:{'|'.join(filter(None, ways))})|\\{{0,3}}{re.escape(character)})"
+
+
+def scrub_data(value: Any) -> Any:
+    """JSON data with every string in it scrubbed."""
+    if isinstance(value, dict):
+        return {key: scrub_data(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [scrub_data(item) for item in value]
+    return scrub(value) if isinstance(value, str) else value

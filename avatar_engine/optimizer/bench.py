@@ -1,4 +1,4 @@
-"""Several systems on the same queries, each against one reference."""
+"""Comparing systems on the same queries: a benchmark, and the test at the end of a run."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
@@ -10,11 +10,13 @@ from avatar_engine.core import answers, behaviour, failures, metrics, stats
 from avatar_engine.core.data import Array, Data
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import UNRANKED, Example
+from avatar_engine.core.policy import Policy
 from avatar_engine.core.queries import units
-from avatar_engine.core.record import Failures
+from avatar_engine.core.record import Failures, Outcome
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
+from avatar_engine.optimizer.gate import Run
 
 Results = Mapping[str, Sequence[Trajectory]]
 
@@ -166,3 +168,37 @@ def _per_query(
     own = task.values(examples, done)
     gaps = np.where(np.isnan(own), np.nan, 0)
     return {name: gaps + each for name, each in values.items()} | {task.metric_name: own}
+
+
+def final_test(
+    task: Task, run: Run, first: Policy, plain: Policy, last: Policy, some: Sequence[int]
+) -> Outcome:
+    """The one use of the test split. The `first` policy gets only `some` of the queries.
+
+    `plain` is the last policy that used no priors.
+    """
+    some = range(len(task.test)) if first in (plain, last) else some
+    sample = [task.test[n] for n in some]
+    done = {
+        policy: run(policy, task.test if policy in (plain, last) else sample)
+        for policy in dict.fromkeys([first, plain, last])
+    }
+    paired = failures.paired(sample, done[first], [done[last][n] for n in some])
+    if not any(
+        None not in (t.score, done[last][n].score) for n, t in zip(some, done[first], strict=True)
+    ):
+        cause = next(t.error for each in done.values() for t in each if t.score is None)
+        raise AvatarError(f"no test query could be scored: {cause}")
+    beyond = sorted(set(range(len(task.test))) - set(some))
+    examples = [*paired.examples, *(task.test[n] for n in beyond)]
+    after = [*paired.after, *(done[last][n] for n in beyond)]
+    return Outcome(
+        before=means(task, paired.examples, paired.before),
+        after=means(task, examples, after),
+        gain=gains(task, paired)[task.metric_name],
+        without_priors=(
+            None if plain is last else float(np.nanmean(task.values(task.test, done[plain])))
+        ),
+        unscored=len(task.test) - sum(t.score is not None for t in after),
+        compared=len(paired.examples) if beyond else None,
+    )

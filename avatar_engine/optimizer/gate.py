@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from avatar_engine.core import failures, stats
-from avatar_engine.core.comparison import Selection, Verdict
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.queries import units
+from avatar_engine.core.record import Selection, Verdict
 from avatar_engine.core.trajectory import Trajectory
 
 Run = Callable[[Policy, Sequence[Example]], list[Trajectory]]
@@ -41,18 +41,21 @@ class Gate:
         values: Values,
         examples: Sequence[Example],
         start: Policy,
-        trajectories: Sequence[Trajectory],
         margin: float,
     ) -> None:
         self._run, self._values, self._examples, self._margin = run, values, examples, margin
         self._units = units(examples)
-        self.start, self._at_start = start, list(trajectories)
-        self.incumbent, self.trajectories = start, list(trajectories)
+        self.start, self._at_start = start, run(start, examples)
+        self.incumbent, self.trajectories = start, self._at_start
         self.tries: list[tuple[float, ...]] = []
 
     @property
     def score(self) -> float:
         return float(self._pairs(self._at_start, self.trajectories).after.mean())
+
+    @property
+    def start_score(self) -> float:
+        return float(self._pairs(self._at_start, self.trajectories).before.mean())
 
     def restore(self, incumbent: Policy, tries: Sequence[tuple[float, ...]]) -> None:
         """Go on from where an earlier search stood."""
@@ -60,16 +63,21 @@ class Gate:
         if incumbent != self.start:
             self.incumbent, self.trajectories = incumbent, self._run(incumbent, self._examples)
 
-    def __call__(self, candidate: Policy) -> Verdict:
+    def refuse(self, reason: str) -> Verdict:
+        """The verdict on a candidate that is not even tried."""
+        score = self.score
+        return Verdict(accepted=False, reason=reason, before=score, after=score, examples=0)
+
+    def __call__(self, candidate: Policy, simpler: bool = False) -> Verdict:
+        """A `simpler` candidate has fewer rules, and need only be no worse."""
         if candidate.same_as(self.incumbent):
-            score, reason = self.score, "nothing to try"
-            return Verdict(accepted=False, reason=reason, before=score, after=score, examples=0)
+            return self.refuse("nothing to try")
         paid = any(t.usage.calls for t in self.trajectories)
         looks = [n for n in (_PAID_LOOKS if paid else _FREE_LOOKS) if n < len(self._examples)]
         after: list[Trajectory] = []
         for look in (*looks, len(self._examples)):
             after += self._run(candidate, self._examples[len(after) : look])
-            verdict = self._verdict(candidate, after)
+            verdict = self._verdict(after, simpler)
             if verdict is not None:
                 break
         assert verdict is not None
@@ -103,7 +111,7 @@ class Gate:
             more_examples=more,
         )
 
-    def _verdict(self, candidate: Policy, after: Sequence[Trajectory]) -> Verdict | None:
+    def _verdict(self, after: Sequence[Trajectory], simpler: bool) -> Verdict | None:
         """None if it is too early to say."""
         both = list(zip(self.trajectories, after, strict=False))
         unfit = sum(old.score is not None and new.status in _UNFIT for old, new in both)
@@ -125,8 +133,7 @@ class Gate:
             return verdict(False, "a lower score")
         if gain > self._margin * error + 1e-9:
             return verdict(True, "better")
-        shorter = len(candidate.playbook) < len(self.incumbent.playbook)
-        if gain >= -1e-12 and (saving := "rules" if shorter else pairs.saving(_CLEAR_SAVING)):
+        if gain >= -1e-12 and (saving := "rules" if simpler else pairs.saving(_CLEAR_SAVING)):
             return verdict(True, f"no worse, with fewer {saving}")
         return verdict(False, "no gain beyond noise")
 

@@ -1,23 +1,30 @@
-"""How long queries take, and keeping back from the budget what the test will need."""
+"""Planning a budget: what a run will ask of its models, and what to keep back for the test."""
 
+import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
-from avatar_engine.agents.prompt import size
-from avatar_engine.config import Settings
+from avatar_engine.config import SearchSettings, Settings
+from avatar_engine.core import tokens
 from avatar_engine.core.data import Array
-from avatar_engine.core.policy import ADAPTER, Policy
+from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.core.usage import Usage
-from avatar_engine.models.budget import Budget
+from avatar_engine.data.task import Task
+from avatar_engine.optimizer.actor import Actor
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.recorder import RunRecorder
 
+log = logging.getLogger(__name__)
+
+_SHORT_REPLY = 5  # tokens
 _USUAL_TURNS = 3.5
 _LEAST_TESTED = 50
 _TEST_HEADROOM = 2.4  # the first and the last policy are tested, and queries vary
@@ -25,19 +32,60 @@ _GATE_HEADROOM = 1.25
 _GUESSED_SHARE = 0.45  # of the time that is left after a verdict
 
 
+class Load(NamedTuple):
+    """What is asked of one model."""
+
+    calls: float
+    prompt_tokens: float
+    output_tokens: float
+
+    def plus(self, other: "Load") -> "Load":
+        return Load(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+    def times(self, factor: float) -> "Load":
+        return Load(*(amount * factor for amount in self))
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The size of a run, for an estimate of its cost: a likely one, or a `high` one.
+
+    `learned_tokens` are added to a prompt by learning. `output_caps` are by role.
+    """
+
+    high: bool
+    epochs: int
+    sample: int
+    rollouts: int
+    query_tokens: float
+    passage_tokens: float
+    learned_tokens: int
+    texts_to_embed: int
+    output_caps: Mapping[str, int | None]
+
+    def output_tokens(self, role: str, usual: int) -> int:
+        cap = self.output_caps[role] or usual
+        return cap if self.high else min(cap, usual)
+
+    def calls(self, role: str, count: float, prompt_tokens: float, usual_output: int) -> Load:
+        return Load(1, prompt_tokens, self.output_tokens(role, usual_output)).times(count)
+
+
 class BudgetPlanner:
     """`seconds` has what a query took under each policy, by its id. The test has `queries`."""
 
     def __init__(
         self,
-        budget: Budget,
+        actor: Actor,
         recorder: RunRecorder,
-        settings: Settings,
+        settings: SearchSettings,
         queries: int,
-        training: bool,
+        is_trained: Callable[[Policy], bool] | None,
     ) -> None:
-        self._budget, self._recorder, self._settings = budget, recorder, settings
-        self._queries, self._training = queries, training
+        """`is_trained` is the trainer's, in a run that has one."""
+        self._budget, self._prompt_tokens = actor.context.models.budget, actor.prompt_tokens
+        self._recorder, self._settings = recorder, settings
+        self._queries, self._is_trained = queries, is_trained
         self.seconds = dict(recorder.checkpoint.pace if recorder.checkpoint else {})
         self._timed = defaultdict[str, Array](lambda: np.zeros(2))
 
@@ -67,14 +115,15 @@ class BudgetPlanner:
         first, val = self._recorder.checkpoint.best[-1], gate.trajectories
         if not (usage := _usage(val)).calls:
             return
-        longer = max(0, size(last) - size(gate.incumbent)) * usage.calls / max(usage.tokens, 1)
+        added = (self._prompt_tokens(last) or 0) - (self._prompt_tokens(gate.incumbent) or 0)
+        longer = max(0, added) * usage.calls / max(usage.tokens, 1)
         usage = usage.times(1 + longer)._replace(calls=usage.calls)
         if judge := self._budget.spent.get("judge"):
             usage = usage.plus(judge.times(len(val) / judge.calls))
         seconds = self.seconds.get(first.id, 0) * len(self.tested(first))
         seconds += self._per_query(gate) * self._queries
         seconds *= _TEST_HEADROOM / 2
-        if self._training and not (self._recorder.record.stages or first[ADAPTER] is not None):
+        if self._is_untrained(first) and not self._recorder.record.stages:
             left = self._budget.limits.seconds - self._budget.seconds - self.of_verdict(gate)[1]
             seconds = min(seconds, _GUESSED_SHARE * max(left, 0))
         most = math.inf if self._recorder.was_tested else 0.5 if gate.incumbent == first else 1
@@ -84,15 +133,18 @@ class BudgetPlanner:
     def tested(self, first: Policy) -> list[int]:
         """An untrained student is slow, so under a time limit its test is only a sample."""
         sample = self._settings.val_sample
-        if not (self._training and self._settings.max_time and sample) or first[ADAPTER]:
+        if not (self._is_untrained(first) and self._budget.limits.seconds < math.inf and sample):
             return list(range(self._queries))
         order = np.random.default_rng(self._settings.seed).permutation(self._queries)
         return sorted(order[: max(sample // 2, _LEAST_TESTED)].tolist())
 
+    def _is_untrained(self, policy: Policy) -> bool:
+        return self._is_trained is not None and not self._is_trained(policy)
+
     def _per_query(self, gate: Gate) -> float:
         """An untrained student's count of turns says little of what a trained one's will take."""
         seconds = self.seconds.get(gate.incumbent.id, 0)
-        if not self._training or gate.incumbent[ADAPTER]:
+        if not self._is_untrained(gate.incumbent):
             return seconds
         turns = float(np.mean([1 + done.tool_calls for done in gate.trajectories]))
         return seconds * min(_USUAL_TURNS / turns, 1.5)
@@ -100,3 +152,28 @@ class BudgetPlanner:
 
 def _usage(trajectories: Sequence[Trajectory]) -> Usage:
     return reduce(Usage.plus, (done.usage for done in trajectories))
+
+
+def warn_if_too_small(task: Task, actor: Actor, first: Policy, settings: Settings) -> None:
+    """Before anything is spent. The run still starts, since it can be resumed with more."""
+    models, size = actor.context.models, actor.prompt_tokens(first)
+    if not settings.epochs or size is None or "actor" not in models:
+        return
+    val, train = len(task.val[: settings.val_sample]), len(task.train[: settings.sample])
+    episodes = 2 * val + train + 2 * len(task.test)
+    calls = episodes * (2 if actor.tools else 1)
+    read = calls * (size + min(tokens.estimate(e.prompt) for e in task.val))
+    wrote = calls * _SHORT_REPLY
+    calls += "comparator" in models
+    cost = models.endpoints["actor"].cost(read, wrote)
+    for option, limit, least, shown in (
+        ("--max-calls", settings.max_calls, calls, str(calls)),
+        ("--max-tokens", settings.max_tokens, read + wrote, str(read + wrote)),
+        ("--max-cost", settings.max_cost, cost, f"{cost:.2g}"),
+    ):
+        if limit is not None and limit < least:
+            log.warning(
+                "The smallest useful budget is %s %s: one epoch with one proposal, and any test, "
+                "take at least that much. With %g, the run will stop short, and can be resumed.",
+                *(option, shown, limit),
+            )

@@ -3,33 +3,48 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
-from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.record import Outcome, RunRecord
-from avatar_engine.core.stage import Stage
+from avatar_engine.core.record import Comparison, Outcome, RunRecord, Stage
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.budget import Budget
-from avatar_engine.optimizer.checkpoint import Checkpoint
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.rollouts import Keep
-from avatar_engine.optimizer.run_folder import RunFolder
+from avatar_engine.optimizer.run_folder import Checkpoint, RunFolder
 from avatar_engine.store.recorder import Recorder
 
 log = logging.getLogger(__name__)
 
+EventKind = Literal["start", "comparison", "stage", "epoch", "finish"]
+
 _STALE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Event:
+    """News of a run. `record` is the run so far, and `policy` the one that it would ship now.
+
+    The `kind` is "start" once the baselines are measured, "comparison" after each verdict, "stage"
+    after a stage of training, "epoch" after an epoch is saved, and "finish" at the end.
+    """
+
+    kind: EventKind
+    record: RunRecord
+    policy: Policy
+    comparison: Comparison | None = None
 
 
 class RunRecorder:
     """`policy` is always the one to ship if the run ended now, and is the first thing saved.
 
-    `watch` is called with the record whenever there is news. `comparisons` is one growing list.
+    Each of the `listeners` gets every event.
     """
 
     def __init__(
@@ -39,9 +54,10 @@ class RunRecorder:
         record: RunRecord,
         policy: Policy,
         budget: Budget,
-        watch: Callable[[RunRecord], None],
+        listeners: Sequence[Callable[[Event], object]],
     ) -> None:
-        self._folder, self._writer, self._budget, self._watch = folder, writer, budget, watch
+        self._folder, self._writer, self._budget = folder, writer, budget
+        self._listeners, self.store = listeners, Path(record.store)
         self.record, self.policy = record, policy
         self.checkpoint: Checkpoint | None = None
         self.comparisons: list[Comparison] = []
@@ -89,7 +105,7 @@ class RunRecorder:
     def trained(self, stage: Stage) -> None:
         self._update(stages=(*self.record.stages, stage))
         self.save()
-        self._watch(self.record)
+        self.announce("stage")
 
     def start(self, name: str, policies: Mapping[str, Policy], scores: Mapping[str, float]) -> None:
         for origin, policy in policies.items():
@@ -127,18 +143,21 @@ class RunRecorder:
         self._writer.comparison(comparison)
         self.comparisons.append(comparison)
         self.select(gate)
-        self._watch(self.record)
+        self.announce("comparison", comparison)
 
     def drew_on(self, trajectory_ids: Iterable[int]) -> None:
         self._update(drawn_on=tuple(sorted({*self.record.drawn_on, *trajectory_ids})))
 
-    def end_epoch(self, checkpoint: Checkpoint) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """The checkpoint is written last, so it never claims an epoch that the store lacks."""
         self._update(epochs=checkpoint.epoch)
         self.save()
         self._folder.save_checkpoint(checkpoint)
         self.checkpoint = checkpoint
-        self._watch(self.record)
+
+    def announce(self, kind: EventKind, comparison: Comparison | None = None) -> None:
+        for listener in self._listeners:
+            listener(Event(kind, self.record, self.policy, comparison))
 
     def finish(self, why: str, test: Outcome | None) -> None:
         if test:

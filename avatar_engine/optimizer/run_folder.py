@@ -8,21 +8,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, TypeVar
 
 import filelock
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from avatar_engine.core.data import digest
+from avatar_engine.core.data import Data, digest
 from avatar_engine.core.errors import InputError, invalid
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import POLICY_FORMAT, Policy
 from avatar_engine.core.queries import as_typed, query_key
-from avatar_engine.core.record import RUN_FORMAT, RunRecord
+from avatar_engine.core.record import RUN_FORMAT, RunRecord, Selection, StageName
 from avatar_engine.core.trajectory import Case, SavedTrajectory
 from avatar_engine.models import cache
-from avatar_engine.optimizer.checkpoint import CHECKPOINT_FORMAT, Checkpoint
-from avatar_engine.optimizer.manifest import BUNDLE_FORMAT, MANIFEST, Manifest
 from avatar_engine.retrieval.knowledge import saved
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
@@ -30,8 +28,82 @@ Saved = TypeVar("Saved")
 RUNS = Path("runs")
 _LOCK = ".lock"
 _FIRST = ["knowledge", "adapters", "training", "policy.json", "seen.json", "feedback.json"]
-_FIRST += ["tools.py", "run.json"]
+_FIRST += ["tools.py", "_actor.py", "run.json"]
 """What a run writes before it begins. Until then, its run.json is empty."""
+
+
+CHECKPOINT_FORMAT = 3
+
+
+class Checkpoint(Data, frozen=True):
+    """Where a search stood at the end of its last whole epoch or stage.
+
+    `best` runs from the incumbent, which scored `val`, down to the baseline.
+
+    `idle` counts epochs in a row with no acceptance. `ended` is why the search is over, unless
+    that was a limit, which can be raised. `pending` stages of training come before the next epoch.
+    `pace` has the seconds that a query takes, by policy.
+
+    `tries` and `selection` are the gate's. The search must beat the last of `best`, or the one that
+    is `released` places above it: format 1 kept no tries, so what it had saved stands.
+    """
+
+    format: Literal[1, 2, 3] = 3
+    epoch: int
+    best: tuple[Policy, ...]
+    val: float
+    rng: dict[str, Any]
+    idle: int = 0
+    ended: str | None = None
+    pending: tuple[StageName, ...] = ()
+    pace: dict[str, float] = Field(default_factory=dict)
+    tries: tuple[tuple[float, ...], ...] = ()
+    selection: Selection | None = None
+    released: int = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        return (
+            {"released": len(saved.get("best", ())) - 1} | saved
+            if saved.get("format") == 1
+            else saved
+        )
+
+    @property
+    def start(self) -> Policy:
+        return self.best[-1 - self.released]
+
+    @property
+    def shipped(self) -> tuple[Policy, ...]:
+        """From the policy to ship down to the baseline."""
+        proven = self.selection and self.selection.shipped
+        return self.best if proven else self.best[-1 - self.released :]
+
+
+BUNDLE_FORMAT = 3
+MANIFEST = "bundle.json"
+_DISPENSABLE = ("indexes/", "program.py", "prompt.txt", "tools.json")
+
+
+class Manifest(Data, frozen=True):
+    """It makes a folder a bundle. `files` are all the others there; `needs` is what it lacks.
+
+    `examples` are the queries of the training examples that the policy holds. Format 1 lists
+    neither those nor the files in tools/.
+    """
+
+    format: Literal[1, 2, 3] = 3
+    run: str
+    policy: str
+    files: tuple[str, ...]
+    needs: tuple[str, ...]
+    examples: tuple[str, ...] = ()
+
+    def check(self, folder: Path) -> None:
+        needed = (name for name in self.files if not name.startswith(_DISPENSABLE))
+        if lost := [name for name in needed if not (folder / name).is_file()]:
+            raise InputError(f"the bundle {folder} has lost {lost[0]}. Copy or export it again.")
 
 
 class RunFolder:
@@ -48,6 +120,7 @@ class RunFolder:
         self.is_bundle = (self.path / MANIFEST).is_file()
         if self.is_bundle:
             self.tools = self.path / "tools" / "tools.py"
+        self.actor = self.tools.with_name("_actor.py")
 
     @classmethod
     @contextmanager

@@ -11,16 +11,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from avatar_engine.core import progress
-from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.playbook import strongest
-from avatar_engine.core.record import RunRecord
-from avatar_engine.core.stage import Stage
+from avatar_engine.core.record import Comparison, RunRecord, Stage
 from avatar_engine.core.tokens import shorten
 
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LOG_EVERY_SECONDS = 20
 _CHANGES = {"memory": "demos", "distill": "the distilled adapter", "rl": "the adapter from RL"}
-_CHANGES |= {"supervisor": "a threshold"}
+_CHANGES |= {"supervisor": "a threshold", "encoder": "another encoder"}
 _RULES_SHOWN = 3
 _NOTES_SHOWN = 6
 
@@ -130,6 +128,8 @@ def change(comparison: Comparison) -> str:
     changes = [f"+{added} rule{'s' * (added != 1)}"] * bool(added)
     changes += [f"{removed} dropped"] * bool(removed)
     unchanged = "no edit" if comparison.candidate == comparison.incumbent else "new weights"
+    if comparison.changed and "program" not in comparison.changed:
+        unchanged = f"changed {', '.join(comparison.changed)}"
     return _CHANGES.get(comparison.origin) or ", ".join(changes) or unchanged
 
 

@@ -12,8 +12,7 @@ from avatar_engine.core.queries import same_query
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL
 from avatar_engine.optimizer.advisor import Advisor
-from avatar_engine.runs.acting import models_for
-from avatar_engine.runs.options import for_use
+from avatar_engine.runs.settings import for_use, models_for
 from avatar_engine.runs.store import open_store
 from avatar_engine.store import whole
 from avatar_engine.store.reader import Store

@@ -3,28 +3,28 @@
 import logging
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.agents.components import DEMOS
+from avatar_engine.agents.held_examples import held_by, with_current_rows
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.data import own_code
 from avatar_engine.data.folder import tools_file
 from avatar_engine.data.own_code import read_tools
-from avatar_engine.models import cache, checksums
+from avatar_engine.models import cache, checksums, keys
 from avatar_engine.models.embedding import OnnxEmbedder
-from avatar_engine.optimizer.manifest import MANIFEST, Manifest
-from avatar_engine.optimizer.run_folder import RunFolder
-from avatar_engine.optimizer.task_rows import held_by, with_current_rows
+from avatar_engine.optimizer.actor import Actor, Context
+from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.retrieval.components import ANSWERED, PROGRAM, SHORTLIST
+from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.signals import Rerank
-from avatar_engine.runs.actor import Loaded
+from avatar_engine.runs.actors import ActorSource, file_of
+from avatar_engine.runs.saved import SavedRun
+from avatar_engine.runs.settings import layered
 from avatar_engine.runs.tasks import as_task
 from avatar_engine.serving import bundle, tool_files
 from avatar_engine.tools.tool import Tool
@@ -33,50 +33,43 @@ log = logging.getLogger(__name__)
 
 
 def export(
-    run: str | PathLike[str],
+    saved: SavedRun,
     folder: str | Path,
-    *,
-    merge: bool = False,
-    include: Sequence[str | Path] = (),
-    progress: bool = True,
+    merge: bool,
+    include: Sequence[str | Path],
+    progress: bool,
 ) -> Path:
-    """Write a run's actor to a new folder that works by itself, wherever it is moved.
-
-    `merge` adds the whole model, with the adapter folded in. `include` names the files and
-    folders that the tools read. The bundle's bundle.json lists its `files`, the training
-    `examples` that it holds, and what it still `needs`.
-    """
-    source, target = RunFolder(Path(run)), Path(folder).expanduser()
-    record, policy = source.record(), source.policy()
-    if merge and not policy[ADAPTER]:
+    source, record, target = saved.folder, saved.record, Path(folder).expanduser()
+    if merge and not saved.policy[ADAPTER]:
         raise InputError(f"{source.path} has no adapter to merge. Remove --merge.")
     with Watcher(progress).bars(), bundle.drafted(target) as draft, cache.noting() as indexes:
-        policy = Policy.from_data(bundle.scrubbed_data(_current(policy, source, record).to_data()))
-        loaded = Loaded(source, None, {})
-        loaded.policy = loaded.policy.but(demos=policy[DEMOS], answered=policy[ANSWERED])
-        original = tools_file(record.task.source)
-        home = (original or source.tools).parent.resolve()
-        files, lacking = _tool_files(source, home, include)
+        policy = _current(saved.policy, source, record)
+        policy = Policy.from_data(keys.scrub_data(policy.to_data()))
+        home, files, lacking = _code_files(saved, include)
         bundle.copy(files, draft.path / "tools")
         own = {Tool(t).name: t for t in _saved_tools(draft.path / "tools", home, lacking)}
-        needs = [_need(name) for name in lacking]
+        needs = [*map(_need, lacking), *_actor_needs(record)]
         if absent := [name for name in record.task.own_tools if name not in own]:
             needs.append(f"the tools that were given in Python: {', '.join(absent)}")
-        names = (name for name in record.task.tools if name not in absent)
-        with closing(loaded.models):
-            loaded.warm(acts := loaded.acts([own.get(n, n) for n in names], loaded.models))
-        bundle.copy(dict(_parts(loaded, indexes)), draft.path)
+        tools = [own.get(name, name) for name in record.task.tools if name not in absent]
+        context = saved.context(layered(None, {}, saved.settings_for_use()), tools)
+        with closing(context.models):
+            actor = _saved_actor(saved, draft, home, lacking).make(context)
+            actor.warm(adapted := actor.adapt(policy), record.task.sample or "query")
+        bundle.copy(dict(_parts(saved, context, indexes)), draft.path)
         if draft.embedding.is_dir():
             checksums.seal(draft.embedding)
         if source.is_bundle and source.merged.is_dir():
             bundle.copy({"merged": source.merged}, draft.path)
         elif merge and (adapter := policy[ADAPTER]):
             _merge(adapter.base, source.adapters / adapter.id, draft.merged)
-        needs += _models(loaded, draft.merged.is_dir())
-        bundle.finish(draft, record, policy, getattr(acts, "tools", {}).values(), needs)
+        needs += _models(actor, adapted, draft.merged.is_dir())
+        bundle.finish(draft, record, policy, actor.files(adapted), needs)
     if wanted := [name for name in lacking if not tool_files.unfit(name)]:
-        said = "The tools mention %s, which the bundle lacks. If they read it, export again with %s"
-        log.warning(said, ", ".join(wanted), _options(home, wanted))
+        message = (
+            "The tools mention %s, which the bundle lacks. If they read it, export again with %s"
+        )
+        log.warning(message, ", ".join(wanted), _options(home, wanted))
     return target
 
 
@@ -107,24 +100,34 @@ def _current(policy: Policy, source: RunFolder, record: RunRecord) -> Policy:
     return policy
 
 
-def _tool_files(
-    source: RunFolder, home: Path, include: Sequence[str | Path]
-) -> tuple[dict[str, Path], list[str]]:
-    """The files to go beside tools.py, and the names of those that it may need and does not get."""
+def _code_files(
+    saved: SavedRun, include: Sequence[str | Path]
+) -> tuple[Path, dict[str, Path], list[str]]:
+    """The user's folder, the files for tools/, and those that their code may need but not get."""
+    source, record = saved.folder, saved.record
     files, given = dict[str, Path](), [include] if isinstance(include, str | Path) else [*include]
-    if source.tools.is_file():
-        files = tool_files.imported_by(source.tools, home) | {"tools.py": source.tools}
-        given += [home / name for name in tool_files.declared_by(source.tools)]
+    tools, actor = tools_file(record.task.source), file_of(record.actor_source)
+    actor = actor if actor and actor.is_absolute() and actor.is_file() else None
+    home = (tools if saved.tools_file and tools else actor or source.tools).parent.resolve()
+    scripts = [("tools.py", saved.tools_file, home)]
+    if file_of(record.actor_source):
+        script = source.actor if source.actor.is_file() else actor
+        scripts.append((source.actor.name, script, actor.parent if actor else home))
+    for name, script, place in scripts:
+        if script:
+            files |= tool_files.imported_by(script, place) | {name: script}
+            for declared in tool_files.declared_by(script):
+                files = tool_files.named(place / declared, place) | files
     if source.is_bundle:
         listed = Manifest.model_validate_json((source.path / MANIFEST).read_bytes()).files
         given += [source.path / name for name in listed if name.startswith("tools/")]
     for path in given:
         files = tool_files.named(path, home) | files
-    scripts = [file for name, file in files.items() if name.endswith(".py")]
-    lacking = [*filter(tool_files.unfit, files), *tool_files.mentioned_by(scripts, home, files)]
+    code = [file for name, file in files.items() if name.endswith(".py")]
+    lacking = [*filter(tool_files.unfit, files), *tool_files.mentioned_by(code, home, files)]
     files = {name: file for name, file in files.items() if not tool_files.unfit(name)}
     tool_files.check_no_keys(files.values())
-    return files, lacking
+    return home, files, lacking
 
 
 def _need(name: str) -> str:
@@ -137,32 +140,56 @@ def _options(home: Path, names: Sequence[str]) -> str:
     return " ".join(f"--include {shlex.quote(str(home / name))}" for name in names)
 
 
+def _actor_needs(record: RunRecord) -> list[str]:
+    if record.actor_source is None or file_of(record.actor_source):
+        return []
+    module = record.actor_source.rpartition(":")[0]
+    return [f"the module {module}" if module else f"the actor {record.actor}, given in Python"]
+
+
 def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> list[Callable[..., Any]]:
-    """Running the copy shows whether it has all that it needs to start."""
     if not (path := folder / "tools.py").is_file():
         return []
+    with _as_if_alone(path, "tools.py", home, lacking):
+        return read_tools(path)[0]
+
+
+def _saved_actor(
+    saved: SavedRun, draft: RunFolder, home: Path, lacking: Sequence[str]
+) -> ActorSource:
+    if not (path := draft.path / "tools" / saved.folder.actor.name).is_file():
+        return saved.source()
+    record = bundle.portable_actor(saved.record)
+    with _as_if_alone(path, "the actor's file", home, lacking):
+        return ActorSource.saved(record, path)
+
+
+@contextmanager
+def _as_if_alone(path: Path, what: str, home: Path, lacking: Sequence[str]) -> Iterator[None]:
+    """Running the bundle's copy of a file shows whether it has all that it needs to start."""
     try:
-        with own_code.without_tasks(home, folder.resolve()):
-            return read_tools(path)[0]
+        with own_code.without_tasks(home, path.parent.resolve()):
+            yield
     except InputError as error:
-        said = str(error).removeprefix(f"{path}, ").replace(f"{folder.resolve()}", "tools")
+        cause = str(error).removeprefix(f"{path}, ").replace(f"{path.parent.resolve()}", "tools")
         options = _options(home, [name for name in lacking if not tool_files.unfit(name)])
         raise InputError(
-            f"tools.py does not run in the bundle: {said.rstrip('.')}. Name the files that it "
+            f"{what} does not run in the bundle: {cause.rstrip('.')}. Name the files that it "
             f"needs with {options or '--include'}"
         ) from None
 
 
-def _parts(loaded: Loaded, indexes: set[Path]) -> Iterator[tuple[str, Path]]:
+def _parts(saved: SavedRun, context: Context, indexes: set[Path]) -> Iterator[tuple[str, Path]]:
     """Each place in the bundle, and what is copied there."""
-    adapter, kb = loaded.policy[ADAPTER], loaded.kb
-    names = ["seen.json", *["knowledge"] * bool(kb)]
-    for name in names + ([f"adapters/{adapter.id}"] if adapter else []):
-        yield name, loaded.folder.path / name
+    names = ["seen.json", "knowledge"] if context.encoders else ["seen.json"]
+    if adapter := saved.policy[ADAPTER]:
+        names.append(f"adapters/{adapter.id}")
+    yield from ((name, saved.folder.path / name) for name in names)
     for entry in indexes:
         yield f"indexes/{entry.parent.name}/{entry.name}", entry
-    if kb and kb.vectors and isinstance(embedder := kb.vectors.embedder, OnnxEmbedder):
-        yield from ((f"embedding/{name}", file) for name, file in embedder.files.items())
+    vectors = context.encoders.loaded().vectors if context.encoders else None
+    if vectors and isinstance(vectors.embedder, OnnxEmbedder):
+        yield from ((f"embedding/{name}", file) for name, file in vectors.embedder.files.items())
 
 
 def _merge(base: str, adapter: Path, folder: Path) -> None:
@@ -173,12 +200,11 @@ def _merge(base: str, adapter: Path, folder: Path) -> None:
     merge(base, adapter, folder)
 
 
-def _models(loaded: Loaded, merged: bool) -> Iterator[str]:
-    for role, endpoint in loaded.models.endpoints.items():
-        used = role != "actor" or loaded.kind != "program" or loaded.policy[SHORTLIST]
-        if used and not (role == "actor" and merged):
+def _models(actor: Actor, policy: Policy, merged: bool) -> Iterator[str]:
+    for role, endpoint in actor.context.models.endpoints.items():
+        if role != "actor" or not (merged or actor.is_deterministic(policy)):
             at = f" at {endpoint.base_url}" if endpoint.base_url else ""
             yield f"the {role} model {endpoint.model}{at}"
-    for signal in loaded.policy[PROGRAM]:
+    for signal in policy[PROGRAM]:
         if isinstance(signal.recipe, Rerank):
             yield f"the reranker {signal.recipe.model}"

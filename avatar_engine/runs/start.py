@@ -1,4 +1,4 @@
-"""Optimizing a task, and the run that results."""
+"""Starting a run: from a task and settings to an actor, a folder, and the search carried out."""
 
 import logging
 import platform
@@ -7,251 +7,287 @@ import shlex
 import shutil
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
-from os import PathLike
 from pathlib import Path
-from typing import Any
 
-from avatar_engine.agents.agent import Agent
+from avatar_engine.agents.held_examples import with_current_rows
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import Settings
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.queries import query_key
-from avatar_engine.core.record import Job, Outcome, RunRecord, TaskInfo
+from avatar_engine.core.record import Job, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
 from avatar_engine.data.feedback import with_feedback
 from avatar_engine.data.folder import tools_file
 from avatar_engine.data.task import SPLITS, Task
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
-from avatar_engine.models.endpoint import url_from_environment
-from avatar_engine.models.manual import AwaitingReplyError
-from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.optimizer.epoch import Trainer
-from avatar_engine.optimizer.least_budget import warn_if_too_small
-from avatar_engine.optimizer.loop import Loop
-from avatar_engine.optimizer.recorder import RunRecorder
-from avatar_engine.optimizer.rollouts import Acts, rollout
-from avatar_engine.optimizer.run_folder import RunFolder, check_free, slug
+from avatar_engine.models.endpoint import MANUAL, url_from_environment
+from avatar_engine.models.manual import AwaitingReplyError, Manual
+from avatar_engine.optimizer.actor import NEEDS_MODEL, Context
+from avatar_engine.optimizer.advisor import Advisor
+from avatar_engine.optimizer.comparator import Comparator, SearchContext
+from avatar_engine.optimizer.guards import Guard
+from avatar_engine.optimizer.optimization import Optimization, Trainer
+from avatar_engine.optimizer.planner import warn_if_too_small
+from avatar_engine.optimizer.recorder import Event, RunRecorder
+from avatar_engine.optimizer.rollouts import SavedEpisodes, evaluate
+from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
+from avatar_engine.retrieval.encoders import Encoders
 from avatar_engine.runs import students
-from avatar_engine.runs.acting import models_for
-from avatar_engine.runs.assembly import Assembly, decided
-from avatar_engine.runs.options import layered
-from avatar_engine.runs.origin import Origin
+from avatar_engine.runs.actors import ActorSource, comparators_from, file_of
 from avatar_engine.runs.reporting import write_report
-from avatar_engine.runs.tasks import as_task, source_of
+from avatar_engine.runs.saved import Run, SavedRun
+from avatar_engine.runs.settings import models_for
+from avatar_engine.serving.tool_files import check_no_keys
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.recorder import Recorder
-from avatar_engine.tools.tool import Tool
-from avatar_engine.train.context import TrainingContext
+from avatar_engine.tools.tool import Tool, source_version
 from avatar_engine.train.rewards import Reward
 
 log = logging.getLogger(__name__)
 
+_STAGES = ("distill", "rl")
 _PACKAGES = ("avatar-engine", "bm25s", "duckdb", "numpy", "onnxruntime", "PyStemmer", "scipy")
 _IF_USED = ("accelerate", "dspy", "peft", "torch", "transformers", "vllm")
 
 
-@dataclass(frozen=True, repr=False)
-class Run:
-    """A run's folder, its record (the contents of `run.json`) and its best policy."""
+@dataclass(frozen=True)
+class RunOptions:
+    """What a caller gives besides the task and the settings."""
 
-    path: Path
-    record: RunRecord
-    policy: Policy
-
-    @property
-    def test(self) -> Outcome | None:
-        """Before and after on the test split, or None if that was not measured."""
-        return self.record.test
-
-    @property
-    def status(self) -> str:
-        """ "finished", or "waiting" for a manual comparator's reply."""
-        return self.record.status
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __repr__(self) -> str:
-        return f"<Run {self.path}: {self.record.status}, {len(self.policy.playbook)} rules>"
+    out: str | Path | None = None
+    store: str | Path | None = None
+    progress: bool = True
+    comparators: Sequence[str | Comparator] | None = None
+    on_event: Callable[[Event], object] | None = None
+    reward: Reward | str | None = None
+    started: float = field(default_factory=time.monotonic)
 
 
-def optimize(
-    task: Task | str | Path,
-    *,
-    from_run: str | PathLike[str] | None = None,
-    out: str | Path | None = None,
-    store: str | Path | None = None,
-    config: str | Path | None = None,
-    progress: bool = True,
-    **settings: Any,
-) -> Run:
-    """Improve an actor on a task, and measure it once on the test split.
+class Setup:
+    """A task with its actor and models, checked. Nothing has been called or written yet."""
 
-    `settings` (`model`, `epochs`, `max_calls` and so on) override those in the TOML file `config`.
-    With `from_run`, it starts from that run's or bundle's policy and settings, and also learns
-    from the feedback on what it served. On Ctrl-C or a failure it saves the best policy so far,
-    then re-raises.
-    """
-    if settings.get("student"):
-        raise InputError("optimize trains no student. Use evolve.")
-    started = time.monotonic()
-    origin = Origin.of(from_run, wants_feedback=True) if from_run else None
-    chosen = layered(config, settings, origin and origin.settings(False)).without_student()
+    def __init__(
+        self,
+        job: Job,
+        task: Task,
+        settings: Settings,
+        source: ActorSource,
+        options: RunOptions,
+        saved_url: str | None,
+    ) -> None:
+        self.job, self.task, self.source, self.options = job, task, source, options
+        budget = Budget(settings.limits, options.started)
+        self.models = models_for(settings, budget, saved_url, judged=task.metric == "judge")
+        choice = settings.embedding_model
+        encoders = Encoders(task.kb, self.models, choice, settings.ray) if task.kb else None
+        on_answers, tools = bool(task.on_answers), source.tools_of(task)
+        context = Context(task.name, settings, self.models, on_answers, tools, encoders)
+        self.actor = source.make(context)
+        self.actor.check(task)
+        self.settings = settings.model_copy(
+            update={"sample": settings.sample or self.actor.sample_size}
+        )
+        self.comparators = comparators_from(options.comparators)
+        self.reward = students.own_reward(settings, job, options.reward)
+        self._load_models()
+        self.first = self.initial = self.actor.initial_policy(task)
+        if not isinstance(self.initial, Policy):
+            raise InputError(f"{self.actor.name}.initial_policy must return a Policy.")
+        self.guard = Guard(task, self.actor, self.initial, settings.max_prompt_tokens)
+        self.feedback: Sequence[Case] = ()
+        self.inherits = False
 
-    def prepared() -> tuple[Task, Settings]:
-        return as_task(task, chosen.metric), chosen
+    def add_feedback(self, cases: Sequence[Case]) -> dict[str, int]:
+        """Join served queries to the task. Returns their counts, by what became of them."""
+        self.task, self.feedback, counts = with_feedback(self.task, cases, self.actor.needs_answers)
+        if cases:
+            self.guard = Guard(self.task, self.actor, self.initial, self.settings.max_prompt_tokens)
+        return counts
 
-    return start("optimize", task, prepared, out, store, progress, started, origin)
+    def start_from(self, policy: Policy) -> None:
+        """An earlier run's policy. The components that it lacks are the initial policy's."""
+        lacking = {name: self.initial[name] for name in self.initial if name not in policy}
+        self.first, self.inherits = self.actor.adapt(policy.but(**lacking)), True
 
+    def record(self, source: str | None, folder: RunFolder, store: Path) -> RunRecord:
+        encoders, references = self.actor.context.encoders, [name for _, name in self.comparators]
+        return RunRecord(
+            id=f"{slug(self.task.name)}-{secrets.token_hex(4)}",
+            job=self.job,
+            started_at=datetime.now(UTC),
+            folder=str(folder.path.resolve()),
+            store=str(store.resolve()),
+            task=self._task_info(source),
+            settings=self.settings.model_dump(mode="json"),
+            versions=_versions(),
+            embedding_model=encoders.default if encoders else None,
+            policy_id=self.first.id,
+            actor=self.actor.name,
+            actor_source=self.source.reference,
+            comparators=None if self.options.comparators is None else tuple(references),
+            base_url=url_from_environment() if self.models.endpoints else None,
+        )
 
-def start(
-    job: Job,
-    given: Task | str | Path,
-    prepared: Callable[[], tuple[Task, Settings]],
-    out: str | Path | None,
-    store: str | Path | None,
-    progress: bool,
-    started: float,
-    origin: Origin | None = None,
-    reward: Reward | str | None = None,
-    foreign: Callable[[ModelRegistry], Acts] | None = None,
-) -> Run:
-    watcher, store = Watcher(progress), Path(store or DEFAULT_STORE).expanduser()
-    if out is not None:
-        check_free(Path(out).expanduser())
-    with watcher.bars():
-        task, chosen, kind = decided(*prepared(), foreign is not None)
-        heard = origin.feedback(store, task) if origin else []
-        task, usable, counts = with_feedback(task, heard, kind)
-        first = origin.first(task, kind, job) if origin else None
-        own = students.own_reward(chosen, job, reward)
-        budget, url = Budget(chosen.limits, started), origin.record.base_url if origin else None
-        with closing(models_for(chosen, budget, task.metric == "judge", url)) as models:
-            actor = foreign(models) if foreign else None
-            assembly = Assembly(task, chosen, kind, models, first, actor)
-            students.check(chosen, models)
-            if kind != "program" and not chosen.student_model:
-                has_tools = kind == "agent" and bool(task.agent_tools)
-                warn_if_too_small(task, chosen, models, assembly.first, has_tools)
-            prepare(store)  # a store that cannot be used should stop the run before it exists
-            with RunFolder.create(out, task.name) as folder:
-                record = new_record(assembly, source_of(given), folder, store)
-                about: dict[str, Any] = {"job": job, "feedback": counts}
-                about["base_url"] = record.base_url or url
-                if origin:
-                    about["parent"] = origin.record.id
-                    about["test_uses"] = origin.test_uses(record.task)
-                    origin.hand_down(folder, job)
-                record = record.model_copy(update=about)
-                folder.save_task(
-                    task.kb, [*task.train, *task.val], origin.folder if origin else None
-                )
-                folder.save_feedback(heard)
-                folder.save(record, assembly.first)
-            with folder.exclusive():
-                budget.keep_in(folder.ledger)
-                return carry_out(assembly, folder, record, watcher, False, own, usable)
+    def carry_out(
+        self, folder: RunFolder, record: RunRecord, watcher: Watcher, resumed: bool
+    ) -> Run:
+        self._prepare(folder, record)
 
+        def show(event: Event) -> None:
+            if event.kind != "finish":
+                watcher(event.record)
 
-def carry_out(
-    assembly: Assembly,
-    folder: RunFolder,
-    record: RunRecord,
-    watcher: Watcher,
-    resumed: bool,
-    reward: Reward | None,
-    heard: Sequence[Case],
-) -> Run:
-    models, store = assembly.models, Path(record.store)
-    models.adapters = folder.adapters
-    folder.unfinished.touch()
-    if assembly.settings.cache:
-        models.reply_cache.keep_in(folder.replies)
-    if record.task.own_tools and (tools := tools_file(record.task.source)):
-        shutil.copyfile(tools, folder.tools)
-    recorder = RunRecorder(
-        folder, Recorder(store, record.id), record, assembly.first, models.budget, watcher
-    )
-    if resumed:
-        recorder.rewind(folder.checkpoint())
-        watcher.resumed(recorder.record)
-    again = f" To go on: avatar resume {shlex.quote(str(folder.path))}" * (not assembly.foreign)
-    try:
-        recorder.save()
-        comparator = assembly.comparator(recorder, folder.manual, store)
-        task, actor, settings = assembly.task, assembly.actor, assembly.settings
-        trained: AbstractContextManager[Trainer | None] = nullcontext()
-        if isinstance(actor, Agent) and settings.student_model:
-            trained = students.training(
-                TrainingContext(task, actor, models, settings, settings.seed, folder, recorder),
-                settings.epochs,
-                reward,
+        recorder = RunRecorder(
+            folder,
+            Recorder(Path(record.store), record.id),
+            record,
+            self.first,
+            self.models.budget,
+            [show, *filter(None, [self.options.on_event])],
+        )
+        if resumed:
+            recorder.rewind(folder.checkpoint())
+            watcher.resumed(recorder.record)
+        try:
+            recorder.save()
+            self._optimize(folder, recorder)
+        except AwaitingReplyError as error:
+            recorder.abandon("waiting", str(error))
+        except (KeyboardInterrupt, Exception) as error:
+            self._abandon(folder, recorder, error)
+            raise
+        if recorder.record.test and not self.models.budget.spent.get("actor"):
+            self._write_rankings(recorder.policy, folder)
+        try:
+            write_report(folder.path)
+        except Exception as error:  # noqa: BLE001 - the run itself has succeeded
+            log.warning("The run is saved, but its report could not be written: %s", error)
+        folder.unfinished.unlink()
+        recorder.announce("finish")
+        comparators = self.options.comparators
+        return Run(folder.path, recorder.record, recorder.policy, self.source, comparators)
+
+    def _optimize(self, folder: RunFolder, recorder: RunRecorder) -> None:
+        # The run that this one started from may have learned from some of the test queries.
+        task = self.task
+        unseen = folder.unseen(task.test) if recorder.record.parent else task.test
+        if seen := len(task.test) - len(unseen):
+            log.warning("The earlier run saw %d test queries, which are left out.", seen)
+        search = SearchContext(
+            replace(task, test=unseen) if seen else task,
+            self.guard,
+            self._advisor(folder),
+            recorder,
+        )
+        comparators = [
+            each
+            for own, _ in self.comparators
+            for each in ([own] if own else self.actor.comparators(search))
+        ]
+        if not (comparators or self.settings.student_model) and self.settings.epochs:
+            log.warning("%s has no comparator, so nothing is proposed.", self.actor.name)
+        training: AbstractContextManager[Trainer | None] = nullcontext()
+        if self.settings.student_model:
+            training = students.training(
+                task, self.actor.context, self.settings, folder, recorder, self.reward
             )
-        with trained as trainer:
-            # The run that this one started from may have learned from some of the test queries.
-            unseen = folder.unseen(task.test) if record.parent else task.test
-            seen = len(task.test) - len(unseen)
-            if seen:
-                log.warning("The earlier run saw %d test queries, which are left out.", seen)
-                task = replace(task, test=unseen)
-            saved = assembly.saved_episodes()
-            loop = Loop(task, actor, comparator, settings, recorder, models, trainer, heard, saved)
-            loop.run(assembly.baselines, seen)
-    except AwaitingReplyError as error:
-        recorder.abandon("waiting", str(error))
-    except (KeyboardInterrupt, Exception) as error:
-        models.budget.close()
+        with training as trainer:
+            saved = SavedEpisodes(self.models.reply_cache, self._conditions())
+            Optimization(
+                self.actor, comparators, self.settings, search, saved, self.feedback, trainer
+            ).run(self._baselines, seen)
+
+    def _baselines(self) -> Mapping[str, Policy]:
+        if not (self.inherits or self.settings.student_model):
+            return self.actor.baselines(self.task)
+        self.actor.warm(self.first, self.task.train[0].query)  # here, where its progress shows
+        return {students.start_name(self.settings, self.first): self.first}
+
+    def _advisor(self, folder: RunFolder) -> Advisor | None:
+        if "comparator" not in self.models:
+            return None
+        by_hand = self.models.endpoints["comparator"].model == MANUAL
+        return Advisor(Manual(folder.manual) if by_hand else self.models["comparator"])
+
+    def _conditions(self) -> str:
+        """A hash of all that can change an episode or its score, but its policy and its example."""
+        limits = {"max_steps", "max_observation", "tool_timeout", "reranker"}
+        sampling = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
+        sampling |= {"tool_protocol", "chat_template_kwargs"}
+        metric = self.task.metric
+        conditions = [self.settings.model_dump_json(include=limits)]
+        conditions += [metric if isinstance(metric, str) else source_version(metric)]
+        conditions += [tool.version for tool in self.actor.tools.values()]
+        for role, endpoint in sorted(self.models.endpoints.items()):
+            if role not in ("comparator", "teacher"):
+                conditions.append(endpoint.model_dump_json(include=sampling))
+        if self.source.reference:
+            conditions += map(source_version, [type(self.actor).run, *self.task.tools])
+        return digest(conditions)
+
+    def _load_models(self) -> None:
+        """So that a missing key, package or model shows before a run exists."""
+        for role, endpoint in self.models.endpoints.items():
+            if role != "embedding" and endpoint.model != MANUAL:
+                self.models[role]
+        if self.task.metric == "judge" and "judge" not in self.models:
+            raise InputError(f"the metric is a model's judgement. {NEEDS_MODEL}")
+        if self.settings.reranker:
+            self.models.reranker(self.settings.reranker)
+        if encoders := self.actor.context.encoders:
+            encoders.load(self.settings.encoders)
+
+    def _prepare(self, folder: RunFolder, record: RunRecord) -> None:
+        self.models.adapters = folder.adapters
+        self.models.budget.keep_in(folder.ledger)
+        folder.unfinished.touch()
+        if self.settings.cache:
+            self.models.reply_cache.keep_in(folder.replies)
+        if record.task.own_tools:
+            _copy_code(tools_file(record.task.source), folder.tools)
+        _copy_code(file_of(record.actor_source), folder.actor)
+
+    def _abandon(self, folder: RunFolder, recorder: RunRecorder, error: BaseException) -> None:
+        self.models.budget.close()
         if isinstance(error, KeyboardInterrupt):
             recorder.abandon("interrupted", "it was interrupted")
         else:
             recorder.abandon("failed", keys.scrub(str(error)).rstrip(".") or type(error).__name__)
-        best = f" The best policy so far is in {folder.path}." * bool(recorder.record.baseline)
-        log.warning("Stopped.%s%s", best, again)
-        raise
-    if assembly.task.leaderboard and recorder.record.test and not models.budget.spent.get("actor"):
-        _enter(assembly, recorder.policy, folder)
-    try:
-        write_report(folder.path)
-    except Exception as error:  # noqa: BLE001 - the run itself has succeeded
-        log.warning("The run is saved, but its report could not be written: %s", error)
-    folder.unfinished.unlink()
-    return Run(folder.path, recorder.record, recorder.policy)
+        message = ["Stopped."]
+        if recorder.record.baseline:
+            message.append(f"The best policy so far is in {folder.path}.")
+        if self.job != "compile":
+            message.append(f"To go on: avatar resume {shlex.quote(str(folder.path))}")
+        log.warning("%s", " ".join(message))
 
+    def _write_rankings(self, policy: Policy, folder: RunFolder) -> None:
+        """The files for the task's leaderboard. `bench` writes them for an actor that costs."""
+        task, name = self.task, folder.path.resolve().name
+        try:
+            for split, examples in task.leaderboard.splits.items() if task.leaderboard else ():
+                label = f"Ranking the {split} queries"
+                ranked = evaluate(self.actor, policy, task, examples, label, rankings.DEPTH)
+                rankings.write(folder.rankings, name, split, examples, ranked)
+        except AvatarError as error:
+            log.warning("The run is saved, but not its rankings: %s. Use avatar bench.", error)
 
-def _enter(assembly: Assembly, policy: Policy, folder: RunFolder) -> None:
-    """Write the files for the task's leaderboard. `bench` does so for an actor that costs money."""
-    task, name = assembly.task, folder.path.resolve().name
-    try:
-        for split, examples in task.leaderboard.splits.items() if task.leaderboard else ():
-            label = f"Ranking the {split} queries"
-            done = rollout(assembly.actor, policy, task, examples, label, k=rankings.DEPTH)
-            rankings.write(folder.rankings, name, split, examples, done)
-    except AvatarError as error:
-        log.warning("The run is saved, but not its rankings: %s. Use avatar bench.", error)
-
-
-def new_record(assembly: Assembly, source: str | None, folder: RunFolder, store: Path) -> RunRecord:
-    task = assembly.task
-    tools = task.agent_tools if assembly.kind == "agent" else []
-    readable = assembly.kind == "program" and all(example.answer for example in task.examples)
-    reading = first_policy(replace(task, metric="exact_match"), "reader") if readable else Policy()
-    return RunRecord(
-        id=f"{slug(task.name)}-{secrets.token_hex(4)}",
-        started_at=datetime.now(UTC),
-        folder=str(folder.path.resolve()),
-        store=str(store.resolve()),
-        task=TaskInfo(
+    def _task_info(self, source: str | None) -> TaskInfo:
+        task, reading = self.task, None
+        tools = self.actor.context.tools if self.actor.tools or self.source.reference else ()
+        if not task.on_answers and all(example.answer for example in task.examples):
+            reading = first_policy(replace(task, metric="exact_match"), "reader").instructions
+        return TaskInfo(
             name=task.name,
             description=task.description,
             metric=task.metric_name,
@@ -266,17 +302,75 @@ def new_record(assembly: Assembly, source: str | None, folder: RunFolder, store:
             fingerprint=task.fingerprint,
             tools=tuple(tool if isinstance(tool, str) else Tool(tool).name for tool in tools),
             own_tools=tuple(Tool(tool).name for tool in tools if not isinstance(tool, str)),
-            reading=reading.instructions or None,
+            reading=reading,
             test_split=digest(sorted(set(map(query_key, task.test)))),
             lookalike_labels=task.lookalike_labels,
-        ),
-        settings=assembly.settings.model_dump(mode="json"),
-        versions=_versions(),
-        embedding_model=assembly.embedding_model,
-        policy_id=assembly.first.id,
-        actor=assembly.kind,
-        base_url=url_from_environment() if assembly.models.endpoints else None,
+            instructions=digest([self.initial.instructions]),
+        )
+
+
+def start(setup: Setup, source: str | None, origin: SavedRun | None, watcher: Watcher) -> Run:
+    """Make the run's folder, and carry it out. `source` is where its task is found again."""
+    store, training = Path(setup.options.store or DEFAULT_STORE).expanduser(), _trains(setup.job)
+    with closing(setup.models):
+        served = origin.feedback(store, setup.task, setup.job not in _STAGES) if origin else []
+        about: dict[str, object] = {"feedback": setup.add_feedback(served)}
+        if origin:
+            _inherit(setup, origin)
+        if training:
+            students.check(setup.settings, setup.models)
+        else:
+            warn_if_too_small(setup.task, setup.actor, setup.first, setup.settings)
+        prepare(store)  # a store that cannot be used should stop the run before it exists
+        with RunFolder.create(setup.options.out, setup.task.name) as folder:
+            record, task = setup.record(source, folder, store), setup.task
+            if origin:
+                about |= {"parent": origin.record.id, "test_uses": origin.test_uses(record.task)}
+                about["base_url"] = record.base_url or origin.record.base_url
+                origin.hand_down(folder, training)
+                if record.actor_source == origin.record.actor_source:
+                    _copy_code(origin.folder.actor.absolute(), folder.actor)
+            record = record.model_copy(update=about)
+            folder.save_task(task.kb, [*task.train, *task.val], origin.folder if origin else None)
+            folder.save_feedback(served)
+            folder.save(record, setup.first)
+        with folder.exclusive():
+            return setup.carry_out(folder, record, watcher, resumed=False)
+
+
+def _trains(job: Job) -> bool:
+    return job == "evolve" or job in _STAGES
+
+
+def _inherit(setup: Setup, origin: SavedRun) -> None:
+    """A student can also learn from a program, whose policy it does not take over."""
+    fits, policy = (
+        setup.source.can_start_from(origin.record, setup.actor),
+        origin.policy_to_inherit(),
     )
+    if _trains(setup.job):
+        if fits:  # it needs no demos
+            setup.start_from(policy.but(demos=None, shots=None))
+    elif fits:
+        setup.start_from(with_current_rows(policy, setup.task))
+    else:
+        raise InputError(
+            f"{origin.folder.path} holds the policy of the actor {origin.record.actor}, which this "
+            f"{setup.actor.name} cannot start from. Remove --actor, or --from."
+        )
+
+
+def _copy_code(original: Path | None, copy: Path) -> None:
+    """Keep the user's file with the run, unless a key is written in it."""
+    if not (original and original.is_absolute() and original.is_file()):
+        return
+    try:
+        check_no_keys([original])
+    except InputError:
+        copy.unlink(missing_ok=True)
+        log.warning("%s holds a key, so the run keeps no copy of it, and needs it there.", original)
+    else:
+        shutil.copyfile(original, copy)
 
 
 def _versions() -> dict[str, str]:

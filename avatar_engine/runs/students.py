@@ -1,27 +1,44 @@
-"""Settings for a run that trains a student, and wiring its training into the loop."""
+"""A run that trains a student: its settings, its trainer, and exporting its training data."""
 
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
+from avatar_engine.agents.actor import AgentActor
 from avatar_engine.config import Settings
 from avatar_engine.core.errors import InputError, missing_extra
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import Job
 from avatar_engine.data.task import Task
+from avatar_engine.models.budget import Budget
+from avatar_engine.models.chat import Request
 from avatar_engine.models.endpoint import THINKING_SWITCHES, Endpoint
 from avatar_engine.models.local import hf
 from avatar_engine.models.local.template import thinks
+from avatar_engine.models.model import as_text
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.optimizer.epoch import Trainer
+from avatar_engine.optimizer.actor import Context
+from avatar_engine.optimizer.optimization import Trainer
+from avatar_engine.optimizer.recorder import RunRecorder
+from avatar_engine.optimizer.run_folder import RunFolder, check_unused
+from avatar_engine.retrieval.components import PROGRAM
+from avatar_engine.retrieval.encoders import NO_MODEL, Encoders
 from avatar_engine.retrieval.tools.toolbox import PRIMITIVES
-from avatar_engine.train import rewards
-
-if TYPE_CHECKING:
-    from avatar_engine.train.context import TrainingContext
+from avatar_engine.runs.saved import SavedRun
+from avatar_engine.runs.settings import layered, models_for
+from avatar_engine.runs.store import store_of
+from avatar_engine.runs.tasks import resolve_metric, task_of
+from avatar_engine.store.experience import Stored
+from avatar_engine.store.reader import DEFAULT_STORE
+from avatar_engine.train import dataset, rewards
+from avatar_engine.train.context import TrainingContext
+from avatar_engine.train.dataset import Pool
 
 log = logging.getLogger(__name__)
 
@@ -70,8 +87,8 @@ def for_student(task: Task, settings: Settings, job: Job) -> Settings:
         raise InputError(f"name the model to train, {_NEEDS_STUDENT}.")
     if spec.partition(":")[0] not in ("hf", "vllm"):
         raise InputError(f"a student's weights must be at hand. Give one {_NEEDS_STUDENT}.")
-    if settings.actor == "program":
-        raise InputError("a student is an agent. Remove --actor program.")
+    if settings.actor not in (None, "agent"):
+        raise InputError(f"a student is the built-in agent. Remove --actor {settings.actor}.")
     for tracker in settings.train.log_with:
         if find_spec(tracker) is None:
             raise InputError(f"logging to {tracker} needs its package. Run: pip install {tracker}")
@@ -153,16 +170,61 @@ def check(settings: Settings, models: ModelRegistry) -> None:
         Student(Spec.of(endpoint, settings, settings.seed, None), endpoint.device)
 
 
+def start_name(settings: Settings, first: Policy) -> str:
+    """What a run calls a start that is not one of its actor's baselines."""
+    if not settings.student_model:
+        return "earlier policy"
+    return "earlier student" if first[ADAPTER] else "untrained student"
+
+
 @contextmanager
 def training(
-    context: "TrainingContext", epochs: int, reward: rewards.Reward | None
+    task: Task,
+    student: Context,
+    all_settings: Settings,
+    folder: RunFolder,
+    recorder: RunRecorder,
+    reward: rewards.Reward | None,
 ) -> Iterator[Trainer]:
     from avatar_engine.train import gradient_workers, schedule
 
-    settings, record, folder = context.settings.train, context.recorder.record, context.folder
-    endpoint = context.models.endpoints["actor"]
+    agent, models, epochs = AgentActor(student).agent, student.models, all_settings.epochs
+    context = TrainingContext(
+        task, agent, models, all_settings, all_settings.seed, folder, recorder
+    )
+    settings, record, endpoint = all_settings.train, recorder.record, models.endpoints["actor"]
     options = {"log_with": list(settings.log_with) or None, "project_dir": folder.training}
     with gradient_workers.started(settings.processes, endpoint.device, **options) as workers:
         wandb = {"name": record.id, "id": record.id, "resume": "allow", "dir": str(folder.path)}
         workers.accelerator.init_trackers("avatar", init_kwargs={"wandb": wandb})
         yield schedule.TrainingSchedule(context, record.job, epochs, workers, reward)
+
+
+def export_dataset(
+    run: Path, folder: Path, task: Task | str | None, store: Path | None
+) -> dict[str, int]:
+    """Write an agent's best training trajectories, in the form in which its model is called."""
+    check_unused(folder, "--export")
+    saved = SavedRun(run)
+    record, policy = saved.record, saved.policy
+    if policy[PROGRAM] or record.actor_source:
+        raise InputError(
+            f"{run} has no agent's trajectories. Export the run that distilling it gives."
+        )
+    settings = layered(None, {"supervise": False}, record.settings).graduated()
+    loaded = resolve_metric(task_of(record, task, settings.metric), record.task.on_answers)
+    with closing(models_for(settings, Budget(), record.base_url)) as models:
+        encoders = Encoders(loaded.kb, models, NO_MODEL) if loaded.kb else None
+        on_answers, tools = record.task.on_answers, loaded.agent_tools
+        context = Context(loaded.name, settings, models, on_answers, tools, encoders)
+        agent, endpoint = AgentActor(context).agent, models.endpoints["actor"]
+
+    def written(example: Example, row: Stored) -> Request:
+        request = dataset.conversation(agent.episodes(policy, [example])[0], row)
+        return request if endpoint.native else as_text(request, endpoint)
+
+    store = store or (store_of(saved.folder, record) if record.store else DEFAULT_STORE)
+    pool = Pool(Path(store), record, loaded, settings)
+    if not any(map(pool.lesson, pool.examples)):
+        raise InputError(f"the store has no successful training trajectory of {run} to export.")
+    return dataset.export(pool, written, folder)

@@ -9,13 +9,24 @@ from avatar_engine.data.config import read_config
 from avatar_engine.data.folder import locate, new_folder, read_task, recorded
 from avatar_engine.data.knowledge_files import read_knowledge
 from avatar_engine.data.stark.task import PREFIX, Source, read_stark
+from avatar_engine.data.supports import with_supports
 from avatar_engine.data.synth import synthesize
 from avatar_engine.data.task import Task
 from avatar_engine.report.terminal import Watcher
 
+TaskArgument = Task | str | Path
+
+
+def resolve_metric(task: Task, answering: bool) -> Task:
+    """A task with both answers and ids is judged on its answers if a model is `answering`."""
+    if task.on_answers is None:
+        task = replace(task, on_answers=answering)
+    if task.kb and not task.on_answers and not all(e.answer_ids for e in task.train):
+        return replace(task, train=with_supports(task.kb, task.train))
+    return task
+
 
 def load_task(source: str | Path) -> Task:
-    """Read and check a task: a folder, a single file of examples, a ready task or stark:NAME."""
     task = as_task(source)
     object.__setattr__(task, "source", source_of(source))
     return task

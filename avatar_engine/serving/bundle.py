@@ -1,26 +1,18 @@
 """Writing a bundle: the part of a run that its actor needs, with nothing left elsewhere."""
 
-import json
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from avatar_engine.agents.components import TOOL_NOTES
-from avatar_engine.agents.prompt import Prompter
+from avatar_engine.agents.held_examples import held_by
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.models import keys
-from avatar_engine.optimizer.manifest import MANIFEST, Manifest
-from avatar_engine.optimizer.run_folder import RunFolder, check_unused
-from avatar_engine.optimizer.task_rows import held_by
-from avatar_engine.retrieval.components import PROGRAM
+from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder, check_unused
 from avatar_engine.retrieval.knowledge.saved import share
-from avatar_engine.retrieval.program.source import as_python
-from avatar_engine.tools.tool import Tool
 
 
 @contextmanager
@@ -56,19 +48,12 @@ def finish(
     draft: RunFolder,
     record: RunRecord,
     policy: Policy,
-    tools: Iterable[Tool],
+    readable: Mapping[str, str],
     needs: Sequence[str],
 ) -> Manifest:
     """Write the policy, the forms that people read, and the list of all that the bundle holds."""
     draft.save(record := scrubbed(_portable(record, policy)), policy)
-    described = {note.name: note.description for note in policy[TOOL_NOTES]}
-    schemas = scrubbed_data([tool.schema(described.get(tool.name)) for tool in tools])
-    written = {
-        "program.py": as_python(policy) if policy[PROGRAM] else "",
-        "prompt.txt": Prompter(policy)("") or record.task.reading or "",
-        "tools.json": json.dumps(schemas, indent=1, ensure_ascii=False) if schemas else "",
-    }
-    for name, content in written.items():
+    for name, content in keys.scrub_data(dict(readable)).items():
         if content:
             (draft.path / name).write_text(content.rstrip() + "\n", encoding="utf-8")
     paths = (path.relative_to(draft.path) for path in draft.path.rglob("*") if path.is_file())
@@ -86,16 +71,15 @@ def finish(
 def scrubbed(saved: RunRecord) -> RunRecord:
     """A run may hold secrets that were not known as such when it was made."""
     plain = saved.model_dump(mode="json")
-    clean = scrubbed_data(plain)
+    clean = keys.scrub_data(plain)
     return saved if clean == plain else saved.model_validate(clean)
 
 
-def scrubbed_data(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: scrubbed_data(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [scrubbed_data(item) for item in value]
-    return keys.scrub(value) if isinstance(value, str) else value
+def portable_actor(record: RunRecord) -> RunRecord:
+    """With the user's actor known by its file's name alone, and without their comparators."""
+    place, _, name = (record.actor_source or "").rpartition(":")
+    source = f"{Path(place).name}:{name}" if place.endswith(".py") else record.actor_source
+    return record.model_copy(update={"actor_source": source, "comparators": None})
 
 
 def _portable(record: RunRecord, policy: Policy) -> RunRecord:
@@ -123,4 +107,4 @@ def _portable(record: RunRecord, policy: Policy) -> RunRecord:
         "failures": record.failures.model_copy(update={"first_own": None, "first_outage": None}),
         "stopped_because": record.stopped_because if record.status == "finished" else None,
     }
-    return record.model_copy(update=changes)
+    return portable_actor(record).model_copy(update=changes)

@@ -115,13 +115,14 @@ class RequestError(Exception):
 
 @dataclass(frozen=True)
 class Deployed:
-    """`check` refuses a bad query, and `why` is for a program. So many `workers` each take up to
+    """`check` refuses a bad query, and `why` explains any scores. So many `workers` each take up to
     a `batch` of queries."""
 
     kb: KnowledgeBase | None
+    ranks: bool
     check: Callable[[Example], Example]
     ask: Ask
-    why: Callable[[str, Sequence[str]], Sequence[Sequence[Step]]] | None
+    why: Callable[[str, Sequence[str]], Sequence[Sequence[Step]]]
     workers: int
     batch: int
 
@@ -140,7 +141,7 @@ class Service:
     def __init__(self, actor: Deployed, spool: Spool, max_queue: int) -> None:
         self.record, self.spool, self._actor = spool.record, spool, actor
         self.queue = queue.Queue[_Job](max_queue)
-        self.ranks = not self.record.task.on_answers and self.record.actor != "reader"
+        self.ranks = actor.ranks
         self._scorer = FeedbackScorer(self.record.task, actor.kb, self.ranks)
         self._recent = ByteCache[str, Trajectory](48 * MB, _trajectory_bytes)
         for _ in range(actor.workers):
@@ -236,7 +237,7 @@ class Service:
             Result(id=node, name=kb.nodes.label(place), type=kb.nodes[place].type)
             for node, place in zip(ids, places, strict=True)
         ]
-        why = self._actor.why(query, ids[:_MAX_EXPLAINED]) if explain and self._actor.why else ()
+        why = self._actor.why(query, ids[:_MAX_EXPLAINED]) if explain else ()
         for result, parts in zip(results, why, strict=False):
             result.why = [Reason(rule=x.thought, score=x.contribution or 0) for x in parts]
         return results

@@ -11,11 +11,10 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from avatar_engine.core.comparison import Comparison
 from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import ADAPTER, Policy
-from avatar_engine.core.record import RunRecord, TaskInfo
+from avatar_engine.core.record import Comparison, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import LIVE, Step, Trajectory
 from avatar_engine.store.connection import reading, writing
 

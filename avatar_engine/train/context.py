@@ -11,11 +11,11 @@ from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.loop import Episode
 from avatar_engine.config import TrainingSettings
 from avatar_engine.core.example import Example
-from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import RANKED, Trajectory
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.models.model import Model
 from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer.actor import Numbered, numbered
 from avatar_engine.optimizer.recorder import RunRecorder
 from avatar_engine.optimizer.rollouts import rollout
 from avatar_engine.optimizer.run_folder import RunFolder
@@ -51,12 +51,8 @@ class TrainingContext:
     ) -> list[Trajectory]:
         """Play the episodes to their ends, and score them."""
 
-        def play(
-            policy: Policy, examples: Sequence[Example], k: int = RANKED
-        ) -> Generator[Trajectory, None, None]:
-            return self.agent.play(episodes, k, model)
+        def play(examples: Sequence[Example], k: int) -> Generator[Numbered, None, None]:
+            return numbered(self.agent.play(episodes, k, model))
 
         examples, among = [episode.example for episode in episodes], len(self.task.train)
-        return rollout(
-            play, Policy(), self.task, examples, None, self.models, keep, among, retry=False
-        )
+        return rollout(play, self.task, examples, None, self.models, keep, among, retry=False)

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.policy import ADAPTER, Policy, Proposal
-from avatar_engine.core.record import Job
-from avatar_engine.core.stage import Stage, StageName
+from avatar_engine.core.record import Job, Stage, StageName
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import BudgetError
-from avatar_engine.retrieval.learner.for_reader import RetrievalComparator
+from avatar_engine.retrieval.actor import baselines, optimize_program
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.train import rewards
 from avatar_engine.train.context import TrainingContext
@@ -60,6 +59,9 @@ class TrainingSchedule:
         if epoch == self._epochs or epoch % (settings.every or 1) == 0:
             return ("distill", "rl") if settings.rl.rounds else ("distill",)
         return ()
+
+    def is_trained(self, policy: Policy) -> bool:
+        return policy[ADAPTER] is not None
 
     def __call__(
         self, name: StageName, epoch: int, policy: Policy, gate_seconds: float
@@ -139,6 +141,7 @@ class TrainingSchedule:
         kb = context.agent.browser.kb
         plain = context.agent.settings.model_copy(update={"priors": False})
         retrieval = Task(kb=kb, train=task.train, val=task.val, metric=task.rank_metric_name)
-        search = RetrievalComparator(Ranker(kb), retrieval, plain, context.models.budget)
-        context.folder.save_guide(best := search.best(seconds))
+        starts, budget = baselines(kb).values(), context.models.budget
+        best = optimize_program(Ranker(kb), retrieval, starts, plain, budget, seconds).incumbent
+        context.folder.save_guide(best)
         return best

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import ADAPTER, Adapter, Policy
 from avatar_engine.core.progress import Advance
-from avatar_engine.core.stage import Stage, StageName
+from avatar_engine.core.record import Stage, StageName
 from avatar_engine.models.jsonl import JsonlLog
 from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.gradient_workers import GradientWorkers

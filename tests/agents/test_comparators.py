@@ -25,7 +25,7 @@ from scripted import advice, call, error
 import avatar_engine as ae
 from avatar_engine.agents.components import DEMOS, TOOL_NOTES
 from avatar_engine.core import tokens
-from avatar_engine.optimizer.leaks import LeakGuard
+from avatar_engine.optimizer.guards import LeakGuard
 from avatar_engine.tools import sandbox
 
 COACH = {"comparator_model": "openai:coach", "demos": 0}

@@ -101,8 +101,8 @@ def test_bad_input_is_status_2_with_a_reason(learned, args, said):
 @pytest.mark.parametrize(
     ("file", "content", "said"),
     [
-        ("policy.json", '{"format": 3}', "newer avatar-engine"),
-        ("run.json", '{"format": 3}', "newer avatar-engine"),
+        ("policy.json", '{"format": 99}', "newer avatar-engine"),
+        ("run.json", '{"format": 99}', "newer avatar-engine"),
         ("policy.json", "{", "damaged"),
         ("policy.json", '{"program": [{"recipe": {"tool": "shell"}}]}', "program.0.recipe"),
     ],

@@ -16,9 +16,9 @@ from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.gate import Gate
+from avatar_engine.retrieval.actor import baselines
 from avatar_engine.retrieval.components import ANSWERED, PROGRAM, policy_for
 from avatar_engine.retrieval.learner.evidence import CandidatePairs
-from avatar_engine.retrieval.program.baselines import baselines
 from avatar_engine.store.recorder import Recorder
 
 
@@ -290,11 +290,15 @@ def test_the_gate(learned, ranks, rules, accepted, examples):
 
     incumbent = Policy(playbook=learned.policy.playbook[:2])
     candidate = Policy(playbook=learned.policy.playbook[-rules:])
-    run = lambda policy, some: outcomes(ranks[int(e.id)] for e in some)  # noqa: E731
+
+    def run(policy, some):
+        known = [1] * 200 + [2] * 200 if policy is incumbent else ranks
+        return outcomes(known[int(e.id)] for e in some)
+
     values = lambda examples, done: np.array([t.score for t in done])  # noqa: E731
     val = [ae.Example(n, f"query {n}") for n in range(400)]
-    gate = Gate(run, values, val, incumbent, outcomes([1] * 200 + [2] * 200), margin=0.5)
-    verdict = gate(candidate)
+    gate = Gate(run, values, val, incumbent, margin=0.5)
+    verdict = gate(candidate, simpler=rules < 2)
     assert (verdict.accepted, verdict.examples) == (accepted, examples)
     assert gate.incumbent is (candidate if accepted else incumbent)
 

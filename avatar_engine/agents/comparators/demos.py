@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from avatar_engine.agents.comparators.editing import Editor
 from avatar_engine.agents.components import DEMOS, Demo, Move
+from avatar_engine.agents.held_examples import is_right
 from avatar_engine.agents.prompt import DEMO_CHARACTERS, size
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Proposal
 from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.core.tokens import estimate, shorten
 from avatar_engine.data.task import Task
-from avatar_engine.optimizer.epoch import Epoch
-from avatar_engine.optimizer.task_rows import is_right
+from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.store.recall import Recalled
 
@@ -51,13 +51,16 @@ class DemoComparator:
         if not self._shots or RULE in epoch.memory.failed():
             return
         # A demo that is too long is left out, so that it does not crowd out the others.
-        room = (self._editor.limit - size(epoch.policy.but(demos=None))) / (self._shots + 1)
+        room = (self._editor.guard.limit - size(epoch.policy.but(demos=None))) / (self._shots + 1)
         pool = {
             d: row for d, row in self._pool(epoch).items() if estimate(d.model_dump_json()) < room
         }
         demos = tuple(pool)[:_POOL]
-        policy = epoch.policy.but(demos=demos, shots=self._shots).child_of(epoch.policy)
-        if len(demos) > _GROWTH * len(epoch.policy[DEMOS]) and size(policy) <= self._editor.limit:
+        policy = epoch.policy.but(demos=demos, shots=self._shots)
+        if (
+            len(demos) > _GROWTH * len(epoch.policy[DEMOS])
+            and size(policy) <= self._editor.guard.limit
+        ):
             self._drew_on(row for demo in demos if (row := pool[demo]) is not None)
             said = (
                 f"Show the {min(self._shots, len(demos))} nearest of {len(demos)} solved examples"

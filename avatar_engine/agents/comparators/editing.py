@@ -4,22 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from avatar_engine.agents.components import TOOL_NOTES, ToolNote
-from avatar_engine.agents.prompt import size
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.tokens import shorten
-from avatar_engine.optimizer.leaks import LeakGuard
+from avatar_engine.optimizer.guards import Guard
 from avatar_engine.retrieval.components import advice_in
 from avatar_engine.tools.tool import Tool
 
 
 @dataclass(frozen=True)
 class Editor:
-    """`limit` is the most tokens of a policy's prompt. An edit is taken whole or not at all."""
+    """It leaves out the edits that the guard would refuse. An edit is taken whole or not at all."""
 
     tools: Mapping[str, Tool]
-    guard: LeakGuard
-    limit: int
+    guard: Guard
 
     def __call__(
         self,
@@ -40,7 +38,7 @@ class Editor:
         draft = policy.but(playbook=tuple(r for r in policy.playbook if r not in removed) or None)
 
         def take(changed: Policy, rule: Rule, written: str) -> Policy:
-            if problem := self.guard(written) or self._oversize(changed):
+            if problem := self.guard.leak(written) or self.guard.oversize(changed):
                 said.append(f'Refused "{shorten(rule.text, 120)}": {problem}.')
                 return draft
             added.append(rule)
@@ -57,7 +55,7 @@ class Editor:
             if rule.text and rule.id not in {other.id for other in draft.playbook}:
                 draft = take(draft.but(playbook=(*draft.playbook, rule)), rule, rule.text)
         return Proposal(
-            policy=policy if draft == policy else draft.child_of(policy),
+            policy=draft,
             diagnosis=diagnosis,
             added=tuple(added),
             removed=removed,
@@ -68,8 +66,3 @@ class Editor:
     def description(self, policy: Policy, name: str) -> str:
         notes = (note.description for note in policy[TOOL_NOTES] if note.name == name)
         return next(notes, self.tools[name].description)
-
-    def _oversize(self, policy: Policy) -> str | None:
-        if (tokens := size(policy)) <= self.limit:
-            return None
-        return f"the prompt would have {tokens:,} tokens, over the limit of {self.limit:,}"

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from avatar_engine.agents.comparators.editing import Editor
 from avatar_engine.agents.comparators.findings import Findings
@@ -14,7 +14,7 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.data.task import Task
 from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advice, Advisor
-from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.retrieval.components import advice_in
 from avatar_engine.tools.tool import Tool
 
@@ -31,7 +31,6 @@ class CountingComparator:
 
     def __init__(self, task: Task, editor: Editor) -> None:
         self._task, self._editor = task, editor
-        self._labelled = bool(task.on_answers and answers.labels(task.train))
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
         findings, taken = self._findings(epoch), self._taken(epoch)
@@ -44,8 +43,7 @@ class CountingComparator:
                 yield self._editor(epoch.policy, said, "evidence", rules)
 
     def _findings(self, epoch: Epoch) -> Findings:
-        tools = {name: tool.description for name, tool in self._editor.tools.items()}
-        return Findings(epoch.cases, tools, self._labelled)
+        return _findings(self._task, self._editor.tools, epoch)
 
     def _taken(self, epoch: Epoch) -> set[str]:
         return epoch.memory.failed() | {rule.id for rule in epoch.policy.playbook}
@@ -69,9 +67,8 @@ class AdvisedComparator(CountingComparator):
         findings, policy, most = self._findings(epoch), epoch.policy, _LAYOUTS[0][0]
         scored = epoch.some([*epoch.positives, *epoch.negatives], len(epoch.cases))
         scored.sort(key=lambda case: case[1].score or 0)
-        worst, best = scored[0][1].score or 0, scored[-1][1].score or 0
-        bad = [case for case in scored if (case[1].score or 0) <= (worst + best) / 2][:most]
-        good = [case for case in scored if (case[1].score or 0) > (worst + best) / 2][::-1][:most]
+        bad = [case for case in scored if not case[1].succeeded(epoch.bar)][:most]
+        good = [case for case in scored if case[1].succeeded(epoch.bar)][::-1][:most]
         nodes = self._task.kb.nodes if self._task.kb else None
         for cases, query_room, room in _LAYOUTS:
             yield render(
@@ -81,7 +78,7 @@ class AdvisedComparator(CountingComparator):
                 policy=policy,
                 rules=advice_in(policy),
                 size=size(policy),
-                limit=self._editor.limit,
+                limit=self._editor.guard.limit,
                 tools=_tools(self._editor, epoch),
                 counts=[_missed(epoch), *findings.summary(), *_comments(epoch, cases, room)],
                 findings=findings.best(self._taken(epoch), _FINDINGS_SHOWN),
@@ -121,6 +118,17 @@ class UncontrastedComparator:
             for cases, _, room in _LAYOUTS
         )
         yield edited(self._editor, epoch, self._advisor(epoch.number, prompts), "blind")
+
+
+def evidence(task: Task, tools: Mapping[str, Tool], epoch: Epoch) -> list[str]:
+    findings = _findings(task, tools, epoch)
+    rules = findings.best(set(), _FINDINGS_SHOWN)
+    return [_missed(epoch), *findings.summary(), *map(str, rules)]
+
+
+def _findings(task: Task, tools: Mapping[str, Tool], epoch: Epoch) -> Findings:
+    descriptions = {name: tool.description for name, tool in tools.items()}
+    return Findings(epoch.cases, descriptions, bool(task.on_answers and answers.labels(task.train)))
 
 
 def edited(editor: Editor, epoch: Epoch, advice: Advice, origin: str) -> Proposal:

@@ -8,7 +8,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Proposal
 from avatar_engine.core.trajectory import Case, Step, Trajectory
-from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.supervisor.supervisor import StepSupervisor
 from avatar_engine.supervisor.triggers import SUPERVISOR, StepContext, Thresholds, run_length
 
@@ -33,7 +33,7 @@ def proposals(epoch: Epoch) -> Iterator[Proposal]:
         return
     cases = [case for case in epoch.cases if case[1].score is not None]
     for find in (_lost_answers, _late_hints, _wasted_calls, _spare_text):
-        for name, value, evidence in find(limits, cases):
+        for name, value, evidence in find(limits, cases, epoch.bar):
             rule = Rule.saying(_WORDING[name].format(value))
             changed = policy.but(supervisor=limits.model_copy(update={name: value})).child_of(
                 policy
@@ -42,16 +42,16 @@ def proposals(epoch: Epoch) -> Iterator[Proposal]:
                 yield Proposal(changed, evidence, (rule,), origin="supervisor", notes=(evidence,))
 
 
-def _lost_answers(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
-    lost = sum(done.score != 1 and _hidden(example, done.steps) for example, done in cases)
+def _lost_answers(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterator[Edit]:
+    lost = sum(not done.succeeded(bar) and _hidden(example, done.steps) for example, done in cases)
     if lost >= _LEAST and limits.keep:
         yield "keep", 2 * limits.keep, f"In {lost} misses, the answer was in what it cut."
 
 
-def _late_hints(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
+def _late_hints(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterator[Edit]:
     if limits.window > 2:
         repeating = [done for _, done in cases if _longest_run(done) >= limits.window - 1]
-        if (missed := sum(done.score != 1 for done in repeating)) >= max(
+        if (missed := sum(not done.succeeded(bar) for done in repeating)) >= max(
             _LEAST, 0.8 * len(repeating)
         ):
             said = f"{missed} of the {len(repeating)} that repeated a call so often missed."
@@ -61,7 +61,7 @@ def _late_hints(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
         yield "interval", min(stalled) // 2, f"{len(stalled)} ran out of steps before a review."
 
 
-def _wasted_calls(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
+def _wasted_calls(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterator[Edit]:
     paid = [each for _, done in cases for each in done.interventions if each.usage.calls]
     reviews = [each.action for each in paid if each.trigger == "interval"]
     if len(reviews) >= _LEAST and "provide_guidance" not in reviews:
@@ -70,7 +70,7 @@ def _wasted_calls(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
         yield "keep", 2 * limits.keep, f"Compressing cost {-net:,} tokens more than it saved."
 
 
-def _spare_text(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
+def _spare_text(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterator[Edit]:
     """The mildest cut that would save enough, unless it would hide the successes' answers."""
 
     def replayed(keep: int) -> tuple[int, int]:
@@ -83,11 +83,11 @@ def _spare_text(limits: Thresholds, cases: Sequence[Case]) -> Iterator[Edit]:
             for n, (was, now) in enumerate(zip(done.steps, steps, strict=True)):
                 cut = tokens.estimate(was.observation) - tokens.estimate(now.observation)
                 saved += max(0, cut) * (len(steps) - n)
-            hidden += done.score == 1 and _hidden(example, steps) > _hidden(example, done.steps)
+            hidden += done.succeeded(bar) and _hidden(example, steps) > _hidden(example, done.steps)
         return saved, hidden
 
     spent, keep = sum(done.usage.tokens for _, done in cases), limits.keep
-    right = sum(done.score == 1 for _, done in cases)
+    right = sum(done.succeeded(bar) for _, done in cases)
     while right and (keep := keep // 2) >= _LEAST_KEPT:
         saved, hidden = replayed(keep)
         if hidden > _BEARABLE_LOSS * right:

@@ -21,14 +21,17 @@ from avatar_engine.data.task import Task
 from avatar_engine.models.chat import ChatMessage, ContextError, Request
 from avatar_engine.models.model import Model
 from avatar_engine.optimizer.advisor import Advice, Advisor
-from avatar_engine.optimizer.epoch import Epoch
-from avatar_engine.optimizer.leaks import LeakGuard
-from avatar_engine.optimizer.rollouts import rollout
+from avatar_engine.optimizer.comparator import Epoch
+from avatar_engine.optimizer.guards import LeakGuard
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.learner.comparators import EvidenceComparator, diagnosis
+from avatar_engine.retrieval.learner.comparators import (
+    EvidenceComparator,
+    diagnosis,
+    ranked_rollout,
+)
 from avatar_engine.retrieval.learner.features import FeatureSet
 from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit
 from avatar_engine.retrieval.learner.prompts import PromptBuilder
@@ -99,7 +102,7 @@ class AdvisedComparator(EvidenceComparator):
             counted = self._proposal(epoch, before, program).policy
         shortlisting = self._with_shortlist(counted, counted[PROGRAM])
         examples = [example for example, _ in epoch.cases]
-        trajectories = rollout(
+        trajectories = ranked_rollout(
             self._ranker, shortlisting, self._task, examples, "Trying the counted edits"
         )
         cases = list(zip(examples, trajectories, strict=True))

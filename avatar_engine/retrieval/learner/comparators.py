@@ -15,10 +15,14 @@ from typing import TypeVar
 import numpy as np
 
 from avatar_engine.config import RetrievalSettings
+from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.progress import progress
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
-from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.optimizer.actor import numbered
+from avatar_engine.optimizer.comparator import Epoch
+from avatar_engine.optimizer.rollouts import rollout
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import (
     PROGRAM,
@@ -118,6 +122,7 @@ class ProgramComparator:
             added=tuple(rule for rule in playbook if rule.id not in old),
             removed=tuple(rule for rule in epoch.policy.playbook if rule not in playbook),
             evidence=before.tally(after),
+            origin="evidence",
         )
 
 
@@ -158,6 +163,13 @@ class EvidenceComparator(ProgramComparator):
             feature_set = replace(before.evidence.feature_set, nodes=(recipe,))
             before = self._score_incumbent(epoch, feature_set, shortlisting)
             yield self._proposal(epoch, before, (*before.program, signal), shortlisting)
+
+
+def ranked_rollout(
+    ranker: Ranker, policy: Policy, task: Task, examples: Sequence[Example], label: str
+) -> list[Trajectory]:
+    """Scored trajectories that no run keeps."""
+    return rollout(lambda some, k: numbered(ranker(policy, some, k)), task, examples, label)
 
 
 def _helpful(proposals: Iterator[Proposal]) -> Iterator[Proposal]:

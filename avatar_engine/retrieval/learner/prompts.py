@@ -15,7 +15,7 @@ from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Case
 from avatar_engine.data.task import Task
 from avatar_engine.models.prompts import render
-from avatar_engine.optimizer.epoch import Epoch
+from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.components import PROGRAM, SHORTLIST_SIZE

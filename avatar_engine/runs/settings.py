@@ -1,32 +1,28 @@
 """Settings from their layers: what a run saved, then a TOML file, then the caller's options."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from avatar_engine.config import LIMITS, SHORTHANDS, Settings
+from avatar_engine.config import SHORTHANDS, SearchSettings, Settings, TrainingSettings
 from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.record import RunRecord
 from avatar_engine.data.config import read_toml
-from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.optimizer.run_folder import RunFolder
+from avatar_engine.data.task import Task
+from avatar_engine.models.budget import Budget
+from avatar_engine.models.endpoint import Endpoint, url_from_environment
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.runs.tasks import resolve_metric
 from avatar_engine.supervisor.triggers import SUPERVISOR
 
-_OF_LEARNING = {"actor", "comparator", "epochs", "patience", "sample", "val_sample", "margin"}
-_OF_LEARNING |= {
-    "priors",
-    "demos",
-    "student",
-    "every",
-    "flywheel",
-    "lora",
-    "distill",
-    "rl",
-    "train",
-}
+log = logging.getLogger(__name__)
+
+_OF_LEARNING = {*SearchSettings.model_fields, *TrainingSettings.model_fields}
+_OF_LEARNING |= {"actor", "priors", "encoders", "student"}
+_OF_LEARNING -= {"seed", "max_prompt_tokens"}  # a benchmark's baselines use these
 
 
 def layered(
@@ -61,45 +57,42 @@ def for_use(
     return layered(config, given, saved)
 
 
-def supervised(policy: Policy, settings: Settings) -> Policy:
-    return policy.but(supervisor=settings.supervisor if settings.supervised else None)
-
-
 def learned(policy: Policy) -> dict[str, Any]:
     """The settings that a policy has its own values for. Options still override them."""
     return {"supervisor": policy["supervisor"]} if policy[SUPERVISOR] else {}
 
 
-def usable(folder: RunFolder) -> RunRecord:
-    """The record of a run whose actor the engine can make again."""
-    if (record := folder.record()).job == "compile":
+def resolve(task: Task, settings: Settings) -> tuple[Task, Settings]:
+    """Fill in, once, whatever the user left to the task. The run saves the result."""
+    if not task.train:
         raise InputError(
-            f"{folder.path} optimized a DSPy program. Use the module that compile returned, or "
-            "compile again."
+            f"{task.name} has no train file, such as train.jsonl, so it can only be benchmarked. "
+            "Add one, or name its test file instead of the folder, to have that split three ways."
         )
-    return record
+    task = resolve_metric(task, settings.actor_model is not None)
+    advised = bool(settings.comparator_model or settings.roles.comparator.model)
+    if advised and settings.comparator == "blind":
+        raise InputError("the blind comparator takes no model. Remove one of the two settings.")
+    if settings.ray and task.kb is None:
+        log.warning("--ray is not used: it shares out work on a knowledge base, and there is none.")
+    if settings.judge_model and task.metric != "judge":
+        log.warning("--judge-model is not used, as the metric is not judge.")
+    if task.lookalike_labels:
+        log.warning(
+            "These labels differ only in their spelling, and count as different classes: %s. "
+            "If any are the same class, spell them alike.",
+            ", ".join(map(repr, task.lookalike_labels)),
+        )
+    embedding = settings.embedding_model or settings.roles.embedding.model or task.embedding_model
+    usual = {"embedding_model": embedding, "patience": settings.patience or (4 if advised else 2)}
+    return task, settings.model_copy(update=usual)
 
 
-def reused(record: RunRecord) -> dict[str, Any]:
-    """A run's settings, for using its actor. Its limits were for itself alone."""
-    return layered(None, {}, record.settings).graduated().model_dump(exclude=set(LIMITS))
-
-
-def of_actor(folder: RunFolder) -> dict[str, Any]:
-    """The same with what its policy learned, and with a bundle's own weights."""
-    saved = reused(folder.record()) | learned(folder.policy())
-    if folder.merged.is_dir():
-        saved["model"] = f"{saved['model'].partition(':')[0]}:{folder.merged}"
-    return saved
-
-
-def reused_whole(record: RunRecord) -> dict[str, Any]:
-    """A run's settings, for training on from it."""
-    own = {*LIMITS, "actor"} | ({"max_steps"} if record.actor != "agent" else set())
-    kept = {key: value for key, value in record.settings.items() if key not in own}
-    if record.actor == "program":  # its model wrote code, and was not chosen as a teacher
-        return kept | {"model": None, "roles": kept["roles"] | {"actor": {}}}
-    return kept
+def models_for(
+    settings: Settings, budget: Budget, saved_url: str | None = None, judged: bool = False
+) -> ModelRegistry:
+    endpoints = settings.endpoints(url_from_environment() or saved_url, judged)
+    return ModelRegistry(endpoints, budget, settings.concurrency)
 
 
 def _hint(place: tuple[Any, ...]) -> str:

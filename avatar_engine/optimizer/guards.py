@@ -1,16 +1,55 @@
-"""Telling a general rule from one that copies a training example."""
+"""What no proposal may do, whoever made it: copy a training example, or outgrow the size limit."""
 
 from collections import Counter
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from avatar_engine.core import answers, text
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.matching import only_number
+from avatar_engine.core.policy import Policy
 from avatar_engine.data.task import Task
 
+if TYPE_CHECKING:
+    from avatar_engine.optimizer.actor import Actor
+
+LEARNED_TOKENS = 1500
+"""How much a prompt may grow, unless `max_prompt_tokens` is set."""
 _RARE = 2
 _QUOTED_WORDS = 10
 _TELLING_DIGITS = 4
+
+
+class Guard:
+    """`first` is the actor's initial policy, and `limit` the setting `max_prompt_tokens`."""
+
+    def __init__(self, task: Task, actor: "Actor", first: Policy, limit: int | None) -> None:
+        self._texts, self.prompt_tokens = actor.texts, actor.prompt_tokens
+        size = self.prompt_tokens(first) or 0
+        self.limit = limit or size + LEARNED_TOKENS
+        if size > self.limit:
+            raise InputError(
+                f"the task's instructions alone have about {size:,} tokens, more than "
+                f"max_prompt_tokens ({self.limit:,}). Raise it, or shorten them."
+            )
+        schemas = (str(tool.schema()) for tool in actor.tools.values())
+        self.leak = LeakGuard(task, " ".join([*self._texts(first), *schemas]))
+
+    def check(self, candidate: Policy, incumbent: Policy) -> str | None:
+        """Why the candidate is refused, if it is. Only the lines that it adds are read."""
+        known = {line for text in self._texts(incumbent) for line in text.splitlines()}
+        for written in self._texts(candidate):
+            new = "\n".join(line for line in written.splitlines() if line not in known)
+            if new and (problem := self.leak(new)):
+                return problem
+        grows = (self.prompt_tokens(candidate) or 0) > (self.prompt_tokens(incumbent) or 0)
+        return self.oversize(candidate) if grows else None
+
+    def oversize(self, policy: Policy) -> str | None:
+        if (size := self.prompt_tokens(policy) or 0) <= self.limit:
+            return None
+        return f"the prompt would have {size:,} tokens, over the limit of {self.limit:,}"
 
 
 class LeakGuard:

@@ -1,0 +1,182 @@
+"""Actors whose policy is a prompt: the base of all such, and the built-in agent."""
+
+import json
+import logging
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
+
+from avatar_engine.agents import prompt
+from avatar_engine.agents.agent import Agent
+from avatar_engine.agents.comparators import rules, thresholds
+from avatar_engine.agents.comparators.demos import DemoComparator
+from avatar_engine.agents.comparators.editing import Editor
+from avatar_engine.agents.components import TOOL_NOTES
+from avatar_engine.core import tokens
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import GROUP, Example
+from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.trajectory import RANKED, Trajectory
+from avatar_engine.data.chains import CHAIN, MISSING, PERSONA
+from avatar_engine.data.task import Task
+from avatar_engine.models.budget import Budget
+from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context, Numbered, numbered
+from avatar_engine.optimizer.advisor import Advisor
+from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext, on_failures
+from avatar_engine.optimizer.planner import Load, Workload
+from avatar_engine.retrieval.components import advice_in
+from avatar_engine.retrieval.tools import toolbox
+from avatar_engine.store.recall import best_training_rows
+
+log = logging.getLogger(__name__)
+
+_PROMPT_TIME = 0.04
+
+
+class PromptActor(Actor):
+    """An actor that shows its policy to a language model, as `system_prompt` writes it.
+
+    It comes with the comparators that add rules, describe tools and choose demos.
+    """
+
+    def system_prompt(self, policy: Policy, example: Example) -> str:
+        """The policy's instructions and rules, and the demos that are nearest to this query."""
+        return prompt.prompter(policy)(example.prompt)
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        warn_of_unseen_columns(task)
+
+    def initial_policy(self, task: Task) -> Policy:
+        return prompt.first_policy(task, "plain")
+
+    def comparators(self, search: SearchContext) -> Sequence[Comparator]:
+        return [*map(on_failures, self._prompt_comparators(search))]
+
+    def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
+        return rules.evidence(task, self.tools, epoch)
+
+    def texts(self, policy: Policy) -> list[str]:
+        """Demos are meant to be training examples, and a program is no prose."""
+        others = policy.but(playbook=advice_in(policy), **dict.fromkeys(prompt.NOT_PROSE))
+        return [*super().texts(others), *(note.description for note in policy[TOOL_NOTES])]
+
+    def prompt_tokens(self, policy: Policy) -> int:
+        return prompt.size(policy)
+
+    def files(self, policy: Policy) -> dict[str, str]:
+        described = {note.name: note.description for note in policy[TOOL_NOTES]}
+        schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
+        listed = json.dumps(schemas, indent=1, ensure_ascii=False) if schemas else ""
+        return {"prompt.txt": prompt.prompter(policy)(""), "tools.json": listed}
+
+    def _prompt_comparators(self, search: SearchContext) -> list[Comparator]:
+        task, settings, models = search.task, self.context.settings, self.context.models
+        editor, recorder = Editor(self.tools, search.guard), search.recorder
+        if settings.comparator == "blind":
+            return [rules.UncontrastedComparator(editor, Advisor(models["actor"]))]
+        edits: Comparator = rules.CountingComparator(task, editor)
+        if search.advisor:
+            edits = rules.AdvisedComparator(task, editor, search.advisor)
+        if not settings.student_model:
+            recall = partial(best_training_rows, recorder.store, recorder.record)
+            return [edits, DemoComparator(task, editor, settings.demos, recall, recorder.drew_on)]
+        # Demos would only repeat, at a cost, what a student's weights hold.
+        can_be_told = search.advisor or not settings.constrained
+        return [_sparing(edits, models.budget)] if can_be_told else []
+
+
+class AgentActor(PromptActor):
+    """The built-in agent: a model in a short loop with the task's tools."""
+
+    name = "agent"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        settings, models, kb = context.settings, context.models, None
+        if context.encoders:  # only tools use vectors
+            kb = context.kb if context.tools else context.encoders.kb(None)
+        brief = bool(settings.constrained)
+        tools = toolbox.for_agent(context.tools, kb, models, settings.reranker, brief)
+        self.agent = Agent(models, tools, settings, None if context.on_answers else kb)
+        self.tools, self._kb = self.agent.tools, kb
+
+    def run(self, policy: Policy, example: Example) -> Trajectory:
+        return next(self.agent(policy, [example]))
+
+    def run_many(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED, scored: bool = False
+    ) -> Generator[Numbered, None, None]:
+        if scored:
+            return self.agent.as_completed(policy, examples, k)
+        return numbered(self.agent(policy, examples, k))
+
+    def check(self, task: Task) -> None:
+        require_model(self.context)
+        if self.tools:
+            warn_of_unseen_columns(task)
+        else:
+            super().check(task)
+
+    def initial_policy(self, task: Task) -> Policy:
+        kind = "agent" if self.tools else "plain"
+        return self.adapt(prompt.first_policy(task, kind, self.context.settings.constrained))
+
+    def baselines(self, task: Task) -> Mapping[str, Policy]:
+        self.warm(first := self.initial_policy(task), "")  # here, where its progress shows
+        return {"react" if self.tools else "no-tools": first}
+
+    def comparators(self, search: SearchContext) -> Sequence[Comparator]:
+        """The supervisor's thresholds can gain by saving tokens, so they need no failure."""
+        return [thresholds.proposals, *super().comparators(search)]
+
+    def cost(self, task: Task, work: Workload) -> dict[str, Load]:
+        settings, models = self.context.settings, self.context.models
+        first = work.query_tokens + prompt.size(self.initial_policy(task)) + work.learned_tokens
+        first += 16 + sum(tokens.estimate(json.dumps(t.schema())) for t in self.tools.values())
+        turns = (settings.max_steps + 1 if work.high else 3) if self.tools else 1
+        observation = settings.max_observation / 4 if work.high else 250
+        history = (turns - 1) / 2 * (min(work.output_tokens("actor", 80), 200) + observation)
+        loads = {"actor": work.calls("actor", work.rollouts * turns, first + history, 80)}
+        if "supervisor" in models:  # at most, it is asked about every step
+            calls = work.rollouts * (turns - 1) * (1 if work.high else 0.25)
+            loads["supervisor"] = work.calls("supervisor", calls, observation + 800, 200)
+        if "user" in models:
+            calls = work.rollouts * (turns - 1 if work.high else 1)
+            loads["user"] = work.calls("user", calls, work.query_tokens + 200, 40)
+        if "embedding" in models and self._kb and work.high:  # each search embeds its query alone
+            loads["embedding"] = Load(work.texts_to_embed, 0, 0)
+        return loads
+
+    def adapt(self, policy: Policy) -> Policy:
+        settings = self.context.settings
+        return policy.but(supervisor=settings.supervisor if settings.supervised else None)
+
+    def warm(self, policy: Policy, query: str) -> None:
+        if self._kb:
+            self._kb.warm()
+
+
+def require_model(context: Context) -> None:
+    if "actor" not in context.models:
+        who = "answering in words" if context.on_answers else "an agent"
+        raise InputError(f"{context.task_name}: {who} needs a language model. {NEEDS_MODEL}")
+
+
+def warn_of_unseen_columns(task: Task) -> None:
+    columns = [] if callable(task.metric) else list(task.train[0].meta)
+    if unseen := [name for name in columns if name not in (CHAIN, GROUP, MISSING, PERSONA)]:
+        message = "The model is not shown these columns: %s. See inputs in task.toml."
+        log.warning(message, ", ".join(unseen))
+
+
+def _sparing(comparator: Comparator, budget: Budget) -> Comparator:
+    """Under a time limit, an epoch's proposals take little of it: training needs it more."""
+
+    def proposals(epoch: Epoch) -> Iterator[Proposal | Policy]:
+        floor = (1 - _PROMPT_TIME) * budget.seconds_left
+        for proposal in comparator(epoch):
+            yield proposal
+            if budget.seconds_left < floor:
+                break
+
+    return proposals

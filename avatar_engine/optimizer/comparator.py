@@ -1,0 +1,148 @@
+"""The comparator: from an epoch's successes and failures to proposals."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.playbook import Rule
+from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.record import Comparison
+from avatar_engine.core.trajectory import Case, success_bar
+from avatar_engine.data.task import Task
+from avatar_engine.models.chat import Request
+from avatar_engine.models.model import Model
+from avatar_engine.optimizer.advisor import Advisor
+from avatar_engine.optimizer.guards import Guard
+
+if TYPE_CHECKING:
+    from avatar_engine.optimizer.recorder import RunRecorder
+
+_CHANCES = 2
+
+
+@dataclass(frozen=True)
+class Memory:
+    """AvaTaR's memory bank. `best` has the policies that passed the gate, the incumbent first."""
+
+    best: Sequence[Policy]
+    comparisons: Sequence[Comparison] = ()
+
+    def failed(self) -> set[str]:
+        """The rules not to propose. A refused one gets one more chance, under a new incumbent."""
+        refused_under = defaultdict(set)
+        for comparison in self.comparisons:
+            for rule in () if comparison.verdict.accepted else comparison.added:
+                refused_under[rule.id].add(comparison.incumbent)
+        current = self.best[0].id
+        return {
+            rule
+            for rule, incumbents in refused_under.items()
+            if current in incumbents or len(incumbents) >= _CHANCES
+        }
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """What a comparator is given. A case is an example and its trajectory.
+
+    Every case comes from the training split. One with no score is on neither side. `comments` are
+    served queries, none of them held out, on whose answers users commented.
+    """
+
+    number: int
+    cases: Sequence[Case]
+    memory: Memory
+    rng: np.random.Generator
+    comments: Sequence[Case] = ()
+    model: Model | None = field(default=None, repr=False)
+    count_evidence: Callable[["Epoch"], Sequence[str]] = field(default=lambda _: (), repr=False)
+
+    @property
+    def policy(self) -> Policy:
+        """The incumbent, which made these trajectories."""
+        return self.memory.best[0]
+
+    @cached_property
+    def bar(self) -> float:
+        """The least score of a success in this epoch."""
+        return success_bar(trajectory.score for _, trajectory in self.cases)
+
+    @property
+    def positives(self) -> list[Case]:
+        return [case for case in self.cases if case[1].succeeded(self.bar)]
+
+    @property
+    def negatives(self) -> list[Case]:
+        scored = (case for case in self.cases if case[1].score is not None)
+        return [case for case in scored if not case[1].succeeded(self.bar)]
+
+    @cached_property
+    def evidence(self) -> Sequence[str]:
+        """What counting shows about the failures, in sentences."""
+        return self.count_evidence(self)
+
+    def some(self, cases: Sequence[Case], count: int) -> list[Case]:
+        return [cases[n] for n in self.rng.permutation(len(cases))[:count]]
+
+    def ask(self, prompt: str) -> str:
+        """The comparator model's reply, within the run's budget and reply cache."""
+        if self.model is None:
+            raise InputError("this comparator needs a model. Give one with comparator_model.")
+        return self.model(Request.of(prompt, sample=self.number)).text
+
+
+class Comparator(Protocol):
+    def __call__(self, epoch: Epoch, /) -> Iterable[Proposal | Policy]:
+        """Proposals, most promising first. The loop stops asking once one is accepted."""
+
+
+@dataclass(frozen=True)
+class SearchContext:
+    """What an actor's own comparators are made from. The `advisor` is the comparator's model."""
+
+    task: Task
+    guard: Guard
+    advisor: Advisor | None
+    recorder: "RunRecorder"
+
+
+def on_failures(comparator: Comparator) -> Comparator:
+    """For a comparator that has nothing to say about an epoch with no failure."""
+    return lambda epoch: comparator(epoch) if epoch.negatives else ()
+
+
+def proposals_of(comparators: Sequence[Comparator], epoch: Epoch) -> Iterator[Proposal]:
+    """Each comparator's in turn, as children of the incumbent."""
+    for comparator in comparators:
+        name = getattr(comparator, "__name__", type(comparator).__name__)
+        given: object = comparator(epoch) or ()
+        for each in given if _is_several(given) else [given]:  # type: ignore[attr-defined]
+            yield _completed(each, epoch.policy, name)
+
+
+def _is_several(given: object) -> bool:
+    return isinstance(given, Iterable) and not isinstance(given, Policy | str | dict)
+
+
+def _completed(given: object, incumbent: Policy, comparator: str) -> Proposal:
+    """Fill in what a comparator left unsaid about its change."""
+    proposal = Proposal(given) if isinstance(given, Policy) else given
+    if not (isinstance(proposal, Proposal) and isinstance(proposal.policy, Policy)):
+        raise InputError(
+            f"the comparator {comparator} gave a {type(given).__name__}. It must yield a Proposal "
+            "or a Policy, such as epoch.policy.but(instructions=...)."
+        )
+    policy, proposal = proposal.policy, replace(proposal, origin=proposal.origin or comparator)
+    if policy.same_as(incumbent):
+        return replace(proposal, policy=incumbent)
+    if not (proposal.added or proposal.removed):
+        old, new = incumbent.playbook, policy.playbook
+        added: tuple[Rule, ...] = tuple(rule for rule in new if rule not in old)
+        removed = tuple(rule for rule in old if rule not in new)
+        proposal = replace(proposal, added=added, removed=removed)
+    return replace(proposal, policy=policy.child_of(incumbent))

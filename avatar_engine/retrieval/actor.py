@@ -1,0 +1,194 @@
+"""The program actor: it ranks a knowledge base by a weighted sum of signals, with no model."""
+
+import math
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+from avatar_engine.config import SearchSettings, Settings
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.playbook import Rule
+from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.trajectory import RANKED, Step, Trajectory
+from avatar_engine.data.task import Task
+from avatar_engine.models.budget import Budget
+from avatar_engine.optimizer.actor import Actor, Context, Numbered, numbered
+from avatar_engine.optimizer.advisor import Advisor
+from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext, on_failures
+from avatar_engine.optimizer.gate import Gate
+from avatar_engine.optimizer.planner import Load, Workload
+from avatar_engine.optimizer.search import Search
+from avatar_engine.retrieval.components import (
+    ENCODER,
+    PROGRAM,
+    SHORTLIST,
+    advice_in,
+    policy_for,
+    uses_vectors,
+)
+from avatar_engine.retrieval.encoders import encoder_name
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.learner.advised import AdvisedComparator
+from avatar_engine.retrieval.learner.comparators import (
+    BlindComparator,
+    EvidenceComparator,
+    diagnosis,
+    ranked_rollout,
+)
+from avatar_engine.retrieval.program.ranker import Ranker
+from avatar_engine.retrieval.program.source import as_python
+from avatar_engine.retrieval.signals import Code, Costly, Match, Prior, Signal
+
+_BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
+
+
+def baselines(kb: KnowledgeBase, encoder: str | None = None) -> dict[str, Policy]:
+    """The untuned programs that an optimized one starts from and is measured against."""
+    programs = {"bm25": [_BM25]}
+    if kb.vectors is not None and kb.nodes.is_large:  # passages would have to be embedded
+        programs |= {"vector": [_VECTOR], "fusion": [_BM25, _VECTOR]}
+    elif kb.vectors is not None:
+        programs |= {"vector": [_VECTOR], "multi-vector": [_CHUNKS]}
+        programs["fusion"] = [_BM25, _VECTOR, _CHUNKS]
+    return {name: policy_for(program).but(encoder=encoder) for name, program in programs.items()}
+
+
+class ProgramActor(Actor):
+    name = "program"
+    needs_answers = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        if context.encoders is None:
+            raise InputError(
+                f"{context.task_name} has no nodes file, and a program searches a knowledge base. "
+                "Use an agent: --actor agent."
+            )
+        self.encoders = context.encoders
+        self.sample_size = 500 if "actor" in context.models else 2000
+        self._rankers: dict[str | None, Ranker] = {}
+        self._lock = threading.Lock()
+
+    def ranker(self, policy: Policy, learning: bool = False) -> Ranker:
+        """The one for the policy's encoder. That is loaded only to learn, or if it is used."""
+        encoder = policy[ENCODER] or (self.encoders.default if learning else None)
+        if uses_vectors(policy):
+            encoder = encoder or self.encoders.default
+        elif not (learning or encoder in self._rankers):
+            encoder = None
+        with self._lock:
+            if encoder not in self._rankers:
+                kb, settings = self.encoders.kb(encoder), self.context.settings
+                self._rankers[encoder] = Ranker(
+                    kb, self.context.models, settings.reranker, settings.pool
+                )
+            return self._rankers[encoder]
+
+    def run(self, policy: Policy, example: Example) -> Trajectory:
+        return next(self.ranker(policy)(policy, [example]))
+
+    def run_many(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED, scored: bool = False
+    ) -> Generator[Numbered, None, None]:
+        return numbered(self.ranker(policy)(policy, examples, k))
+
+    def is_deterministic(self, policy: Policy) -> bool:
+        return not any(isinstance(signal.recipe, Costly) for signal in policy[PROGRAM])
+
+    def initial_policy(self, task: Task) -> Policy:
+        return policy_for([_BM25]).but(encoder=self.encoders.default)
+
+    def baselines(self, task: Task) -> Mapping[str, Policy]:
+        ranker = self.ranker(self.initial_policy(task), learning=True)
+        return baselines(ranker.kb, self.encoders.default)
+
+    def comparators(self, search: SearchContext) -> Sequence[Comparator]:
+        edits = partial(self._edits, search.task, search.advisor, {})
+        return [on_failures(edits), on_failures(self.other_encoders)]
+
+    def other_encoders(self, epoch: Epoch) -> Iterator[Proposal]:
+        """The same program under each of the setting `encoders`."""
+        policy = epoch.policy
+        for encoder in map(encoder_name, self.context.settings.encoders):
+            rule = Rule.saying(f"Embed with {encoder}.")
+            is_new = encoder != (policy[ENCODER] or self.encoders.default)
+            if is_new and uses_vectors(policy) and rule.id not in epoch.memory.failed():
+                yield Proposal(policy.but(encoder=encoder), rule.text, (rule,), origin="encoder")
+
+    def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
+        return [diagnosis(epoch)]
+
+    def texts(self, policy: Policy) -> list[str]:
+        """A signal's rule is the engine's own wording, and priors are meant to hold answers."""
+        code = (s.recipe.source for s in policy[PROGRAM] if isinstance(s.recipe, Code))
+        return [*(rule.text for rule in advice_in(policy)), *code]
+
+    def prompt_tokens(self, policy: Policy) -> None:
+        return None
+
+    def uses_priors(self, policy: Policy) -> bool:
+        return any(isinstance(signal.recipe, Prior) for signal in policy[PROGRAM])
+
+    def cost(self, task: Task, work: Workload) -> dict[str, Load]:
+        """Its model, if it has one, writes code, which may call it for every query."""
+        if "actor" not in self.context.models:
+            return {}
+        writing = work.calls("actor", work.epochs * (3 if work.high else 1.5), 4000, 400)
+        calls = 4 * (work.rollouts + work.epochs * work.sample) if work.high else 0
+        shown = min(3000, self.context.settings.shortlist * work.passage_tokens)
+        return {"actor": writing.plus(Load(calls, calls * shown, calls * 200))}
+
+    def adapt(self, policy: Policy) -> Policy:
+        if uses_vectors(policy) and not (policy[ENCODER] or self.encoders.default):
+            raise InputError("the policy to start from uses vectors. Give it an embedding model.")
+        self.ranker(policy)
+        return policy
+
+    def warm(self, policy: Policy, query: str) -> None:
+        ranker = self.ranker(policy)
+        ranker.warm(policy, query)
+        if policy[SHORTLIST]:  # code may call any tool
+            ranker.kb.warm()
+
+    def explain(self, policy: Policy, query: str, nodes: Sequence[str]) -> list[tuple[Step, ...]]:
+        scored = self.ranker(policy).score(policy, [query])
+        explanations = (scored.why(0, self.encoders.nodes.position(node)) for node in nodes)
+        return [tuple(part.as_step() for part in parts) for parts in explanations]
+
+    def files(self, policy: Policy) -> dict[str, str]:
+        return {"program.py": as_python(policy), "prompt.txt": self.context.reading or ""}
+
+    def _edits(
+        self, task: Task, advisor: Advisor | None, made: dict[Ranker, Comparator], epoch: Epoch
+    ) -> Iterable[Proposal | Policy]:
+        ranker, settings = self.ranker(epoch.policy, learning=True), self.context.settings
+        if ranker not in made:
+            writer = self.context.models.get("actor")
+            if settings.comparator == "blind":
+                made[ranker] = BlindComparator(ranker, task, settings)
+            elif advisor or writer:
+                made[ranker] = AdvisedComparator(ranker, task, settings, advisor, writer)
+            else:
+                made[ranker] = EvidenceComparator(ranker, task, settings)
+        return made[ranker](epoch)
+
+
+def optimize_program(
+    ranker: Ranker,
+    task: Task,
+    starts: Iterable[Policy],
+    settings: Settings,
+    budget: Budget,
+    seconds: float = math.inf,
+) -> Gate:
+    """A whole search with no model, inside another run: for a reader, or for a student's guide."""
+
+    def rollouts(split: str, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:
+        return ranked_rollout(ranker, policy, task, examples, "Optimizing retrieval")
+
+    limits = SearchSettings(
+        epochs=8, patience=1, sample=2000, seed=settings.seed, margin=settings.margin
+    )
+    comparator = on_failures(EvidenceComparator(ranker, task, settings))
+    return Search(task, rollouts, [comparator], limits, budget).best(starts, seconds)

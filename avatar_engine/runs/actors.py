@@ -1,0 +1,196 @@
+"""The one place where actors are put together, whether built in or the user's own.
+
+A run notes where a user's actor or comparator is defined, as a reference: `FILE.py:NAME`,
+`MODULE:NAME`, or `:NAME` if it cannot be found again and must be given in Python each time.
+"""
+
+import ast
+import copy
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from avatar_engine.agents.actor import AgentActor
+from avatar_engine.agents.reader import program_or_reader
+from avatar_engine.config import Settings
+from avatar_engine.core.errors import InputError, suggest
+from avatar_engine.core.record import RunRecord
+from avatar_engine.data.own_code import run_module
+from avatar_engine.data.task import Task
+from avatar_engine.optimizer.actor import Actor, ActorFactory, Context
+from avatar_engine.optimizer.comparator import Comparator
+
+ActorArgument = str | Actor | ActorFactory
+"""The name of a built-in actor, a reference, a class or function that makes an actor, or one."""
+
+DEFAULT_COMPARATORS = "default"
+
+_BUILT_IN: dict[str, ActorFactory] = {
+    "program": program_or_reader,
+    "reader": program_or_reader,
+    "agent": AgentActor,
+}
+
+
+@dataclass(frozen=True)
+class ActorSource:
+    """What makes an actor. A built-in one has a `name`, and the user's own a `reference`."""
+
+    factory: ActorFactory
+    reference: str | None = None
+    name: str | None = None
+
+    @classmethod
+    def of(cls, given: ActorArgument) -> "ActorSource":
+        if isinstance(given, Actor):
+            return cls(partial(_with_context, given), f":{type(given).__name__}")
+        if not isinstance(given, str):
+            return cls(given, reference_to(given))
+        if given in _BUILT_IN:
+            return cls(_BUILT_IN[given], name=given)
+        if ":" not in given:
+            raise InputError(
+                f"there is no actor {given!r}.{suggest(given, _BUILT_IN)} Give program, agent, or "
+                "your own as FILE.py:NAME."
+            )
+        reference = _absolute(given)
+        return cls._found(load(reference), reference)
+
+    @classmethod
+    def usual(cls, task: Task, settings: Settings) -> "ActorSource":
+        """The one that the settings name, or else the built-in one that suits the task."""
+        needs_agent = task.kb is None or (task.tools and settings.actor_model)
+        return cls.of(settings.actor or ("agent" if needs_agent else "program"))
+
+    @classmethod
+    def saved(cls, record: RunRecord, copied: Path, latest: bool = False) -> "ActorSource":
+        """A run's, from its copy of the user's file; or from the `latest` version of that file."""
+        if (reference := record.actor_source) is None:
+            return cls.of(record.settings.get("actor") or record.actor)
+        if reference.startswith(":"):
+            raise InputError(
+                f"the actor {record.actor} was given in Python, and cannot be found again. Give it "
+                "as actor=..., or define it in a module of its own before you optimize."
+            )
+        original = file_of(reference)
+        exists = bool(original and original.is_absolute() and original.is_file())
+        if original and copied.is_file() and not (latest and exists):
+            module = run_module(copied, original.parent if exists else None)
+            return cls._found(_member(module, reference), reference)
+        return cls._found(load(reference), reference)
+
+    @classmethod
+    def _found(cls, found: Any, reference: str) -> "ActorSource":
+        return cls(partial(_with_context, found) if isinstance(found, Actor) else found, reference)
+
+    def tools_of(self, task: Task) -> Sequence[str | Callable[..., Any]]:
+        """The built-in agent also gets the usual tools for a knowledge base."""
+        return task.tools if self.reference else task.agent_tools
+
+    def make(self, context: Context) -> Actor:
+        hint = "Give a subclass of avatar_engine.Actor that has a method run(policy, example)."
+        is_class = isinstance(self.factory, type)
+        if not callable(self.factory) or (is_class and Actor not in self.factory.__mro__):  # type: ignore[attr-defined]
+            raise InputError(f"{self.factory!r} is not an actor. {hint}")
+        try:
+            actor = self.factory(context)
+        except TypeError as error:
+            if len(traceback.extract_tb(error.__traceback__)) > 1:
+                raise
+            raise InputError(f"the actor cannot be made from a context: {error}. {hint}") from None
+        if not isinstance(actor, Actor):
+            raise InputError(f"{self.factory!r} made a {type(actor).__name__}. {hint}")
+        actor.context = context  # also if its constructor did not pass it on
+        return actor
+
+    def can_start_from(self, record: RunRecord, actor: Actor) -> bool:
+        """Whether a policy of that run has the components that this actor reads."""
+        if self.reference is None and record.actor_source is None:
+            return self.factory is _BUILT_IN[record.actor]
+        return actor.name == record.actor
+
+
+def comparator_from(given: str | Comparator) -> tuple[Comparator | None, str]:
+    """The comparator and its reference. None stands for the actor's own comparators."""
+    if given == DEFAULT_COMPARATORS:
+        return None, DEFAULT_COMPARATORS
+    if isinstance(given, str) and given.startswith(":"):
+        raise InputError(
+            f"the comparator {given[1:]} was given in Python, and cannot be found again. Give the "
+            "run's comparators as comparators=[...]."
+        )
+    reference = _absolute(given) if isinstance(given, str) else reference_to(given)
+    found = load(reference) if isinstance(given, str) else given
+    if not callable(found):
+        raise InputError(f"{given!r} is not a comparator. Give a function of an epoch.")
+    return found() if isinstance(found, type) else found, reference
+
+
+def comparators_from(
+    given: Sequence[str | Comparator] | None,
+) -> list[tuple[Comparator | None, str]]:
+    if isinstance(given, str) or callable(given):
+        raise InputError("comparators must be a list, such as comparators=[mine].")
+    return [*map(comparator_from, [DEFAULT_COMPARATORS] if given is None else given)]
+
+
+def reference_to(thing: Any) -> str:
+    name = getattr(thing, "__name__", type(thing).__name__)
+    module = sys.modules.get(getattr(thing, "__module__", ""))
+    file = getattr(module, "__file__", None) or ""
+    if module is None or getattr(module, name, None) is not thing or not file.endswith(".py"):
+        return f":{name}"
+    if module.__name__ == "__main__" and not _is_under_main_guard(file):
+        return f":{name}"
+    if module.__package__ and module.__name__ != "__main__":
+        return f"{module.__name__}:{name}"
+    return f"{Path(file).resolve()}:{name}"
+
+
+def file_of(reference: str | None) -> Path | None:
+    place = (reference or "").rpartition(":")[0]
+    return Path(place) if place.endswith(".py") else None
+
+
+def load(reference: str) -> Any:
+    if file := file_of(reference):
+        if not file.is_file():
+            raise InputError(f"there is no file {file}.")
+        return _member(run_module(file), reference)
+    try:
+        return _member(import_module(reference.rpartition(":")[0]), reference)
+    except (ImportError, ValueError, TypeError) as error:
+        raise InputError(f"cannot import {reference!r}: {error}. Write FILE.py:NAME.") from None
+
+
+def _member(module: Any, reference: str) -> Any:
+    place, _, name = reference.rpartition(":")
+    if not hasattr(module, name):
+        raise InputError(f"{place} defines no {name!r}.{suggest(name, vars(module))}")
+    return getattr(module, name)
+
+
+def _absolute(reference: str) -> str:
+    file = file_of(reference)
+    return f"{file.expanduser().resolve()}:{reference.rpartition(':')[2]}" if file else reference
+
+
+def _with_context(actor: Actor, context: Context) -> Actor:
+    return copy.copy(actor)
+
+
+def _is_under_main_guard(script: str) -> bool:
+    """Only a script that does its work under `if __name__ == ...` is safe to run again."""
+    frames = (frame for frame in traceback.extract_stack() if frame.filename == script)
+    line = next((frame.lineno or 0 for frame in frames if frame.name == "<module>"), 0)
+    return any(
+        isinstance(node, ast.If)
+        and "__name__" in ast.unparse(node.test)
+        and node.lineno <= line <= (node.end_lineno or 0)
+        for node in ast.parse(Path(script).read_bytes()).body
+    )

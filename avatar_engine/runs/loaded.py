@@ -1,0 +1,260 @@
+"""Using a run's actor: asking it in Python, and serving it."""
+
+import secrets
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from avatar_engine.config import Settings
+from avatar_engine.core.errors import AvatarError, InputError, missing_extra, suggest
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.queries import check_length
+from avatar_engine.core.record import RunRecord
+from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
+from avatar_engine.models import keys
+from avatar_engine.models.budget import Budget
+from avatar_engine.models.chat import OutageError, RefusedError
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer.actor import Actor, Context, in_order
+from avatar_engine.optimizer.run_folder import slug
+from avatar_engine.report.terminal import Watcher, console, plain
+from avatar_engine.retrieval.components import PROGRAM, advice_in, rule_for
+from avatar_engine.retrieval.encoders import Encoders
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
+from avatar_engine.runs.actors import ActorSource
+from avatar_engine.runs.saved import Function, SavedRun, load_models
+from avatar_engine.runs.settings import for_use, models_for
+from avatar_engine.serving.service import Deployed, Service, remembering
+from avatar_engine.store.reader import DEFAULT_STORE
+from avatar_engine.store.spool import Spool
+from avatar_engine.tools.tool import WITHIN, Result, Tool
+
+T = TypeVar("T")
+
+_REPORTED = 5
+_PORT = 8000
+_BATCH = 16
+
+
+class LoadedActor:
+    """An actor with the policy that it learned, ready to answer. Get one from `load_actor`."""
+
+    def __init__(
+        self, source: ActorSource, context: Context, policy: Policy, inputs: tuple[str, ...] = ()
+    ) -> None:
+        self._source, self.actor = source, source.make(context)
+        self.policy, self.inputs = self.actor.adapt(policy), inputs
+
+    @property
+    def kb(self) -> KnowledgeBase | None:
+        encoders = self.actor.context.encoders
+        return encoders.loaded() if encoders else None
+
+    def __repr__(self) -> str:
+        return f"<LoadedActor {self.policy.id}: {len(self.policy.playbook)} rules>"
+
+    def ask(
+        self, query: str = "", *, k: int = RANKED, inputs: Mapping[str, str] | None = None
+    ) -> Trajectory:
+        """`.answer` is the answer, `.ids` the best `k` nodes, and `.steps` how it got there.
+
+        If a program's `.steps` is empty, nothing matched and the order means nothing. If the
+        model's server gives no proper reply, this raises `AvatarError`.
+        """
+        [trajectory] = self.ask_many([Example("", query, inputs=inputs or {})], k=k)
+        if trajectory.status in UNSCORED:
+            raise AvatarError(f"{(trajectory.error or '').rstrip('.')}.")
+        return trajectory
+
+    def ask_many(
+        self, queries: Iterable[str | Example], *, k: int = RANKED
+    ) -> Iterator[Trajectory]:
+        """The same for many queries, in order, and much faster. An outage shows in `.status`."""
+        listed = [queries] if isinstance(queries, str) else queries
+        examples = [self.checked(q if isinstance(q, Example) else Example("", q)) for q in listed]
+        if k < 1:
+            raise InputError("k must be at least 1.")
+        return in_order(self.actor.run_many(self.policy, examples, k))
+
+    def as_tool(self, name: str, description: str) -> Callable[[str], str]:
+        """A function from a query to this actor's answer, to be one of another agent's tools.
+
+        Among a task's tools it shares that agent's budget, supervisor and trace.
+        """
+
+        def named(function: Callable[[str], T]) -> Callable[[str], T]:
+            function.__name__, function.__doc__ = name, description
+            return function
+
+        def within(host: ModelRegistry) -> Callable[[str], Result]:
+            context = self.actor.context
+            actor = self._source.make(replace(context, models=context.models.within(host)))
+
+            def inside(query: str) -> Result:
+                return self._report(actor, query)
+
+            return named(inside)
+
+        def alone(query: str) -> str:
+            return self._report(self.actor, query).text
+
+        setattr(alone, WITHIN, within)
+        Tool(named(alone))  # refuses a name that cannot be a tool's
+        return alone
+
+    def explain(self, query: str, node: str) -> tuple[Step, ...]:
+        """The parts of any node's score for a query under a program, largest first."""
+        if (parts := self.actor.explain(self.policy, query, [node])) is None:
+            raise InputError(
+                f"this {self.actor.name} gives nodes no scores. See the .steps of its answer."
+            )
+        return parts[0]
+
+    def _report(self, actor: Actor, query: str) -> Result:
+        [trajectory] = in_order(
+            actor.run_many(self.policy, [self.checked(Example("0", query))], _REPORTED)
+        )
+        if trajectory.status in UNSCORED:
+            raise (OutageError if trajectory.status == "outage" else RefusedError)(
+                trajectory.error or ""
+            )
+        inner = tuple(trajectory.messages) if actor.tools else ()
+        if trajectory.status != "ok":
+            return Result(f"Error: {trajectory.error}.", "exception", inner=inner)
+        if self.kb and trajectory.ids and actor.ranks:
+            names = (
+                f"[{n}] {self.kb.nodes.label(self.kb.nodes.position(n))}" for n in trajectory.ids
+            )
+            return Result("\n".join(names), inner=inner)
+        return Result(trajectory.answer or "(empty)", inner=inner)
+
+    def checked(self, example: Example) -> Example:
+        """Without its answers, and with its inputs in the order that the policy learned."""
+        if not isinstance(example.query, str):
+            raise InputError("a query must be a string. For several, use ask_many.")
+        if not example.text.strip():
+            raise InputError("the query is empty. Give some text.")
+        check_length(example)
+        order = [name for name in self.inputs if name in example.inputs]
+        if self.inputs and (odd := [name for name in example.inputs if name not in order]):
+            raise InputError(
+                f"there is no input {odd[0]!r}.{suggest(odd[0], self.inputs)} "
+                f"This actor's inputs are {', '.join(self.inputs)}."
+            )
+        inputs = {name: example.inputs[name] for name in order or example.inputs}
+        return Example(example.id, example.query, inputs=inputs)
+
+
+def load(
+    saved: SavedRun,
+    tools: Sequence[Function],
+    config: str | Path | None,
+    overrides: Mapping[str, Any],
+    program: Sequence[Mapping[str, Any]] | None = None,
+) -> LoadedActor:
+    policy = saved.policy if program is None else _with_program(saved.policy, program)
+    settings = for_use(config, overrides, saved.settings_for_use())
+    context = saved.context(settings, saved.tools(tools))
+    loaded = LoadedActor(saved.source(), context, policy, saved.record.task.inputs)
+    load_models(loaded.actor, loaded.policy)
+    return loaded
+
+
+def _with_program(policy: Policy, signals: Sequence[Mapping[str, Any]]) -> Policy:
+    if not (policy[PROGRAM] and signals):
+        raise InputError("program is for a run that has one, and needs at least one signal.")
+    program, known = Policy(program=signals)[PROGRAM], {rule.id: rule for rule in policy.playbook}
+    rules = (known.get(signal.id) or rule_for(signal) for signal in program)
+    return policy.but(program=program, playbook=(*rules, *advice_in(policy)))
+
+
+def serve(
+    saved: SavedRun,
+    tools: Sequence[Function],
+    config: str | Path | None,
+    overrides: Mapping[str, Any],
+    *,
+    host: str,
+    port: int | None,
+    mcp: bool,
+    store: str | Path | None,
+    max_queue: int,
+    max_bytes: int,
+    max_rate: int,
+) -> None:
+    try:
+        from avatar_engine.serving import app
+
+        if mcp:
+            from avatar_engine.serving import mcp_server
+    except ImportError as error:
+        raise missing_extra("serving", "mcp" if mcp else "serve", error) from None
+    if min(max_queue, max_bytes, max_rate) < 1:
+        raise InputError("max_queue, max_bytes and max_rate must be at least 1.")
+    key, place = keys.read(app.KEY), Path(store or DEFAULT_STORE).expanduser()
+    with ExitStack() as stack:
+        listener = None
+        if port is not None or not mcp:
+            listener = stack.enter_context(
+                app.listening(host, _PORT if port is None else port, key)
+            )
+        with Watcher(True).bars(), redirect_stdout(sys.stderr):
+            actor = load(saved, tools, config, overrides)
+            stack.callback(actor.actor.context.models.close)
+            actor.actor.warm(actor.policy, saved.record.task.sample or "query")
+        budget = actor.actor.context.models.budget
+        spool = Spool(place, _serving_record(saved.record, actor, place), actor.policy, budget)
+        service = Service(_deployed(actor), stack.enter_context(closing(spool)), max_queue)
+        if listener is None:
+            return mcp_server.over_stdio(service)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        message = f"Serving {spool.record.task.name} at {url}/v1{f' and {url}/mcp' * mcp}"
+        message += f"\nThe routes are at {url}/docs. Requests go to {place} as {spool.record.id}."
+        console(stderr=True).print(plain(message), soft_wrap=True)
+        extra = mcp_server.over_http(service, max_bytes) if mcp else None
+        return app.run(app.application(service, key, max_bytes, max_rate, extra), listener)
+
+
+def _deployed(loaded: LoadedActor) -> Deployed:
+    """An actor that calls no model is fastest in batches on one thread. Others mostly wait."""
+    actor, policy = loaded.actor, loaded.policy
+    is_quick = actor.is_deterministic(policy)
+
+    def ask(examples: Sequence[Example], k: int) -> list[Trajectory]:
+        return list(loaded.ask_many(examples, k=k))
+
+    return Deployed(
+        kb=loaded.kb,
+        ranks=actor.ranks,
+        check=loaded.checked,
+        ask=remembering(ask) if is_quick else ask,
+        why=lambda query, nodes: actor.explain(policy, query, nodes) or (),
+        workers=1 if is_quick else actor.context.models.concurrency,
+        batch=_BATCH if is_quick else 1,
+    )
+
+
+def _serving_record(run: RunRecord, loaded: LoadedActor, store: Path) -> RunRecord:
+    task = run.task.model_copy(update={"examples": {}, "synthetic": False})
+    return RunRecord.watching(
+        "serve",
+        f"{slug(task.name)}-served-{secrets.token_hex(4)}",
+        task,
+        loaded.policy.id,
+        store,
+        status="running",
+        actor=loaded.actor.name,
+        parent=run.id,
+        settings=loaded.actor.context.settings.model_dump(mode="json"),
+    )
+
+
+def retrieval_tools(kb: KnowledgeBase, embedding_model: str | None) -> RetrievalTools:
+    models = models_for(Settings(embedding_model=embedding_model), Budget())
+    encoders = Encoders(kb, models, embedding_model)
+    return RetrievalTools(encoders.kb(encoders.default))

@@ -1,0 +1,218 @@
+"""A saved run or bundle: opening it to use its actor, or to start a new run from it."""
+
+import logging
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from avatar_engine.config import LIMITS, Settings
+from avatar_engine.core.data import digest
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.policy import ADAPTER, Policy
+from avatar_engine.core.record import Outcome, RunRecord, TaskInfo
+from avatar_engine.core.trajectory import Case
+from avatar_engine.data.folder import tools_file
+from avatar_engine.data.own_code import read_tools
+from avatar_engine.data.task import Task
+from avatar_engine.models.budget import Budget
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer.actor import Actor, Context
+from avatar_engine.optimizer.comparator import Comparator
+from avatar_engine.optimizer.run_folder import RunFolder
+from avatar_engine.retrieval.components import ENCODER, PROGRAM
+from avatar_engine.retrieval.encoders import SavedEncoders
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.runs.actors import ActorArgument, ActorSource
+from avatar_engine.runs.settings import layered, learned, models_for
+from avatar_engine.runs.store import open_store
+from avatar_engine.store import served
+from avatar_engine.tools.tool import Tool
+
+log = logging.getLogger(__name__)
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Run:
+    """A run's folder, its record (the contents of `run.json`) and its best policy.
+
+    It stands for its folder wherever a path is wanted, and brings along the actor and the
+    comparators that it was given in Python.
+    """
+
+    path: Path
+    record: RunRecord
+    policy: Policy
+    _actor: ActorSource | None = field(default=None, compare=False)
+    _comparators: Sequence[str | Comparator] | None = field(default=None, compare=False)
+
+    @property
+    def test(self) -> Outcome | None:
+        """Before and after on the test split, or None if that was not measured."""
+        return self.record.test
+
+    @property
+    def status(self) -> str:
+        """Either "finished", or "waiting" for a manual comparator's reply."""
+        return self.record.status
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}: {self.record.status}, {len(self.policy.playbook)} rules>"
+
+
+class SavedRun:
+    """`actor` is for a run whose own actor cannot be found again. A built-in one stays as it is."""
+
+    def __init__(self, run: str | PathLike[str], actor: ActorArgument | None = None) -> None:
+        self.folder = RunFolder(Path(run))
+        self.record, self.policy = self.folder.record(), self.folder.policy()
+        if self.record.job == "compile":
+            raise InputError(
+                f"{self.folder.path} optimized a DSPy program. Use the module that compile "
+                "returned, or compile again."
+            )
+        self._source = run._actor if isinstance(run, Run) else None
+        if actor is not None and self.record.actor_source:
+            self._source = ActorSource.of(actor)
+        self.comparators = run._comparators if isinstance(run, Run) else None
+
+    @property
+    def encoder(self) -> str | None:
+        return self.policy[ENCODER] or self.record.embedding_model
+
+    @property
+    def teaches_routes(self) -> bool:
+        """Whether a student learns from its program's routes, and not from its model."""
+        return bool(self.policy[PROGRAM]) and not self.record.task.on_answers
+
+    @property
+    def tools_file(self) -> Path | None:
+        """The run's copy of tools.py; or the task's own, if that was not copied."""
+        if self.folder.tools.is_file():
+            return self.folder.tools
+        return tools_file(self.record.task.source) if self.record.task.own_tools else None
+
+    def as_run(self) -> Run:
+        return Run(self.folder.path, self.record, self.policy, self._source, self.comparators)
+
+    def source(self, latest: bool = False) -> ActorSource:
+        return self._source or ActorSource.saved(self.record, self.folder.actor, latest)
+
+    # Using its actor
+
+    def settings_for_use(self, merged: bool = True) -> dict[str, Any]:
+        """With what its policy learned, and without its limits, which were for the run alone.
+
+        With `merged`, a bundle's own weights are its model.
+        """
+        settings = layered(None, {}, self.record.settings).graduated()
+        saved = settings.model_dump(exclude=set(LIMITS)) | learned(self.policy)
+        if merged and self.folder.merged.is_dir():
+            saved["model"] = f"{saved['model'].partition(':')[0]}:{self.folder.merged}"
+        return saved
+
+    def context(self, settings: Settings, tools: Sequence[str | Function]) -> Context:
+        """Its own task's, for answering with no task at hand."""
+        task = self.record.task
+        models = models_for(settings.deployed(), Budget(settings.limits), self.record.base_url)
+        models.adapters = self.folder.adapters
+        encoders = self.encoders(self.folder.knowledge(), models, settings) if task.nodes else None
+        return Context(task.name, settings, models, task.on_answers, tools, encoders, task.reading)
+
+    def encoders(
+        self, kb: KnowledgeBase, models: ModelRegistry, settings: Settings
+    ) -> SavedEncoders:
+        return SavedEncoders(kb, models, self.encoder, self.folder.embedding, settings.ray)
+
+    def tools(self, given: Sequence[Function]) -> list[str | Function]:
+        """The run's copy of tools.py runs as if in the task's folder, if that is still there."""
+        task, own = self.record.task, {Tool(tool).name: tool for tool in given}
+        if set(task.own_tools) - set(own) and (file := self.tools_file):
+            original = tools_file(task.source)
+            try:
+                saved, _ = read_tools(file, original.parent if original else None)
+            except InputError as error:
+                gone = f" The task's folder is gone: copy what tools.py needs into {file.parent}."
+                raise InputError(f"{error}.{'' if original else gone}") from None
+            own = {Tool(tool).name: tool for tool in saved} | own
+        if missing := [name for name in task.own_tools if name not in own]:
+            raise InputError(
+                f"this run's agent needs tools that were given in Python: {', '.join(missing)}. "
+                f"Use load_actor(run, tools=[...]), or put them in {self.folder.tools}."
+            )
+        return [own.get(name, name) for name in task.tools]
+
+    # Starting a new run from it
+
+    def settings_to_inherit(self, training: bool) -> dict[str, Any]:
+        """Without those that were fitted to its kind of actor, or to its time."""
+        saved: Mapping[str, Any] = self.record.settings
+        own = {*LIMITS, "epochs", "patience", "sample"}
+        if saved.get("max_time"):
+            own.add("val_sample")
+        if not training:
+            saved = layered(None, {}, saved).graduated().model_dump()
+        else:
+            own |= {"actor", "max_steps"} if self.policy[PROGRAM] else {"actor"}
+        kept = {key: value for key, value in saved.items() if key not in own}
+        if training and self.teaches_routes:  # its model wrote code, and is no teacher
+            kept |= {"model": None, "roles": kept["roles"] | {"actor": {}}}
+        if self.policy[ENCODER]:
+            kept["embedding_model"] = self.policy[ENCODER]
+        return kept | learned(self.policy)
+
+    def policy_to_inherit(self) -> Policy:
+        """Without what the new run's task and settings decide: its encoder, and instructions that
+        were the task's own. An adapter keeps those that it was trained on."""
+        policy, first = self.policy.but(encoder=None), self.record.task.instructions
+        were_learned = first is not None and first != digest([policy.instructions])
+        return policy if were_learned or policy[ADAPTER] else policy.but(instructions=None)
+
+    def test_uses(self, task: TaskInfo) -> int:
+        """How often its line of runs has used this task's test split."""
+        own = self.record.task
+        same = own.test_split == task.test_split or own.fingerprint == task.fingerprint
+        return max(self.record.test_uses, int(self.record.test is not None)) if same else 0
+
+    def feedback(self, store: Path, task: Task, expected: bool) -> list[Case]:
+        """What it began with, and then what the store holds on the answers that it served."""
+        earlier = self.record.task.name
+        if task.name != earlier and len(self.folder.unseen(task.train)) == len(task.train):
+            message = "%s was optimized on another task (%s), so its feedback is not used."
+            log.warning(message, self.folder.path, earlier)
+            return []
+        stored = served.with_feedback(open_store(store), self.record) if store.is_file() else []
+        if expected and not stored:
+            log.warning("%s has no feedback on this run. Did it serve with another --store?", store)
+        return list({case[0].id: case for case in (*self.folder.feedback(), *stored)}.values())
+
+    def hand_down(self, new: RunFolder, training: bool) -> None:
+        if adapter := self.policy[ADAPTER]:
+            shutil.copytree(self.folder.adapters / adapter.id, new.adapters / adapter.id)
+        if guide := self.policy if training and self.teaches_routes else self.folder.guide():
+            new.save_guide(guide)
+
+
+def choose_actor(
+    given: ActorArgument | None, task: Task, settings: Settings, origin: SavedRun | None
+) -> ActorSource:
+    """The one given; or the user's own from the run to start from; or the usual one."""
+    if given is not None:
+        return ActorSource.of(given)
+    if origin and origin.record.actor_source and not settings.actor:
+        return origin.source(latest=True)
+    return ActorSource.usual(task, settings)
+
+
+def load_models(actor: Actor, policy: Policy) -> None:
+    """Now, so that a missing key or broken weights show before the first query."""
+    models = actor.context.models
+    if "actor" in models and actor.prompt_tokens(policy) is not None:
+        models.actor(policy[ADAPTER])
