@@ -22,7 +22,7 @@ from huggingface_hub import hf_hub_download
 from ratios import record
 from tokenizers import Tokenizer
 
-from avatar_engine.core.supervision import Trigger
+from avatar_engine.core.messages import Trigger
 from avatar_engine.core.trajectory import Step
 from avatar_engine.supervisor.supervisor import StepSupervisor
 from avatar_engine.supervisor.triggers import StepContext, Thresholds, triggers

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import Discriminator
 
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.supervision import Intervention
+from avatar_engine.core.usage import Usage
 
 Role = Literal["system", "user", "assistant", "tool"]
 Fault = Literal[
@@ -19,6 +19,12 @@ Pattern = Literal[
     "redundant_call", "aborted_execution", "insufficient_calls", "erroneous_reasoning"
 ]
 """ET-Agent's kinds of error. `core/behaviour.py` finds them."""
+Trigger = Literal["report", "error", "loop", "interval", "long"]
+"""Why the supervisor looked at a step."""
+Action = Literal["approve", "provide_guidance", "correct_observation", "run_verification"]
+
+CUT = "[Supervisor: shortened."
+"""It opens the note on an observation that has lost something."""
 
 _ROLES = get_args(Role)
 _LONGEST_NAME = 64
@@ -56,6 +62,27 @@ class ToolCall:
     raw: str | None = None
     pattern: Pattern | None = None
     type: Literal["tool_call"] = field(default="tool_call", repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Intervention:
+    """What the supervisor did to a result. With no `action` it failed, and `note` says why.
+
+    It `removed` this many tokens from the observation, which the agent's model then read `reads`
+    times. A hint removes fewer than none.
+    """
+
+    trigger: Trigger
+    action: Action | None
+    note: str = ""
+    usage: Usage = field(default=Usage())
+    removed: int = 0
+    reads: int = 1
+
+    @property
+    def saving(self) -> int:
+        """In tokens, net of its own cost, had the agent done the same without it."""
+        return self.removed * self.reads - self.usage.tokens
 
 
 @dataclass(frozen=True, slots=True)

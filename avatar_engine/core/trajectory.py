@@ -9,7 +9,9 @@ from pydantic import BeforeValidator, TypeAdapter
 
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import (
+    CUT,
     Fault,
+    Intervention,
     Message,
     Part,
     Pattern,
@@ -20,7 +22,6 @@ from avatar_engine.core.messages import (
     call_id,
     from_openai,
 )
-from avatar_engine.core.supervision import CUT, Intervention
 from avatar_engine.core.usage import Usage
 
 Status = Literal[

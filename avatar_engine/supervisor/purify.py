@@ -12,8 +12,8 @@ from math import log
 from typing import Any, NamedTuple
 
 from avatar_engine.core import text
+from avatar_engine.core.messages import CUT
 from avatar_engine.core.patterns import unlabelled
-from avatar_engine.core.supervision import CUT
 from avatar_engine.core.trajectory import Step
 from avatar_engine.supervisor.triggers import StepContext, Thresholds, same_call
 
@@ -21,9 +21,11 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _BLOB = re.compile(r";base64,[A-Za-z0-9+/=]{200,}")
 _LEAST_REPEAT = 120
 _OPENING = 40
+
 _UNCLEAR = re.compile(r'[{}\[\]|"\x00-\x1f\x85\u2028\u2029]|[,:](?:\s|$)|^\s|\s$|^$')
 _ODD_ESCAPE = re.compile(r"\\[^\\'nrtxuU]")  # Python would warn of it
 _LITERAL = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?|true|false|null")
+
 _CLOSING = re.compile(r"</(?:p|div|span|a|li|td|h[1-6]|body|html|script|style)\s*>", re.I)
 _LEAST_TAGS = 3
 _UNSEEN = {"script", "style", "svg", "template", "noscript"}
@@ -31,7 +33,8 @@ _BLOCKS = {"p", "div", "br", "hr", "li", "tr", "dt", "dd", "pre", "title", "tabl
 _BLOCKS |= {"section", "article", "header", "footer", "nav", "blockquote", "option", "caption"}
 _BLOCKS |= {f"h{level}" for level in range(1, 7)}
 _MARKS = {"td": " | ", "th": " | ", "sup": "^", "button": " ", "label": " "}
-GAP = "…"
+
+_GAP = "…"
 _SENTENCE_END = re.compile(r"(?<=[^\sA-Z][.!?])\s+(?=[^\sa-z])|(?<=[。！？])")
 _LONGEST = 400
 _LINE_SHARE = 0.3  # a sentence often says "she" or "it" of what its paragraph names
@@ -85,7 +88,7 @@ def _unrepeated(lines: Sequence[str], steps: Sequence[Step]) -> list[str]:
     for line, run in groupby(_COLOURS.sub("", line) for line in lines):
         count = len([*run]) if line else 1
         known = len(line) >= _LEAST_REPEAT and line in seen
-        shown = f"{line[:_OPENING]}{GAP} [as before]" if known else line
+        shown = f"{line[:_OPENING]}{_GAP} [as before]" if known else line
         kept += [f"{shown} [{count} times]"] if count > 2 else [shown] * count
         seen.add(line)
     return kept
@@ -284,5 +287,5 @@ def _joined(units: list[_Unit], kept: set[int]) -> str:
     for number, unit in enumerate(units):
         if number in kept or not number or number - 1 in kept:
             opens = not number or unit.line != units[number - 1].line
-            parts += ["\n" if opens else " ", unit.text if number in kept else GAP]
+            parts += ["\n" if opens else " ", unit.text if number in kept else _GAP]
     return "".join(parts[1:])

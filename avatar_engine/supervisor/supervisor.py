@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from avatar_engine.core import tokens
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.core.messages import Message, Part, ToolResult
+from avatar_engine.core.messages import Action, Intervention, Message, Part, ToolResult, Trigger
 from avatar_engine.core.patterns import unlabelled
-from avatar_engine.core.supervision import Action, Intervention, Trigger
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models import keys
 from avatar_engine.models.budget import BudgetError
@@ -30,13 +29,16 @@ from avatar_engine.supervisor.triggers import (
 )
 
 log = logging.getLogger(__name__)
+
 Verifier = Callable[[str], str]
+
+MOST_READ = 100_000
+"""The characters of an observation that the supervisor reads."""
+
 _LABELS = {"provide_guidance": "[Supervisor's guidance]", "run_verification": "[Verification]"}
 _CORRECTED = "[Corrected by the supervisor]"
 _LEAST_SAVING = 0.05
 _warned: set[type] = set()
-MOST_READ = 100_000
-"""The characters of an observation that the supervisor reads."""
 _PARAMETERS = {
     "provide_guidance": "guidance",
     "correct_observation": "new_observation",
@@ -127,9 +129,9 @@ class StepSupervisor:
         """The decision, and the text that it leads to."""
         try:
             decision = by_model(self.model, incident) if self.model else by_rules(incident)
-            return decision, keys.scrub(
-                self._applied(decision, incident.trigger, observation)
-            ) if decision else observation
+            if decision is None:
+                return None, observation
+            return decision, keys.scrub(self._applied(decision, incident.trigger, observation))
         except BudgetError:
             raise
         except AvatarError as error:
@@ -153,11 +155,9 @@ class StepSupervisor:
         if decision.action == "run_verification":
             assert self.verifier is not None
             added = self.verifier(added)
-        return (
-            f"{observation}\n\n{_LABELS[decision.action]} {added}"
-            if decision.action in _LABELS
-            else observation
-        )
+        if decision.action in _LABELS:
+            return f"{observation}\n\n{_LABELS[decision.action]} {added}"
+        return observation
 
 
 def with_reads(messages: Sequence[Message]) -> list[Message]:
@@ -215,14 +215,15 @@ def by_model(model: Model, incident: Incident) -> Decision | None:
         return _compressed(model, incident)
     if not set(incident.allowed) - {"approve"}:
         return None
+    max_chars = _max_chars(model)
+    if incident.trigger != "report":
+        max_chars = min(_SHOWN, max_chars // 2)
     prompt = render(
         __file__,
         "review",
         **incident._asdict(),
         recent=_RECENT,
-        max_chars=_max_chars(model)
-        if incident.trigger == "report"
-        else min(_SHOWN, _max_chars(model) // 2),
+        max_chars=max_chars,
         as_json=lambda value: json.dumps(value, ensure_ascii=False),
     )
     reply = model(Request.of(prompt, sample=0, schema=_schema(incident.allowed)))
@@ -235,24 +236,18 @@ def by_model(model: Model, incident: Incident) -> Decision | None:
     text = (given if isinstance(given, dict) else verdict).get(name or "")
     if name and not (isinstance(text, str) and text.strip()):
         return Decision(None, note=f"{action} came without its {name}")
-    return Decision(
-        action, text.strip() if name and text else "", str(verdict.get("analysis") or "")
-    )
+    note = str(verdict.get("analysis") or "")
+    return Decision(action, text.strip() if name and text else "", note)
 
 
 def _compressed(model: Model, incident: Incident) -> Decision | None:
     """What costs nothing comes first. The compressor does not know the task."""
     shorter, _ = purify.tidied(incident.context, incident.observation)
-    if not 0 < incident.thresholds.keep < len(shorter) or purify.asked_again(
-        incident.context, incident.step
-    ):
+    keep = incident.thresholds.keep
+    if not 0 < keep < len(shorter) or purify.asked_again(incident.context, incident.step):
         return by_rules(incident)
-    prompt = render(
-        __file__,
-        "compress",
-        text=tokens.shorten(shorter, _max_chars(model)),
-        most=incident.thresholds.keep,
-    )
+    shown = tokens.shorten(shorter, _max_chars(model))
+    prompt = render(__file__, "compress", text=shown, most=keep)
     reply = model(Request.of(prompt, sample=0))
     if reply.cut or not 0 < len(reply.text.strip()) < len(shorter):
         return Decision(None, note="the compressed text was empty, cut short or no shorter")

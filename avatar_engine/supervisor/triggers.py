@@ -6,12 +6,13 @@ from typing import NamedTuple
 from pydantic import Field, TypeAdapter
 
 from avatar_engine.core.data import Data
+from avatar_engine.core.messages import Action, Trigger
 from avatar_engine.core.policy import Component
-from avatar_engine.core.supervision import Action, Trigger
 from avatar_engine.core.trajectory import Step
 
 SUMMARY = "<summary_of_work>"
 """How smolagents marks the part of a managed agent's report that retells its steps."""
+
 ALLOWED: Mapping[Trigger, tuple[Action, ...]] = {
     "report": ("correct_observation",),
     "error": ("correct_observation", "provide_guidance", "run_verification"),

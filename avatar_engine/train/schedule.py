@@ -106,9 +106,8 @@ class TrainingSchedule:
             trainer = new_trainer(settings.rl.seconds)
             return trainer.finish(CurriculumRL(trainer, self._reward).run())
         flywheel, chains = Flywheel(context, policy), ChainBuilder(context, policy)
-        if not has_checkpoint(
-            name, context, policy
-        ):  # more rows would upset the saved place among them
+        # With a checkpoint, more rows would upset the saved place among them.
+        if not has_checkpoint(name, context, policy):
             guide = self._guide(_FLYWHEEL * seconds)
             flywheel.run(guide, _FLYWHEEL * (end - budget.seconds))
             if context.agent.settings.smart.on:

@@ -29,13 +29,14 @@ from avatar_engine.store.experience import Stored
 from avatar_engine.tools.tool import Tool
 
 Script = list[Reply]
+Route = tuple[str, ...]
+Case = tuple[Example, Stored]
+
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n+")
 _SECOND_ROUTE = 0.5  # of the first route's score, for it to count as a second condition
 _PRECISE = 0.5
 _MOST_WALKS = 24
 _MOST_ANSWERS = 8
-Route = tuple[str, ...]
-Case = tuple[Example, Stored]
 _LEAST_STARTS = 5
 _BEARABLE = 0.02
 
