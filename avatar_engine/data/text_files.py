@@ -1,8 +1,8 @@
 """Turning a file into text, and JSON text into rows."""
 
 import bz2
-import codecs
 import gzip
+import io
 import json
 import logging
 import lzma
@@ -10,6 +10,7 @@ import re
 import zlib
 from collections.abc import Callable
 from functools import partial
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +24,6 @@ log = logging.getLogger(__name__)
 
 ROW_CHARACTERS = 20_000_000
 NESTING = 100
-
-
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-_PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")  # gzip, zstd and xz
 _UNPACKERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -38,7 +32,11 @@ _UNPACKERS: dict[str, Callable[[Path], Any]] = {
 }
 _MOST_UNPACKED = 1 << 30
 _SAVE = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
-_SAMPLE = 200_000
+
+_SAMPLE_LINES = 100_000
+_UNMISTAKABLE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three by their marks
+
+_SEVEN_BIT = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
 _LINE_OF_JSON = re.compile(r"^(?=\{)", re.M)
 
 
@@ -54,22 +52,10 @@ def kind_of(path: Path) -> str:
 def read_text(path: Path, may_be_torn: bool = False) -> str:
     """A log `may_be_torn`: its writer may have been stopped in the middle of a line."""
     raw = _read_bytes(path, may_be_torn)
-    if raw.startswith(_PACKED):
-        raise InputError(
-            f"{path}: this file is compressed. Unpack it, or end its name in "
-            f"{', '.join(_UNPACKERS)}."
-        )
     if may_be_torn and re.match(rb'\s*(\[\s*)?\{\s*"', raw):
         # A crash can leave zeros at the end, or a part of a character.
         raw = raw.rstrip(b"\0").rstrip(bytes(range(128, 256)))
-    encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
-    try:
-        content = raw.decode(encoding)
-    except UnicodeDecodeError:
-        content = "\0"
-    if "\0" in content:
-        content = _guessed(path, raw)
-    content = content.replace("\r\n", "\n").replace("\r", "\n")
+    content = _decoded(path, raw).replace("\r\n", "\n").replace("\r", "\n")
     content = content.replace("\n\ufeff", "\n")  # the marks of files that were joined
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", content, re.S)  # as pasted from a chat
     return fenced[1] if fenced else content
@@ -93,31 +79,44 @@ def _read_bytes(path: Path, may_be_torn: bool) -> bytes:
     return bytes(raw)
 
 
-def _guessed(path: Path, raw: bytes) -> str:
-    """An older encoding has no mark, so the user is shown what was made of it."""
+def _decoded(path: Path, raw: bytes) -> str:
+    """chardet names the encoding. The rest refuses what it would misread."""
+    if raw.isascii() and b"\0" not in raw:  # chardet takes a terminal's colour codes for binary
+        return raw.decode()
     import chardet
 
-    lines = raw.split(b"\n")
-    odd = [n for n, line in enumerate(lines) if not line.isascii()]
-    bad = [n for n in odd if lines[n].decode(errors="ignore").encode() != lines[n]]
-    if b"\0" not in raw and 2 * len(bad) <= len(odd):
-        raise InputError(f"{path}, line {bad[0] + 1}: unlike the rest, this is not UTF-8. {_SAVE}")
-    sample = raw if b"\0" in raw else b"\n".join(lines[n] for n in odd)
-    encoding = chardet.detect(sample[:_SAMPLE])["encoding"]
+    # It reads only the start of what it is given, so it gets the lines that are evidence.
+    lines = [*islice(filterfalse(bytes.isascii, io.BytesIO(raw)), _SAMPLE_LINES)]
+    sample = raw if b"\0" in raw else b"".join(lines).removesuffix(b"\n")
+    found = chardet.detect(sample, exclude_encodings=_SEVEN_BIT)
+    encoding = (found["encoding"] or "utf-8").lower().replace("ascii", "utf-8")
+    is_guess = encoding not in _UNMISTAKABLE
+    if is_guess and b"\0" not in raw and 2 * sum(map(_is_utf8, lines)) >= len(lines):
+        encoding = "utf-8"  # with a damaged line, which is named below
     try:
-        content = raw.decode(encoding or "")
-    except (UnicodeError, LookupError):
-        content = "\0"
+        content = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        if found["encoding"] is None:
+            raise InputError(
+                f"{path}: this is not text. If it is compressed, unpack it, or end its name in "
+                f"{', '.join(_UNPACKERS)}."
+            ) from None
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line}: unlike the rest, this is not {encoding.upper()}. {_SAVE}"
+        ) from None
     if "\0" in content:
-        if 0 < raw.count(0) < len(raw) / 100 and not bad:
-            line = raw.count(b"\n", 0, raw.index(0)) + 1
-            raise InputError(f"{path}, line {line}: there is a NUL character. Remove it.")
-        raise InputError(f"{path}: this is not text in any known encoding. {_SAVE}")
-    if first := re.search(r"[^\x00-\x7f]", content):
+        line = content.count("\n", 0, content.index("\0")) + 1
+        raise InputError(f"{path}, line {line}: there is a NUL character. Remove it.")
+    if is_guess and (first := re.search(r"[^\x00-\x7f]", content)):
         shown = content[max(0, first.start() - 20) : first.start() + 20]
-        said = "%s is not UTF-8. Read as %s, it has %r. If that is wrong: %s"
-        log.warning(said, path, encoding, " ".join(shown.split()), _SAVE)
+        message = "%s is not UTF-8. Read as %s, it has %r. If that is wrong: %s"
+        log.warning(message, path, encoding, " ".join(shown.split()), _SAVE)
     return content
+
+
+def _is_utf8(line: bytes) -> bool:
+    return line.decode(errors="ignore").encode() == line
 
 
 def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records:
@@ -132,7 +131,7 @@ def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records
 
     position, line, counted = skip(0), 1, 0
     torn: list[str] = []
-    whole = 0
+    count = 0
     if in_array := content.startswith("[", position):
         position = skip(position + 1)
     while position < len(content) and not (in_array and content[position] == "]"):
@@ -158,11 +157,11 @@ def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records
         if brackets > NESTING and _too_deep(record):
             raise InputError(f"{where}: this row is nested over {NESTING} deep. Flatten it.")
         yield where, record
-        whole += 1
+        count += 1
         position = skip(position)
         if content.startswith(",", position):
             position = skip(position + 1)
-    if torn and not whole:
+    if torn and not count:
         raise InputError(torn[0])
     if torn:
         log.warning("%s It is left out (%d in this file).", torn[0], len(torn))

@@ -2,7 +2,9 @@
 
 import csv
 import datetime
+import gzip
 import json
+import lzma
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +20,7 @@ import avatar_engine as ae
 from avatar_engine.core import answers
 from avatar_engine.core.answers import final_answer
 from avatar_engine.data.rows import Row
+from avatar_engine.data.text_files import read_text
 
 
 def workbook(path, **sheets):
@@ -105,6 +108,31 @@ def test_other_encodings(encoding, query, caplog):
     Path("test.csv").write_text(f"query;answer\r\n{query};x\r\n", encoding=encoding)
     assert ae.load_task(".").test[0].query == query
     assert ("is not UTF-8. Read as" in caplog.text) == (encoding != "utf-32")
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-8"])
+def test_an_encoding_is_told_from_a_line_far_down(encoding):
+    query = "Какой город является столицей России и где он находится?"
+    Path("test.csv").write_text(f"query,answer\n{'x' * 400_000},a\n{query},b", encoding=encoding)
+    assert ae.load_task(".").test[1].query == query
+
+
+pieces = ["\x1b[31m", "\x1b(B", "\x1b$B", "\x1b$)C", "+AOk-", "~{<:Ky~}", "\nGIF89a", "\n%PDF-"]
+pieces += ['<meta charset="iso-8859-1">', "\n# coding: cp1251", "\x01\x02", "\n", "é", "北"]
+characters = st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")
+
+
+@given(st.lists(st.sampled_from(pieces) | characters).map("".join))
+def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, content):
+    (path := tmp_path_factory.getbasetemp() / "any.txt").write_bytes(f"x{content}".encode())
+    assert read_text(path) == f"x{content}"
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
+def test_a_compressed_file_with_a_plain_name_is_refused(pack):
+    Path("test.csv").write_bytes(pack(b"query,answer\na,b\n"))
+    with pytest.raises(ae.InputError, match="compressed, unpack it"):
+        ae.load_task(".")
 
 
 @pytest.mark.parametrize(
