@@ -111,6 +111,17 @@ def test_n_triples():
     assert list(kb.edges()) == [("http://x/Ada", "born_in", "http://x/London")]
 
 
+def test_n_triples_keep_ids_and_values_as_they_are_written():
+    (with_queries("_:b1") / "graph.nt").write_text(
+        "_:b1\t<near>\t<http://x/Caf\\u00E9> . # a remark\r\n"
+        '_:b1 <http://x/code> "007"^^<http://www.w3.org/2001/XMLSchema#integer> .\n'
+        '_:b1 <http://x/note> "a\\\\nb" .'
+    )
+    kb = ae.load_task("t").kb
+    assert list(kb.edges()) == [("_:b1", "near", "http://x/Caf\\u00E9")]
+    assert kb.nodes[0].fields == {"code": "007", "note": "a\\nb"}
+
+
 def test_graphml():
     graph = nx.MultiDiGraph([(a, b, {"label": relation}) for a, relation, b in EDGES])
     graph.add_node("London", Label="The City", type="town", size=9, aliases="Big Smoke; LDN")
