@@ -55,7 +55,7 @@ _FIGURE = re.compile(
     (?P<digits>
         (?:√|\.(?<![\w.]\.))?\d+
         (?:[.,:/^']\d+ | \^-\d+ | \ \d{3}(?!\d) | \ \d+/\d+ | [eE][-+]?\d+)*
-        [π²³]?
+        [π²³¹⁰-₉]?
     )
     (?P<scale>
         (?i:\ (?:hundred|thousand|lakh|million|crore|billion|trillion)s?)\b
@@ -154,9 +154,18 @@ def _same_value(given: Any, right: Any) -> bool:
     return same(str(given), str(right))
 
 
+def _standardized(answer: str) -> str:
+    """Unwrapped, with plain characters for their variants, and 1/2 for LaTeX's fraction."""
+    text = _NOT_RAISED.sub(_nfkc, unwrapped(answer))
+    return re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", text)
+
+
+def _nfkc(part: re.Match[str]) -> str:
+    return unicodedata.normalize("NFKC", part[0])
+
+
 def _plain(answer: str) -> str:
-    text = _NOT_RAISED.sub(lambda part: unicodedata.normalize("NFKC", part[0]), unwrapped(answer))
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", text.translate(_TYPOGRAPHY))
+    text = _standardized(answer).translate(_TYPOGRAPHY)
     text = _BITS.sub(r" \1bit", _MILLI.sub(" milli", " ".join(text.split())))
     text = " ".join(spaced(text.casefold()).split())
     if len(text) > 1 and not text.endswith(".."):
@@ -196,12 +205,10 @@ def only_number(text: str) -> Number | None:
 
 
 def _plain_figures(text: str) -> str:
-    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}", r" \1/\2", unwrapped(text))
+    text = re.sub("[¼-¾⅐-⅞]", lambda fraction: f" {_nfkc(fraction)}", _standardized(text))
     text = re.sub(r"\\[!,]|\\(?=[$%])", "", text).replace("{,}", ",").replace("\\sqrt{", "√")
     text = re.sub(r"\^\{(-?\d+)\}", r"^\1", text)
     text = re.sub(r"(?i)(?:^|(?<=\bis ))(?:minus|negative) (?=\d)", "-", text)
-    text = re.sub("[¼-¾⅐-⅞]", r" \g<0>", text)
-    text = re.sub("[^²³]+", lambda part: unicodedata.normalize("NFKC", part[0]), text)
     return re.sub(" +", " ", re.sub("[−–‐]", "-", text).replace("⁄", "/")).strip()
 
 

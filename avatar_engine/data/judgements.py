@@ -6,7 +6,6 @@ They come from the columns of an examples file, or from BEIR's folder of qrels.
 import logging
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
-from avatar_engine.core.queries import query_key
+from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.data.choices import OPTIONS
 from avatar_engine.data.rows import References, Row, as_text, nested
 from avatar_engine.data.table import find_file, find_table, read_table
@@ -86,7 +85,6 @@ def with_relevance(rows: list[Row]) -> list[Row]:
     columns = {name for row in rows for name in row.extra}
     if name := next((name for name in _GRADES if name in columns), None):
         return [row.updated({RELEVANCE: row.extra.get(name)}) for row in rows]
-    repeats = max(Counter(row.text("query") for row in rows).values()) > 1
     for name in _PERHAPS_GRADES:
         cells = [
             row.values.get("answer") if row.names.get("answer") == name else row.extra.get(name)
@@ -95,6 +93,7 @@ def with_relevance(rows: list[Row]) -> list[Row]:
         grades = [_grade(item) for cell in cells for item in _items(cell)]
         if not grades or any(map(math.isnan, grades)):
             continue
+        repeats = len({same_query(row.text("query")) for row in rows}) < len(rows)
         if min(grades) <= 0 or (len(set(grades)) > 1 and (repeats or len(grades) > len(rows))):
             raise rows[0].error(
                 f"does the column {name!r} say how relevant each node is? If so, put relevance = "
