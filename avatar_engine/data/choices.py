@@ -60,6 +60,8 @@ def letter_columns(row: Row) -> list[str]:
 
 def options_of(row: Row) -> Options:
     """Repeated and blank options keep their places, since answers go by them."""
+    if OPTIONS not in row.values:
+        return Options([], [], [])
     labels, written = _labels_and_items(row)
     written = [" ".join(item.split()) for item in written]
     while written and not written[-1]:

@@ -28,6 +28,8 @@ Records = Iterator[tuple[str, Mapping[str, Any]]]
 Grid = Iterator[tuple[str, Sequence[Any]]]
 """Each row's place and cells."""
 
+_BETWEEN_WORDS = re.compile(r"[\s_-]+")
+
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)\s*+,?""")
 _NESTED = re.compile(r"\{|\[\s*[{\[]")
@@ -64,7 +66,9 @@ class Row:
 
     def updated(self, values: Mapping[str, Any], without: Container[str] = ()) -> "Row":
         """With these values, and `without` the other columns that they were made from."""
-        extra = {name: cell for name, cell in self.extra.items() if name not in without}
+        extra = self.extra
+        if without:
+            extra = {name: cell for name, cell in extra.items() if name not in without}
         return Row(self.where, {**self.values, **values}, extra, self.names)
 
     def error(self, problem: str) -> InputError:
@@ -83,6 +87,8 @@ class Row:
 
         Of the ways to divide a text, one that gives only `known` items is preferred.
         """
+        if column not in self.values:
+            return ()
         return tuple(dict.fromkeys(filter(None, self.listed(column, separators, known))))
 
     def listed(self, column: str, separators: str, known: Container[str] = ()) -> list[str]:
@@ -164,7 +170,7 @@ def as_shown(value: Any) -> str:
 
 
 def column_key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", as_text(name).casefold())
+    return _BETWEEN_WORDS.sub("_", as_text(name).casefold())
 
 
 def absent(header: Sequence[str], required: Columns) -> list[str]:

@@ -65,6 +65,8 @@ _TOTAL = re.compile(
     re.I,
 )
 _STATISTIC = re.compile(r"(sum|average|mean|count)[\s:]*", re.I)
+
+_LABEL = re.compile(f"{_TOTAL.pattern}|{_STATISTIC.pattern}", re.I)
 _AMOUNT = re.compile(r"[-−]?[$€£¥]? ?-?\d[\d,.' ]*[%$€£¥]?")
 _LONGEST_LABEL, _LONGEST_NAME = 40, 200
 _BATCH_ROWS, _SHORTEST_VECTOR = 4096, 32
@@ -126,11 +128,10 @@ def stream_table(path: Path, columns: Columns, required: Sequence[str]) -> Itera
         named = roles_of(path, found, columns, required if first else ())
         roles = {keys[name]: role for name, role in named.items()}
         names = {role: name for name, role in roles.items()}
+        is_renamed = any(name != key for name, key in keys.items())
         floats = [role for name, role in named.items() if role in _OWN_IDS and _floats(first, name)]
         for where, record in chain(first, records):
-            if sum(len(x) for x in record.values() if isinstance(x, str)) > ROW_CHARACTERS:
-                raise too_long(where)
-            cells = {keys[name]: value for name, value in record.items()}
+            cells = {keys[name]: x for name, x in record.items()} if is_renamed else dict(record)
             if len(cells) < len(record):
                 raise InputError(f"{where}: two columns have the same name. Rename one.")
             values = {role: cells.pop(name) for name, role in roles.items() if name in cells}
@@ -238,12 +239,16 @@ def _under_header(grid: Grid, delimiter: str | None) -> Records:
     if len(set(names := list(filter(None, header)))) < len(names):
         raise InputError(f"{where}: two columns have the same name. Rename one.")
     for where, cells in grid:
+        if sum(map(len, cells)) > ROW_CHARACTERS:
+            raise too_long(where)
         if delimiter and any(cells[len(header) :]):
             raise InputError(
                 f"{where}: {len(cells)} cells under {len(header)} column names. "
                 f"Put quotes around any cell that contains {delimiter!r}."
             )
-        yield where, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        record = dict(zip(header, cells, strict=False))
+        record.pop("", None)  # a column with no name
+        yield where, record
 
 
 def _no_header(path: Path, lines: Iterable[Sequence[str]], required: Columns) -> InputError:
@@ -263,10 +268,10 @@ def _split(path: Path, lines: Sequence[str], skipped: int, delimiter: str) -> Gr
         skipinitialspace=True,
         quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
-    line = skipped + 1
+    name, line = str(path), skipped + 1
     try:
         for cells in reader:
-            yield f"{path}, line {line}", [cell.strip() for cell in cells]
+            yield f"{name}, line {line}", [*map(str.strip, cells)]
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
@@ -294,7 +299,10 @@ def _arrow_records(path: Path) -> Records:
         for batch in batches:
             for cells in zip(*(_arrow_cells(batch[name]) for name in names), strict=True):
                 number += 1
-                yield f"{path}, row {number}", dict(zip(names, cells, strict=True))
+                where = f"{path}, row {number}"
+                if sum(len(cell) for cell in cells if isinstance(cell, str)) > ROW_CHARACTERS:
+                    raise too_long(where)
+                yield where, dict(zip(names, cells, strict=True))
 
 
 def arrow_metadata(path: Path) -> dict[bytes, bytes]:
@@ -384,8 +392,11 @@ def without_totals(records: Records, keep_earlier: bool) -> Records:
 
 
 def may_be_stray(cell: str, header: Sequence[str]) -> bool:
-    is_label = _TOTAL.fullmatch(cell) or _STATISTIC.fullmatch(cell)
-    return bool(is_label) or column_key(cell) in map(column_key, header)
+    return _is_label(cell) or column_key(cell) in map(column_key, header)
+
+
+def _is_label(cell: Any) -> bool:
+    return isinstance(cell, str) and len(cell) <= _LONGEST_LABEL and bool(_LABEL.fullmatch(cell))
 
 
 def _as_header(record: Record, key: Callable[[str], str]) -> dict[str, str]:
@@ -407,14 +418,12 @@ def _as_header(record: Record, key: Callable[[str], str]) -> dict[str, str]:
 def _is_total(record: Record, earlier: Sequence[Record], section: int, is_last: bool) -> bool:
     """It has a label such as Total, or none, and then only numbers."""
     first = next(iter(record.values()), None)
-    if not earlier or not isinstance(first, str | None) or len(first or "") > _LONGEST_LABEL:
-        return False
-    if first and not (_TOTAL.fullmatch(first) or _STATISTIC.fullmatch(first)):
+    if not (earlier and (_is_label(first) or _is_empty(first))):
         return False
     cells = _filled(record)
     name, label = next(iter(cells.items()), ("", ""))
     says_total = bool(_TOTAL.fullmatch(label))
-    if says_total or _STATISTIC.fullmatch(label):
+    if _LABEL.fullmatch(label):
         del cells[name]
     elif not is_last:
         return False
