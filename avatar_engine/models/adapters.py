@@ -2,15 +2,20 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.models.chat import Lora, ModelError, TransientError
-from avatar_engine.models.client import Connections
 from avatar_engine.models.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from avatar_engine.models.client import Client
 
 PROBE = "A probe shows whether the weights took effect."
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_LEAST_EFFECT = 1e-4
+_OVER_NOISE = 3
 
 
 def found(endpoint: Endpoint) -> Lora | None:
@@ -50,16 +55,13 @@ def no_effect(adapter: Lora, model: str) -> InputError:
     )
 
 
-_LEAST_EFFECT = 1e-4
-_OVER_NOISE = 3
-
-
 def served_name(adapter: Lora) -> str:
     """By its content: under a reused name, the server's prefix cache would hold old results."""
     return f"avatar-{adapter.version}"
 
 
-def load_on_server(server: Connections, endpoint: Endpoint, adapter: Lora) -> None:
+def load_on_server(server: "Client", endpoint: Endpoint, adapter: Lora) -> None:
+    """Load the adapter on a vLLM server, and prove by its logprobs that it took effect."""
     path = endpoint.adapter_path or str(Path(adapter.folder).resolve())
     try:
         body = {"lora_name": served_name(adapter), "lora_path": path}
@@ -82,7 +84,7 @@ def load_on_server(server: Connections, endpoint: Endpoint, adapter: Lora) -> No
         raise no_effect(adapter, server.name)
 
 
-def _probe(server: Connections, model: str, seconds: float) -> list[float]:
+def _probe(server: "Client", model: str, seconds: float) -> list[float]:
     body = {"model": model, "messages": [{"role": "user", "content": PROBE}]}
     options = {"max_tokens": 1, "temperature": 0, "logprobs": True, "top_logprobs": 5}
     content = server.post("/chat/completions", body | options, seconds)

@@ -1,4 +1,4 @@
-"""One hard budget of calls, tokens, money and time, which every role and retry draws on."""
+"""One hard budget of calls, tokens, money and time, and retrying a call within it."""
 
 import logging
 import math
@@ -6,11 +6,13 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
+
+import tenacity
 
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.usage import Usage
@@ -25,7 +27,14 @@ from avatar_engine.models.chat import (
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.jsonl import JsonlLog
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 _LIMITS = ("call", "token", "cost", "time")
+_FIRST_WAIT = 0.5
+_LONGEST_WAIT = 120.0
+_RATE_LIMIT_SPAN = 130  # in first waits: just over the minute that most rate limits count in
 
 
 class BudgetError(AvatarError):
@@ -162,15 +171,6 @@ def _reached(limit: str | None) -> BudgetError:
     return BudgetError(f"the {limit} limit was reached" if limit else "the job has ended")
 
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_FIRST_WAIT = 0.5
-_LONGEST_WAIT = 120.0
-_RATE_LIMIT_SPAN = 130  # in first waits: just over the minute that most rate limits count in
-
-
 def attempt(
     send: Callable[[float], tuple[T, Usage]],
     most: Usage,
@@ -178,39 +178,70 @@ def attempt(
     endpoint: Endpoint,
     budget: Budget,
 ) -> T:
-    """`send` takes the seconds that it may use. Every attempt counts as a call."""
-    failures, rate_limited = 0, 0.0
-    while True:
-        try:
-            with budget.call(role, most) as ticket:
+    """`send`, retried after a transient error. It takes the seconds that it may use.
+
+    Every attempt counts as a call, and reserves `most`.
+    """
+
+    def charged() -> T:
+        while True:  # doing without an option that the server refused takes no retry
+            with suppress(AdaptedError), budget.call(role, most) as ticket:
                 try:
                     result, ticket.used = send(max(0.01, min(ticket.seconds, endpoint.timeout)))
                 except (OutageError, ModelError, ContextError) as error:
                     if not getattr(error, "billed", False):
                         ticket.used = Usage(1)
                     raise
-            return result
-        except AdaptedError:
-            continue
-        except TransientError as error:
-            budget.check_time()  # if the time limit cut this attempt short, it was no outage
-            failures += 1
-            wait = min(_FIRST_WAIT * 2 ** (failures - 1), 30) * random.uniform(0.6, 1)
-            if error.wait is not None:
-                wait = error.wait + random.uniform(0, 0.25)
-            elif isinstance(error, RateLimitError):
-                wait = max(wait, _outlasting(rate_limited, endpoint.retries - failures + 1))
-                rate_limited += wait
-            if wait > _LONGEST_WAIT:
-                raise OutageError(f"{error} (it asks for a wait of {wait:.0f} s)") from None
-            if failures > endpoint.retries:
-                raise OutageError(f"{error} (tried {failures} times)") from None
-            if budget.first_retry(role):
-                log.warning("Retrying, here and whenever it recurs: %s.", error)
-            budget.pause(wait)
+                return result
+
+    def warn(state: tenacity.RetryCallState) -> None:
+        if budget.first_retry(role):
+            log.warning("Retrying, here and whenever it recurs: %s.", _error(state))
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(TransientError),
+        after=lambda _: budget.check_time(),  # an attempt that the time limit cut was no outage
+        wait=_Backoff(endpoint.retries),
+        stop=lambda state: (
+            state.attempt_number > endpoint.retries or state.upcoming_sleep > _LONGEST_WAIT
+        ),
+        before_sleep=warn,
+        sleep=budget.pause,
+        retry_error_callback=_give_up,
+    )
+    return retrying(charged)
 
 
-def _outlasting(waited: float, retries: int) -> float:
-    """The first of as many doubling waits as there are retries left, which outlast a rate limit."""
-    left = _RATE_LIMIT_SPAN * _FIRST_WAIT - waited
-    return left / max(1, 2**retries - 1) * random.uniform(1, 1.2)
+@dataclass
+class _Backoff:
+    """The wait that the server asked for, or else a doubling one with jitter.
+
+    Under a rate limit, the waits for the retries that are left add up to outlast it.
+    """
+
+    retries: int
+    rate_limited_seconds: float = 0.0
+
+    def __call__(self, state: tenacity.RetryCallState) -> float:
+        error, retried = _error(state), state.attempt_number - 1
+        if error.wait is not None:
+            return error.wait + random.uniform(0, 0.25)
+        wait = min(_FIRST_WAIT * 2**retried, 30) * random.uniform(0.6, 1)
+        if isinstance(error, RateLimitError):
+            left = _RATE_LIMIT_SPAN * _FIRST_WAIT - self.rate_limited_seconds
+            share = left / max(1, 2 ** (self.retries - retried) - 1)
+            wait = max(wait, share * random.uniform(1, 1.2))
+            self.rate_limited_seconds += wait
+        return wait
+
+
+def _error(state: tenacity.RetryCallState) -> TransientError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, TransientError)
+    return error
+
+
+def _give_up(state: tenacity.RetryCallState) -> NoReturn:
+    if state.upcoming_sleep > _LONGEST_WAIT:
+        raise OutageError(f"{_error(state)} (it asks for a wait of {state.upcoming_sleep:.0f} s)")
+    raise OutageError(f"{_error(state)} (tried {state.attempt_number} times)")

@@ -1,10 +1,13 @@
-"""Posting JSON to an OpenAI-compatible server."""
+"""Posting JSON to a server through the `openai` client.
+
+That package is slow to import, so import this module only where a server is about to be called.
+"""
 
 import json
 import re
 import time
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from functools import cache
@@ -12,25 +15,79 @@ from ssl import SSLContext
 from typing import Any
 
 import httpx2
+import openai
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
-from avatar_engine.models.chat import Call, RefusedError, Reply, Request, TransientError
+from avatar_engine.models.chat import Request, TransientError
 from avatar_engine.models.endpoint import OPENAI_URL, Endpoint
-from avatar_engine.models.server_errors import (
-    Meaning,
-    ServerError,
-    failure,
-    finish_meaning,
-    rejected_call,
-)
+from avatar_engine.models.responses import ServerError, failure
+
+_CONNECT_SECONDS = 10
+_LEFT_OUT = ("Authorization", "x-stainless-retry-count", "x-stainless-read-timeout")
 
 
-class Connections:
-    """Each request borrows a client with one connection.
+@dataclass
+class _TimedBody(httpx2.SyncByteStream):
+    """A response's body that must end by a deadline. Keep-alive bytes restart a read time-out."""
 
-    A shared pool looks over all of its connections for every request, which is slow with dozens.
+    stream: httpx2.SyncByteStream
+    deadline: float
+
+    def __iter__(self) -> Iterator[bytes]:
+        for part in self.stream:
+            if time.monotonic() > self.deadline:
+                raise httpx2.ReadTimeout("")
+            yield part
+
+    def close(self) -> None:
+        self.stream.close()
+
+
+class _OpenAI(openai.OpenAI):
+    """A client that does not retry, follows no redirect, and takes no header from the environment.
+
+    The server can be anyone's, so OPENAI_ORG_ID, OPENAI_CUSTOM_HEADERS and the like are not for it.
+    """
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        hooks = {"response": [self._limit_body]}
+        http = httpx2.Client(verify=_ssl_context(), follow_redirects=False, event_hooks=hooks)
+        super().__init__(api_key="unused", base_url=url, max_retries=0, http_client=http)
+        self._own_headers: dict[str, str | openai.Omit] = dict.fromkeys(_LEFT_OUT, openai.omit)
+        self._own_headers |= headers
+        self._deadline = 0.0
+
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        return {"Content-Type": "application/json"}
+
+    def exchange(self, url: str, body: Mapping[str, Any], seconds: float) -> httpx2.Response:
+        """Post, one request at a time, and give the whole response, whatever its status."""
+        self._deadline = time.monotonic() + seconds
+        timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
+        try:
+            return self.post(
+                url,
+                cast_to=httpx2.Response,
+                content=json.dumps(body).encode(),
+                options={"headers": self._own_headers, "timeout": timeout},
+            )
+        except openai.APIStatusError as error:
+            return error.response
+
+    def _limit_body(self, response: httpx2.Response) -> None:
+        assert isinstance(response.stream, httpx2.SyncByteStream)
+        response.stream = _TimedBody(response.stream, self._deadline)
+
+
+class Client:
+    """One server, for any number of threads. It raises the errors of `chat`.
+
+    Each request borrows an `openai` client with one connection: a shared pool looks over all of its
+    connections for every request, which is slow with dozens. Bodies are plain JSON both ways, since
+    the typed methods take far more CPU time, and know only OpenAI's own fields.
     """
 
     def __init__(self, endpoint: Endpoint, name: str = "", key_header: str = "") -> None:
@@ -41,11 +98,13 @@ class Connections:
                 "address, such as --base-url http://localhost:11434/v1."
             )
         self.name = f"{name or endpoint.model} at {self._url}"
-        self._headers = {"Content-Type": "application/json"}
-        if key:
-            self._headers[key_header or "Authorization"] = key if key_header else f"Bearer {key}"
+        self._headers: dict[str, str] = {}
+        if key and key_header:
+            self._headers[key_header] = key
+        elif key:
+            self._headers["Authorization"] = f"Bearer {key}"
         self._variable = endpoint.api_key_env or "OPENAI_API_KEY"
-        self._idle: list[httpx2.Client] = []
+        self._idle: list[_OpenAI] = []
 
     def post(
         self, path: str, body: Mapping[str, Any], seconds: float, request: Request | None = None
@@ -66,40 +125,37 @@ class Connections:
         try:
             client = self._idle.pop()
         except IndexError:
-            client = httpx2.Client(headers=self._headers, verify=_trust())
+            client = _OpenAI(self._url, self._headers)
         try:
-            timeout = httpx2.Timeout(seconds, connect=min(seconds, 10))
-            deadline, url, parts = time.monotonic() + seconds, self._url + path, []
-            with client.stream("POST", url, content=json.dumps(body), timeout=timeout) as response:
-                for part in response.iter_bytes():
-                    parts.append(part)
-                    if time.monotonic() > deadline:  # keep-alive bytes restart the read time-out
-                        raise httpx2.ReadTimeout("")
-        except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            raise TransientError(
-                f"cannot reach {self.name}: {error}. Check that the server is running"
-            ) from None
-        except httpx2.HTTPError as error:
-            cause = f"{self.name} gave no reply ({type(error).__name__})"
-            raise TransientError(cause, billed=True) from None
+            response = client.exchange(self._url + path, body, seconds)
+        except openai.APIConnectionError as error:
+            raise self._unanswered(error.__cause__ or error) from None
         finally:
             self._idle.append(client)
-        text = b"".join(parts).decode("utf-8", "replace")
+        text = response.content.decode("utf-8", "replace")
         if response.status_code != 200:
-            said = ServerError.read(response.status_code, text, _wait(response.headers))
-            raise failure(self.name, said, request, self._variable)
+            refusal = ServerError.read(response.status_code, text, _retry_after(response.headers))
+            raise failure(self.name, refusal, request, self._variable)
         return text
 
     def garbled(self, body: object) -> TransientError:
-        said = shorten(keys.scrub(str(body)), 200)
-        return TransientError(f"{self.name} sent a reply of an unknown form: {said}", billed=True)
+        """The error for a body of an unknown form."""
+        text = shorten(keys.scrub(str(body)), 200)
+        return TransientError(f"{self.name} sent a reply of an unknown form: {text}", billed=True)
 
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
 
+    def _unanswered(self, cause: BaseException) -> TransientError:
+        if isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout):
+            return TransientError(
+                f"cannot reach {self.name}: {cause}. Check that the server is running"
+            )
+        return TransientError(f"{self.name} gave no reply ({type(cause).__name__})", billed=True)
 
-def _wait(headers: Mapping[str, str]) -> float | None:
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value := headers.get(name, "").strip()):
             return float(value) * unit
@@ -110,88 +166,5 @@ def _wait(headers: Mapping[str, str]) -> float | None:
 
 
 @cache
-def _trust() -> SSLContext:
+def _ssl_context() -> SSLContext:
     return httpx2.create_ssl_context()
-
-
-UNKNOWN_FORM = (LookupError, TypeError, AttributeError, ValueError)
-"""What `read` raises for a body that is no chat completion."""
-
-
-def read(name: str, content: Mapping[str, Any], request: Request) -> Reply:
-    choice = content["choices"][0]
-    reasons = [r for key in ("finish_reason", "native_finish_reason") if (r := choice.get(key))]
-    if choice.get("error") and finish_meaning(*reasons) in (None, Meaning.OUTAGE):
-        raise failure(name, ServerError.read(200, json.dumps(choice)), request)
-    message = (choice.get("message") or {}) if reasons else choice["message"]
-    text, thinking = _texts(message.get("content") or message.get("refusal") or "")
-    reasoning = str(message.get("reasoning") or message.get("reasoning_content") or thinking)
-    cut = finish_meaning(*reasons) is Meaning.CUT
-    calls = tuple(_call(call["function"], cut) for call in message.get("tool_calls") or ())
-    return finished(name, _with_usage(Reply(text, calls, reasoning), content), *reasons)
-
-
-def finished(name: str, reply: Reply, *reasons: object) -> Reply:
-    """The reply as its finish reason leaves it. One that the server broke off is an error."""
-    said = f"{name} ended its reply with {', '.join(map(str, reasons))}"
-    match finish_meaning(*reasons):
-        case Meaning.FILTERED:
-            raise RefusedError(said, billed=True)
-        case Meaning.OUTAGE:
-            raise TransientError(said, billed=True)
-        case Meaning.MALFORMED_CALL:
-            return replace(reply, text="", calls=(rejected_call(str(reasons[-1]), reply.text),))
-        case Meaning.CUT:
-            return replace(reply, cut=True)
-    return reply
-
-
-def count(usage: object, name: str) -> int | None:
-    number = usage.get(name) if isinstance(usage, dict) else None
-    return number if isinstance(number, int) and number >= 0 else None
-
-
-def _texts(content: Any) -> tuple[str, str]:
-    """The answer and the thinking. Mistral sends both as a list of parts."""
-    if not isinstance(content, list):
-        return str(content), ""
-    text = "".join(part.get("text") or "" for part in content)
-    return text, "".join(_texts(part.get("thinking") or "")[0] for part in content)
-
-
-def _call(function: Mapping[str, Any], cut: bool) -> Call:
-    """No arguments mean an empty object, unless the reply was cut before it came to them."""
-    given = function.get("arguments") or ("" if cut else "{}")
-    arguments = given if isinstance(given, str) else json.dumps(given)
-    return Call(str(function.get("name") or ""), arguments)
-
-
-def _with_usage(reply: Reply, content: Mapping[str, Any]) -> Reply:
-    usage = content.get("usage")
-    if not isinstance(usage, dict):
-        return reply
-    details = usage.get("prompt_tokens_details")
-    prompt, output, total = (count(usage, f"{n}_tokens") for n in ("prompt", "completion", "total"))
-    cached = (
-        count(details, "cached_tokens")
-        or count(usage, "prompt_cache_hit_tokens")  # DeepSeek
-        or count(usage, "cache_read_input_tokens")  # Anthropic's name, kept by gateways
-        or 0
-    )
-    written = (
-        count(details, "cache_write_tokens")
-        or count(usage, "cache_write_tokens")
-        or count(usage, "cache_creation_input_tokens")
-        or 0
-    )
-    if prompt is not None and prompt < cached + written:  # so they were counted apart
-        prompt += cached + written
-    if prompt and total:  # some servers count thinking in the total alone
-        output = max(output or 0, total - prompt)
-    return replace(
-        reply,
-        prompt_tokens=prompt,
-        output_tokens=output,
-        cached_tokens=cached,
-        cache_write_tokens=written,
-    )

@@ -7,7 +7,7 @@ from typing import Any
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra
-from avatar_engine.models import client, keys
+from avatar_engine.models import keys, responses
 from avatar_engine.models.chat import (
     AdaptedError,
     BadReplyError,
@@ -20,13 +20,7 @@ from avatar_engine.models.chat import (
     TransientError,
 )
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.server_errors import (
-    Meaning,
-    ServerError,
-    failure,
-    finish_meaning,
-    rejected_call,
-)
+from avatar_engine.models.responses import Meaning, ServerError
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +35,7 @@ def import_dspy(user: str) -> Any:
 
 
 class DspyChat:
-    """`extra` goes to `dspy.LM`."""
+    """A chat model behind `dspy.LM`, which is given the endpoint's `extra`."""
 
     window = None
 
@@ -51,7 +45,7 @@ class DspyChat:
         from dspy.clients.requests import build_request
         from dspy.utils import exceptions
 
-        self._endpoint, self._forms, self._errors = endpoint, lm15, exceptions
+        self._endpoint, self._lm15, self._errors = endpoint, lm15, exceptions
         self._build, self._sends_temperature = build_request, True
         connection = {"api_base": endpoint.base_url, "api_key": endpoint.key()}
         options: dict[str, Any] = {name: value for name, value in connection.items() if value}
@@ -63,15 +57,16 @@ class DspyChat:
 
     def send(self, request: Request, seconds: float) -> Reply:
         name = str(self._endpoint.model)
-        hurry = {"timeout": seconds} if seconds < self._endpoint.timeout else {}
-        heated = self._sends_temperature
+        timeout = {"timeout": seconds} if seconds < self._endpoint.timeout else {}
+        with_temperature = self._sends_temperature
         try:
-            response = self._lm(self._asked(request, heated), **hurry)
+            response = self._lm(self._dspy_request(request, with_temperature), **timeout)
         except ImportError as error:
             raise InputError(f"{name}: {str(error).splitlines()[0]}") from None
         except self._errors.LMError as error:
             failed = self._failure(error, request)
-            if heated and isinstance(failed, OptionError) and "temperature" in failed.options:
+            refused = failed.options if isinstance(failed, OptionError) else ()
+            if with_temperature and "temperature" in refused:
                 log.warning("%s refuses temperature, so it is left out.", name)
                 self._sends_temperature, failed = False, AdaptedError(str(failed))
             raise failed from None
@@ -82,10 +77,10 @@ class DspyChat:
         name, body = str(self._endpoint.model), response.provider_data or {}
         if "choices" in body:
             try:
-                return client.read(name, body, request)
-            except client.UNKNOWN_FORM:
-                said = f"{name} sent a reply of an unknown form"
-                raise TransientError(said, billed=True) from None
+                return responses.read_completion(name, body, request)
+            except responses.UNKNOWN_FORM:
+                problem = f"{name} sent a reply of an unknown form"
+                raise TransientError(problem, billed=True) from None
         reply = Reply(
             response.text or "",
             prompt_tokens=response.usage.input_tokens,
@@ -93,45 +88,48 @@ class DspyChat:
             cached_tokens=response.usage.cache_read_tokens or 0,
             cache_write_tokens=response.usage.cache_write_tokens or 0,
         )
-        return client.finished(name, reply, response.finish_reason)
+        return responses.finished(name, reply, response.finish_reason)
 
-    def _asked(self, request: Request, heated: bool) -> Any:
+    def _dspy_request(self, request: Request, with_temperature: bool) -> Any:
         """A request is sent with its own options alone, so the model's are copied into it."""
-        temperature = request.temperature if heated else None
+        temperature = request.temperature if with_temperature else None
         options = {"max_tokens": request.max_tokens, "temperature": temperature}
-        said = [(m["role"], encodable(m["content"])) for m in request.messages]
-        return self._forms.Request(
+        messages = [(m["role"], encodable(m["content"])) for m in request.messages]
+        return self._lm15.Request(
             model=self._lm.model,
-            system="\n\n".join(text for role, text in said if role == "system") or None,
+            system="\n\n".join(text for role, text in messages if role == "system") or None,
             messages=tuple(
-                getattr(self._forms.Message, role)(text) for role, text in said if role != "system"
+                getattr(self._lm15.Message, role)(text)
+                for role, text in messages
+                if role != "system"
             ),
             config=self._build(self._lm, "-", options).config,
         )
 
     def _failure(self, error: Any, request: Request) -> AvatarError:
         errors, name = self._errors, str(self._endpoint.model)
-        said = f"{name}: {keys.scrub(str(error))}"
+        problem = f"{name}: {keys.scrub(str(error))}"
         if isinstance(error, errors.LMTimeoutError | errors.LMTransportError):
-            return TransientError(said, billed=isinstance(error, errors.LMTimeoutError))
+            return TransientError(problem, billed=isinstance(error, errors.LMTimeoutError))
         if not isinstance(error, errors.LMProviderError):
-            return ModelError(said)
+            return ModelError(problem)
         if not error.status and isinstance(error, errors.LMInvalidRequestError):
             # Gemini's own API: DSPy raises for the finish reason, and gives that as the code.
-            meaning = finish_meaning(error.provider_code)
+            meaning = responses.finish_meaning(error.provider_code)
             if meaning is Meaning.MALFORMED_CALL:
-                return BadReplyError(said, Reply("", (rejected_call(error.message),)))
+                return BadReplyError(problem, Reply("", (responses.rejected_call(error.message),)))
             if meaning is Meaning.FILTERED or error.provider_code == "promptFeedback":
-                return RefusedError(said, billed=True)
+                return RefusedError(problem, billed=True)
         message = error.message or "no reason given"
         body = json.dumps({"message": message, "code": error.provider_code})
         read = ServerError.read(error.status or 200, body, error.retry_after)
-        failed = failure(name, read, request, self._endpoint.api_key_env or "its usual variable")
+        variable = self._endpoint.api_key_env or "its usual variable"
+        failed = responses.failure(name, read, request, variable)
         if isinstance(failed, BadReplyError):
             return failed
         # DSPy has seen the whole body, and so can know what its message alone does not say.
         if isinstance(error, errors.ContextWindowExceededError):
-            return ContextError(said, read.window)
+            return ContextError(problem, read.window)
         if isinstance(error, errors.LMBillingError | errors.LMUnsupportedModelError):
-            return failed if isinstance(failed, ModelError) else ModelError(said)
+            return failed if isinstance(failed, ModelError) else ModelError(problem)
         return failed

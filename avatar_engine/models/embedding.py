@@ -117,10 +117,6 @@ def _encoder(path: Path) -> Callable[[str], Any]:
     import tokenizers
 
     tokenizer: Any = tokenizers.Tokenizer.from_file(str(path))
-    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
-        tokenizer.padding = None
-        tokenizer.truncation = tokenizers.Truncation(max_length=_MAX_TOKENS)
-        return tokenizer.compile().encode
     tokenizer.no_padding()
     tokenizer.enable_truncation(_MAX_TOKENS)
     return tokenizer.encode

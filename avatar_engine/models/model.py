@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 from avatar_engine.core import tokens
@@ -31,6 +31,7 @@ from avatar_engine.models.jsonl import ReplyCache
 
 log = logging.getLogger(__name__)
 
+_CACHED_FIELDS = [field.name for field in fields(Reply) if field.name != "sampled"]
 _LEAST_OUTPUT = 16
 _PER_MESSAGE = 8
 _TEMPLATE = 64  # a chat template may add a system prompt, and a longer one about tools
@@ -125,7 +126,7 @@ class Model:
             calls=tuple(Call(*map(keys.scrub, call)) for call in reply.calls),
             reasoning=keys.scrub(reply.reasoning),
         )
-        self.reply_cache.put(key, astuple(replace(reply, sampled=None))[:-1])
+        self.reply_cache.put(key, [getattr(reply, name) for name in _CACHED_FIELDS])
         return reply
 
     def _adapting(self, request: Request) -> Reply:

@@ -13,7 +13,7 @@ import numpy as np
 from avatar_engine.core import tokens
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import adapters, client
+from avatar_engine.models import adapters, responses
 from avatar_engine.models.budget import Budget, attempt
 from avatar_engine.models.chat import (
     AdaptedError,
@@ -26,26 +26,28 @@ from avatar_engine.models.chat import (
     Request,
     TransientError,
 )
-from avatar_engine.models.client import Connections
+from avatar_engine.models.client import Client
 from avatar_engine.models.embedding import unit
 from avatar_engine.models.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
+Schema = Mapping[str, Any]
+
 _BATCH_TEXTS, _BATCH_TOKENS, _EMBEDDED_CHARACTERS = 256, 100_000, 2000
 
 
 class ServerChat:
-    """`_changed` lists the options that the server refused, and that are no longer sent."""
+    """A chat model on a server. An option that the server has refused is no longer sent."""
 
     window = None
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._endpoint, self._connections = endpoint, Connections(endpoint)
-        self._changed: set[str] = set()
+        self._endpoint, self._client = endpoint, Client(endpoint)
+        self._refused: set[str] = set()
         self._adapter = adapters.found(endpoint)
         if self._adapter:
-            adapters.load_on_server(self._connections, endpoint, self._adapter)
+            adapters.load_on_server(self._client, endpoint, self._adapter)
 
     def send(self, request: Request, seconds: float) -> Reply:
         try:
@@ -53,13 +55,13 @@ class ServerChat:
         except ModelError as error:
             if not self._adapter or adapters.served_name(self._adapter) not in str(error):
                 raise
-        adapters.load_on_server(self._connections, self._endpoint, self._adapter)  # after a restart
-        raise TransientError(f"{self._connections.name} had lost the adapter", wait=0)
+        adapters.load_on_server(self._client, self._endpoint, self._adapter)  # after a restart
+        raise TransientError(f"{self._client.name} had lost the adapter", wait=0)
 
     def _send(self, request: Request, seconds: float) -> Reply:
         body = self._body(request)
         try:
-            content = self._connections.post("/chat/completions", body, seconds, request)
+            content = self._client.post("/chat/completions", body, seconds, request)
             reply = self._read(content, request)
         except OptionError as error:
             self._adapt(body, error)
@@ -70,18 +72,18 @@ class ServerChat:
 
     def _read(self, content: Mapping[str, Any], request: Request) -> Reply:
         try:
-            return client.read(self._connections.name, content, request)
-        except client.UNKNOWN_FORM:
-            raise self._connections.garbled(content) from None
+            return responses.read_completion(self._client.name, content, request)
+        except responses.UNKNOWN_FORM:
+            raise self._client.garbled(content) from None
 
     def close(self) -> None:
-        self._connections.close()
+        self._client.close()
 
     def _body(self, request: Request) -> dict[str, Any]:
         endpoint = self._endpoint
         messages = [_on_the_wire(message) for message in request.messages]
         body: dict[str, Any] = {"model": endpoint.name, "messages": messages}
-        cap = "max_completion_tokens" if "max_tokens" in self._changed else "max_tokens"
+        cap = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
         body |= {cap: request.max_tokens, "temperature": request.temperature}
         if request.temperature and request.sample is not None:
             body["seed"] = request.sample % 2**31
@@ -93,31 +95,33 @@ class ServerChat:
             body["chat_template_kwargs"] = endpoint.chat_template_kwargs
         if request.tools:
             body["tools"] = request.tools
-        elif request.schema and endpoint.json_schema and "response_format" not in self._changed:
+        elif request.schema and endpoint.json_schema and "response_format" not in self._refused:
             strict = _strict(request.schema)
             schema = {"name": "reply", "strict": True, "schema": strict}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
             hinted = messages[-1]["content"] + _schema_hint(request.schema)
             messages[-1] = {**messages[-1], "content": hinted}
-        return {k: v for k, v in body.items() if k not in self._changed} | endpoint.extra
+        return {k: v for k, v in body.items() if k not in self._refused} | endpoint.extra
 
     def _adapt(self, body: Mapping[str, Any], error: OptionError) -> None:
         for option in error.options:
             if option in body and option not in self._endpoint.extra:
-                if option not in self._changed and option != "max_tokens":
+                if option not in self._refused and option != "max_tokens":
                     log.warning("%s refuses %s, so it is left out.", self._endpoint.model, option)
-                self._changed.add(option)
+                self._refused.add(option)
                 raise AdaptedError(str(error))
 
 
 class ServerEmbedder:
+    """An embedding model on a server. Each batch is a call in the budget."""
+
     paid = True
 
     def __init__(self, endpoint: Endpoint, budget: Budget) -> None:
-        self._endpoint, self._budget, self._connections = endpoint, budget, Connections(endpoint)
-        self.key = digest([self._connections.name, json.dumps(endpoint.extra)])
+        self._endpoint, self._budget, self._client = endpoint, budget, Client(endpoint)
+        self.key = digest([self._client.name, json.dumps(endpoint.extra)])
         self._width: int | None = None
-        self._most = _BATCH_TEXTS
+        self._batch_texts = _BATCH_TEXTS
 
     def embed(self, texts: Sequence[str]) -> Array:
         cut = [text[:_EMBEDDED_CHARACTERS].strip() or "-" for text in texts]  # "" is refused
@@ -128,7 +132,7 @@ class ServerEmbedder:
         size = 0
         for text in texts:
             size += (own := tokens.at_most(text))
-            if batch and (len(batch) >= self._most or size > _BATCH_TOKENS):
+            if batch and (len(batch) >= self._batch_texts or size > _BATCH_TOKENS):
                 yield batch
                 batch, size = [], own
             batch.append(text)
@@ -144,7 +148,8 @@ class ServerEmbedder:
             )
         except (ContextError, RefusedError) as error:
             if half := len(texts) // 2:
-                self._most = min(half, self._most) if "batch" in str(error) else self._most
+                if "batch" in str(error):
+                    self._batch_texts = min(half, self._batch_texts)
                 return np.concatenate([self._batch(texts[:half]), self._batch(texts[half:])])
             if isinstance(error, RefusedError) or len(texts[0]) < 100:
                 raise
@@ -152,20 +157,20 @@ class ServerEmbedder:
 
     def _once(self, texts: list[str], seconds: float) -> tuple[Array, Usage]:
         body = {"model": self._endpoint.name, "input": texts, **self._endpoint.extra}
-        content = self._connections.post("/embeddings", body, seconds)
+        content = self._client.post("/embeddings", body, seconds)
         try:
             rows = sorted(content["data"], key=lambda row: row.get("index") or 0)
             vectors = np.array([row["embedding"] for row in rows], np.float32)
             count, width = vectors.shape
         except (LookupError, TypeError, AttributeError, ValueError):
-            raise self._connections.garbled(content) from None
+            raise self._client.garbled(content) from None
         self._width = self._width or width
         if (count, width) != (len(texts), self._width) or not np.isfinite(vectors).all():
             raise ModelError(
-                f"{self._connections.name} gave {count} vectors of {width} numbers for "
+                f"{self._client.name} gave {count} vectors of {width} numbers for "
                 f"{len(texts)} texts; {len(texts)} of {self._width} finite numbers were expected."
             )
-        read = client.count(content.get("usage"), "prompt_tokens")
+        read = responses.token_count(content.get("usage"), "prompt_tokens")
         read = read or sum(map(tokens.estimate, texts))
         return vectors, Usage(1, read, self._endpoint.cost(read, 0))
 
@@ -177,7 +182,8 @@ def _on_the_wire(message: ChatMessage) -> ChatMessage:
     return message
 
 
-Schema = Mapping[str, Any]
+# Under `strict`, servers enforce only schemas with no optional property and no object with free
+# keys. So an optional property may be null, and an object with free keys is a string of JSON.
 
 
 def _strict(schema: Schema) -> Schema:

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
@@ -18,11 +18,13 @@ from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.budget import attempt
 from avatar_engine.models.chat import ModelError, OutageError, RefusedError, Request
-from avatar_engine.models.client import Connections
 from avatar_engine.models.endpoint import Endpoint, check_url
 from avatar_engine.models.prompts import render
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.tools.tool import Result
+
+if TYPE_CHECKING:
+    from avatar_engine.models.client import Client
 
 _URL, _KEY, _ADDRESS = "https://google.serper.dev", "SERPER_API_KEY", "SERPER_BASE_URL"
 _RESULTS = 10
@@ -53,15 +55,17 @@ class Web:
         return Result(str(known))
 
     def _asked(self, query: str) -> dict[str, Any]:
-        endpoint, connections = self._server
+        endpoint, client = self._server
 
         def send(seconds: float) -> tuple[dict[str, Any], Usage]:
-            return connections.post("/search", {"q": query, "num": _RESULTS}, seconds), Usage(1)
+            return client.post("/search", {"q": query, "num": _RESULTS}, seconds), Usage(1)
 
         return attempt(send, Usage(1), "search", endpoint, self._models.budget)
 
     @cached_property
-    def _server(self) -> tuple[Endpoint, Connections]:
+    def _server(self) -> tuple[Endpoint, "Client"]:
+        from avatar_engine.models.client import Client
+
         if not keys.read(_KEY):
             raise ModelError(f"the tool web_search needs a key for serper.dev in {_KEY}.")
         try:
@@ -69,7 +73,7 @@ class Web:
         except ValueError as error:
             raise ModelError(f"{_ADDRESS}: {error}.") from None
         endpoint = Endpoint(base_url=url, api_key_env=_KEY, timeout=_SECONDS)
-        return endpoint, Connections(endpoint, "Serper", "X-API-KEY")
+        return endpoint, Client(endpoint, "Serper", "X-API-KEY")
 
 
 def _listed(found: dict[str, Any]) -> str:

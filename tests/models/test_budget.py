@@ -132,10 +132,11 @@ def test_the_tests_share_covers_a_paid_judge_and_outlasts_a_resume(serve):
     assert ae.resume("run", task=task, max_cost=0.15).test is not None
 
 
-def test_a_reply_that_trickles_in_is_timed_out_as_a_whole():
+@pytest.mark.parametrize("status", [200, 503])
+def test_a_reply_that_trickles_in_is_timed_out_as_a_whole(status):
     class Trickle(BaseHTTPRequestHandler):
         def do_POST(self):
-            self.send_response(200)
+            self.send_response(status)
             self.end_headers()
             with suppress(OSError):
                 for _ in range(200):

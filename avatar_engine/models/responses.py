@@ -1,4 +1,4 @@
-"""What a server means by an error or a finish reason: one table for every provider.
+"""Reading a server's response: a chat completion, or an error by one table for every provider.
 
 Statuses alone mislead. A model's malformed call can come as a 500, a bad key as a 400, a content
 filter as a 403, and any of them inside a 200.
@@ -7,7 +7,7 @@ filter as a 403, and any of them inside a 200.
 import json
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -32,6 +32,8 @@ from avatar_engine.models.parsing import called_name
 
 
 class Meaning(Enum):
+    """What a server means by an error or a finish reason."""
+
     MALFORMED_CALL = auto()
     INVALID_JSON = auto()
     CUT = auto()
@@ -151,6 +153,7 @@ _FINISH_REASONS = {
     Meaning.CUT: "length|max_tokens|model_length|model_context_window_exceeded",
     Meaning.OUTAGE: "error|abort|insufficient_system_resource",
 }
+_FINISH_PATTERNS = {meaning: re.compile(each, re.I) for meaning, each in _FINISH_REASONS.items()}
 _ONLY_IN_CHAT = {Meaning.MALFORMED_CALL, Meaning.INVALID_JSON, Meaning.CUT, Meaning.NO_SYSTEM}
 _WINDOW = re.compile(
     r"(?:(?:context|prompt) length is(?: only)?|n_ctx\"?:|model length of|max_model_len="
@@ -161,6 +164,90 @@ _WAIT = re.compile(
 )
 _QUOTED = re.compile(r"""(?=["'“`]([^"'”`]+?)(?:\.\.\.|…)?["'”`])""")
 _SHORTEST_QUOTE = 3  # words
+
+
+UNKNOWN_FORM = (LookupError, TypeError, AttributeError, ValueError)
+"""What `read_completion` raises for a body that is no chat completion."""
+
+
+def read_completion(name: str, content: Mapping[str, Any], request: Request) -> Reply:
+    choice = content["choices"][0]
+    reasons = [r for key in ("finish_reason", "native_finish_reason") if (r := choice.get(key))]
+    if choice.get("error") and finish_meaning(*reasons) in (None, Meaning.OUTAGE):
+        raise failure(name, ServerError.read(200, json.dumps(choice)), request)
+    message = (choice.get("message") or {}) if reasons else choice["message"]
+    text, thinking = _texts(message.get("content") or message.get("refusal") or "")
+    reasoning = str(message.get("reasoning") or message.get("reasoning_content") or thinking)
+    cut = finish_meaning(*reasons) is Meaning.CUT
+    calls = tuple(_call(call["function"], cut) for call in message.get("tool_calls") or ())
+    return finished(name, _with_usage(Reply(text, calls, reasoning), content), *reasons)
+
+
+def finished(name: str, reply: Reply, *reasons: object) -> Reply:
+    """The reply as its finish reason leaves it. One that the server broke off is an error."""
+    problem = f"{name} ended its reply with {', '.join(map(str, reasons))}"
+    match finish_meaning(*reasons):
+        case Meaning.FILTERED:
+            raise RefusedError(problem, billed=True)
+        case Meaning.OUTAGE:
+            raise TransientError(problem, billed=True)
+        case Meaning.MALFORMED_CALL:
+            return replace(reply, text="", calls=(rejected_call(str(reasons[-1]), reply.text),))
+        case Meaning.CUT:
+            return replace(reply, cut=True)
+    return reply
+
+
+def token_count(usage: object, name: str) -> int | None:
+    number = usage.get(name) if isinstance(usage, dict) else None
+    return number if isinstance(number, int) and number >= 0 else None
+
+
+def _texts(content: Any) -> tuple[str, str]:
+    """The answer and the thinking. Mistral sends both as a list of parts."""
+    if not isinstance(content, list):
+        return str(content), ""
+    text = "".join(part.get("text") or "" for part in content)
+    return text, "".join(_texts(part.get("thinking") or "")[0] for part in content)
+
+
+def _call(function: Mapping[str, Any], cut: bool) -> Call:
+    """No arguments mean an empty object, unless the reply was cut before it came to them."""
+    given = function.get("arguments") or ("" if cut else "{}")
+    arguments = given if isinstance(given, str) else json.dumps(given)
+    return Call(str(function.get("name") or ""), arguments)
+
+
+def _with_usage(reply: Reply, content: Mapping[str, Any]) -> Reply:
+    usage = content.get("usage")
+    if not isinstance(usage, dict):
+        return reply
+    details = usage.get("prompt_tokens_details")
+    prompt, output = token_count(usage, "prompt_tokens"), token_count(usage, "completion_tokens")
+    total = token_count(usage, "total_tokens")
+    cached = (
+        token_count(details, "cached_tokens")
+        or token_count(usage, "prompt_cache_hit_tokens")  # DeepSeek
+        or token_count(usage, "cache_read_input_tokens")  # Anthropic's name, kept by gateways
+        or 0
+    )
+    written = (
+        token_count(details, "cache_write_tokens")
+        or token_count(usage, "cache_write_tokens")
+        or token_count(usage, "cache_creation_input_tokens")
+        or 0
+    )
+    if prompt is not None and prompt < cached + written:  # so they were counted apart
+        prompt += cached + written
+    if prompt and total:  # some servers count thinking in the total alone
+        output = max(output or 0, total - prompt)
+    return replace(
+        reply,
+        prompt_tokens=prompt,
+        output_tokens=output,
+        cached_tokens=cached,
+        cache_write_tokens=written,
+    )
 
 
 @dataclass(frozen=True)
@@ -211,43 +298,46 @@ def failure(
     `request` is the chat request that met it, and `variable` holds the key.
     """
     message = shorten(" ".join(keys.scrub(error.message).split()), 400).rstrip(".")
-    said = f"{name} answered {error.status}: {message}"
+    problem = f"{name} answered {error.status}: {message}"
     wording = "\n".join([_without_quotes(error.message, request), *error.codes])
     match _meaning(error, wording, request):
         case Meaning.MALFORMED_CALL:
             call = rejected_call(error.message, error.generation)
-            return BadReplyError(said, Reply("", (call,)))
+            return BadReplyError(problem, Reply("", (call,)))
         case Meaning.INVALID_JSON:
-            return BadReplyError(said, Reply(""))
+            return BadReplyError(problem, Reply(""))
         case Meaning.CUT:
-            return BadReplyError(said, Reply("", cut=True))
+            return BadReplyError(problem, Reply("", cut=True))
         case Meaning.FILTERED:
-            return RefusedError(said)
+            return RefusedError(problem)
         case Meaning.NO_CREDIT:
-            return ModelError(f"{said}. Its quota is used up (insufficient_quota): add credit.")
+            return ModelError(f"{problem}. Its quota is used up (insufficient_quota): add credit.")
         case Meaning.BAD_KEY:
-            return ModelError(f"{said}. Check the key in {variable}.")
+            return ModelError(f"{problem}. Check the key in {variable}.")
         case Meaning.NOT_FOUND:
-            return ModelError(f"{said}. Check the model's name, and that --base-url ends in /v1.")
+            return ModelError(
+                f"{problem}. Check the model's name, and that --base-url ends in /v1."
+            )
         case Meaning.NO_TOOLS:
-            return NoToolsError(f"{said}.")
+            return NoToolsError(f"{problem}.")
         case Meaning.NO_SYSTEM:
-            return NoSystemError(said)
+            return NoSystemError(problem)
         case Meaning.TOO_LONG:
-            return ContextError(f"{said}.", error.window)
+            return ContextError(f"{problem}.", error.window)
         case Meaning.RATE_LIMITED:
-            return RateLimitError(said, error.wait)
+            return RateLimitError(problem, error.wait)
         case Meaning.OUTAGE:
-            return TransientError(said, error.wait, error.billed)
+            return TransientError(problem, error.wait, error.billed)
     options = [option for option, pattern in _OPTIONS.items() if _says(pattern, wording)]
-    return OptionError(said, options) if options else RefusedError(said)
+    return OptionError(problem, options) if options else RefusedError(problem)
 
 
 def finish_meaning(*reasons: object) -> Meaning | None:
     """None for a reply that ended normally. A router gives the provider's reason beside its own."""
-    for meaning, pattern in _FINISH_REASONS.items():
-        if any(re.match(pattern, str(reason), re.I) for reason in reasons):
-            return meaning
+    for meaning, pattern in _FINISH_PATTERNS.items():
+        for reason in reasons:
+            if pattern.match(str(reason)):
+                return meaning
     return None
 
 
