@@ -17,7 +17,7 @@ from ratios import record, seconds
 
 import avatar_engine as ae
 from avatar_engine.optimizer.run_folder import RunFolder
-from avatar_engine.store import named
+from avatar_engine.store.reader import named_queries
 
 STEPS = 10_000_000
 
@@ -35,9 +35,10 @@ def enlarge(store, run, copies):
                 "query || ' ' || n AS query",
             ],
             "_steps": [moved, "if(hash(trajectory_id, n) % 50 = 0, 'exception', NULL) AS error"],
+            "_parts": [moved],
         }
         for copy in range(copies):
-            for table in ("_runs", "_policies", "_comparisons", *changes):
+            for table in ("_runs", "_policies", "_comparisons", "_texts", *changes):
                 replaced = ", ".join(["run_id || '-' || $copy AS run_id", *changes.get(table, ())])
                 times = repeats if table in changes else 1
                 db.execute(
@@ -65,7 +66,7 @@ if __name__ == "__main__":
         print(store.query(f"{counts} (SELECT count(*) FROM steps) AS steps FROM trajectories"))
         scan = "SELECT tool, max(hash(observation)) FROM steps GROUP BY tool"
         plain = median(seconds(store.query, scan) for _ in range(3))
-        for name in named.known():
+        for name in named_queries():
             ask = (name, arguments.get(name, ()))
             print(f"{name}: {len(store.query(*ask)):,} rows")
             took = median(seconds(store.query, *ask) for _ in range(3))

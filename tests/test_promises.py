@@ -17,9 +17,9 @@ from avatar_engine.cli.app import app
 from avatar_engine.config import EMBEDDING_KEYS, Settings
 from avatar_engine.data.config import TaskConfig
 from avatar_engine.retrieval.tools.toolbox import BUILT_IN
-from avatar_engine.store import named
+from avatar_engine.store.reader import named_queries
 
-VIEWS = ("runs", "policies", "comparisons", "trajectories", "steps", "interventions")
+VIEWS = ("runs", "policies", "comparisons", "trajectories", "messages", "steps", "interventions")
 KINDS = ("avatar", "setting", "task.toml", "view", "tool", "query", "json", "GET", "POST")
 RETURNED = {
     "runs.supervising": ["Watch"],
@@ -88,7 +88,7 @@ def choices(kind):
 def surface(run, schema):
     yield from python(run)
     yield from (f"tool {name}" for name in BUILT_IN)
-    yield from (f"query {name}" for name in named.known())
+    yield from (f"query {name}" for name in named_queries())
     yield from keys("setting ", Settings)
     yield from keys("task.toml ", TaskConfig)
     for name, command in typer.main.get_command(app).commands.items():

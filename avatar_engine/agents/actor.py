@@ -8,7 +8,7 @@ from functools import partial
 from avatar_engine.agents import prompt
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.comparators import rules, thresholds
-from avatar_engine.agents.comparators.demos import DemoComparator
+from avatar_engine.agents.comparators.demos import DemoComparator, best_training_rows
 from avatar_engine.agents.comparators.editing import Editor
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.core import tokens
@@ -25,7 +25,6 @@ from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext,
 from avatar_engine.optimizer.planner import Load, Workload
 from avatar_engine.retrieval.components import advice_in
 from avatar_engine.retrieval.tools import toolbox
-from avatar_engine.store.recall import best_training_rows
 
 log = logging.getLogger(__name__)
 

@@ -21,10 +21,10 @@ FROM trajectories WHERE run_id = ? GROUP BY status ORDER BY trajectories DESC
 def query(
     sql: str | None, arguments: list[str] | None, out: Path | None, store: Path | None, json: bool
 ) -> None:
-    from avatar_engine.store import named
+    from avatar_engine.store.reader import named_queries
 
     if sql is None:
-        rows = [{"query": each.usage, "gives": each.job} for each in named.known().values()]
+        rows = [{"query": each.usage, "gives": each.job} for each in named_queries().values()]
     elif out is None:
         rows = api.open_store(store).query(sql, arguments or ())
     else:

@@ -1,12 +1,13 @@
 """The typed messages of a transcript, and their form in OpenAI's chat completions."""
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Discriminator
 
+from avatar_engine.core.data import jsonable
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.usage import Usage
 
@@ -18,7 +19,7 @@ Fault = Literal[
 Pattern = Literal[
     "redundant_call", "aborted_execution", "insufficient_calls", "erroneous_reasoning"
 ]
-"""ET-Agent's kinds of error. `core/behaviour.py` finds them."""
+"""ET-Agent's kinds of error. `core/patterns.py` finds them."""
 Trigger = Literal["report", "error", "loop", "interval", "long"]
 """Why the supervisor looked at a step."""
 Action = Literal["approve", "provide_guidance", "correct_observation", "run_verification"]
@@ -171,6 +172,31 @@ def call_id(turn: int, place: int = 0) -> str:
     return f"call{turn:03}{place:02}"
 
 
+def cleaned(messages: Iterable[Message], clean: Callable[[str], str]) -> tuple[Message, ...]:
+    """With every text passed through `clean`, and with arguments that JSON can hold."""
+    return tuple(
+        replace(message, content=tuple(_cleaned(part, clean) for part in message.content))
+        for message in messages
+    )
+
+
+def _cleaned(part: Part, clean: Callable[[str], str]) -> Part:
+    if isinstance(part, Image):
+        return Image(clean(part.url))
+    if isinstance(part, ToolCall):
+        written = clean(json.dumps(jsonable(dict(part.arguments)), ensure_ascii=False))
+        call = parse_call(clean(part.name), written, clean(str(part.id)))
+        return replace(call, raw=clean(part.raw) if part.raw else call.raw, pattern=part.pattern)
+    if isinstance(part, ToolResult):
+        part = replace(
+            part,
+            call_id=clean(str(part.call_id)),
+            original=part.original and clean(part.original),
+            inner=cleaned(part.inner, clean),
+        )
+    return replace(part, text=clean(str(part.text)))
+
+
 def to_openai(messages: Iterable[Message], thinking: bool = False) -> list[dict[str, Any]]:
     """The `messages` of a request. With `thinking`, that is given as `reasoning_content`."""
     chat = []
@@ -237,13 +263,13 @@ def _message(given: Mapping[str, Any]) -> Message:
     role: Role = "system" if given["role"] == "developer" else given["role"]
     parts = _parts(given.get("content") or given.get("refusal"))
     if role == "tool":
-        result = ToolResult(Message(role, parts).text, given.get("tool_call_id") or "")
+        result = ToolResult(Message(role, parts).text, str(given.get("tool_call_id") or ""))
         return Message(role, [result, *(part for part in parts if isinstance(part, Image))])
     if reasoning := given.get("reasoning_content") or given.get("reasoning"):
         parts.insert(0, Thinking(str(reasoning)))
     for call in given.get("tool_calls") or ():
-        function = call["function"]
-        parts.append(parse_call(function["name"], function.get("arguments"), call.get("id") or ""))
+        name, arguments = str(call["function"]["name"]), call["function"].get("arguments")
+        parts.append(parse_call(name, arguments, str(call.get("id") or "")))
     return Message(role, parts)
 
 
@@ -253,7 +279,7 @@ def _parts(content: Any) -> list[Part]:
     return [
         Image(block["image_url"]["url"])
         if block["type"] == "image_url"
-        else Text(block.get("text", f"[{block['type']}]"))
+        else Text(str(block.get("text", f"[{block['type']}]")))
         for block in content
     ]
 

@@ -149,6 +149,11 @@ class Trajectory:
         """Each tool call with its result, or the parts of a program's score."""
         return (*(part.as_step() for part in self.explanation), *steps_of(self.messages))
 
+    @cached_property
+    def dialogue(self) -> tuple[str, ...]:
+        """The words before each of `steps`, and then those after the last. See `dialogue_of`."""
+        return (*(part.reason for part in self.explanation), *dialogue_of(self.messages))
+
     def succeeded(self, bar: float = GOOD) -> bool:
         return self.score is not None and self.score >= bar
 
@@ -186,17 +191,23 @@ def _nested(steps: Iterable[Step]) -> Iterator[Step]:
         yield from _nested(step.inner)
 
 
+Place = tuple[int, int]
+"""Where a part is in a transcript: its message, and its place in that, both from 0."""
+
+
 @dataclass(slots=True)
 class Exchange:
     """A call and its result, either of which may be missing, and the message that made it.
 
-    Of the calls of one message, only the first has its `thought` and `tokens`.
+    Of the calls of one message, only the first has its `thought` and `tokens`. `places` are those
+    of the call and the result.
     """
 
     message: Message
     thought: str
     tokens: int
-    call: ToolCall | None
+    places: list[Place]
+    call: ToolCall | None = None
     result: ToolResult | None = None
 
     def as_step(self) -> Step:
@@ -209,7 +220,7 @@ class Exchange:
             observation=result.text,
             tokens=self.tokens,
             seconds=result.seconds,
-            error=result.error or ("malformed" if self.call and call.raw is not None else None),
+            error="malformed" if self.call and call.raw is not None else result.error,
             raw=call.raw,
             pattern=call.pattern,
             original=result.original,
@@ -224,27 +235,33 @@ def exchanges(messages: Iterable[Message]) -> list[Exchange]:
     """The calls in order, each paired with its result."""
     found: list[Exchange] = []
     unanswered: list[tuple[str, Exchange]] = []
-    author, thoughts = _NO_MESSAGE, list[str]()
-    for message in messages:
+    author, thoughts, tokens = _NO_MESSAGE, list[str](), 0
+    for number, message in enumerate(messages):
         if message.role == "assistant":
             author, tokens = message, message.tokens
-            thoughts += filter(None, [message.thinking, message.text])
-            for call in message.calls:
-                found.append(Exchange(message, "\n".join(thoughts), tokens, call))
-                unanswered.append((call.id, found[-1]))
+            thoughts += _written(message)
+        else:
+            thoughts = []
+        for place, part in enumerate(message.content):
+            if isinstance(part, ToolCall):
+                found.append(Exchange(author, "\n".join(thoughts), tokens, [(number, place)], part))
+                unanswered.append((part.id, found[-1]))
                 thoughts, tokens = [], 0
-            continue
-        thoughts = []
-        for result in message.results:
-            if unanswered:
-                own = (n for n, (each, _) in enumerate(unanswered) if each == result.call_id)
-                unanswered.pop(next(own, 0))[1].result = result
-            else:
-                found.append(Exchange(author, "", author.tokens, None, result))
+            elif isinstance(part, ToolResult) and unanswered:
+                own = (n for n, (called, _) in enumerate(unanswered) if called == part.call_id)
+                _, exchange = unanswered.pop(next(own, 0))
+                exchange.result = part
+                exchange.places.append((number, place))
+            elif isinstance(part, ToolResult):
+                found.append(Exchange(author, "", tokens, [(number, place)], result=part))
     return found
 
 
 _NO_MESSAGE = Message("assistant", ())
+
+
+def _written(message: Message) -> list[str]:
+    return [p.text for p in message.content if isinstance(p, Text | Thinking) and p.text]
 
 
 def steps_of(messages: Sequence[Message]) -> tuple[Step, ...]:
@@ -255,17 +272,38 @@ def with_patterns(
     messages: Sequence[Message], patterns: Mapping[int, Pattern]
 ) -> tuple[Message, ...]:
     """The transcript in which the steps at these places, from 0, have these patterns."""
-    labelled: dict[int, Part] = {}
-    for number, exchange in enumerate(exchanges(messages)):
+    labelled = list(messages)
+    for step, exchange in enumerate(exchanges(messages)):
         part = exchange.call or exchange.result
-        if part and part.pattern != patterns.get(number):
-            labelled[id(part)] = replace(part, pattern=patterns.get(number))
-    return tuple(
-        replace(message, content=tuple(labelled.get(id(part), part) for part in message.content))
-        if any(id(part) in labelled for part in message.content)
-        else message
-        for message in messages
-    )
+        if part and part.pattern != patterns.get(step):
+            number, place = exchange.places[0]
+            content = list(labelled[number].content)
+            content[place] = replace(part, pattern=patterns.get(step))
+            labelled[number] = replace(labelled[number], content=tuple(content))
+    return tuple(labelled)
+
+
+def dialogue_of(messages: Sequence[Message]) -> list[str]:
+    """What was said before each step, and then what was said after the last one.
+
+    It is the assistant's words, with the user's later turns marked "User:". The system prompt, the
+    query and the thinking after the last step are left out.
+    """
+    steps = {exchange.places[0]: exchange for exchange in exchanges(messages)}
+    last = max((number for number, _ in steps), default=-1)
+    dialogue, said, asked = list[str](), list[str](), False
+    for number, message in enumerate(messages):
+        if message.role == "assistant":
+            said += _written(message) if number <= last else filter(None, [message.text])
+        elif message.role == "user" and not message.results:
+            if asked:
+                said.append(f"User: {message.text}")
+            asked = True
+        for place in range(len(message.content)):
+            if exchange := steps.get((number, place)):
+                dialogue.append("\n".join(said) if exchange.call else "")
+                said = []
+    return [*dialogue, "\n".join(said)]
 
 
 def transcript(query: str, steps: Sequence[Step], reply: str | None) -> tuple[Message, ...]:

@@ -17,12 +17,13 @@ from avatar_engine.core.playbook import strongest
 from avatar_engine.core.policy import ADAPTER, Component, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import shorten
+from avatar_engine.core.trajectory import success_bar
 from avatar_engine.report import charts, summary
 from avatar_engine.report.terminal import change, percent
 from avatar_engine.retrieval.components import PROGRAM
-from avatar_engine.store import browsing
+from avatar_engine.store import trajectories
 from avatar_engine.store.reader import Store
-from avatar_engine.store.whole import Whole
+from avatar_engine.store.trajectories import StoredTrajectory
 from avatar_engine.supervisor.triggers import SUPERVISOR
 
 _TEMPLATES = Path(__file__).with_name("templates")
@@ -100,21 +101,54 @@ def _training(log: Iterable[Mapping[str, Any]]) -> Iterator[charts.Chart]:
                 yield charts.chart(title, "steps", charts.smoothed(values))
 
 
+# Each split and outcome gets an equal share of the sample, so that rare ones are all there.
+_SAMPLE = """
+WITH own AS (
+    SELECT *, coalesce(policy_id = $2::VARCHAR, false) AS is_first,
+           trajectory_id + if(policy_id = $3, 2e15, if(is_first, 1e15, 0))::BIGINT AS standing
+    FROM trajectories WHERE run_id = $1 AND operation IS NULL
+), cases AS (
+    SELECT split, example_id, arg_max(trajectory_id, standing) AS last,
+           arg_max(trajectory_id, standing) FILTER (score >= $5) AS positive,
+           arg_max(trajectory_id, standing) FILTER (score < $5) AS negative,
+           max(score) FILTER (is_first) AS before, arg_max(score, standing) AS after,
+           CASE WHEN after IS NULL THEN 'unscored' WHEN after > before THEN 'fixed'
+                WHEN after < before THEN 'broken'
+                WHEN $2 IS NULL AND positive IS NOT NULL AND negative IS NOT NULL THEN 'mixed'
+                WHEN after >= $5 THEN 'right' ELSE 'missed' END AS outcome
+    FROM own GROUP BY split, example_id
+)
+SELECT split, outcome, last, positive, negative,
+       count(*) OVER (PARTITION BY split, outcome) AS alike
+FROM cases
+ORDER BY row_number() OVER (PARTITION BY split, outcome ORDER BY hash(example_id)), split, outcome
+LIMIT $4
+"""
+_FIRST = "SELECT policy_id FROM policies WHERE run_id = ? AND origin = ?"
+_RANGE = "SELECT min(score), max(score) FROM trajectories WHERE run_id = ? AND operation IS NULL"
+
+
 def _browser(store: Store, record: RunRecord) -> dict[str, Any] | None:
-    cases, found, first = browsing.sample(store, record, _CASES, 4 * _CHARACTERS)
-    names = {first: record.baseline, record.policy_id: "the final policy" * bool(first)}
+    """A sample of the run's queries, each with a trajectory that succeeded and one that failed."""
+    baselines = store.query(_FIRST, [record.id, record.baseline])
+    first = baselines[0]["policy_id"] if baselines else None
+    bar = success_bar(store.query(_RANGE, [record.id])[0].values())
+    cases = store.query(_SAMPLE, [record.id, first, record.policy_id, _CASES, bar])
+    ids = {case[side] for case in cases for side in ("last", "positive", "negative")} - {None}
+    found = trajectories.read(store.path, sorted(ids), 4 * _CHARACTERS)
+    names = {first: record.baseline, record.policy_id: "the final policy" if first else ""}
     sizes = {(case["split"], case["outcome"]): case.pop("alike") for case in cases}
-    ranked = (done for _, (_, done) in found.values() if done.ids and not record.task.on_answers)
-    nodes = {done.ids[0]: done.answer for done in ranked}  # the store has no other names
-    shown = {number: _trajectory(each, names, nodes) for number, each in found.items()}
+    ranked = [] if record.task.on_answers else [each.trajectory for each in found]
+    nodes = {each.ids[0]: each.answer for each in ranked if each.ids}  # the only names stored
+    shown = {each.id: _trajectory(each, names, nodes) for each in found}
     counts = [[*key, size] for key, size in sizes.items()]
     return {"cases": cases, "trajectories": shown, "counts": counts} if cases else None
 
 
 def _trajectory(
-    found: Whole, names: Mapping[str | None, str | None], nodes: Mapping[str, str]
+    stored: StoredTrajectory, names: Mapping[str | None, str | None], nodes: Mapping[str, str]
 ) -> dict[str, Any]:
-    row, (example, done) = found
+    example, trajectory = stored.case
     steps = [
         {
             "thought": shorten(step.thought, _CHARACTERS),
@@ -125,19 +159,19 @@ def _trajectory(
         }
         if step.contribution is None
         else {"thought": shorten(step.thought, _CHARACTERS), "part": round(step.contribution, 2)}
-        for step in done.steps[:_STEPS]
+        for step in trajectory.steps[:_STEPS]
     ]
-    ranked = f" (ranked {row['rank']:,})" if row["rank"] else ""
+    ranked = f" (ranked {stored.rank:,})" if stored.rank else ""
     right = example.answer or ", ".join(nodes.get(n, n) for n in example.answer_ids[:5]) + ranked
-    named = names.get(row["policy_id"], f"a policy of epoch {row['epoch']}")
+    named = names.get(stored.policy_id, f"a policy of epoch {stored.epoch}")
     return {
-        "id": row["trajectory_id"],
+        "id": stored.id,
         "by": named or "",
         "query": shorten(example.prompt, 2 * _CHARACTERS),
-        "answer": shorten(done.answer, _CHARACTERS),
+        "answer": shorten(trajectory.answer, _CHARACTERS),
         "right": shorten(right, _CHARACTERS),
-        "score": done.score,
-        "note": shorten(done.error or done.feedback or "", _CHARACTERS),
+        "score": trajectory.score,
+        "note": shorten(trajectory.error or trajectory.feedback or "", _CHARACTERS),
         "steps": steps,
-        "more": max(0, len(done.steps) - _STEPS),
+        "more": max(0, len(trajectory.steps) - _STEPS),
     }

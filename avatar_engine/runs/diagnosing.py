@@ -14,13 +14,14 @@ from avatar_engine.models.endpoint import MANUAL
 from avatar_engine.optimizer.advisor import Advisor
 from avatar_engine.runs.settings import for_use, models_for
 from avatar_engine.runs.store import open_store
-from avatar_engine.store import whole
+from avatar_engine.store import trajectories
 from avatar_engine.store.reader import Store
 
 _MOST = 3000
+_MAX_CHARS = 4000
 _LEAST_TASKS = 6
 _ROWS = """
-SELECT trajectory_id, if(job = 'import', example_id, NULL) AS task, query
+SELECT trajectory_id, if(job = 'import', example_id, NULL) AS task
 FROM (FROM trajectories WHERE {where}
 ) JOIN runs USING (run_id)
 WHERE list_contains($1, run_id) AND split <> 'test' AND score IS NOT NULL AND operation IS NULL
@@ -44,12 +45,15 @@ def diagnose(
     chosen, opened = for_use(config, settings), open_store(store)
     ids = _run_ids(opened, runs)
     found = opened.query(_ROWS.replace("{where}", where or "true"), [ids, _MOST])
-    tasks = {row["trajectory_id"]: row["task"] or same_query(row["query"]) for row in found}
+    logged = {row["trajectory_id"]: row["task"] for row in found}
     distinct = {}  # a log can repeat a run word for word, which is no further evidence
-    for number, (_, case) in whole.read(opened, list(tasks)).items():
-        done = case[1]
-        key = repr((tasks[number], done.query, done.steps, done.reply, done.ids, done.score))
-        distinct[key] = diagnosis.Row(number, tasks[number], case)
+    for stored in trajectories.read(opened.path, sorted(logged), _MAX_CHARS):
+        example, trajectory = stored.case
+        task = logged[stored.id] or example.group or same_query(trajectory.query)
+        calls = [(s.tool, s.arguments, s.raw, s.observation, s.error) for s in trajectory.steps]
+        words = trajectory.query, trajectory.dialogue, trajectory.reply
+        key = repr((task, words, calls, trajectory.ids, trajectory.score))
+        distinct[key] = diagnosis.Row(stored.id, task, stored.case)
     rows = list(distinct.values())
     _check(rows, ", ".join(ids) + (f" where {where}" if where else ""))
     with closing(models_for(chosen, Budget(chosen.limits))) as models:

@@ -28,7 +28,7 @@ from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.runs.actors import ActorArgument, ActorSource
 from avatar_engine.runs.settings import layered, learned, models_for
 from avatar_engine.runs.store import open_store
-from avatar_engine.store import served
+from avatar_engine.store import trajectories
 from avatar_engine.tools.tool import Tool
 
 log = logging.getLogger(__name__)
@@ -188,7 +188,10 @@ class SavedRun:
             message = "%s was optimized on another task (%s), so its feedback is not used."
             log.warning(message, self.folder.path, earlier)
             return []
-        stored = served.with_feedback(open_store(store), self.record) if store.is_file() else []
+        stored = []
+        if store.is_file():
+            found = trajectories.with_feedback(open_store(store).path, self.record)
+            stored = [each.case for each in found]
         if expected and not stored:
             log.warning("%s has no feedback on this run. Did it serve with another --store?", store)
         return list({case[0].id: case for case in (*self.folder.feedback(), *stored)}.values())

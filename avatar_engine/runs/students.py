@@ -34,11 +34,10 @@ from avatar_engine.runs.saved import SavedRun
 from avatar_engine.runs.settings import layered, models_for
 from avatar_engine.runs.store import store_of
 from avatar_engine.runs.tasks import resolve_metric, task_of
-from avatar_engine.store.experience import Stored
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.train import dataset, rewards
 from avatar_engine.train.context import TrainingContext
-from avatar_engine.train.dataset import Pool
+from avatar_engine.train.dataset import Pool, Stored
 
 log = logging.getLogger(__name__)
 

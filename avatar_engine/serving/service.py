@@ -29,8 +29,7 @@ from avatar_engine.models import keys
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.tools.kb_tools import Browser
-from avatar_engine.store import served
-from avatar_engine.store.reader import Store
+from avatar_engine.store import trajectories
 from avatar_engine.store.recorder import Feedback
 from avatar_engine.store.spool import Served, Spool
 
@@ -170,9 +169,9 @@ class Service:
     def _record_feedback(self, request: FeedbackRequest) -> FeedbackResponse:
         request_id, run_id = keys.scrub(request.id), self.record.id
         if (trajectory := self._recent.get(request_id)) is None:
-            if (found := served.request(Store(self.spool.store), request_id)) is None:
+            if (found := trajectories.served(self.spool.store, request_id)) is None:
                 raise RequestError(404, "not_found", "no reply has this id. Send a reply's `id`.")
-            run_id, trajectory = found.row["run_id"], found.case[1]
+            run_id, trajectory = found.run_id, found.trajectory
         given = self._scorer(request, trajectory, run_id)
         self.spool.add(given)
         return FeedbackResponse(id=request_id, score=given.score)

@@ -1,14 +1,19 @@
 """Opening the store briefly. DuckDB lets one process write, and then no other may even read."""
 
+import atexit
 import logging
+import os
 import re
+import shutil
 import signal
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import duckdb
 import filelock
@@ -25,7 +30,7 @@ _LOCKED = ("lock", "another process", "already open", "different configuration",
 _in_process = threading.RLock()
 
 # No files, no network and no Python variables, and a query cannot turn them back on.
-_CONFINED = {
+_CONFINED: dict[str, Any] = {
     "enable_external_access": False,
     "python_enable_replacements": False,
     "autoinstall_known_extensions": False,
@@ -43,11 +48,41 @@ def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
                 if schema.is_current(db, path):
                     yield db
                     return
-            prepare(path)
-            with closing(_read_only(path)) as db:
+            if _is_writable(path):
+                prepare(current := path)
+            else:
+                found = path.stat()
+                current = _migrated_copy(path.resolve(), (found.st_mtime_ns, found.st_size))
+            with closing(_read_only(current)) as db:
                 yield db
         except FAULTS as error:
             raise _trouble("read", path, error) from None
+
+
+def _is_writable(path: Path) -> bool:
+    """DuckDB also writes a log beside the file."""
+    return os.access(path, os.W_OK) and os.access(path.resolve().parent, os.W_OK)
+
+
+@cache
+def _migrated_copy(path: Path, version: tuple[int, int]) -> Path:
+    """For reading an older store that cannot be written. The copy goes when the program ends."""
+    try:
+        folder = tempfile.mkdtemp(prefix="avatar-store-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        for file in filter(Path.exists, (path, _log_of(path))):
+            shutil.copyfile(file, Path(folder, file.name))
+    except OSError as error:
+        raise AvatarError(
+            f"the store {path} is read-only and of an older format, and a copy could not be made "
+            f"to read it from: {error.strerror}. Copy it to where it can be written."
+        ) from None
+    prepare(copy := Path(folder, path.name))
+    return copy
+
+
+def _log_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.wal")
 
 
 def prepare(path: Path) -> None:
@@ -95,7 +130,10 @@ def _writing_engine(path: Path, merge: bool) -> duckdb.DuckDBPyConnection:
 
     It runs no user's SQL. Readers do, so each of them starts one that is confined.
     """
-    config = _CONFINED | {"enable_external_access": True, "temp_directory": f"{path}.tmp"}
+    config: dict[str, Any] = _CONFINED | {
+        "enable_external_access": True,
+        "temp_directory": f"{path}.tmp",
+    }
     return duckdb.connect(config={**config} if merge else {"max_vacuum_tasks": 0, **config})
 
 
@@ -127,7 +165,7 @@ def _create(path: Path) -> None:
     draft, lock = (path.with_name(f".{path.name}.{end}") for end in ("new", "lock"))
     with filelock.FileLock(lock):
         if not path.exists():
-            for stale in (draft, path.with_name(f"{path.name}.wal")):
+            for stale in (draft, _log_of(path)):
                 stale.unlink(missing_ok=True)
             try:
                 duckdb.connect(draft.absolute(), config={**_CONFINED}).close()

@@ -11,12 +11,16 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from avatar_engine.core.data import digest
 from avatar_engine.core.example import UNRANKED, Example
-from avatar_engine.core.messages import Pattern
+from avatar_engine.core.messages import Image, Message, Part, Pattern, ToolCall, ToolResult
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import Comparison, RunRecord, TaskInfo
-from avatar_engine.core.trajectory import LIVE, Step, Trajectory
+from avatar_engine.core.trajectory import LIVE, Place, Step, Trajectory, exchanges
 from avatar_engine.store.connection import reading, writing
+
+_LONG_TEXT = 200
+"""A text of so many characters, such as a system prompt, is stored once for each run."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ UPDATE _trajectories t SET score = coalesce(f.score, t.score),
     expected_ids = coalesce(f.expected_ids::VARCHAR[], t.expected_ids),
     rank = if(f.expected_ids IS NULL, t.rank, f.rank),
     feedback = coalesce(f.feedback::VARCHAR, t.feedback)
-FROM heard f WHERE t.run_id = f.run_id AND t.example_id = f.example_id AND t.split = '{LIVE}'
+FROM given f WHERE t.run_id = f.run_id AND t.example_id = f.example_id AND t.split = '{LIVE}'
 """
 _TESTS = """
 SELECT greatest(count(*), max((record ->> 'test_uses')::INTEGER)) FROM _runs
@@ -54,7 +58,8 @@ class Recorder:
         self._path, self._run_id = path, run_id
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._scored: set[tuple[str, str, str]] = set()
-        self._heard: dict[str, dict[str, Any]] = {}
+        self._text_ids: dict[str, str] = {}
+        self._feedback: dict[str, dict[str, Any]] = {}
 
     def policy(
         self, policy: Policy, epoch: int, origin: str, accepted: bool, val_score: float | None
@@ -149,53 +154,103 @@ class Recorder:
             pattern=trajectory.pattern,
             output_tokens=trajectory.output_tokens,
             confidence=trajectory.confidence,
-            tools=self._steps(number, trajectory.steps),
+            example_group=example.group,
+            tools=self._contents(number, trajectory),
         )
         return True
 
-    def _steps(self, number: int, steps: Sequence[Step]) -> list[str]:
-        """Returns their tools. The steps of agents that were called come after the caller's."""
-        listed: list[tuple[Step, int | None]] = [(step, None) for step in steps]
-        for position, (step, parent) in enumerate(listed, 1):
-            listed += [(inner, position) for inner in step.inner]
+    def _contents(self, number: int, trajectory: Trajectory) -> list[str]:
+        """Add its steps and messages, and return the tools used.
+
+        Those of agents that were called are numbered after the caller's own.
+        """
+        steps: list[tuple[Step, int | None]] = [(p.as_step(), None) for p in trajectory.explanation]
+        transcripts: list[tuple[Sequence[Message], int | None]] = [(trajectory.messages, None)]
+        earlier = 0
+        for messages, parent in transcripts:  # the list grows on the way
+            step_at: dict[Place, int] = {}
+            for exchange in exchanges(messages):
+                steps.append((exchange.as_step(), parent))
+                step_at |= dict.fromkeys(exchange.places, len(steps))
+                if exchange.result and exchange.result.inner:
+                    transcripts.append((exchange.result.inner, len(steps)))
+            for position, message in enumerate(messages):
+                for place, part in enumerate(message.content or [None]):
+                    self._add(
+                        "_parts",
+                        trajectory_id=number,
+                        message=earlier + position + 1,
+                        role=message.role,
+                        tokens=message.tokens,
+                        confidence=message.confidence,
+                        agent=message.agent,
+                        parent_step=parent,
+                        part=place + 1,
+                        step=step_at.get((position, place)),
+                        **self._part(part),
+                    )
+            earlier += len(messages)
+        for position, (step, parent) in enumerate(steps, 1):
+            self._step(number, position, step, parent)
+        return sorted({step.tool for step, _ in steps})
+
+    def _part(self, part: Part | None) -> dict[str, str | None]:
+        """A message with no content is stored as one part of no type."""
+        columns: dict[str, str | None] = dict.fromkeys(("type", "text", "text_id", "call_id"))
+        if part is None:
+            return columns
+        columns["type"] = part.type
+        if isinstance(part, ToolCall | ToolResult):
+            columns["call_id"] = part.id if isinstance(part, ToolCall) else part.call_id
+            return columns
+        text = part.url if isinstance(part, Image) else part.text
+        if len(text) < _LONG_TEXT:
+            columns["text"] = text
+            return columns
+        if text not in self._text_ids:
+            self._text_ids[text] = digest([text])
+            self._add("_texts", text_id=self._text_ids[text], text=text)
+        columns["text_id"] = self._text_ids[text]
+        return columns
+
+    def _step(self, number: int, position: int, step: Step, parent: int | None) -> None:
+        self._add(
+            "_steps",
+            trajectory_id=number,
+            step=position,
+            thought=step.thought,
+            tool=step.tool,
+            arguments=json.dumps(step.arguments),
+            observation=step.observation,
+            contribution=step.contribution,
+            rules=step.rules,
+            tokens=step.tokens,
+            seconds=step.seconds,
+            error=step.error,
+            raw=step.raw,
+            pattern=step.pattern,
+            original=step.original,
+            agent=step.agent,
+            parent_step=parent,
+            confidence=step.confidence,
+        )
+        for each in step.interventions:
             self._add(
-                "_steps",
+                "_interventions",
                 trajectory_id=number,
                 step=position,
-                thought=step.thought,
-                tool=step.tool,
-                arguments=json.dumps(step.arguments),
-                observation=step.observation,
-                contribution=step.contribution,
-                rules=step.rules,
-                tokens=step.tokens,
-                seconds=step.seconds,
-                error=step.error,
-                raw=step.raw,
-                pattern=step.pattern,
-                original=step.original,
-                agent=step.agent,
-                parent_step=parent,
-                confidence=step.confidence,
+                trigger=each.trigger,
+                action=each.action,
+                note=each.note or None,
+                model_calls=each.usage.calls,
+                tokens=each.usage.tokens,
+                cost=each.usage.cost,
+                removed=each.removed,
+                saving=each.saving,
             )
-            for each in step.interventions:
-                self._add(
-                    "_interventions",
-                    trajectory_id=number,
-                    step=position,
-                    trigger=each.trigger,
-                    action=each.action,
-                    note=each.note or None,
-                    model_calls=each.usage.calls,
-                    tokens=each.usage.tokens,
-                    cost=each.usage.cost,
-                    removed=each.removed,
-                    saving=each.saving,
-                )
-        return sorted({step.tool for step, _ in listed})
 
     def feedback(self, given: Feedback) -> None:
-        known = self._heard.setdefault(given.example_id, asdict(given))
+        known = self._feedback.setdefault(given.example_id, asdict(given))
         known |= {name: value for name, value in asdict(given).items() if value is not None}
         known |= {"rank": given.rank} if given.expected_ids else {}
 
@@ -254,12 +309,13 @@ class Recorder:
                 _insert(db, table, batch)
             added = len(rows.get("_trajectories", ()))
             db.execute("UPDATE _meta SET last_trajectory = last_trajectory + ?", [added])
-            if self._heard:
-                db.register("heard", pa.Table.from_pylist(list(self._heard.values())))
+            if self._feedback:
+                db.register("given", pa.Table.from_pylist(list(self._feedback.values())))
                 db.execute(_FEEDBACK)
             db.commit()
             self._rows.clear()  # still inside, where Ctrl-C is held back
-            self._heard.clear()
+            self._text_ids.clear()
+            self._feedback.clear()
 
     def _add(self, table: str, **row: Any) -> None:
         self._rows[table].append({"run_id": self._run_id, **row})
@@ -270,7 +326,8 @@ def _insert(db: duckdb.DuckDBPyConnection, table: str, batch: pa.Table) -> None:
     columns = "*"
     if "trajectory_id" in batch.column_names:
         columns += " REPLACE (trajectory_id + (SELECT last_trajectory FROM _meta) AS trajectory_id)"
-    db.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM batch")
+    new = "batch ANTI JOIN _texts USING (run_id, text_id)" if table == "_texts" else "batch"
+    db.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM {new}")
     db.unregister("batch")
 
 

@@ -57,8 +57,79 @@ MIGRATIONS = [
     CREATE VIEW steps AS SELECT * FROM _steps;
     CREATE VIEW interventions AS SELECT * FROM _interventions;
     """,
+    # Format 2 adds transcripts. A row of `_parts` is a part of a message. A call or a result points
+    # to its row of `_steps`, and a long text to `_texts`, which has it once for each run.
+    # Format 1 kept no system prompts, nor which calls were made together: each step becomes a turn.
+    """
+    ALTER TABLE _trajectories ADD COLUMN example_group VARCHAR;
+    CREATE OR REPLACE VIEW trajectories AS SELECT * EXCLUDE (example_group) FROM _trajectories;
+    CREATE TABLE _texts (run_id VARCHAR, text_id VARCHAR, text VARCHAR);
+    CREATE TABLE _parts (
+        trajectory_id BIGINT, run_id VARCHAR, message INTEGER, role VARCHAR,
+        tokens INTEGER, confidence DOUBLE, agent VARCHAR, parent_step INTEGER,
+        part INTEGER, type VARCHAR, text VARCHAR, text_id VARCHAR, step INTEGER, call_id VARCHAR
+    );
+    CREATE VIEW messages AS
+    SELECT trajectory_id, run_id, message, role,
+        coalesce(string_agg(coalesce(p.text, t.text, observation), chr(10) || chr(10) ORDER BY part)
+                 FILTER (type IN ('text', 'tool_result')), '') AS content,
+        string_agg(coalesce(p.text, t.text), chr(10) || chr(10) ORDER BY part)
+            FILTER (type = 'thinking') AS thinking,
+        list(coalesce(p.text, t.text) ORDER BY part) FILTER (type = 'image') AS images,
+        to_json(list({'id': call_id, 'name': tool, 'arguments': arguments} ORDER BY part)
+                FILTER (type = 'tool_call')) AS tool_calls,
+        arg_min(call_id, part) FILTER (type = 'tool_result') AS tool_call_id,
+        list(step ORDER BY part) FILTER (step IS NOT NULL) AS steps,
+        p.tokens, p.confidence, p.agent, p.parent_step
+    FROM _parts p
+    LEFT JOIN _texts t USING (run_id, text_id)
+    LEFT JOIN _steps USING (trajectory_id, run_id, step)
+    GROUP BY trajectory_id, run_id, message, role, p.tokens, p.confidence, p.agent, p.parent_step;
+
+    INSERT INTO _parts BY NAME
+    WITH calls AS NOT MATERIALIZED (
+        SELECT *, error IS DISTINCT FROM 'format' AS called,
+               if(called, printf('call%03d00', step - 1), '') AS call_id
+        FROM _steps WHERE contribution IS NULL
+    ), parts AS (
+        SELECT trajectory_id, run_id, 0 AS turn, 'user' AS role, 1 AS part, 'text' AS type,
+               query AS text
+        FROM _trajectories
+        WHERE reply IS NOT NULL OR trajectory_id IN (SELECT trajectory_id FROM calls)
+        UNION ALL BY NAME
+        SELECT trajectory_id, run_id, parent_step, 2 * step AS turn, 'assistant' AS role,
+               tokens, confidence, agent, 1 AS part, if(called, 'text', 'thinking') AS type,
+               if(called, thought, coalesce(raw, '')) AS text
+        FROM calls WHERE thought <> '' OR NOT called
+        UNION ALL BY NAME
+        SELECT trajectory_id, run_id, parent_step, 2 * step AS turn, 'assistant' AS role,
+               tokens, confidence, agent, 2 AS part, 'tool_call' AS type, step, call_id
+        FROM calls WHERE called
+        UNION ALL BY NAME
+        SELECT trajectory_id, run_id, parent_step, 2 * step + 1 AS turn,
+               if(called, 'tool', 'user') AS role, 1 AS part, 'tool_result' AS type, step, call_id
+        FROM calls
+        UNION ALL BY NAME
+        SELECT trajectory_id, run_id, 2147483647 AS turn, 'assistant' AS role, 1 AS part,
+               'text' AS type, reply AS text
+        FROM _trajectories WHERE reply IS NOT NULL
+    )
+    SELECT * EXCLUDE (turn) REPLACE (coalesce(tokens, 0) AS tokens), dense_rank() OVER (
+        PARTITION BY trajectory_id ORDER BY parent_step NULLS FIRST, turn
+    ) AS message
+    FROM parts ORDER BY trajectory_id, message, part;
+    """,
 ]
-TABLES = ("_runs", "_policies", "_comparisons", "_trajectories", "_steps", "_interventions")
+TABLES = (
+    "_runs",
+    "_policies",
+    "_comparisons",
+    "_trajectories",
+    "_steps",
+    "_interventions",
+    "_parts",
+    "_texts",
+)
 """Those whose rows belong to a run."""
 
 

@@ -3,20 +3,69 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from avatar_engine.agents.comparators.demos import is_constrained, made_chains
 from avatar_engine.agents.loop import Episode
 from avatar_engine.config import AgentSettings
 from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Message
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.trajectory import messages_of
+from avatar_engine.core.trajectory import GOOD, Step, messages_of
 from avatar_engine.data.task import Task
 from avatar_engine.models.chat import ChatMessage, Request, Sampled
 from avatar_engine.models.local.template import Template
-from avatar_engine.store.experience import Stored, experience
+from avatar_engine.store import trajectories
 
 _GUESSED = (None, "rl", "sample", "hint")
+_NOT_A_STUDENTS = ("replay", "follow", "teach", "label")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What training uses of a stored trajectory. `own`: it is this run's. `good`: it succeeded.
+
+    With no `operation`, an actor made it in an epoch.
+    """
+
+    id: int
+    own: bool
+    good: bool
+    operation: str | None
+    query: str
+    score: float
+    reply: str
+    steps: tuple[Step, ...]
+    messages: Sequence[Message]
+
+
+def _stored_rows(
+    store: Path, run: RunRecord, queries: Sequence[str], bar: float = GOOD
+) -> Iterator[Stored]:
+    """This run's attempts, and the successes of its parent and of earlier runs of its actor."""
+    earlier = [
+        other
+        for other in trajectories.runs(store)
+        if other.started_at < run.started_at or other.id == run.parent
+        if other.actor == run.actor and not is_constrained(other)
+    ]
+    plain = [other.id for other in earlier if not made_chains(other)]
+    smart = [other.id for other in earlier if made_chains(other)]
+    for row in trajectories.attempts(store, run.id, queries, plain, smart, _NOT_A_STUDENTS, bar):
+        trajectory = row.trajectory
+        yield Stored(
+            id=row.id,
+            own=row.run_id == run.id,
+            good=trajectory.succeeded(bar),
+            operation=row.operation,
+            query=trajectory.query,
+            score=trajectory.score or 0,
+            reply=trajectory.reply or "",
+            steps=trajectory.steps,
+            messages=trajectory.messages,
+        )
 
 
 class Pool:
@@ -28,7 +77,8 @@ class Pool:
 
     def __init__(self, store: Path, run: RunRecord, task: Task, settings: AgentSettings) -> None:
         self.examples = list({example.prompt: example for example in task.train}.values())
-        rows, self._tried = experience(store, run, [e.prompt for e in self.examples])
+        rows = _stored_rows(store, run, [example.prompt for example in self.examples])
+        self._tried = trajectories.operations_tried(store, run.id)
         self._constrained, self._smart = bool(settings.constrained), settings.smart.on
         self._rows = defaultdict[str, list[Stored]](list)
         for row in rows:

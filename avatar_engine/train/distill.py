@@ -10,8 +10,8 @@ from avatar_engine.core.policy import ADAPTER
 from avatar_engine.core.progress import progress
 from avatar_engine.models.local.tree import Tree
 from avatar_engine.models.model import as_text
-from avatar_engine.store.experience import Stored
 from avatar_engine.train import dataset
+from avatar_engine.train.dataset import Stored
 from avatar_engine.train.losses import Item, read
 from avatar_engine.train.stage import StageTrainer
 

@@ -27,10 +27,9 @@ from avatar_engine.models.chat import ContextError, OutageError, Reply, Request
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
-from avatar_engine.store.experience import Stored
 from avatar_engine.train import scripts
 from avatar_engine.train.context import TrainingContext
-from avatar_engine.train.dataset import Pool
+from avatar_engine.train.dataset import Pool, Stored
 
 log = logging.getLogger(__name__)
 

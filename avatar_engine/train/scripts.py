@@ -25,8 +25,8 @@ from avatar_engine.models.chat import Call, Reply
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.signals import Hop
 from avatar_engine.retrieval.tools.kb_tools import Browser, RetrievalTools
-from avatar_engine.store.experience import Stored
 from avatar_engine.tools.tool import Tool
+from avatar_engine.train.dataset import Stored
 
 Script = list[Reply]
 Route = tuple[str, ...]

@@ -26,9 +26,8 @@ from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
-from avatar_engine.store.experience import Stored
 from avatar_engine.train.context import TrainingContext
-from avatar_engine.train.dataset import Pool
+from avatar_engine.train.dataset import Pool, Stored
 from avatar_engine.train.scripts import Script, calling, saying
 
 _BATCH = 64

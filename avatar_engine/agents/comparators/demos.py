@@ -1,6 +1,8 @@
 """Proposing the best stored training trajectories as a pool of demos."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
 from avatar_engine.agents.comparators.editing import Editor
 from avatar_engine.agents.components import DEMOS, Demo, Move
@@ -9,11 +11,14 @@ from avatar_engine.agents.prompt import DEMO_CHARACTERS, size
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Proposal
 from avatar_engine.core.queries import query_key, same_query
+from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import estimate, shorten
+from avatar_engine.core.trajectory import GOOD
 from avatar_engine.data.task import Task
 from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.retrieval.components import PROGRAM
-from avatar_engine.store.recall import Recalled
+from avatar_engine.store import trajectories
+from avatar_engine.store.trajectories import StoredRun, StoredTrajectory
 
 RULE = "demos"
 _POOL = 64
@@ -21,14 +26,42 @@ _GROWTH = 1.5
 _STEP_CHARACTERS = 160
 
 
-def usable(rows: Sequence[Recalled], task: Task) -> list[Recalled]:
+def is_constrained(run: StoredRun) -> bool:
+    """Whether its model picked among a few choices, so that its successes may be luck."""
+    return bool(run.settings.get("constrained"))
+
+
+def made_chains(run: StoredRun) -> bool:
+    """Whether it made SMART's chains, which fit its own student and no other model."""
+    smart = run.settings.get("smart") or {}
+    return bool(smart.get("chains") or smart.get("indicators"))
+
+
+def best_training_rows(
+    store: Path, run: RunRecord, epoch: int, bar: float = GOOD
+) -> list[StoredTrajectory]:
+    """The successes of this run up to an epoch, and those of earlier runs of the same actor.
+
+    Other runs count only if they ended before this one began, so a resumed epoch sees the same.
+    """
+    run_ids = [
+        other.id
+        for other in trajectories.runs(store)
+        if other.id == run.id or (other.finished_at and other.finished_at < run.started_at)
+        if other.actor == run.actor and not (is_constrained(other) or made_chains(other))
+    ]
+    return trajectories.best_successes(store, run, epoch, run_ids, bar)
+
+
+def usable(rows: Sequence[StoredTrajectory], task: Task) -> list[StoredTrajectory]:
     """The stored rows that are about a training row of the task as it is now: one for each."""
-    train, kept = {e.prompt: e for e in task.train}, dict[str, Recalled]()
+    train, kept = {e.prompt: e for e in task.train}, dict[str, StoredTrajectory]()
     for row in rows:
-        if (example := train.get(row.query)) is None:
+        then = row.example
+        if (example := train.get(then.query)) is None:
             continue
-        same = (row.expected, row.answer_ids) == (example.answer, example.answer_ids)
-        if same and is_right(task, example, row.answer):
+        same = (then.answer, then.answer_ids) == (example.answer, example.answer_ids)
+        if same and is_right(task, example, row.trajectory.answer):
             kept.setdefault(query_key(example), row)
     return list(kept.values())
 
@@ -41,7 +74,7 @@ class DemoComparator:
         task: Task,
         editor: Editor,
         shots: int,
-        recall: Callable[[int], Sequence[Recalled]],
+        recall: Callable[[int], Sequence[StoredTrajectory]],
         drew_on: Callable[[Iterable[int]], None],
     ) -> None:
         self._task, self._editor, self._shots = task, editor, shots
@@ -71,18 +104,23 @@ class DemoComparator:
         """Each demo with its stored row, in a seeded order. Without tools, a missed example and
         its given answer make a demo too."""
         tools, pool = self._editor.tools, dict[Demo, int | None]()
+        retrieves = bool(epoch.policy[PROGRAM])
         for row in usable(self._recall(epoch.number), self._task):
             steps = [
-                Move(tool=t, arguments=a, observation=o)
-                for t, a, o in row.steps
-                if not epoch.policy[PROGRAM]
+                Move(
+                    tool=step.tool,
+                    arguments=json.dumps(step.arguments, ensure_ascii=False),
+                    observation=step.observation,
+                )
+                for step in row.trajectory.steps
+                if not step.error and not retrieves
             ]
             if all(step.tool in tools for step in steps):
                 moves = tuple(map(_brief, steps))
-                query = shorten(row.query, DEMO_CHARACTERS)
+                query = shorten(row.example.query, DEMO_CHARACTERS)
                 lenient = self._task.metric in ("choice", "numeric")  # it may have been a sentence
-                answer = (row.expected if lenient else None) or row.answer
-                pool[Demo(query=query, steps=moves, answer=answer)] = row.trajectory_id
+                answer = (row.example.answer if lenient else None) or row.trajectory.answer
+                pool[Demo(query=query, steps=moves, answer=answer)] = row.id
         taken = {same_query(demo.query) for demo in pool}
         for example, _ in () if tools else epoch.negatives:
             query = shorten(example.prompt, DEMO_CHARACTERS)
