@@ -4,13 +4,13 @@ import copy
 import zlib
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import partial
 
+from avatar_engine.agents import prompt
 from avatar_engine.agents.browsing import ConstrainedMoves, RankedIds, ResultLabels
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.agents.hook import Hook
 from avatar_engine.agents.loop import Episode
-from avatar_engine.agents.prompt import Prompter
 from avatar_engine.agents.smart import Openers, SimulatedUser, UnmarkedAnswer, indicators
 from avatar_engine.agents.supervision import (
     SubAgents,
@@ -36,7 +36,6 @@ from avatar_engine.supervisor.triggers import SUPERVISOR
 from avatar_engine.tools.tool import Tool
 
 _BATCH, _SHORT_BATCH = 32, 128
-_prompter = lru_cache(maxsize=8)(Prompter)
 
 
 class Agent:
@@ -95,7 +94,7 @@ class Agent:
 
     def episodes(self, policy: Policy, examples: Sequence[Example]) -> list[Episode]:
         """An example with an id gets a seed of its own; one without is sampled afresh each time."""
-        prompter, settings, hooks = _prompter(policy), self.settings, self._hooks(policy)
+        prompter, settings, hooks = prompt.prompter(policy), self.settings, self._hooks(policy)
         described = {note.name: note.description for note in policy[TOOL_NOTES]}
         schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
 
@@ -137,7 +136,7 @@ class Agent:
             hooks.append(UnmarkedAnswer())
         else:
             trained = bool(adapter or settings.student_model or settings.constrained)
-            hooks.append(FinalAnswer(_prompter(policy).bare, trained))
+            hooks.append(FinalAnswer(prompt.prompter(policy).bare, trained))
         if self.browser:
             hooks.append(RankedIds(self.browser))
         return hooks

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from avatar_engine.cli import deploying, exploring, training
 from avatar_engine.cli.options import (
     BaseUrl,
     Cache,
@@ -17,24 +16,31 @@ from avatar_engine.cli.options import (
     EmbeddingModel,
     Epochs,
     FromRun,
+    Indicators,
     Json,
     JudgeModel,
+    LogWith,
     MaxCalls,
     MaxCost,
     MaxTime,
     MaxTokens,
+    Merge,
     Metric,
     Model,
     MovedStore,
     MovedTask,
     Out,
     Ray,
+    Reward,
     RunPath,
     Seed,
+    Smart,
     StorePath,
+    Student,
     Supervise,
     SupervisorModel,
     TaskName,
+    Teacher,
     UserModel,
     dispatch,
 )
@@ -254,6 +260,237 @@ def synth(
     dispatch("synth", locals())
 
 
-app.add_typer(training.app)
-app.add_typer(deploying.app)
-app.add_typer(exploring.app)
+@app.command()
+def evolve(
+    task: TaskName,
+    student: Student = None,
+    from_run: FromRun = None,
+    out: Out = None,
+    store: StorePath = None,
+    epochs: Annotated[int | None, Option(min=0, help="[default: enough for 3 cycles]")] = None,
+    every: Annotated[
+        int | None, Option(min=1, metavar="N", help="Epochs between trainings. [default: 1 or 2]")
+    ] = None,
+    seed: Seed = None,
+    actor: Annotated[str | None, Option(metavar="KIND", help="A student is an agent.")] = None,
+    metric: Metric = None,
+    model: Teacher = None,
+    comparator_model: ComparatorModel = None,
+    judge_model: JudgeModel = None,
+    supervise: Supervise = None,
+    supervisor_model: SupervisorModel = None,
+    user_model: UserModel = None,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    max_calls: MaxCalls = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_time: MaxTime = None,
+    dry_run: DryRun = False,
+    cache: Cache = None,
+    embedding_model: EmbeddingModel = None,
+    reward: Reward = None,
+    smart: Smart = False,
+    indicators: Indicators = False,
+    log_with: LogWith = None,
+    ray: Ray = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Train a student on a task: epochs, with distillation and RL at intervals."""
+    dispatch("evolve", locals())
+
+
+@app.command()
+def distill(
+    run: RunPath,
+    student: Student = None,
+    out: Out = None,
+    task: MovedTask = None,
+    store: MovedStore = None,
+    seed: Seed = None,
+    model: Teacher = None,
+    user_model: UserModel = None,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    max_calls: MaxCalls = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_time: MaxTime = None,
+    export: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Only write the run's chat JSONL and preference pairs."),
+    ] = None,
+    smart: Smart = False,
+    indicators: Indicators = False,
+    log_with: LogWith = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Fine-tune a student on what a run has learned, as a new run."""
+    dispatch("distill", locals())
+
+
+@app.command()
+def rl(
+    run: RunPath,
+    student: Student = None,
+    out: Out = None,
+    task: MovedTask = None,
+    store: MovedStore = None,
+    seed: Seed = None,
+    concurrency: Concurrency = None,
+    max_calls: MaxCalls = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    max_time: MaxTime = None,
+    reward: Reward = None,
+    log_with: LogWith = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Train a run's student further by curriculum RL, as a new run."""
+    dispatch("rl", locals())
+
+
+@app.command()
+def export(
+    run: RunPath,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
+    merge: Merge = False,
+    include: Annotated[
+        list[Path] | None, Option(metavar="PATH", help="A file or folder that the tools read.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Write a run's actor as a bundle that works by itself."""
+    dispatch("export", locals())
+
+
+@app.command()
+def serve(
+    run: RunPath,
+    host: Annotated[
+        str, Option(metavar="ADDRESS", help="Any but loopback needs a key in AVATAR_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        Option(min=0, max=65535, metavar="N", help="0 takes a free one. [default: 8000]"),
+    ] = None,
+    mcp: Annotated[
+        bool, Option("--mcp", help="Speak MCP on standard input and output; with --port, at /mcp.")
+    ] = False,
+    store: StorePath = None,
+    max_queue: Annotated[int, Option(min=1, metavar="N", help="Requests that may wait.")] = 256,
+    max_bytes: Annotated[int, Option(min=1, metavar="N", help="Of a request.")] = 1_000_000,
+    max_rate: Annotated[int, Option(min=1, metavar="N", help="Requests a second.")] = 5000,
+    model: Model = None,
+    supervise: Supervise = None,
+    supervisor_model: SupervisorModel = None,
+    user_model: UserModel = None,
+    base_url: BaseUrl = None,
+    concurrency: Concurrency = None,
+    max_calls: MaxCalls = None,
+    max_tokens: MaxTokens = None,
+    max_cost: MaxCost = None,
+    config: Config = None,
+) -> None:
+    """Serve an actor over OpenAI's API or MCP, and store its traffic and the feedback on it."""
+    dispatch("serve", locals())
+
+
+@app.command()
+def query(
+    sql: Annotated[
+        str | None, Argument(metavar="[SQL]", help="One SELECT statement, or a query's name.")
+    ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        Argument(metavar="[ARGUMENT]...", help="The named query's, or for each ?."),
+    ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a .csv, .jsonl or .parquet file.")
+    ] = None,
+    store: StorePath = None,
+    json: Json = False,
+) -> None:
+    """Run a SELECT or a named query over the store; or list the named ones."""
+    dispatch("query", locals())
+
+
+@app.command()
+def show(
+    what: Annotated[
+        str | None,
+        Argument(metavar="[WHAT]", help="A run folder, or a run's, policy's or trajectory's id."),
+    ] = None,
+    store: StorePath = None,
+    json: Json = False,
+) -> None:
+    """Print a run, a playbook or a trajectory; or list the runs."""
+    dispatch("show", locals())
+
+
+@app.command()
+def report(
+    run: Annotated[str, Argument(metavar="RUN", help="A run's folder or id.")],
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="[default: RUN/report.html, or ID.html]")
+    ] = None,
+    store: MovedStore = None,
+    json: Json = False,
+) -> None:
+    """Write a run as one HTML page to pass on."""
+    dispatch("report", locals())
+
+
+@app.command("import")
+def import_logs(
+    paths: Annotated[list[Path], Argument(metavar="PATH...", help="Files, or folders of them.")],
+    name: Annotated[
+        str | None, Option(metavar="TEXT", help="Of their task. [default: the first path's]")
+    ] = None,
+    reward_range: Annotated[
+        tuple[float, float] | None, Option(metavar="LOW HIGH", help="[default: 0 1]")
+    ] = None,
+    store: StorePath = None,
+    json: Json = False,
+) -> None:
+    """Store another agent's logs: conversations with rewards, or ReAct text."""
+    dispatch("import_logs", locals())
+
+
+@app.command()
+def diagnose(
+    runs: Annotated[
+        list[str] | None,
+        Argument(metavar="[RUN]...", help="Folders, ids or task names. [default: the newest task]"),
+    ] = None,
+    where: Annotated[
+        str | None, Option(metavar="SQL", help="A condition on the view trajectories.")
+    ] = None,
+    store: StorePath = None,
+    seed: Seed = None,
+    comparator_model: Annotated[
+        str | None, Option(metavar="SPEC", help="A model to read the evidence as well.")
+    ] = None,
+    base_url: BaseUrl = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Find what separates success from failure in stored trajectories."""
+    dispatch("diagnose", locals())
+
+
+@app.command()
+def prune(
+    runs: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="Folders or ids.")] = None,
+    older_than: Annotated[
+        float | None, Option(min=0, metavar="DAYS", help="Every run that ended before then.")
+    ] = None,
+    yes: Annotated[bool, Option("--yes", help="Delete them. Without it, only list them.")] = False,
+    store: StorePath = None,
+    json: Json = False,
+) -> None:
+    """Delete runs from the store. Their folders stay."""
+    dispatch("prune", locals())
