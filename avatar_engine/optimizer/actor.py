@@ -1,37 +1,22 @@
 """The actor: whatever runs a policy on an example. Built-in and outside actors are all one."""
 
-import time
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from pydantic import TypeAdapter
-
 from avatar_engine.config import Settings
 from avatar_engine.core import tokens, workers
-from avatar_engine.core.errors import AvatarError, InputError
-from avatar_engine.core.example import UNRANKED, Example
-from avatar_engine.core.failures import is_outage
-from avatar_engine.core.messages import Message, Part, Thinking, from_openai, to_openai
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import RANKED, Status, Step, Trajectory
+from avatar_engine.core.trajectory import RANKED, Step, Trajectory
 from avatar_engine.data.task import Task
-from avatar_engine.models import keys
-from avatar_engine.models.chat import (
-    ContextError,
-    OutageError,
-    RefusedError,
-    Reply,
-    Request,
-    TruncatedError,
-)
-from avatar_engine.models.model import metered
 from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer import own_episode
 from avatar_engine.retrieval.encoders import Encoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.tools.tool import Tool
@@ -113,7 +98,7 @@ class Actor(ABC):
 
         Episodes that are to be `scored` may end at a tool's outage, as they will be run again.
         """
-        run = partial(self._run_one, policy, k)
+        run = partial(own_episode.play, self, policy, k)
         return workers.as_completed(run, examples, self.context.models.concurrency)
 
     def chat(self, messages: str | Sequence[Message | Mapping[str, Any]]) -> str:
@@ -121,11 +106,7 @@ class Actor(ABC):
 
         The call is under the run's budget and reply cache, and joins the episode's transcript.
         """
-        sent = from_openai([Message("user", messages)] if isinstance(messages, str) else messages)
-        episode = _episode.get(None) or _Episode(None)
-        reply = self.context.models["actor"](Request(to_openai(sent), sample=episode.next_seed()))
-        episode.add(sent, reply)
-        return reply.text
+        return own_episode.chat(self.context.models["actor"], messages)
 
     def is_deterministic(self, policy: Policy) -> bool:
         """Whether it calls no model or tool, so that running it again is quicker than saving it."""
@@ -200,97 +181,9 @@ class Actor(ABC):
         """The policy in forms that people read, by file name, for a bundle."""
         return {}
 
-    def _run_one(self, policy: Policy, k: int, example: Example) -> Trajectory:
-        """Whatever `run` raises costs this one episode, unless the whole job must stop."""
-        started, seed = time.perf_counter(), f"{self.context.settings.seed} {example.id}"
-        token = _episode.set(episode := _Episode(seed if example.id else None))
-        with metered() as meter:
-            try:
-                result = self.run(policy, Example(example.id, example.query, inputs=example.inputs))
-            except Exception as error:
-                if (status := _status(error)) is None:
-                    raise
-                cause = keys.scrub(f"{type(error).__name__}: {error}")[:500]
-                result = Trajectory(query="", status=status, error=cause)
-            finally:
-                _episode.reset(token)
-        trajectory = self._as_trajectory(result)
-        trajectory = replace(
-            trajectory,
-            query=example.prompt,
-            messages=trajectory.messages or episode.messages,
-            output_tokens=trajectory.output_tokens or episode.output_tokens,
-            seconds=time.perf_counter() - started,
-            usage=meter.usage if meter.usage.calls else trajectory.usage,
-        )
-        return _scrubbed(self._ranked(trajectory, example, k) if self.ranks else trajectory)
-
-    def _as_trajectory(self, result: object) -> Trajectory:
-        if isinstance(result, Trajectory):
-            return result
-        if self.ranks and isinstance(result, list | tuple):
-            return Trajectory(query="", ids=tuple(result))
-        if not self.ranks and isinstance(result, str | int | float):
-            return Trajectory(query="", answer=str(result), reply=str(result))
-        wanted = "a list of node ids" if self.ranks else "the answer as a string"
-        raise InputError(
-            f"{self.name}.run returned a {type(result).__name__}. For this task, return {wanted} "
-            "or a Trajectory."
-        )
-
-    def _ranked(self, trajectory: Trajectory, example: Example, k: int) -> Trajectory:
-        """With the ranks of the right nodes among those that the actor gave."""
-        assert self.context.encoders is not None
-        nodes, ids = self.context.encoders.nodes, list(dict.fromkeys(map(str, trajectory.ids)))
-        if unknown := [node for node in ids if node not in nodes]:
-            error = f"it ranked {unknown[0][:100]!r}, which is no node's id"
-            trajectory, ids = replace(trajectory, status="format_error", error=error), []
-        ids = [node for node in ids if nodes.is_candidate(nodes.position(node))]
-        ids = [node for node in ids if node not in example.excluded_ids]
-        places = {node: rank for rank, node in enumerate(ids, 1)}
-        ranks, grades = example.graded(
-            [places.get(node, UNRANKED + n) for n, node in enumerate(example.answer_ids)]
-        )
-        answer = trajectory.answer or (nodes.label(nodes.position(ids[0])) if ids else "")
-        return replace(trajectory, ids=tuple(ids[:k]), answer=answer, ranks=ranks, grades=grades)
-
 
 ActorFactory = Callable[[Context], Actor]
 """A subclass of `Actor`, or any function that makes one."""
-
-
-class _Episode:
-    """What `Actor.chat` has sent and received for one example."""
-
-    def __init__(self, seed: str | None) -> None:
-        self.messages: list[Message] = []
-        self.output_tokens, self._seed, self._calls = 0, seed, 0
-
-    def next_seed(self) -> int | None:
-        """Each call is a sample of its own, and the same one when the run is resumed."""
-        self._calls += 1
-        return zlib.crc32(f"{self._seed} {self._calls}".encode()) if self._seed else None
-
-    def add(self, sent: Sequence[Message], reply: Reply) -> None:
-        """A conversation that goes on repeats its history, which is kept once."""
-        goes_on = to_openai(sent[: len(self.messages)]) == to_openai(self.messages)
-        self.messages += sent[len(self.messages) :] if goes_on else sent
-        parts: list[str | Part] = (
-            [Thinking(reply.reasoning), reply.text] if reply.reasoning else [reply.text]
-        )
-        self.messages.append(Message("assistant", parts, reply.usage.tokens))
-        self.output_tokens += reply.output_tokens or 0
-
-
-_episode = ContextVar[_Episode]("episode")
-_TRAJECTORY = TypeAdapter(Trajectory)
-
-
-def _scrubbed(trajectory: Trajectory) -> Trajectory:
-    """The user's code may have put a key anywhere in it."""
-    written = _TRAJECTORY.dump_python(trajectory, mode="json", fallback=str, warnings=False)
-    clean = keys.scrub_data(written)
-    return trajectory if clean == written else _TRAJECTORY.validate_python(clean)
 
 
 def numbered(trajectories: Generator[Trajectory, None, None]) -> Generator[Numbered, None, None]:
@@ -317,14 +210,3 @@ def _strings(value: object) -> Iterator[str]:
             yield from (f"{key} {text}" for text in _strings(item))
     elif isinstance(value, list):
         yield from (text for item in value for text in _strings(item))
-
-
-def _status(error: Exception) -> Status | None:
-    """None for what ends the whole job, such as a spent budget or a wrong key."""
-    if isinstance(error, ContextError):
-        return "truncated" if isinstance(error, TruncatedError) else "context_error"
-    if isinstance(error, OutageError):
-        return "refused" if isinstance(error, RefusedError) else "outage"
-    if isinstance(error, AvatarError):
-        return None
-    return "outage" if is_outage(error) else "format_error"

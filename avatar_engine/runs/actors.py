@@ -8,7 +8,7 @@ import ast
 import copy
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
@@ -22,8 +22,10 @@ from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.record import RunRecord
 from avatar_engine.data.own_code import run_module
 from avatar_engine.data.task import Task
+from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Actor, ActorFactory, Context
 from avatar_engine.optimizer.comparator import Comparator
+from avatar_engine.retrieval.encoders import Encoders
 
 ActorArgument = str | Actor | ActorFactory
 """The name of a built-in actor, a reference, a class or function that makes an actor, or one."""
@@ -88,9 +90,22 @@ class ActorSource:
     def _found(cls, found: Any, reference: str) -> "ActorSource":
         return cls(partial(_with_context, found) if isinstance(found, Actor) else found, reference)
 
-    def tools_of(self, task: Task) -> Sequence[str | Callable[..., Any]]:
-        """The built-in agent also gets the usual tools for a knowledge base."""
-        return task.tools if self.reference else task.agent_tools
+    def for_task(
+        self,
+        task: Task,
+        settings: Settings,
+        models: ModelRegistry,
+        encoders: Encoders | None = None,
+        reading: str | None = None,
+    ) -> Actor:
+        """By default with the encoder that the settings name."""
+        if encoders is None and task.kb:
+            encoders = Encoders(task.kb, models, settings.embedding_model, settings.ray)
+        # The built-in agent also gets the usual tools for a knowledge base.
+        tools, on_answers = task.tools if self.reference else task.agent_tools, task.on_answers
+        return self.make(
+            Context(task.name, settings, models, bool(on_answers), tools, encoders, reading)
+        )
 
     def make(self, context: Context) -> Actor:
         hint = "Give a subclass of avatar_engine.Actor that has a method run(policy, example)."

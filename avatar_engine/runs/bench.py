@@ -12,11 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from avatar_engine.agents.actor import AgentActor
 from avatar_engine.agents.comparators.baselines import reflexion, without_contrast
 from avatar_engine.agents.comparators.editing import Editor
 from avatar_engine.agents.prompt import first_policy
-from avatar_engine.agents.reader import Reader
 from avatar_engine.config import LIMITS, Settings
 from avatar_engine.core.errors import AvatarError, InputError, suggest
 from avatar_engine.core.example import Example
@@ -25,16 +23,15 @@ from avatar_engine.core.trajectory import RANKED, Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget, BudgetError
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context
+from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor
 from avatar_engine.optimizer.bench import NO_TOOLS, Bench, compare
 from avatar_engine.optimizer.guards import Guard
 from avatar_engine.optimizer.rollouts import evaluate, rollout
 from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.retrieval.actor import ProgramActor
 from avatar_engine.retrieval.encoders import NO_MODEL, Encoders
-from avatar_engine.runs.actors import ActorArgument
+from avatar_engine.runs.actors import ActorArgument, ActorSource
 from avatar_engine.runs.saved import SavedRun, load_models
 from avatar_engine.runs.settings import for_use, layered, models_for
 from avatar_engine.runs.tasks import TaskArgument, as_task, resolve_metric
@@ -100,7 +97,7 @@ def bench(
         names = list(baselines or offered)
         reference = names[0] if baselines or task.on_answers else standard.best_program()
         systems: dict[Key, System] = {
-            ("run", name): partial(_made, *x) for name, x in loaded.items()
+            ("run", name): partial(_ready, *x) for name, x in loaded.items()
         }
         systems |= {("baseline", name): offered[name] for name in (reference, *names)}
         if out is None and task.leaderboard:
@@ -130,10 +127,9 @@ class Baselines:
 
     def __init__(self, task: Task, settings: Settings, models: ModelRegistry) -> None:
         self._task, self._settings, self._models = task, settings, models
-        choice = settings.embedding_model
-        encoders = Encoders(task.kb, models, choice, settings.ray) if task.kb else None
-        on_answers, tools = bool(task.on_answers), task.agent_tools
-        self._context = Context(task.name, settings, models, on_answers, tools, encoders)
+        self._encoders = None
+        if task.kb:
+            self._encoders = Encoders(task.kb, models, settings.embedding_model, settings.ray)
 
     @staticmethod
     def own_starts(runs: Sequence[SavedRun]) -> bool:
@@ -147,9 +143,9 @@ class Baselines:
         task, found = self._task, dict[str, System]()
         if self.own_starts(runs):
             actor = loaded[0][0]
-            found |= {name: partial(_made, actor, p) for name, p in actor.baselines(task).items()}
+            found |= {name: partial(_ready, actor, p) for name, p in actor.baselines(task).items()}
         if task.kb and not task.on_answers:
-            found |= {n: partial(_made, self._program, p) for n, p in self._programs.items()}
+            found |= {n: partial(_ready, self._program, p) for n, p in self._programs.items()}
         prompted = any(actor.prompt_tokens(policy) is not None for actor, policy in loaded)
         if not ("actor" in self._models and (named_model or prompted or task.on_answers)):
             return found
@@ -177,24 +173,31 @@ class Baselines:
         return max(self._programs, key=score) if task.val else next(iter(self._programs))
 
     @cached_property
-    def _program(self) -> ProgramActor:
-        return ProgramActor(self._context)
+    def _program(self) -> Actor:
+        return self._made("program", self._encoders)
 
     @cached_property
     def _programs(self) -> Mapping[str, Policy]:
         return self._program.baselines(self._task)
 
+    def _made(self, name: str, encoders: Encoders | None) -> Actor:
+        return ActorSource.of(name).for_task(self._task, self._settings, self._models, encoders)
+
+    def _without_vectors(self) -> Encoders | None:
+        kb = self._task.kb
+        return Encoders(kb, self._models, NO_MODEL, self._settings.ray) if kb else None
+
     def _reader(self) -> tuple[Actor, Policy]:
-        assert self._task.kb is not None
-        encoders = Encoders(self._task.kb, self._models, NO_MODEL, self._settings.ray)
-        reader = Reader(replace(self._context, encoders=encoders))
+        reader = self._made("reader", self._without_vectors())
         return reader, reader.initial_policy(self._task)
 
     def _no_tools(self) -> tuple[Actor, Policy]:
-        return AgentActor(replace(self._context, tools=())), first_policy(self._task, "plain")
+        context = self._made("agent", self._without_vectors()).context
+        agent = ActorSource.of("agent").make(replace(context, tools=()))
+        return agent, first_policy(self._task, "plain")
 
     def _supervised(self) -> tuple[Actor, Policy]:
-        agent = AgentActor(self._context)
+        agent = self._made("agent", self._encoders)
         return agent, agent.initial_policy(self._task)
 
     def _react(self) -> tuple[Actor, Policy]:
@@ -216,7 +219,7 @@ class Baselines:
         return evaluate(actor, policy, self._task, examples, "Training a baseline")
 
 
-def _made(actor: Actor, policy: Policy) -> tuple[Actor, Policy]:
+def _ready(actor: Actor, policy: Policy) -> tuple[Actor, Policy]:
     return actor, policy
 
 
@@ -244,8 +247,7 @@ def _on_task(
     models.adapters = run.folder.adapters
     encoders = run.encoders(task.kb, models, settings) if task.kb else None
     reading = first_policy(task, "reader").instructions if task.on_answers else None
-    on_answers, tools = bool(task.on_answers), source.tools_of(task)
-    actor = source.make(Context(task.name, settings, models, on_answers, tools, encoders, reading))
+    actor = source.for_task(task, settings, models, encoders, reading)
     load_models(actor, policy := actor.adapt(run.policy))
     return actor, policy
 

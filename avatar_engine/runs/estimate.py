@@ -11,11 +11,11 @@ from avatar_engine.core import tokens
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL, Endpoint
-from avatar_engine.optimizer.actor import Actor, Context
+from avatar_engine.optimizer.actor import Actor
 from avatar_engine.optimizer.guards import LEARNED_TOKENS
 from avatar_engine.optimizer.planner import Load, Workload
 from avatar_engine.report.estimate import Estimate, Spending
-from avatar_engine.retrieval.encoders import NO_MODEL, Encoders
+from avatar_engine.retrieval.encoders import NO_MODEL
 from avatar_engine.retrieval.signals import WHOLE
 from avatar_engine.runs import students
 from avatar_engine.runs.actors import ActorArgument
@@ -42,9 +42,7 @@ def estimate(
     task, settings = resolve(task, settings if evolving else settings.without_student())
     source = choose_actor(actor, task, settings, None if evolving else origin)
     models = models_for(settings, Budget(), judged=task.metric == "judge")
-    encoders = Encoders(task.kb, models, NO_MODEL) if task.kb else None
-    on_answers, tools = bool(task.on_answers), source.tools_of(task)
-    made = source.make(Context(task.name, settings, models, on_answers, tools, encoders))
+    made = source.for_task(task, settings.model_copy(update={"embedding_model": NO_MODEL}), models)
     made.check(task)
     likely, high = (
         {

@@ -30,7 +30,7 @@ from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL, url_from_environment
 from avatar_engine.models.manual import AwaitingReplyError, Manual
-from avatar_engine.optimizer.actor import NEEDS_MODEL, Context
+from avatar_engine.optimizer.actor import NEEDS_MODEL
 from avatar_engine.optimizer.advisor import Advisor
 from avatar_engine.optimizer.comparator import Comparator, SearchContext
 from avatar_engine.optimizer.guards import Guard
@@ -41,7 +41,6 @@ from avatar_engine.optimizer.rollouts import SavedEpisodes, evaluate
 from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.retrieval.encoders import Encoders
 from avatar_engine.runs import students
 from avatar_engine.runs.actors import ActorSource, comparators_from, file_of
 from avatar_engine.runs.reporting import write_report
@@ -89,11 +88,7 @@ class Setup:
         self.job, self.task, self.source, self.options = job, task, source, options
         budget = Budget(settings.limits, options.started)
         self.models = models_for(settings, budget, saved_url, judged=task.metric == "judge")
-        choice = settings.embedding_model
-        encoders = Encoders(task.kb, self.models, choice, settings.ray) if task.kb else None
-        on_answers, tools = bool(task.on_answers), source.tools_of(task)
-        context = Context(task.name, settings, self.models, on_answers, tools, encoders)
-        self.actor = source.make(context)
+        self.actor = source.for_task(task, settings, self.models)
         self.actor.check(task)
         self.settings = settings.model_copy(
             update={"sample": settings.sample or self.actor.sample_size}

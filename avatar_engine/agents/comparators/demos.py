@@ -13,7 +13,6 @@ from avatar_engine.core.policy import Proposal
 from avatar_engine.core.queries import query_key, same_query
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import estimate, shorten
-from avatar_engine.core.trajectory import GOOD
 from avatar_engine.data.task import Task
 from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.retrieval.components import PROGRAM
@@ -38,7 +37,7 @@ def made_chains(run: StoredRun) -> bool:
 
 
 def best_training_rows(
-    store: Path, run: RunRecord, epoch: int, bar: float = GOOD
+    store: Path, run: RunRecord, epoch: int, bar: float
 ) -> list[StoredTrajectory]:
     """The successes of this run up to an epoch, and those of earlier runs of the same actor.
 
@@ -74,7 +73,7 @@ class DemoComparator:
         task: Task,
         editor: Editor,
         shots: int,
-        recall: Callable[[int], Sequence[StoredTrajectory]],
+        recall: Callable[[int, float], Sequence[StoredTrajectory]],
         drew_on: Callable[[Iterable[int]], None],
     ) -> None:
         self._task, self._editor, self._shots = task, editor, shots
@@ -105,7 +104,7 @@ class DemoComparator:
         its given answer make a demo too."""
         tools, pool = self._editor.tools, dict[Demo, int | None]()
         retrieves = bool(epoch.policy[PROGRAM])
-        for row in usable(self._recall(epoch.number), self._task):
+        for row in usable(self._recall(epoch.number, epoch.bar), self._task):
             steps = [
                 Move(
                     tool=step.tool,
