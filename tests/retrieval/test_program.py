@@ -64,8 +64,9 @@ def test_entities_add_up_and_the_steps_add_up_to_the_score():
 
 
 def test_two_spellings_of_a_cue_are_one_signal():
+    cues = [(s.Cue(word="weds", hop=SPOUSE), 8), (s.Cue(word="Wed", hop=SPOUSE), 1)]
     with pytest.raises(ValueError, match="same recipe"):
-        actor((s.Cue(word="weds", hop=SPOUSE), 8), (s.Cue(word="Wed", hop=SPOUSE), 1))
+        actor(*cues).ask("Who weds Ada?")
 
 
 def test_a_condition_switches_a_signal_on():
