@@ -144,7 +144,7 @@ def speed(logs):
     for log in logs:
         steps = [event for event in log.events if isinstance(event, Step)]
         cases += [(StepContext(log.query, steps[:n]), step) for n, step in enumerate(steps)]
-    ordinary = [case for case in cases if not any(triggers(hook.limits, *case))]
+    ordinary = [case for case in cases if not any(triggers(hook.thresholds, *case))]
     jobs = {
         "the filter, on an ordinary step": (hook, ordinary),
         "json.dumps of such a step": (lambda _, x: json.dumps([x.arguments, x.given]), ordinary),
