@@ -39,12 +39,10 @@ if TYPE_CHECKING:
     from avatar_engine.optimizer.recorder import Event
     from avatar_engine.retrieval.knowledge.base import KnowledgeBase
     from avatar_engine.retrieval.knowledge.nodes import Node
-    from avatar_engine.runs.diagnosing import diagnose
-    from avatar_engine.runs.importing import import_logs
     from avatar_engine.runs.loaded import LoadedActor
-    from avatar_engine.runs.reporting import write_report
+    from avatar_engine.runs.logs import diagnose, import_logs
     from avatar_engine.runs.saved import Run
-    from avatar_engine.runs.store import open_store
+    from avatar_engine.runs.store import open_store, write_report
     from avatar_engine.store.reader import Store
     from avatar_engine.tools.mcp_client import mcp_tools
 
@@ -125,12 +123,10 @@ _HOMES = {
     "optimizer.recorder": ("Event",),
     "retrieval.knowledge.base": ("KnowledgeBase",),
     "retrieval.knowledge.nodes": ("Node",),
-    "runs.diagnosing": ("diagnose",),
-    "runs.importing": ("import_logs",),
     "runs.loaded": ("LoadedActor",),
-    "runs.reporting": ("write_report",),
+    "runs.logs": ("diagnose", "import_logs"),
     "runs.saved": ("Run",),
-    "runs.store": ("open_store",),
+    "runs.store": ("open_store", "write_report"),
     "store.reader": ("Store",),
     "tools.mcp_client": ("mcp_tools",),
 }

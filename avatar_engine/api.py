@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from avatar_engine.optimizer.bench import Bench
     from avatar_engine.optimizer.comparator import Comparator
     from avatar_engine.optimizer.recorder import Event
-    from avatar_engine.report.estimate import Estimate
+    from avatar_engine.report.results import Estimate
     from avatar_engine.retrieval.knowledge.base import KnowledgeBase
     from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
     from avatar_engine.runs.actors import ActorArgument

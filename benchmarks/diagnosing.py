@@ -39,7 +39,7 @@ if __name__ == "__main__":
     parser.add_argument("--shuffles", type=int, default=200)
     given = parser.parse_args()
     logs = conversations.read(given.log, given.log.read_text(), (0, 1))
-    rows = [Row(n, log.example.id, (log.example, log.done)) for n, log in enumerate(logs)]
+    rows = [Row(n, log.example.id, (log.example, log.trajectory)) for n, log in enumerate(logs)]
     for rewards in (as_they_are, among_trajectories, among_tasks):
         found, tries = Counter(), 0
         for seed in range(given.shuffles):

@@ -19,11 +19,12 @@ import atheris
 with atheris.instrument_imports(include=["avatar_engine"]):
     import avatar_engine as ae
     from avatar_engine.core import answers, matching
-    from avatar_engine.data import chains, log_files
+    from avatar_engine.data import chains
     from avatar_engine.data.graph_files import read_graph
+    from avatar_engine.data.logs import read_log
     from avatar_engine.models import parsing
     from avatar_engine.models.chat import Reply
-    from avatar_engine.runs import importing
+    from avatar_engine.runs.logs import _labelled
     from avatar_engine.tools.tool import Tool
 
     load_task, supervisor = ae.load_task, ae.Supervisor(store=False, long=1, keep=60)
@@ -76,8 +77,8 @@ def folder(path):
 
 
 def logs(path):
-    for logged in log_files.read_log(path, (0, 1)):
-        importing._labelled(logged)
+    for logged in read_log(path, (0, 1)):
+        _labelled(logged)
 
 
 NODES = "id,name\n1,Ada\n007,Orm\n"

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -74,12 +73,12 @@ def resume(run: Path, json: bool, **settings: Any) -> None:
 def bench(
     task: str, runs: list[Path] | None, baselines: str | None, json: bool, **settings: Any
 ) -> None:
-    from avatar_engine.report.bench import view
+    from avatar_engine.report import results
 
     names = [name.strip() for name in baselines.split(",")] if baselines else None
     with output.kept_clean():
         result = api.bench(task, *runs or (), baselines=names, **settings)
-    output.show_json(result) if json else output.show(view(result))
+    output.show_json(result) if json else output.show(results.bench(result))
     if result.error:
         raise AvatarError(result.error)
 
@@ -119,8 +118,7 @@ def ask(
     elif ranks_only:
         _show_ranking(actor, done, explain)
     else:
-        output.show(views.calls(map(asdict, done.steps if explain else ())))
-        output.show([plain(done.reply or "" if explain else done.answer)])
+        output.show(views.conversation(done) if explain else [plain(done.answer)])
         if explain and done.confidence is not None:
             output.show([plain(f"Confidence in its own knowledge: {done.confidence:.0%}", "dim")])
         unnamed = done.ids if explain else done.ids[1:]  # a reply may give only ids or a label
@@ -189,14 +187,14 @@ def synth(
 
 
 def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -> None:
-    from avatar_engine.report import estimate
+    from avatar_engine.report import results
     from avatar_engine.runs.estimate import estimate as estimated
 
     with output.kept_clean():
         actor, from_run, config = (settings.pop(n, None) for n in ("actor", "from_run", "config"))
         settings.pop("comparators", None)
         guess = estimated(task, actor, from_run, config, settings, evolving)
-    output.show_json(guess) if json else output.show(estimate.view(guess))
+    output.show_json(guess) if json else output.show(results.estimate(guess))
 
 
 def _for_training(options: dict[str, Any]) -> dict[str, Any]:

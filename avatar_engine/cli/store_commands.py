@@ -35,6 +35,7 @@ def query(
 
 def show(what: str | None, store: Path | None, json: bool) -> None:
     from avatar_engine.optimizer.run_folder import RunFolder
+    from avatar_engine.store import trajectories
 
     value: Any
     if what is None:
@@ -51,7 +52,7 @@ def show(what: str | None, store: Path | None, json: bool) -> None:
     elif value := opened.policy(what):
         view = views.playbook(value)
     elif what.isdecimal() and len(what) < 19 and (value := opened.trajectory(int(what))):
-        view = views.trajectory(value)
+        view = views.stored_trajectory(*trajectories.read(opened.path, [int(what)]))
     else:
         raise InputError(
             f"{what} is not a run folder, nor the id of a run, policy or trajectory in "
@@ -79,11 +80,11 @@ def import_logs(paths: list[Path], store: Path | None, json: bool, **options: An
 
 
 def diagnose(runs: list[str] | None, json: bool, **options: Any) -> None:
-    from avatar_engine.report.diagnosis import view
+    from avatar_engine.report import results
 
     with output.kept_clean():
         result = api.diagnose(*runs or (), **options)
-    output.show_json(result) if json else output.show(view(result))
+    output.show_json(result) if json else output.show(results.diagnosis(result))
 
 
 def prune(

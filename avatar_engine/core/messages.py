@@ -1,13 +1,12 @@
 """The typed messages of a transcript, and their form in OpenAI's chat completions."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Discriminator
 
-from avatar_engine.core.data import jsonable
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.usage import Usage
 
@@ -170,31 +169,6 @@ class Message:
 def call_id(turn: int, place: int = 0) -> str:
     """An id for a call that has none. Mistral's template wants nine letters or digits."""
     return f"call{turn:03}{place:02}"
-
-
-def cleaned(messages: Iterable[Message], clean: Callable[[str], str]) -> tuple[Message, ...]:
-    """With every text passed through `clean`, and with arguments that JSON can hold."""
-    return tuple(
-        replace(message, content=tuple(_cleaned(part, clean) for part in message.content))
-        for message in messages
-    )
-
-
-def _cleaned(part: Part, clean: Callable[[str], str]) -> Part:
-    if isinstance(part, Image):
-        return Image(clean(part.url))
-    if isinstance(part, ToolCall):
-        written = clean(json.dumps(jsonable(dict(part.arguments)), ensure_ascii=False))
-        call = parse_call(clean(part.name), written, clean(str(part.id)))
-        return replace(call, raw=clean(part.raw) if part.raw else call.raw, pattern=part.pattern)
-    if isinstance(part, ToolResult):
-        part = replace(
-            part,
-            call_id=clean(str(part.call_id)),
-            original=part.original and clean(part.original),
-            inner=cleaned(part.inner, clean),
-        )
-    return replace(part, text=clean(str(part.text)))
 
 
 def to_openai(messages: Iterable[Message], thinking: bool = False) -> list[dict[str, Any]]:

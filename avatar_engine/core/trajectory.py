@@ -283,18 +283,19 @@ def with_patterns(
     return tuple(labelled)
 
 
-def dialogue_of(messages: Sequence[Message]) -> list[str]:
+def dialogue_of(messages: Sequence[Message], last_thinking: bool = False) -> list[str]:
     """What was said before each step, and then what was said after the last one.
 
-    It is the assistant's words, with the user's later turns marked "User:". The system prompt, the
-    query and the thinking after the last step are left out.
+    It is the assistant's words, with the user's later turns marked "User:". The system prompt and
+    the query are left out, and so is the thinking after the last step, without `last_thinking`.
     """
     steps = {exchange.places[0]: exchange for exchange in exchanges(messages)}
     last = max((number for number, _ in steps), default=-1)
     dialogue, said, asked = list[str](), list[str](), False
     for number, message in enumerate(messages):
         if message.role == "assistant":
-            said += _written(message) if number <= last else filter(None, [message.text])
+            with_thinking = last_thinking or number <= last
+            said += _written(message) if with_thinking else filter(None, [message.text])
         elif message.role == "user" and not message.results:
             if asked:
                 said.append(f"User: {message.text}")
@@ -314,28 +315,18 @@ def transcript(query: str, steps: Sequence[Step], reply: str | None) -> tuple[Me
 
 def messages_of(steps: Iterable[Step]) -> tuple[Message, ...]:
     """A turn for each step. `steps_of` gives the steps back."""
-    return tuple(
-        message
-        for number, step in enumerate(steps)
-        for message in turn_messages(number, [Text(step.thought)], [step])
-    )
+    return tuple(message for n, step in enumerate(steps) for message in _turn(step, call_id(n)))
 
 
-def turn_messages(
-    number: int, written: Sequence[Text | Thinking], steps: Sequence[Step]
-) -> list[Message]:
-    """An assistant's message with what it has `written` and these calls, and then the results."""
-    first, parts = steps[0], list[Part](part for part in written if part.text)
-    if first.error == "format":
-        parts = [Thinking(first.raw), *parts] if first.raw else parts
-        results = [Message("user", replace(_result(first, ""), pattern=first.pattern))]
+def _turn(step: Step, id: str) -> tuple[Message, Message]:
+    parts: list[Part] = [Text(step.thought)] if step.thought else []
+    if step.error == "format":
+        parts.append(Thinking(step.raw or ""))
+        shown = Message("user", replace(_result(step, ""), pattern=step.pattern))
     else:
-        results = []
-        for place, step in enumerate(steps):
-            mark = call_id(number, place)
-            parts.append(ToolCall(step.tool, step.arguments, mark, step.raw, step.pattern))
-            results.append(Message("tool", _result(step, mark)))
-    return [Message("assistant", parts, first.tokens, first.confidence, first.agent), *results]
+        parts.append(ToolCall(step.tool, step.arguments, id, step.raw, step.pattern))
+        shown = Message("tool", _result(step, id))
+    return Message("assistant", parts, step.tokens, step.confidence, step.agent), shown
 
 
 def _result(step: Step, answered: str) -> ToolResult:

@@ -11,12 +11,23 @@ from typing import Any, NamedTuple
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
-from avatar_engine.core.trajectory import Step, Trajectory, transcript
-from avatar_engine.data.message_forms import Message, is_blocks, with_reply
+from avatar_engine.core.messages import (
+    Fault,
+    Message,
+    Part,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResult,
+    parse_call,
+)
+from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.data.chats import is_blocks, with_reply
 from avatar_engine.data.rows import NoColumnError, Records, as_text, column_key
 from avatar_engine.data.table import stream_table
 from avatar_engine.data.text_files import json_records
 from avatar_engine.models import keys
+from avatar_engine.models.chat import ChatMessage
 
 _MESSAGES = ("messages", "traj", "trajectory", "conversation", "conversations")
 _INNER = ("request", "metadata")
@@ -34,7 +45,7 @@ class Logged(NamedTuple):
     """The example's id names the task, which several runs can share."""
 
     example: Example
-    done: Trajectory
+    trajectory: Trajectory
     instructions: str = ""
 
 
@@ -64,21 +75,23 @@ def _logged(records: Records, rewards: tuple[float, float]) -> Iterator[Logged]:
             raise InputError(f"{where}: there is no 'messages' (found: {found or 'none'}). {_FORM}")
         try:
             listed = json.loads(messages) if isinstance(messages, str) else messages
-            system: list[Message] = (
+            system: list[ChatMessage] = (
                 [{"role": "system", "content": row["system"]}] if row.get("system") else []
             )
-            done, instructions = _trajectory(system + with_reply(listed, row.get("response")))
+            trajectory, instructions = _trajectory(system + with_reply(listed, row.get("response")))
         except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
             cause = f"one has no {error}" if isinstance(error, KeyError) else error
             raise InputError(
                 f"{where}: these messages cannot be read ({cause}). Each needs a role and "
                 "content, and each tool call a name."
             ) from None
-        task = _text(as_text(_first(row, _TASKS))) or digest([done.query])[:12]
+        task = _text(as_text(_first(row, _TASKS))) or digest([trajectory.query])[:12]
         expected = _text(as_text(row.get("expected"))) or None
         score = _score(where, _first(row, _REWARDS), rewards)
-        done = replace(done, score=score, feedback=_text(as_text(row.get("feedback"))) or None)
-        yield Logged(Example(task, done.query, answer=expected), done, instructions)
+        trajectory = replace(
+            trajectory, score=score, feedback=_text(as_text(row.get("feedback"))) or None
+        )
+        yield Logged(Example(task, trajectory.query, answer=expected), trajectory, instructions)
 
 
 def _first(row: Mapping[str, Any], names: Sequence[str]) -> Any:
@@ -105,53 +118,63 @@ def _score(where: str, reward: Any, rewards: tuple[float, float]) -> float | Non
     return (value - low) / (high - low)
 
 
-def _trajectory(messages: Iterable[Mapping[str, Any]]) -> tuple[Trajectory, str]:
-    """The first user message is the query. Later talk goes into the next step's thought."""
-    query, answer, system, talk = None, "", list[str](), list[str]()
-    steps: list[Step] = []
-    unanswered: list[tuple[object, int]] = []
-    for message in messages:
-        role, said = message["role"], _text(message.get("content"))
-        if role == "system":
-            system.append(said)
-        elif role == "user" and query is None:
-            query = said
-        elif role == "user":
-            talk.append(f"User: {said}")
-        elif role == "assistant":
-            talk += filter(None, [_text(message.get("reasoning_content")), said])
-            answer = said or answer
-            for call in message.get("tool_calls", ()):
-                unanswered.append((call.get("id"), len(steps)))
-                steps.append(_step("\n".join(talk), call["function"]))
-                talk = []
-        elif role == "tool" and unanswered:
-            own = [pair for pair in unanswered if pair[0] == message.get("tool_call_id")]
-            unanswered.remove(pair := (own or unanswered)[0])
-            step = steps[pair[1]]
-            error = step.error or ("exception" if message["failed"] or failed(said) else None)
-            steps[pair[1]] = replace(step, observation=said, error=error)
-        else:
-            raise ValueError("a result has no call" if role == "tool" else f"the role {role!r}")
-    if query is None:
-        raise ValueError("none is from the user")
-    reply = "\n".join(talk)
-    return Trajectory(query, (), answer, transcript(query, steps, reply), reply=reply), "\n\n".join(
-        system
+def _trajectory(chat: Iterable[ChatMessage]) -> tuple[Trajectory, str]:
+    """The trajectory, whose query is the first user message, and its system prompts."""
+    messages: list[Message] = []
+    unanswered = 0
+    for message in map(_message, chat):
+        unanswered += len(message.calls) - len(message.results)
+        if unanswered < 0:
+            raise ValueError("a result has no call")
+        if messages and _continues(messages[-1], message):
+            message = Message("assistant", [*messages.pop().content, *message.content])
+        messages.append(message)
+    system, asked, answered = (
+        [message.text for message in messages if message.role == role]
+        for role in ("system", "user", "assistant")
     )
+    if not asked:
+        raise ValueError("none is from the user")
+    answer = next(filter(None, reversed(answered)), "")
+    last = next((message for message in reversed(messages) if message.role == "assistant"), None)
+    reply = last.text if last and not last.calls else ""
+    return Trajectory(asked[0], answer=answer, messages=messages, reply=reply), "\n\n".join(system)
 
 
-def _step(thought: str, function: Mapping[str, Any]) -> Step:
-    name, given = _text(function["name"]), function.get("arguments") or "{}"
-    raw = _text(given) if isinstance(given, str) else _text(json.dumps(given, ensure_ascii=False))
-    try:
-        parsed = json.loads(raw, parse_constant=str)
-        arguments = json.loads(_text(json.dumps(parsed, ensure_ascii=False, allow_nan=False)))
-    except (ValueError, RecursionError):
-        arguments = None
-    if isinstance(arguments, dict):
-        return Step(thought, name, arguments, "")
-    return Step(thought, name, {}, "", error="malformed", raw=raw)
+def _continues(earlier: Message, message: Message) -> bool:
+    """The Responses API logs a turn's reasoning, its text and each of its calls apart."""
+    if (earlier.role, message.role) != ("assistant", "assistant"):
+        return False
+    return not (earlier.text or earlier.calls) or not (message.text or message.thinking)
+
+
+def _message(given: ChatMessage) -> Message:
+    role, text = given["role"], _text(given.get("content"))
+    if role in ("system", "user"):
+        return Message(role, text)
+    if role == "tool":
+        error: Fault | None = "exception" if given["failed"] or failed(text) else None
+        return Message(role, ToolResult(text, _text(given.get("tool_call_id")), error))
+    if role != "assistant":
+        raise ValueError(f"the role {role!r}")
+    parts: list[Part] = []
+    if thinking := _text(given.get("reasoning_content")):
+        parts.append(Thinking(thinking))
+    if text:
+        parts.append(Text(text))
+    return Message(role, [*parts, *map(_call, given.get("tool_calls", ()))])
+
+
+def _call(given: ChatMessage) -> ToolCall:
+    name, arguments = given["function"]["name"], given["function"].get("arguments") or "{}"
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    call = parse_call(_text(name), _text(written), _text(given.get("id")))
+    if call.raw is not None:
+        return call
+    unescaped = _text(
+        json.dumps(call.arguments, ensure_ascii=False)
+    )  # JSON's escapes can hide a key
+    return parse_call(call.name, unescaped, call.id)
 
 
 def _text(content: Any) -> str:

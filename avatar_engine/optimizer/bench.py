@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 from pydantic import Field
 
-from avatar_engine.core import answers, behaviour, failures, metrics, stats
+from avatar_engine.core import answers, failures, metrics, patterns, stats
 from avatar_engine.core.data import Array, Data
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import UNRANKED, Example
@@ -90,7 +90,7 @@ def compare(
             paired = failures.paired(examples, baselines[reference], done)
             counted = dict(enumerate(done)) | dict(zip(paired.positions, paired.after, strict=True))
             measured, changes = means(task, examples, list(counted.values())), gains(task, paired)
-        conduct = [behaviour.measures(t) for t in scored if any_model]
+        conduct = [patterns.measures(t) for t in scored if any_model]
         spent, right = sum(t.usage.tokens for t in scored), sum(t.score or 0 for t in scored)
         unaided = baselines.get(NO_TOOLS) if any_model and name not in on_other_models else None
         watching = sum(each.usage.tokens for t in scored for each in t.interventions)
@@ -106,11 +106,11 @@ def compare(
             unscored=len(done) - len(scored),
             behaviour={
                 name: float(np.mean([each[name] for each in conduct]))
-                for name in behaviour.NAMES * any_model
+                for name in patterns.MEASURES * any_model
             },
             tokens_per_correct=spent / right if spent and right else None,
             supervisor_tokens=watching / len(scored),
-            overuse=behaviour.overuse(done, unaided) if unaided else None,
+            overuse=patterns.overuse(done, unaided) if unaided else None,
         )
 
     return Bench(

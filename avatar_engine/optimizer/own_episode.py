@@ -129,7 +129,9 @@ def _scrubbed(trajectory: Trajectory) -> Trajectory:
     """The user's code may have put a key anywhere in it."""
     written = _TRAJECTORY.dump_python(trajectory, mode="json", fallback=str, warnings=False)
     clean = keys.scrub_data(written)
-    return trajectory if clean == written else _TRAJECTORY.validate_python(clean)
+    if clean == written and not trajectory.steps:  # a call's arguments may not have been JSON
+        return trajectory
+    return _TRAJECTORY.validate_python(clean)
 
 
 def _status(error: Exception) -> Status | None:

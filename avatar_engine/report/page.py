@@ -1,13 +1,17 @@
-"""A run as one HTML page that needs nothing else."""
+"""A run as one HTML page that needs nothing else: its charts, its policy, and a sample of its
+trajectories."""
 
 import base64
 import hashlib
 import json
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -18,7 +22,7 @@ from avatar_engine.core.policy import ADAPTER, Component, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import success_bar
-from avatar_engine.report import charts, summary
+from avatar_engine.report import views
 from avatar_engine.report.terminal import change, percent
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.store import trajectories
@@ -33,24 +37,113 @@ _CURVES = {"loss": "Loss", "reward": "Reward", "calls": "Calls per query"}
 _STAGES = {"distill": "fine-tuning", "rl": "RL"}
 
 
+# Where things go in the line charts. The template draws them as SVG.
+WIDTH, HEIGHT = 480, 250
+LEFT, RIGHT, TOP, BOTTOM = 44, 466, 12, 212
+_FRAME = {"WIDTH": WIDTH, "HEIGHT": HEIGHT, "LEFT": LEFT, "RIGHT": RIGHT, "BOTTOM": BOTTOM}
+_LABEL_HEIGHT = 14
+_MOST_POINTS = 200
+
+
+class Point(NamedTuple):
+    """One of the kind "kept" or "plain" is on the line. `note` shows on hovering."""
+
+    x: float
+    y: float
+    kind: str = "plain"
+    note: str = ""
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    """In the picture's coordinates. `levels` are horizontal lines, and `labels` name them."""
+
+    title: str
+    across: str
+    points: list[Point]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    levels: list[float]
+    labels: list[Tick]
+
+    @property
+    def line(self) -> str:
+        return " ".join(f"{p.x},{p.y}" for p in self.points if p.kind != "refused")
+
+
+def chart(
+    title: str, across: str, points: Sequence[Point], levels: Mapping[str, float] | None = None
+) -> Chart:
+    levels = dict(sorted((levels or {}).items(), key=lambda level: level[1]))
+    xs = _ticks([point.x for point in points], least_step=1)
+    ys = _ticks([0, *(point.y for point in points), *levels.values()])
+
+    def x(value: float) -> float:
+        return round(LEFT + (RIGHT - LEFT) * (value - xs[0]) / (xs[-1] - xs[0]), 1)
+
+    def y(value: float) -> float:
+        return round(BOTTOM - (BOTTOM - TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
+
+    return Chart(
+        title,
+        across,
+        [point._replace(x=x(point.x), y=y(point.y)) for point in points],
+        [Tick(x(value), f"{value:g}") for value in xs],
+        [Tick(y(value), f"{value:g}") for value in ys],
+        [y(value) for value in levels.values()],
+        _spread([Tick(y(value), f"{name} {value:.1f}") for name, value in levels.items()]),
+    )
+
+
+def smoothed(values: Sequence[float]) -> list[Point]:
+    """Means over runs of steps, so that a long training does not make a heavy page."""
+    size = math.ceil(len(values) / _MOST_POINTS)
+    return [Point(n + 1, fmean(values[n : n + size])) for n in range(0, len(values), size)]
+
+
+def _ticks(values: Sequence[float], least_step: float = 0) -> list[float]:
+    low, span = min(values), (max(values) - min(values)) or 1
+    unit = 10.0 ** math.floor(math.log10(span / 5))
+    step = max(least_step, next(unit * m for m in (1, 2, 5, 10) if unit * m * 5 >= span - 1e-9))
+    ends = math.floor(low / step + 1e-9), math.ceil((low + span) / step - 1e-9)
+    return [round(n * step, 9) for n in range(ends[0], ends[1] + 1)]
+
+
+def _spread(labels: Sequence[Tick]) -> list[Tick]:
+    """From the lowest up. Labels that would overlap share a line."""
+    placed: list[Tick] = []
+    for at, label in labels:
+        if placed and placed[-1].at - at < _LABEL_HEIGHT:
+            label = f"{placed.pop().label}, {label}"
+        placed.append(Tick(at, label))
+    return placed
+
+
 def render(
     record: RunRecord, policy: Policy, store: Store | None, log: Iterable[Mapping[str, Any]]
 ) -> str:
     """Without the `store`, it has no trajectories. `log` has the steps of training."""
     script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
     added = {rule.id: c.epoch for c in record.comparisons if c.verdict.accepted for rule in c.added}
+    built_in, others = views.split_components(policy)
     page = _template().render(
         run=record,
         policy=policy,
-        components={component.name: policy[component] for component in _SHOWN},
+        components={component.name: built_in[component] for component in _SHOWN},
+        other_components=others,
         rules=strongest(policy.playbook, len(policy.playbook)),
-        weights={signal.id: signal.weight for signal in policy[PROGRAM]},
+        weights={signal.id: signal.weight for signal in built_in[PROGRAM]},
         added=added,
         curve=_learning(record),
         training=list(_training(log)),
         costs=store.query("cost", [record.id]) if store else [],
         browser=_browser(store, record) if store else None,
-        frame=charts,
+        frame=_FRAME,
         style=(_TEMPLATES / "page.css").read_text(encoding="utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -69,27 +162,27 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"percent": percent, "shorten": shorten, "change": change}
     environment.filters |= {"number": "{:,.0f}".format, "signed": lambda x: f"{100 * x:+.1f}"}
-    environment.globals |= {"strongest": strongest, "summary": summary}
+    environment.globals |= {"strongest": strongest, "views": views}
     return environment.get_template("page.html")
 
 
-def _learning(record: RunRecord) -> charts.Chart | None:
+def _learning(record: RunRecord) -> Chart | None:
     """A proposal that was dropped early has no score on the whole split, and so no point."""
     if record.baseline is None:
         return None
-    points = [charts.Point(0, 100 * record.baselines[record.baseline], "kept", record.baseline)]
+    points = [Point(0, 100 * record.baselines[record.baseline], "kept", record.baseline)]
     whole = max((c.verdict.examples for c in record.comparisons), default=0)
     for number, c in enumerate(record.comparisons, 1):
         if c.verdict.examples == whole > 0:
             note = f"Epoch {c.epoch}: {change(c)}, {percent(c.verdict.after)} ({c.verdict.reason})"
             kind = "kept" if c.verdict.accepted else "refused"
-            points.append(charts.Point(number, 100 * c.verdict.after, kind, note))
-    points.append(charts.Point(len(record.comparisons), 100 * (record.val or 0)))
+            points.append(Point(number, 100 * c.verdict.after, kind, note))
+    points.append(Point(len(record.comparisons), 100 * (record.val or 0)))
     levels = {name: 100 * score for name, score in record.baselines.items()}
-    return charts.chart(f"Validation {record.task.metric}", "proposals", points, levels)
+    return chart(f"Validation {record.task.metric}", "proposals", points, levels)
 
 
-def _training(log: Iterable[Mapping[str, Any]]) -> Iterator[charts.Chart]:
+def _training(log: Iterable[Mapping[str, Any]]) -> Iterator[Chart]:
     """A resumed stage repeats its last few steps, and the later ones count."""
     stages = defaultdict[str, list[Mapping[str, Any]]](list)
     for step in {(s["epoch"], s["stage"], s["step"]): s for s in log}.values():
@@ -98,7 +191,7 @@ def _training(log: Iterable[Mapping[str, Any]]) -> Iterator[charts.Chart]:
         for name in ("loss",) if stage == "distill" else ("reward", "calls"):
             if values := [step[name] for step in steps if name in step]:
                 title = f"{_CURVES[name]} in {_STAGES[stage]}"
-                yield charts.chart(title, "steps", charts.smoothed(values))
+                yield chart(title, "steps", smoothed(values))
 
 
 # Each split and outcome gets an equal share of the sample, so that rare ones are all there.
@@ -151,7 +244,7 @@ def _trajectory(
     example, trajectory = stored.case
     steps = [
         {
-            "thought": shorten(step.thought, _CHARACTERS),
+            "thought": shorten(words, _CHARACTERS),
             "tool": step.tool,
             "arguments": shorten(step.raw or json.dumps(step.arguments, ensure_ascii=False), 200),
             "observation": shorten(step.observation, _CHARACTERS),
@@ -159,7 +252,7 @@ def _trajectory(
         }
         if step.contribution is None
         else {"thought": shorten(step.thought, _CHARACTERS), "part": round(step.contribution, 2)}
-        for step in trajectory.steps[:_STEPS]
+        for step, words in zip(trajectory.steps[:_STEPS], trajectory.dialogue, strict=False)
     ]
     ranked = f" (ranked {stored.rank:,})" if stored.rank else ""
     right = example.answer or ", ".join(nodes.get(n, n) for n in example.answer_ids[:5]) + ranked

@@ -32,6 +32,10 @@ def percent(fraction: float) -> str:
     return f"{100 * fraction:.1f}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def console(stderr: bool = False) -> Console:
     """Output that goes to a file or a pipe is not wrapped at 80 columns."""
     made = Console(stderr=stderr, highlight=False, markup=False, emoji=False)
@@ -125,8 +129,9 @@ def stage_lines(stage: Stage) -> Iterator[Text]:
 
 def change(comparison: Comparison) -> str:
     added, removed = len(comparison.added), len(comparison.removed)
-    changes = [f"+{added} rule{'s' * (added != 1)}"] * bool(added)
-    changes += [f"{removed} dropped"] * bool(removed)
+    changes = [f"+{counted(added, 'rule')}"] if added else []
+    if removed:
+        changes.append(f"{removed} dropped")
     unchanged = "no edit" if comparison.candidate == comparison.incumbent else "new weights"
     if comparison.changed and "program" not in comparison.changed:
         unchanged = f"changed {', '.join(comparison.changed)}"
@@ -163,8 +168,9 @@ def _opening(record: RunRecord) -> Iterator[str]:
     task = record.task
     if task.description:
         yield task.description
-    has = [f"{task.nodes:,} nodes, {task.edges:,} edges"] * bool(task.nodes)
-    has += [f"tools {', '.join(task.tools)}"] * bool(task.tools)
+    has = [f"{task.nodes:,} nodes, {task.edges:,} edges"] if task.nodes else []
+    if task.tools:
+        has.append(f"tools {', '.join(task.tools)}")
     sizes = ", ".join(f"{count:,} {split}" for split, count in task.examples.items())
     kind = "synthetic queries" if task.synthetic else "queries"
     yield f"{task.name}: {'; '.join([*has, f'{sizes} {kind}'])}"
@@ -172,5 +178,5 @@ def _opening(record: RunRecord) -> Iterator[str]:
         fates = ", ".join(f"{count:,} {fate}" for fate, count in record.feedback.items())
         yield f"Served queries with feedback: {fates}."
     scores = ", ".join(f"{name} {percent(x)}" for name, x in record.baselines.items())
-    start = f" Starting from {record.baseline}." * (len(record.baselines) > 1)
+    start = f" Starting from {record.baseline}." if len(record.baselines) > 1 else ""
     yield f"Validation {task.metric}: {scores}.{start}"

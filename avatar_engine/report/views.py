@@ -1,32 +1,57 @@
-"""Runs, playbooks, answers and query results, laid out for a terminal."""
+"""Runs, policies, trajectories and query results, laid out for a terminal, and the notes on a
+run's figures that the HTML page shows too."""
 
 import json
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
 from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.messages import Message
 from avatar_engine.core.playbook import strongest
-from avatar_engine.core.policy import ADAPTER, Policy
-from avatar_engine.core.record import WATCHING, RunRecord
+from avatar_engine.core.policy import ADAPTER, INSTRUCTIONS, PLAYBOOK, Component, Policy
+from avatar_engine.core.record import WATCHING, Failures, RunRecord
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.tokens import shorten
-from avatar_engine.core.trajectory import Step
+from avatar_engine.core.trajectory import Step, Trajectory, dialogue_of, exchanges
 from avatar_engine.models.probes import Check
-from avatar_engine.report import summary
-from avatar_engine.report.terminal import epoch_line, percent, plain, stage_lines
-from avatar_engine.retrieval.components import PROGRAM, advice_in
+from avatar_engine.report.terminal import counted, epoch_line, percent, plain, stage_lines
+from avatar_engine.retrieval.components import (
+    ANSWERED,
+    PROGRAM,
+    SHORTLIST,
+    SHORTLIST_SIZE,
+    advice_in,
+)
 from avatar_engine.retrieval.signals import Code
 from avatar_engine.supervisor.triggers import SUPERVISOR
 
+if TYPE_CHECKING:  # the command line starts sooner without DuckDB
+    from avatar_engine.store.trajectories import StoredTrajectory
+
 View = Iterator[RenderableType]
 
+_BUILT_IN: list[Component[Any]] = [
+    PLAYBOOK,
+    INSTRUCTIONS,
+    ADAPTER,
+    SUPERVISOR,
+    PROGRAM,
+    ANSWERED,
+    SHORTLIST,
+    SHORTLIST_SIZE,
+    TOOL_NOTES,
+    DEMOS,
+    SHOTS,
+]
 _LIMIT_OPTIONS = {"call": "calls", "token": "tokens", "cost": "cost", "time": "time"}
 
 
@@ -62,15 +87,37 @@ def runs(found: Sequence[Mapping[str, Any]]) -> View:
         line = f"{row['run_id']}  {row['job']}  {row['status']}"
         if row["test_after"] is not None:
             before, after = percent(row["test_before"]), percent(row["test_after"])
-            line += f"  test {row['metric']} {before} → {after}" + " (synthetic)" * row["synthetic"]
+            line += f"  test {row['metric']} {before} → {after}"
+            if row["synthetic"]:
+                line += " (synthetic)"
         yield plain(f"{line}  {row['folder']}")
 
 
+def split_components(policy: Policy) -> tuple[Policy, dict[str, str]]:
+    """The part of a policy that is shown in ways of its own, and each other component as text.
+
+    A user's actor may give a built-in component's name to a value of another type.
+    """
+    known = set()
+    for component in _BUILT_IN:
+        with suppress(InputError):
+            policy[component]
+            known.add(component.name)
+    others = {name: policy[name] for name in policy if name not in known}
+    return policy.but(**dict.fromkeys(others)), {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in others.items()
+    }
+
+
 def playbook(policy: Policy, most: int | None = None) -> View:
-    """With `most`, only the rules that fixed the most misses."""
+    """With `most`, only the rules that fixed the most misses, and the start of long values."""
+    policy_id, (policy, others) = policy.id, split_components(policy)
     weights = {signal.id: signal.weight for signal in policy[PROGRAM]}
     rules = list(policy.playbook)
-    title = f"Policy {policy.id}: {len(rules)} rule{'s' * (len(rules) != 1)}"
+    title = f"Policy {policy_id}"
+    if rules or not others:
+        title += f": {counted(len(rules), 'rule')}"
     if most is not None and len(rules) > most:
         rules, title = strongest(rules, most), f"{title}, of which these {most} fixed the most"
     if adapter := policy[ADAPTER]:
@@ -90,6 +137,8 @@ def playbook(policy: Policy, most: int | None = None) -> View:
         yield plain(f"Supervised: {', '.join(f'{k} {v:,}' for k, v in thresholds)}.")
     if policy[DEMOS]:
         yield plain(f"Each query sees the {policy[SHOTS]} nearest of {len(policy[DEMOS])} demos.")
+    for name, value in others.items():
+        yield plain(f"{name}: {value if most is None else shorten(value, 300)}")
     for signal in policy[PROGRAM] if most is None else ():
         if isinstance(signal.recipe, Code):
             yield plain(f"\n{signal.recipe.source}")
@@ -107,8 +156,8 @@ def run(record: RunRecord, policy: Policy | None) -> View:
     for comparison in record.comparisons:
         yield from stage_lines(stages.pop(comparison.id)) if comparison.id in stages else ()
         yield epoch_line(comparison)
-        said = [comparison.diagnosis] * (comparison.origin == "model") + [*comparison.notes]
-        yield from (plain(f"    {shorten(' '.join(x.split()), 400)}", "dim") for x in said if x)
+        notes = [comparison.diagnosis if comparison.origin == "model" else "", *comparison.notes]
+        yield from (plain(f"    {shorten(' '.join(x.split()), 400)}", "dim") for x in notes if x)
     yield from (line for stage in stages.values() for line in stage_lines(stage))
     if policy is not None:
         yield ""
@@ -121,18 +170,19 @@ def outcome(record: RunRecord) -> View:
     yield ""
     if record.spent:
         roles = ", ".join(f"{role} {used['calls']:,}" for role, used in record.spent.items())
-        yield plain(f"Spent {record.total}{f' (calls: {roles})' * (len(record.spent) > 1)}.")
+        by_role = f" (calls: {roles})" if len(record.spent) > 1 else ""
+        yield plain(f"Spent {record.total}{by_role}.")
     if record.status == "waiting":
         yield plain(f"Waiting: {record.stopped_because}", "bold")
     elif record.stopped_because and record.job in ("distill", "rl"):
         if not record.stopped_because.startswith("the last epoch"):
             yield plain(f"Stopped: {record.stopped_because}.")
     elif record.stopped_because:
-        epochs = f"{record.epochs} epoch{'s' * (record.epochs != 1)}"
+        epochs = counted(record.epochs, "epoch")
         yield plain(f"Stopped after {epochs}: {record.stopped_because}.")
-    yield from map(plain, summary.failures(record.failures))
-    if said := summary.selection(record):
-        yield plain(said, "bold")
+    yield from map(plain, failure_notes(record.failures))
+    if note := selection_note(record):
+        yield plain(note, "bold")
     if test is None:
         if record.status == "finished" and record.job not in WATCHING:
             why = (
@@ -150,7 +200,7 @@ def outcome(record: RunRecord) -> View:
     )
     verdict = "significant" if test.gain.significant else "not significant"
     yield plain(f"Change {interval(test.gain)}, the 95% paired interval: {verdict}.")
-    yield from map(plain, summary.test_notes(record))
+    yield from map(plain, test_notes(record))
 
 
 def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) -> View:
@@ -167,7 +217,7 @@ def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) ->
     sql = "SELECT epoch, accepted, val_after, reason FROM comparisons"
     where = f" --store {shlex.quote(str(store))}" if store else ""
     sample = record.task.sample
-    asked = [shlex.quote(sample if len(sample) < 200 else "QUERY")] * bool(sample)
+    asked = [shlex.quote(sample if len(sample) < 200 else "QUERY")] if sample else []
     asked += [f"--field {shlex.quote(f'{name}=TEXT')}" for name in record.task.inputs]
     yield plain(f"  avatar ask {folder} {' '.join(asked)} --explain")
     yield plain(f"  avatar bench {shlex.quote(task)} {folder}")
@@ -185,24 +235,27 @@ def check(found: Check) -> View:
         yield plain(f"          {found.advice}")
 
 
-def calls(steps: Iterable[Mapping[str, Any]], within: str = "") -> View:
-    """An agent's steps, as rows of the store or as fields of `Step`."""
-    margin = "   " * within.count(".")
-    for number, step in enumerate(steps, 1):
-        given = step["arguments"]
-        given = json.dumps(
-            json.loads(given) if isinstance(given, str) else given, ensure_ascii=False
-        )
-        if step["thought"]:
-            yield plain(textwrap.indent(shorten(step["thought"], 600), margin), "dim")
-        call = f"{step['tool']} {shorten(step['raw'] or given, 600)}"
-        yield plain(f"{margin}{within}{number}. {call}", "bold")
-        yield from calls(step["inner"], f"{within}{number}.")
-        yield plain(textwrap.indent(shorten(step["observation"], 1200), f"{margin}   "))
-        for act in step["interventions"]:
-            did = act["action"] or f"failed ({shorten(act['note'], 200)})"
-            removed = f", {-act['removed']:+,} tokens" * bool(act["removed"])
-            yield plain(f"{margin}   supervisor: {act['trigger']} → {did}{removed}", "dim")
+def conversation(trajectory: Trajectory) -> View:
+    """What followed the query: the words, the calls and their results, and the last reply."""
+    yield from _calls(trajectory.messages)
+    yield plain(trajectory.dialogue[-1] or trajectory.reply or "")
+
+
+def _calls(messages: Sequence[Message], within: str = "") -> View:
+    margin, dialogue = "   " * within.count("."), dialogue_of(messages)
+    for number, exchange in enumerate(exchanges(messages), 1):
+        step = exchange.as_step()
+        if words := dialogue[number - 1]:
+            yield plain(textwrap.indent(shorten(words, 600), margin), "dim")
+        arguments = step.raw or json.dumps(step.arguments, ensure_ascii=False)
+        yield plain(f"{margin}{within}{number}. {step.tool} {shorten(arguments, 600)}", "bold")
+        if exchange.result:
+            yield from _calls(exchange.result.inner, f"{within}{number}.")
+        yield plain(textwrap.indent(shorten(step.observation, 1200), f"{margin}   "))
+        for each in step.interventions:
+            action = each.action or f"failed ({shorten(each.note, 200)})"
+            removed = f", {-each.removed:+,} tokens" if each.removed else ""
+            yield plain(f"{margin}   supervisor: {each.trigger} → {action}{removed}", "dim")
 
 
 def steps(parts: Sequence[Step], policy: Policy) -> View:
@@ -218,42 +271,91 @@ def steps(parts: Sequence[Step], policy: Policy) -> View:
         yield plain("No signal gave this node anything; ties go to the lowest id.")
 
 
-def trajectory(row: Mapping[str, Any]) -> View:
-    yield plain(f"Trajectory {row['trajectory_id']}: {row['status']}, score {row['score']}", "bold")
+def stored_trajectory(stored: "StoredTrajectory") -> View:
+    example, trajectory = stored.case
+    yield plain(f"Trajectory {stored.id}: {trajectory.status}, score {trajectory.score}", "bold")
     yield plain(
-        f"Run {row['run_id']}, policy {row['policy_id']}, "
-        f"{row['split']} example {row['example_id']}\n\n"
-        f"Query: {row['query']}\nAnswer: {row['answer']}"
+        f"Run {stored.run_id}, policy {stored.policy_id}, {stored.split} example {example.id}\n\n"
+        f"Query: {example.query}\nAnswer: {trajectory.answer}"
     )
-    if row["ids"]:
-        yield plain(f"Ranked: {', '.join(row['ids'][:5])}")
-    if row["expected_ids"]:
-        yield plain(
-            f"Right: {', '.join(row['expected_ids'][:5])} (best rank {row['rank'] or 'none'})"
-        )
-    for column in ("expected", "feedback", "error", "pattern", "operation", "parent_id"):
-        if row[column]:
-            yield plain(f"{column.capitalize().replace('_', ' ')}: {row[column]}")
+    if trajectory.ids:
+        yield plain(f"Ranked: {', '.join(trajectory.ids[:5])}")
+    if example.answer_ids:
+        right = ", ".join(example.answer_ids[:5])
+        yield plain(f"Right: {right} (best rank {stored.rank or 'none'})")
+    facts = {
+        "Expected": example.answer,
+        "Feedback": trajectory.feedback,
+        "Error": trajectory.error,
+        "Pattern": trajectory.pattern,
+        "Operation": stored.operation,
+        "Parent id": stored.parent_id,
+    }
+    yield from (plain(f"{name}: {value}") for name, value in facts.items() if value)
     yield ""
-    if all(step["contribution"] is None for step in row["steps"]):
-        yield from calls(row["steps"])
-        yield plain(row["reply"] or "")
-        return
-    yield table(
-        ["score", "tool", "because", "saw"],
-        (
-            (
-                f"{step['contribution'] or 0:+.2f}",
-                step["tool"],
-                step["thought"],
-                step["observation"],
-            )
-            for step in row["steps"]
-        ),
-        right=[0],
-    )
+    if parts := trajectory.explanation:
+        cells = ((f"{p.contribution:+.2f}", p.tool, p.reason, p.value) for p in parts)
+        yield table(["score", "tool", "because", "saw"], cells, right=[0])
+    for message in trajectory.messages:
+        if message.role == "system":
+            yield plain(f"System: {shorten(message.text, 600)}\n", "dim")
+    if trajectory.messages or not parts:
+        yield from conversation(trajectory)
 
 
 def interval(gain: Difference, star: bool = False) -> str:
     mark = " *" if star and gain.significant else ""
     return f"{100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, {100 * gain.high:+.1f}]{mark}"
+
+
+def selection_note(record: RunRecord) -> str | None:
+    """Why the start is shipped, if the search had found something that scored higher."""
+    chosen = record.selection
+    if chosen is None or chosen.shipped:
+        return None
+    tries = "1 try" if chosen.tries == 1 else f"{chosen.tries} tries"
+    note = (
+        f"The starting policy is kept. The best change took validation from "
+        f"{percent(chosen.before)} to {percent(chosen.after)}, which luck can explain in {tries}."
+    )
+    if chosen.more_examples:
+        note += (
+            f" If that gain is real, about {chosen.more_examples:,} more validation examples "
+            "would settle it."
+        )
+    return note
+
+
+def failure_notes(failures: Failures) -> Iterator[str]:
+    if failures.own:
+        yield (
+            f"{counted(failures.own, 'episode')} ended in an error of the actor's own, and "
+            f"counted in the score. The first: {_quoted(failures.first_own)}"
+        )
+    if failures.outages:
+        yield (
+            f"{counted(failures.outages, 'episode')} met an outage or a refusal, which is not "
+            f"scored. The first: {_quoted(failures.first_outage)}"
+        )
+
+
+def test_notes(record: RunRecord) -> Iterator[str]:
+    if (test := record.test) is None:
+        return
+    if test.compared:
+        yield f"To save time, the first score and the change are on {test.compared} of the queries."
+    if test.unscored:
+        yield f"{test.unscored} more got no proper reply from the server, and are left out."
+    if test.seen:
+        yield f"{test.seen} more are left out, as the earlier run was optimized on them."
+    if test.without_priors is not None:
+        yield f"The best policy that used no priors: {percent(test.without_priors)}."
+    if record.test_uses > 1:
+        yield (
+            f"This test split has been used {record.test_uses} times. If you chose among those "
+            "runs by it, measure again on new examples."
+        )
+
+
+def _quoted(error: str | None) -> str:
+    return shorten(" ".join((error or "").split()), 300).rstrip(".") + "."

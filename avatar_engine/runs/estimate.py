@@ -14,7 +14,7 @@ from avatar_engine.models.endpoint import MANUAL, Endpoint
 from avatar_engine.optimizer.actor import Actor
 from avatar_engine.optimizer.guards import LEARNED_TOKENS
 from avatar_engine.optimizer.planner import Load, Workload
-from avatar_engine.report.estimate import Estimate, Spending
+from avatar_engine.report.results import Estimate, Spending
 from avatar_engine.retrieval.encoders import NO_MODEL
 from avatar_engine.retrieval.signals import WHOLE
 from avatar_engine.runs import students

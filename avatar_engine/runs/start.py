@@ -43,9 +43,9 @@ from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs import students
 from avatar_engine.runs.actors import ActorSource, comparators_from, file_of
-from avatar_engine.runs.reporting import write_report
 from avatar_engine.runs.saved import Run, SavedRun
 from avatar_engine.runs.settings import models_for
+from avatar_engine.runs.store import write_report
 from avatar_engine.serving.tool_files import check_no_keys
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE

@@ -91,14 +91,14 @@ def without(row: Stored, dropped: Mapping[int, int | None]) -> tuple[list[Step],
         return patterns.LABEL.sub(lambda label: names.get(label[0], label[0]), text)
 
     for number, step in enumerate(row.steps):
-        label = patterns.label_of(step)
+        label = patterns.result_label(step)
         if number not in dropped:
             arguments = json.loads(renamed(json.dumps(step.arguments)))
             kept.append(replace(step, arguments=arguments, thought=renamed(step.thought)))
             if label:
                 names[label] = f"#{(count := count + 1)}"
         elif label and (first := dropped[number]) is not None:
-            names[label] = renamed(patterns.label_of(row.steps[first]) or label)
+            names[label] = renamed(patterns.result_label(row.steps[first]) or label)
     return kept, renamed(row.reply)
 
 

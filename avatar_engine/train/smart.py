@@ -201,7 +201,7 @@ def _own_words(step: Step) -> Subgoal:
 
 
 def _indispensable(step: Step) -> bool:
-    return step.tool == "ask_user" or patterns.label_of(step) is not None
+    return step.tool == "ask_user" or patterns.result_label(step) is not None
 
 
 def _bare(text: str) -> str:

@@ -1,7 +1,5 @@
 """Messages, their OpenAI form, and the steps that are derived from them."""
 
-import datetime
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +11,6 @@ from avatar_engine.core.messages import (
     Thinking,
     ToolCall,
     ToolResult,
-    cleaned,
     from_openai,
     to_openai,
 )
@@ -73,18 +70,6 @@ def test_only_the_named_one_of_two_equal_calls_gets_a_pattern():
     turn = [Message("assistant", ToolCall("sky")), Message("tool", ToolResult("wet"))]
     trajectory = ae.Trajectory("q", messages=with_patterns(turn * 2, {1: "redundant_call"}))
     assert [step.pattern for step in trajectory.steps] == [None, "redundant_call"]
-
-
-def test_cleaning_reaches_every_text_and_makes_arguments_json():
-    inner = (Message("assistant", [Thinking("key"), "key"]),)
-    call = ToolCall("key", {"a": ["key"], "day": datetime.date(2020, 1, 2)})
-    messages = [
-        Message("assistant", call),
-        Message("tool", ToolResult("key", original="key", inner=inner)),
-    ]
-    clean = cleaned(messages, lambda text: text.replace("key", "*"))
-    assert "key" not in repr(clean)
-    assert clean[0].calls[0].arguments == {"a": ["*"], "day": "2020-01-02"}
 
 
 def test_a_trajectory_that_was_saved_with_steps_is_read():

@@ -13,7 +13,9 @@ from hypothesis import strategies as st
 from scripted import advice, call
 
 import avatar_engine as ae
-from avatar_engine.data import conversations, react_logs
+from avatar_engine.core.data import digest
+from avatar_engine.data import conversations
+from avatar_engine.data.logs import identity, read_react
 
 REACT = """Question: Who built it?
 Thought 1: Look.
@@ -84,8 +86,18 @@ def test_conversations_are_stored_with_their_calls_talk_and_rewards():
         ("Hello", "Done.", 1),
         ("?", "Done.", None),
     ]
+    assert sql("SELECT role, content FROM messages WHERE trajectory_id = 1 ORDER BY message") == [
+        ("user", "Hello"),
+        ("assistant", "Who are you?"),
+        ("user", "Ada"),
+        ("assistant", ""),
+        ("tool", "Error: full"),
+        ("tool", '{"ok": false}'),
+        ("assistant", "Sorry \ufffd"),
+    ]
+    assert "Who are you?\nUser: Ada\n1. f {" in avatar("show", 1).stdout
     assert sql("SELECT thought, arguments, observation, error, raw FROM steps") == [
-        ("Who are you?\nUser: Ada", "{}", '{"ok": false}', "malformed", "{"),
+        ("", "{}", '{"ok": false}', "malformed", "{"),
         ("", '{"x": 1}', "Error: full", "exception", None),
     ]
     assert sql("SELECT policy ->> 'instructions' FROM policies") == [("",), ("Be kind.",)]
@@ -166,7 +178,10 @@ def test_a_result_that_is_marked_as_failed_is_an_error():
         ("langchain", '"success"', '"error"'),
     ):
         row = json.dumps({"messages": FORMS[form]}).replace(old, new)
-        assert next(conversations.read(Path("f"), row, (0, 1))).done.steps[0].error == "exception"
+        assert (
+            next(conversations.read(Path("f"), row, (0, 1))).trajectory.steps[0].error
+            == "exception"
+        )
 
 
 @pytest.mark.parametrize(
@@ -203,7 +218,7 @@ def test_logs_in_tables_are_read_as_in_json():
 @pytest.mark.parametrize(("written", "score"), [("0,5", 0.5), ("0,125", 0.125), ("1,0", 1)])
 def test_a_reward_may_have_a_decimal_comma(written, score):
     row = json.dumps({"messages": [{"role": "user"}], "reward": written})
-    assert next(conversations.read(Path("f"), row, (0, 1))).done.score == score
+    assert next(conversations.read(Path("f"), row, (0, 1))).trajectory.score == score
 
 
 def test_of_a_log_that_has_grown_only_the_new_part_is_stored():
@@ -274,10 +289,12 @@ def test_any_log_is_read_or_refused_with_its_name(messages, reward, response, li
     row = json.dumps({"messages": messages, "reward": reward, "response": response})
     for logs in (
         conversations.read(Path("f"), row, (0, 1)),
-        react_logs.read(Path("f"), "\n".join(lines)),
+        read_react(Path("f"), "\n".join(lines)),
     ):
         try:
-            assert all(log.done.score is None or 0 <= log.done.score <= 1 for log in logs)
+            assert all(
+                log.trajectory.score is None or 0 <= log.trajectory.score <= 1 for log in logs
+            )
         except ae.InputError as error:
             assert str(error).startswith("f")
 
@@ -409,3 +426,27 @@ def test_pruning_deletes_only_what_is_named_and_confirmed(task):
     assert "name the runs" in avatar("prune", "--yes", status=2).stderr
     ae.open_store().prune(older_than=0)
     assert stored() == set()
+
+
+TALK = [
+    {"role": "user", "content": "Rain?"},
+    {"role": "assistant", "content": "Where?"},
+    {"role": "user", "content": "Oslo"},
+    {"type": "reasoning", "summary": "Look twice."},
+    *({"type": "function_call", "name": "sky", "arguments": "{}", "call_id": n} for n in "ab"),
+    *({"type": "function_call_output", "call_id": n, "output": "wet"} for n in "ab"),
+    {"role": "assistant", "content": "Yes.", "reasoning_content": "Both wet."},
+    {"role": "user", "content": "Thanks"},
+]
+
+
+def test_a_turn_that_is_logged_in_pieces_is_one_message():
+    [logged] = conversations.read(Path("f"), json.dumps({"messages": TALK}), (0, 1))
+    turn = logged.trajectory.messages[3]
+    assert (turn.thinking, len(turn.calls), logged.trajectory.reply) == ("Look twice.", 2, "Yes.")
+
+
+def test_a_log_has_the_hash_that_stores_of_format_1_know_it_by():
+    [talk] = conversations.read(Path("f"), json.dumps({"messages": TALK}), (0, 1))
+    logs = [talk, *read_react(Path("f"), REACT)]
+    assert digest(map(identity, logs)) == "fc4d846a952349a78e0904cc277c894a"

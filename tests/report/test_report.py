@@ -1,5 +1,6 @@
 import shutil
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 
 import duckdb
@@ -9,6 +10,7 @@ from conftest import avatar, learner, missing, numbered, with_model, write_jsonl
 from scripted import advice
 
 import avatar_engine as ae
+from avatar_engine.core.messages import Message, ToolCall, ToolResult
 
 pytestmark = pytest.mark.xdist_group("browser")
 MARKUP = '</script><img src=x onerror="document.title=1"><b>{{ 7*7 }}</b>'
@@ -116,3 +118,25 @@ def test_a_report_needs_no_store_and_overwrites_only_pages(learned):
     assert "no trajectories" in avatar("report", bundle, "--out", "a.html").stderr
     assert learned.record.id in Path("a.html").read_text()
     assert ".html" in avatar("report", bundle, "--out", bundle / "run.json", status=2).stderr
+
+
+class Guesser(ae.Actor):
+    def initial_policy(self, task):
+        return ae.Policy(threshold=0.25, greeting=MARKUP, tools=["not", "the built-in's"])
+
+    def run(self, policy, example):
+        call = ToolCall("calendar", {"day": date(2020, 1, 2)})
+        messages = [Message("assistant", call), Message("tool", ToolResult("free"))]
+        return ae.Trajectory(example.query, answer="no idea", messages=messages)
+
+
+def test_an_outside_actors_components_and_calls_are_shown():
+    run = ae.optimize(numbered(2, 2), actor=Guesser, epochs=0)
+    shown = avatar("show", run.path).stdout
+    assert f"Policy {run.policy.id}\n" in shown
+    assert "threshold: 0.25" in shown
+    assert 'tools: ["not", "the built-in\'s"]' in shown
+    page = (run.path / "report.html").read_text()
+    assert "<code>threshold</code>: 0.25" in page
+    assert "<code>greeting</code>: &lt;/script&gt;" in page
+    assert "2020-01-02" in page

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from avatar_engine.core import behaviour, patterns
+from avatar_engine.core import patterns
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step, Trajectory, messages_of
 from avatar_engine.models import parsing, prompts
@@ -142,7 +142,7 @@ def test_error_patterns_and_behaviour():
         None,
         "redundant_call",
     ]
-    assert list(behaviour.measures(found).values()) == [0.2, 0, 1, 20]
+    assert list(patterns.measures(found).values()) == [0.2, 0, 1, 20]
     for answer, pattern in (("xa", "erroneous_reasoning"), ("elsewhere", "insufficient_calls")):
         wrong = Trajectory("q", (), "no", messages_of(steps[:1]), score=0)
         found = patterns.labelled(Example("1", "q", answer=answer), wrong, "no", True)
