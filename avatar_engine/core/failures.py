@@ -54,30 +54,30 @@ def is_outage(error: BaseException | None) -> bool:
     return False
 
 
-def tool_outage(done: Trajectory) -> Step | None:
-    return next((step for step in done.all_steps() if step.error == "outage"), None)
+def tool_outage(trajectory: Trajectory) -> Step | None:
+    return next((step for step in trajectory.all_steps() if step.error == "outage"), None)
 
 
-def attributed(done: Trajectory) -> Trajectory:
+def attributed(trajectory: Trajectory) -> Trajectory:
     """An episode in which a tool's service was down is an outage, whatever the model made of it."""
-    if step := tool_outage(done):
-        said = step.given.removeprefix("Error: ")[:300]
+    if step := tool_outage(trajectory):
+        message = step.given.removeprefix("Error: ")[:300]
         return replace(
-            done, status="outage", error=f"the service behind {step.tool} failed: {said}"
+            trajectory, status="outage", error=f"the service behind {step.tool} failed: {message}"
         )
-    return done
+    return trajectory
 
 
-def attempts_allowed(done: Trajectory) -> int:
+def attempts_allowed(trajectory: Trajectory) -> int:
     """How many times an episode that ends like this is run.
 
     A model's client has retried already. A tool that ran out of time may have been down, or have
     been given a hopeless call: only if that happens twice is it the actor's doing.
     """
-    if tool_outage(done):
+    if tool_outage(trajectory):
         return _ATTEMPTS_FOR_A_TOOL
-    timed_out = any(step.error == "timeout" for step in done.all_steps())
-    return 2 if done.status == "outage" or timed_out else 1
+    timed_out = any(step.error == "timeout" for step in trajectory.all_steps())
+    return 2 if trajectory.status == "outage" or timed_out else 1
 
 
 class Paired(NamedTuple):
@@ -113,10 +113,10 @@ def paired(
     return kept
 
 
-def _as_right(example: Example, done: Trajectory, other: Trajectory) -> Trajectory:
+def _as_right(example: Example, trajectory: Trajectory, other: Trajectory) -> Trajectory:
     ranks, grades = range(1, len(other.ranks) + 1), sorted(other.grades, reverse=True)
-    answer = example.answer or done.answer
-    return replace(done, score=1.0, answer=answer, ranks=tuple(ranks), grades=tuple(grades))
+    answer = example.answer or trajectory.answer
+    return replace(trajectory, score=1.0, answer=answer, ranks=tuple(ranks), grades=tuple(grades))
 
 
 def _http_status(error: BaseException) -> int | None:

@@ -46,7 +46,7 @@ _SCALES |= {
     "亿": 8,
     "億": 8,
 }
-_LONGEST = 100
+_LONGEST_FIGURE = 100
 _ROUNDING = Fraction(1, 10**15)  # what printing a float can change
 
 # All that is written as one figure. It is then read as a whole, so 12,5 and 2^5 are never 5.
@@ -213,7 +213,7 @@ def _plain_figures(text: str) -> str:
 
 
 def _read_figure(figure: re.Match[str]) -> Number | None:
-    if len(digits := figure["digits"]) > _LONGEST:
+    if len(digits := figure["digits"]) > _LONGEST_FIGURE:
         return None
     if parts := _FRACTION.fullmatch(digits):
         value = int(parts[1] or 0) + Fraction(int(parts[2]), int(parts[3]))

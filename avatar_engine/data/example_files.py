@@ -58,11 +58,11 @@ _EXAMPLE_COLUMNS = {
 _OTHER_QUERIES = ("instruction", "sentence", "messages", "conversations")
 _DEFAULT_ID = "default id"
 
-UNLABELLED = "-1"
+_UNLABELLED = "-1"
 """What Hugging Face's data sets have in place of a class."""
-HAS_CLASSES = "has classes"
+_HAS_CLASSES = "has classes"
 
-_PLACEHOLDERS = (UNLABELLED, "-1.0", "-100", "<unk>", "?", "-", "hidden", "unknown", "n/a", "null")
+_PLACEHOLDERS = (_UNLABELLED, "-1.0", "-100", "<unk>", "?", "-", "hidden", "unknown", "n/a", "null")
 _RARE = 0.03
 _MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
@@ -316,12 +316,15 @@ def _spellings(value: Any, is_numeric: bool) -> list[str]:
     return [as_text(value)]
 
 
+# Labels as published data sets give them: numbers with class names, or hidden
+
+
 def _with_class_names(rows: Sequence[Row], file: Path, folder: Path) -> list[Row]:
     """The answers and inputs by name, if the file, or a card in `folder`, names their classes."""
     if not (classes := _own_classes(file) or _card_classes(file, folder)):
         return list(rows)
     roles = {role: classes[name] for role, name in rows[0].names.items() if name in classes}
-    marks = {HAS_CLASSES: True} if "answer" in roles else {}
+    marks = {_HAS_CLASSES: True} if "answer" in roles else {}
     return [
         row.updated(
             {role: _named(row.values[role], roles[role]) for role in roles.keys() & row.values}
@@ -411,7 +414,7 @@ def _labelled(rows: Sequence[Row]) -> list[Row]:
     """Without the rows that a data set with class names marks as having no class."""
     kept, left_out = [], []
     for row in rows:
-        if HAS_CLASSES in row.values and row.text("answer") == UNLABELLED:
+        if _HAS_CLASSES in row.values and row.text("answer") == _UNLABELLED:
             left_out.append(row.where)
         else:
             kept.append(row)

@@ -29,6 +29,11 @@ from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
 log = logging.getLogger(__name__)
 
+
+_PACKAGE = Path(__file__).parent.parent
+_HOME = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
+
+
 _ABOUT = {"description", "instructions", "synthetic", "embedding_model", "metric_timeout"}
 
 _NAMES = {"train": ["train"], "val": ["val", "validation", "valid", "dev"], "test": ["test"]}
@@ -39,8 +44,38 @@ _TASK_WORD = re.compile(
 _NOT_DATA = (".py", ".pyc", ".md", ".toml", ".ipynb", ".sh")
 _ABOUT_DATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
-_PACKAGE = Path(__file__).parent.parent
-_HOME = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
+
+def locate(source: str | Path) -> tuple[Path, str]:
+    """Where a task's files are, and its name. A path on disk wins over a ready task's name."""
+    path = Path(source).expanduser()
+    if path.exists():
+        name = path.resolve().name if path.is_dir() else unpacked_name(path).stem
+        twin = _HOME / name / "prepare.py"
+        own = path / "prepare.py"
+        if not (twin.is_file() and own.is_file() and own.read_bytes() == twin.read_bytes()):
+            return path, name
+        source = name  # the ready task's own folder
+    names = ready_tasks()
+    if str(source) not in names:
+        raise InputError(
+            f"{source} is not a folder, a file or a ready task ({', '.join(names)})."
+            f"{suggest(str(source), names)}"
+        )
+    return _prepared(_HOME / source), str(source)
+
+
+def recorded(source: str) -> str:
+    """A run's task is a whole path or a ready task's name. That is never a folder nearby."""
+    return str(_HOME / source) if source in ready_tasks() else source
+
+
+def tools_file(source: str | None) -> Path | None:
+    try:
+        path = locate(recorded(source))[0] if source else None
+    except InputError:
+        return None
+    file = path and find_file(path if path.is_dir() else path.parent, "tools.py")
+    return file if file and file.is_file() else None
 
 
 def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
@@ -225,39 +260,6 @@ def _shards(place: Path, names: list[str]) -> list[Path]:
 
 def ready_tasks() -> list[str]:
     return sorted(path.parent.name for path in _HOME.glob("*/task.toml"))
-
-
-def locate(source: str | Path) -> tuple[Path, str]:
-    """Where a task's files are, and its name. A path on disk wins over a ready task's name."""
-    path = Path(source).expanduser()
-    if path.exists():
-        name = path.resolve().name if path.is_dir() else unpacked_name(path).stem
-        twin = _HOME / name / "prepare.py"
-        own = path / "prepare.py"
-        if not (twin.is_file() and own.is_file() and own.read_bytes() == twin.read_bytes()):
-            return path, name
-        source = name  # the ready task's own folder
-    names = ready_tasks()
-    if str(source) not in names:
-        raise InputError(
-            f"{source} is not a folder, a file or a ready task ({', '.join(names)})."
-            f"{suggest(str(source), names)}"
-        )
-    return _prepared(_HOME / source), str(source)
-
-
-def recorded(source: str) -> str:
-    """A run's task is a whole path or a ready task's name. That is never a folder nearby."""
-    return str(_HOME / source) if source in ready_tasks() else source
-
-
-def tools_file(source: str | None) -> Path | None:
-    try:
-        path = locate(recorded(source))[0] if source else None
-    except InputError:
-        return None
-    file = path and find_file(path if path.is_dir() else path.parent, "tools.py")
-    return file if file and file.is_file() else None
 
 
 def copy_ready(target: Path, name: str = "starter") -> list[str]:

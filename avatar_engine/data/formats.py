@@ -160,6 +160,7 @@ def _is_mmlu(row: Row) -> bool:
 
 
 def _is_smart(row: Row) -> bool:
+    """SMART's published files have an instruction, an input and an output."""
     return "instruction" in row.extra and _SMART_INPUT.fullmatch(row.text("query")) is not None
 
 

@@ -36,11 +36,6 @@ from avatar_engine.retrieval.knowledge.base import (
 from avatar_engine.retrieval.knowledge.graph import Edges
 from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, TEXT, Node, Nodes
 
-_IRI = re.compile(r"<([^<>\s]*)>")
-
-_RDF_TYPE = "http://www.w3.org/1999/02/22-rdf-syntax-ns#type"
-_NAMES = ("label", "prefLabel", "name", "title")
-
 COLUMNS = {
     "source": ["source", "head", "from", "source_id", "subject"],
     "relation": ["relation", "type", "relationship", "predicate", "label"],
@@ -50,7 +45,13 @@ _LARGE_FILE = 1 << 20
 _ROWS, _BYTES = 1 << 22, 1 << 26
 
 
+_IRI = re.compile(r"<([^<>\s]*)>")
+_RDF_TYPE = "http://www.w3.org/1999/02/22-rdf-syntax-ns#type"
+_NAMES = ("label", "prefLabel", "name", "title")
+
+
 def read_edges(path: Path, names: ColumnNames, nodes: Nodes) -> Edges:
+    """Row by row with every check, or by columns if the table is large."""
     columns, required = names.over(COLUMNS), ["source", "target", *names.chosen(COLUMNS)]
     if path.is_file() and path.stat().st_size > _LARGE_FILE:
         relations: list[str] = []

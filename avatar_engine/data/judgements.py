@@ -189,7 +189,7 @@ def is_beir(folder: Path) -> bool:
 
 
 def read_beir(folder: Path, nodes: Nodes) -> dict[str, list[Example]]:
-    """Many sets have no training judgements: the dev ones stand in, or else a part of the test."""
+    """BEIR's splits. With no training judgements, the dev ones stand in, or a part of the test."""
     path = find_table(folder, "queries")
     assert path is not None
     rows = read_table(path, {"id": ["_id", "id"], "query": ["text", "query"]}, ["id", "query"])

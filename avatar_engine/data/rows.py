@@ -19,6 +19,9 @@ from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
 from avatar_engine.retrieval.knowledge.nodes import Nodes
 
+log = logging.getLogger(__name__)
+
+
 INPUT = "input "
 """Starts the role of a column that task.toml lists among its inputs."""
 Columns = Mapping[str, Sequence[str]]
@@ -29,14 +32,11 @@ Grid = Iterator[tuple[str, Sequence[Any]]]
 """Each row's place and cells."""
 
 _BETWEEN_WORDS = re.compile(r"[\s_-]+")
-
 _CLOSING = {"[": "]", "(": ")", "{": "}"}
 _QUOTED = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)\s*+,?""")
 _NESTED = re.compile(r"\{|\[\s*[{\[]")
 _UNREADABLE = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 _LONGEST_LITERAL = 1_000_000  # Python's parser takes hundreds of bytes for each character
-
-log = logging.getLogger(__name__)
 
 _WHOLE = re.compile(r"([0-9]+)(?:\.0+)?")
 _ROUNDED = re.compile(r"\d[.,]\d+E\+\d\d")

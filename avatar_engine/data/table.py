@@ -45,28 +45,24 @@ from avatar_engine.data.text_files import (
 
 log = logging.getLogger(__name__)
 
-MAX_COLUMNS = 20_000
-
-_MOST_NAMED = 20
-_JSON = (".jsonl", ".ndjson", ".json")
-
-ARROW_SUFFIXES = (".parquet", ".arrow")
-SUFFIXES = (*_JSON, ".csv", ".tsv", *ARROW_SUFFIXES, workbooks.SUFFIX)
-_OWN_IDS = ("id", "node_id")
-_WHOLE = re.compile(r"\d+\.0")
-
-_HEADER_SEARCH_LINES = 20
 
 Record = Mapping[str, Any]
 
+MAX_COLUMNS = 20_000
+ARROW_SUFFIXES = (".parquet", ".arrow")
+
+_MOST_NAMED = 20
+_JSON = (".jsonl", ".ndjson", ".json")
+SUFFIXES = (*_JSON, ".csv", ".tsv", *ARROW_SUFFIXES, workbooks.SUFFIX)
+_OWN_IDS = ("id", "node_id")
+_WHOLE = re.compile(r"\d+\.0")
+_HEADER_SEARCH_LINES = 20
 _TOTAL = re.compile(
     r"((grand |sub-? ?)?totals?|total g[ée]n[ée]ral|totale|totaal|gesamt(summe|ergebnis)?|summe"
     r"|итого|всего|合计|总计|合計|합계)[\s:：]*(\([^()]*\))?[\s:]*",
     re.I,
 )
-_STATISTIC = re.compile(r"(sum|average|mean|count)[\s:]*", re.I)
-
-_LABEL = re.compile(f"{_TOTAL.pattern}|{_STATISTIC.pattern}", re.I)
+_LABEL = re.compile(rf"{_TOTAL.pattern}|(sum|average|mean|count)[\s:]*", re.I)
 _AMOUNT = re.compile(r"[-−]?[$€£¥]? ?-?\d[\d,.' ]*[%$€£¥]?")
 _LONGEST_LABEL, _LONGEST_NAME = 40, 200
 _BATCH_ROWS, _SHORTEST_VECTOR = 4096, 32
@@ -179,6 +175,9 @@ def _records(path: Path, required: Columns) -> Records:
     raise InputError(f"{path}: cannot read this kind of file. Use one of {', '.join(SUFFIXES)}.")
 
 
+# Cells under a header: workbooks, CSV and TSV
+
+
 def _workbook_records(path: Path, required: Columns) -> Records:
     """Of one sheet; or of the one sheet in a workbook that has the required columns."""
     found, errors = {}, []
@@ -289,6 +288,9 @@ def _quotes_balance(lines: Sequence[str]) -> bool:
     return True
 
 
+# Parquet and Arrow
+
+
 def _arrow_records(path: Path) -> Records:
     number = 0
     with _arrow_file(path) as (schema, batches):
@@ -353,6 +355,9 @@ def _printed(cell: Any, kind: Any) -> Any:
     if isinstance(cell, list) and not pa.types.is_map(kind):
         return [_printed(item, kind.value_type) for item in cell]
     return cell
+
+
+# Rows that are not data
 
 
 def without_headers(records: Records) -> Records:

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 ROW_CHARACTERS = 20_000_000
 NESTING = 100
+
 _UNPACKERS: dict[str, Callable[[Path], Any]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
@@ -32,10 +33,8 @@ _UNPACKERS: dict[str, Callable[[Path], Any]] = {
 }
 _MOST_UNPACKED = 1 << 30
 _SAVE = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
-
 _SAMPLE_LINES = 100_000
 _UNMISTAKABLE = ("utf-8", "utf-8-sig", "utf-16", "utf-32")  # the last three by their marks
-
 _SEVEN_BIT = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext", "iso2022_kr")
 _LINE_OF_JSON = re.compile(r"^(?=\{)", re.M)
 
@@ -90,8 +89,7 @@ def _decoded(path: Path, raw: bytes) -> str:
     sample = raw if b"\0" in raw else b"".join(lines).removesuffix(b"\n")
     found = chardet.detect(sample, exclude_encodings=_SEVEN_BIT)
     encoding = (found["encoding"] or "utf-8").lower().replace("ascii", "utf-8")
-    is_guess = encoding not in _UNMISTAKABLE
-    if is_guess and b"\0" not in raw and 2 * sum(map(_is_utf8, lines)) >= len(lines):
+    if encoding not in _UNMISTAKABLE and b"\0" not in raw and _mostly_utf8(lines):
         encoding = "utf-8"  # with a damaged line, which is named below
     try:
         content = raw.decode(encoding)
@@ -108,15 +106,15 @@ def _decoded(path: Path, raw: bytes) -> str:
     if "\0" in content:
         line = content.count("\n", 0, content.index("\0")) + 1
         raise InputError(f"{path}, line {line}: there is a NUL character. Remove it.")
-    if is_guess and (first := re.search(r"[^\x00-\x7f]", content)):
+    if encoding not in _UNMISTAKABLE and (first := re.search(r"[^\x00-\x7f]", content)):
         shown = content[max(0, first.start() - 20) : first.start() + 20]
         message = "%s is not UTF-8. Read as %s, it has %r. If that is wrong: %s"
         log.warning(message, path, encoding, " ".join(shown.split()), _SAVE)
     return content
 
 
-def _is_utf8(line: bytes) -> bool:
-    return line.decode(errors="ignore").encode() == line
+def _mostly_utf8(lines: list[bytes]) -> bool:
+    return 2 * sum(line.decode(errors="ignore").encode() == line for line in lines) >= len(lines)
 
 
 def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records:

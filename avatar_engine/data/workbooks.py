@@ -26,7 +26,7 @@ SHEET_ROWS = 1 << 20
 SHEET_CELLS = 50_000_000
 """Empty ones too: one stray cell far to the right makes thousands."""
 
-Moment = datetime.datetime | datetime.time | datetime.timedelta
+_Moment = datetime.datetime | datetime.time | datetime.timedelta
 
 _LITERAL = r'"[^"]*"|\\.|[_*].|\[[^\]]*\]'
 _DIGITS = r"[0#?]*(?: ?[0#?]+/[0-9#?]+)|\.?[0#?][0#?,.]*(?:E[-+]0+)?"
@@ -133,10 +133,13 @@ def _too_large(path: Path) -> InputError:
 
 
 def shown(value: object, code: str) -> str | None:
-    """None where the code does not settle it, as with General or the computer's own date style."""
+    """A number or date as its format code (ECMA-376) shows it in English.
+
+    None where the code does not settle it, as with General or the computer's own date style.
+    """
     if len(code) > _LONGEST_CODE or re.search(r"general|\[[<>=]", code, re.I):
         return None
-    if isinstance(value, Moment) and not _AS_THE_COMPUTER_IS_SET.match(code):
+    if isinstance(value, _Moment) and not _AS_THE_COMPUTER_IS_SET.match(code):
         return _moment(value, _sections(code)[0])
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e300:
         return _number(Decimal(f"{value:.15g}"), _sections(code))
@@ -208,7 +211,7 @@ def _fraction(size: Decimal, pattern: str) -> str:
     return f"{whole} {rest}/{below}" if rest else str(whole)
 
 
-def _moment(value: Moment, code: str) -> str | None:
+def _moment(value: _Moment, code: str) -> str | None:
     day = value.date() if isinstance(value, datetime.datetime) else None
     if not isinstance(value, datetime.timedelta):
         value = datetime.timedelta(0, value.second, value.microsecond, 0, value.minute, value.hour)

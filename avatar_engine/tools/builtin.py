@@ -100,6 +100,8 @@ asker: ContextVar[Asker] = ContextVar("asker")
 
 
 class User:
+    """The user, played by a model or asked at the terminal."""
+
     def __init__(self, models: ModelRegistry) -> None:
         self._models = models
 

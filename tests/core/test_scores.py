@@ -150,6 +150,8 @@ def test_metrics_are_bounded_and_f1_is_at_least_exact_match(right, answer):
         ("1000000001", "1000000002", 0),
         ("5", "99,5", 0),
         ("5", "2^5", 0),
+        ("105", "10⁵", 0),
+        ("10", "10⁵", 0),
         ("5", "5 million", 0),
         ("5", "5 millions", 0),
         ("5", "5K", 0),

@@ -32,13 +32,15 @@ from avatar_engine.retrieval.knowledge.vectors import NodeVectors, VectorSpool
 
 log = logging.getLogger(__name__)
 
-_VERSION = "1"  # raise when documents are rendered in another way
-_BLOCK = 1 << 22
 
 PREFIX = "stark:"
 EMBEDDING_MODEL = "text-embedding-ada-002"
 QUERIES, HUMAN_QUERIES = "stark_qa/stark_qa.csv", "stark_qa/stark_qa_human_generated_eval.csv"
 INDEXES = ("train", "val", "test", "test-0.1")
+
+
+_CACHE_VERSION = "1"  # raise when documents are rendered in another way
+_BLOCK = 1 << 22
 _REPOSITORY = "snap-stanford/stark"
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -107,6 +109,43 @@ class Source:
         return next((path for h in homes for name in names if (path := h / name).exists()), None)
 
 
+def _memory_bytes() -> float:
+    """The least of the machine's memory, its container's limit and this process's."""
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+    for path in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            limits.append(int(Path(path).read_bytes()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def _downloaded(file: str) -> Path | None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        try:
+            return Path(
+                hf_hub_download(_REPOSITORY, file, repo_type="dataset", local_files_only=True)
+            )
+        except errors.LocalEntryNotFoundError:
+            if file.endswith(".zip"):
+                log.warning("Downloading %s of %s (once).", file, _REPOSITORY)
+            return Path(hf_hub_download(_REPOSITORY, file, repo_type="dataset"))
+    except Exception as error:  # noqa: BLE001 - the hub's HTTP client has errors of its own
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
+            error, FileNotFoundError
+        ):
+            return None
+        raise InputError(
+            f"cannot download {file} of {_REPOSITORY} ({type(error).__name__}). If you have a "
+            "copy, name its folder: stark:NAME:FOLDER, or AVATAR_STARK=FOLDER."
+        ) from None
+
+
 def read_stark(source: Source, metric: str | None) -> Task:
     source.check_memory()
     queries = source.file("qa", QUERIES)
@@ -173,7 +212,7 @@ def _read_knowledge(source: Source) -> KnowledgeBase:
 
     files = [found] if found.suffix == ".zip" else sorted(found.parent.glob("*.p[kt]*"))
     return saved.build_cached(
-        [*files, *filter(None, [vectors])], f"stark {source.name} {_VERSION}", build
+        [*files, *filter(None, [vectors])], f"stark {source.name} {_CACHE_VERSION}", build
     )
 
 
@@ -246,40 +285,3 @@ def _codes(path: File, count: int) -> Array:
     if codes.dtype.kind == "f" or (codes.size and not 0 <= codes.min() <= codes.max() < count):
         raise InputError(f"{path} should hold whole numbers below {count:,}. Download it again.")
     return codes.astype(np.int32)
-
-
-def _memory_bytes() -> float:
-    """The least of the machine's memory, its container's limit and this process's."""
-    if sys.platform == "win32":
-        return math.inf
-    import resource
-
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-    for path in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-            limits.append(int(Path(path).read_bytes()))
-    return min(limit for limit in limits if limit > 0)
-
-
-def _downloaded(file: str) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        try:
-            return Path(
-                hf_hub_download(_REPOSITORY, file, repo_type="dataset", local_files_only=True)
-            )
-        except errors.LocalEntryNotFoundError:
-            if file.endswith(".zip"):
-                log.warning("Downloading %s of %s (once).", file, _REPOSITORY)
-            return Path(hf_hub_download(_REPOSITORY, file, repo_type="dataset"))
-    except Exception as error:  # noqa: BLE001 - the hub's HTTP client has errors of its own
-        if isinstance(error, errors.EntryNotFoundError) and not isinstance(
-            error, FileNotFoundError
-        ):
-            return None
-        raise InputError(
-            f"cannot download {file} of {_REPOSITORY} ({type(error).__name__}). If you have a "
-            "copy, name its folder: stark:NAME:FOLDER, or AVATAR_STARK=FOLDER."
-        ) from None
