@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
@@ -52,6 +54,13 @@ def pytest_configure():
     os.environ.pop("SERPER_API_KEY", None)
     os.environ.pop("AVATAR_API_KEY", None)
     os.environ["OMP_NUM_THREADS"] = "1"  # threads of several workers would spin on each other
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    gc.set_threshold(50_000)  # at the usual 700, collecting takes a sixth of the time
+
+
+def pytest_collection_finish(session):
+    gc.freeze()
+    forked.preload(training=any(item.get_closest_marker("slow") for item in session.items))
 
 
 def hear_ctrl_c():
@@ -138,22 +147,25 @@ def avatar(*args, status=0, env=None):
 
 
 class Serving:
-    """`avatar serve` on a free port."""
+    """`avatar serve` on a free port. With `env` or `command`, it gets a new interpreter."""
 
-    def __init__(self, *args, env=None, command=AVATAR):
-        self.process = subprocess.Popen(
-            [*command, "serve", *map(str, args), "--port", "0"],
-            stderr=subprocess.PIPE,
-            encoding="utf-8",
-            env={**os.environ, **(env or {})},
-        )
-        self.said = ""
-        while "The routes are at" not in self.said:
-            line = self.process.stderr.readline()
-            assert line, self.said
-            self.said += line
+    def __init__(self, log, *args, env=None, command=AVATAR):
+        self._log, arguments = log, ["serve", *map(str, args), "--port", "0"]
+        with log.open("w") as stderr:
+            if env is None and command is AVATAR:
+                self.process = forked.started(arguments, [os.devnull, log])
+            else:
+                env = os.environ | (env or {})
+                self.process = subprocess.Popen([*command, *arguments], stderr=stderr, env=env)
+        while not re.search("The routes are at.*\n", self.said):
+            assert self.process.poll() is None, self.said
+            time.sleep(0.02)
         self.url = re.search(r"(http://\S+)/docs", self.said)[1]
         self.http = httpx2.Client(base_url=self.url, timeout=60)
+
+    @property
+    def said(self):
+        return self._log.read_text(encoding="utf-8", errors="replace")
 
     def post(self, route, status=200, **body):
         reply = self.http.post(f"/v1/{route}", json=body)
@@ -162,17 +174,17 @@ class Serving:
 
     def stop(self):
         self.process.terminate()
-        self.said += self.process.communicate(timeout=60)[1]
-        assert self.process.returncode == 0, self.said
+        assert self.process.wait(60) == 0, self.said
         assert "Traceback" not in self.said
 
 
 @pytest.fixture
-def serving():
+def serving(tmp_path_factory):
     servers = []
 
     def start(*args, **options):
-        servers.append(Serving(*args, **options))
+        log = tmp_path_factory.mktemp("serving") / "stderr"
+        servers.append(Serving(log, *args, **options))
         return servers[-1]
 
     yield start
@@ -180,7 +192,6 @@ def serving():
         server.http.close()
         server.process.kill()
         server.process.wait()
-        server.process.stderr.close()
 
 
 def avatar_json(*args):
@@ -285,7 +296,8 @@ def small(tmp_path_factory):
     """The folder of a tiny model with random weights."""
     import tiny
 
-    return tiny.make(tmp_path_factory.mktemp("small"), downloaded(SMOL))
+    words = tiny.commonest_tokens(downloaded(SMOL), tmp_path_factory.mktemp("tokenizer"))
+    return tiny.make(tmp_path_factory.mktemp("small"), words)
 
 
 def acting(policy, kb):

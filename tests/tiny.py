@@ -1,9 +1,10 @@
 """A real transformer, small enough to train in a second. Its first weights are random.
 
-It has SmolLM2's tokenizer and chat template, and tests machinery, not quality.
+It has SmolLM2's commonest tokens and chat template, and tests machinery, not quality.
 """
 
 import json
+import shutil
 from pathlib import Path
 
 import avatar_engine as ae
@@ -13,6 +14,17 @@ TOWNS = ["Aston", "Bexley", "Corby", "Dover", "Epsom"]
 NAMES = [
     f"{a}{b}" for a in ("Ba", "Ke", "Lo", "Mi", "Nu", "Ro") for b in ("dan", "lim", "rek", "sol")
 ]
+
+
+def commonest_tokens(source, folder, count=6000):
+    """Copy a BPE tokenizer without its rarer tokens, on which a tiny model would spend its time."""
+    tokenizer = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))
+    bpe = tokenizer["model"]
+    bpe["vocab"] = {token: n for token, n in bpe["vocab"].items() if n < count}
+    bpe["merges"] = [pair for pair in bpe["merges"] if pair.replace(" ", "") in bpe["vocab"]]
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    shutil.copy(source / "tokenizer_config.json", folder)
+    return folder
 
 
 def make(folder, tokenizer, kind="Llama", **changes):

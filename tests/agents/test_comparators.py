@@ -259,6 +259,7 @@ def test_one_refusal_does_not_sink_a_proposal(serve):
     assert with_model(numbered(10, 60), serve(script), epochs=1, **COACH).policy.playbook
 
 
+@pytest.mark.slow
 def test_no_prompt_passes_the_limit_and_no_rule_is_cut(serve):
     rules = (
         f"Advice {chr(97 + n % 26) * (1 + n // 26)} helps. " + "Mind the details. " * 48

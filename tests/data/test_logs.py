@@ -411,6 +411,7 @@ def test_rows_go_to_files_and_frames(learned):
         store.save("b.csv", "DELETE FROM _runs")
 
 
+@pytest.mark.slow
 def test_pruning_deletes_only_what_is_named_and_confirmed(task):
     old, new = quick(task), quick(task)
     views = ("runs", "policies", "comparisons", "trajectories", "steps")

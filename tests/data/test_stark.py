@@ -99,6 +99,7 @@ def test_the_packages_own_layout_reads_the_same_and_edges_run_both_ways():
     assert loose.kb.edge_count == 240
 
 
+@pytest.mark.slow
 def test_it_is_downloaded_from_the_hub_once():
     stark_like.write("hub/datasets/snap-stanford/stark/resolve/main", "prime")
     Path("hub/datasets/snap-stanford/stark/resolve/main/qa/prime/split/test-0.1.index").unlink()

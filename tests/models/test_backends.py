@@ -66,6 +66,7 @@ def test_a_real_local_model_answers_in_one_batch_as_it_does_alone(monkeypatch, e
         smol(Request.of("word " * 300))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_ctrl_c_while_a_local_model_is_writing():
     command = [*AVATAR, "optimize", "shop", "--model", f"hf:{downloaded(SMOL)}", "--out", "run"]

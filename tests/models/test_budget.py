@@ -294,6 +294,7 @@ def test_a_dead_server_is_given_up_early(serve, no_waits):
     assert len(server.requests) == 16
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_end_and_pays_for_nothing_twice(serve):
     task, reached, released = numbered_folder(test=10), threading.Event(), threading.Event()
 

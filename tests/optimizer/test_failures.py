@@ -256,6 +256,7 @@ def result(run):
     return run.policy, run.test, run.record.baselines, run.record.val, verdicts
 
 
+@pytest.mark.slow
 def test_stopping_at_any_call_and_resuming_gives_the_uninterrupted_result(serve):
     server, options = serve(refunds), {"epochs": 2, "progress": False, **COACH}
     whole = with_model(Shop().task(), server, **options)

@@ -62,6 +62,7 @@ def test_a_run_that_is_stopped_ships_no_lucky_gain_either(serve):
     assert (len(run.policy.playbook), run.record.val) == (5, 1)  # small steps add up
 
 
+@pytest.mark.slow
 def test_a_coin_seldom_ships_anything(serve):
     server, shipped = serve(coin), 0
     for seed in range(6):
@@ -74,6 +75,7 @@ def test_a_coin_seldom_ships_anything(serve):
     assert shipped <= 1
 
 
+@pytest.mark.slow
 def test_the_simulation_runs():
     simulate = runpy.run_path(str(ROOT / "benchmarks" / "false_gains.py"))["simulate"]
     assert simulate("a real gain", seeds=1)["shipped"] == 1

@@ -113,6 +113,7 @@ def test_training_curves_and_imported_logs_are_drawn(small, opened):
         assert page.inner_text("#cases").split() == ["mixed", "live", "Hi"]
 
 
+@pytest.mark.slow
 def test_a_report_needs_no_store_and_overwrites_only_pages(learned):
     bundle = ae.export(learned, "bundle")
     assert "no trajectories" in avatar("report", bundle, "--out", "a.html").stderr

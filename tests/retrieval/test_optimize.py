@@ -51,6 +51,7 @@ def test_each_rules_evidence_is_what_running_without_it_gives(learned):
         assert rule.comparison == comparison.id
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_policy_in_any_process_and_cache(model, tmp_path):
     for run in "ab":
         env = {"PYTHONHASHSEED": str(ord(run)), "AVATAR_CACHE": str(tmp_path / f"cache-{run}")}
@@ -143,11 +144,13 @@ def test_a_store_that_fails_at_the_end_does_not_cost_the_result(monkeypatch):
     assert (record["status"], record["test"]["gain"]["significant"]) == ("finished", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["many-relations", "two-conditions"])
 def test_generated_graphs(generated, name):
     assert quick(generated(name)).test.after["hit@1"] >= 0.93
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1])
 def test_nothing_is_lost_where_there_is_nothing_to_learn(generated, seed):
     run = quick(generated("nothing-to-learn"), seed=seed)
@@ -162,10 +165,12 @@ def test_contrast_beats_the_same_number_of_blind_proposals(learned):
     assert blind.record.val < learned.record.val
 
 
+@pytest.mark.slow
 def test_real_questions(data, model):
     assert ae.optimize(data / "tasks/pathquestion-2hop").test.after["hit@1"] >= 0.93
 
 
+@pytest.mark.slow
 def test_priors_are_reported_apart_and_can_be_turned_off(data):
     run = quick(data / "tasks/scifact")
     plain = quick(data / "tasks/scifact", priors=False)

@@ -80,6 +80,7 @@ def test_the_approximate_index_finds_the_nearest_and_is_rebuilt_if_damaged(monke
         file.write_bytes(b"junk")
 
 
+@pytest.mark.slow
 def test_a_pool_learns_and_explains_as_scoring_every_node_does(generated):
     task = ae.load_task(generated("two-conditions"))
     run = quick(task, pool=40, sample=400, epochs=2, priors=False)
@@ -122,6 +123,7 @@ def test_a_large_knowledge_base_is_not_embedded_unasked(monkeypatch, caplog):
     assert "can take hours to embed" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_generated_mag_is_learned_exported_and_moved(model, monkeypatch):
     script = ROOT / "benchmarks" / "large_task.py"
     subprocess.run([sys.executable, script, "mag", "task", "--share", "0.003"], check=True)

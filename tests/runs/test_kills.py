@@ -88,6 +88,7 @@ def go_on(arguments):
     return ae.resume("run")
 
 
+@pytest.mark.slow
 def test_optimizing_a_program():
     arguments = ["optimize", "starter", "--embedding-model", "none", "--out", "run"]
     seconds, whole = finish(*arguments), ae.resume("run")
@@ -118,6 +119,7 @@ def test_optimizing_an_agent(serve):
         assert run.record.total.calls >= len(server.requests)
 
 
+@pytest.mark.slow
 def test_evolving(small):
     Path("c.toml").write_text(TRAINING)
     arguments = ["evolve", tiny.people().resolve(), "--student", f"hf:{small}", "--epochs"]

@@ -205,6 +205,7 @@ def test_nothing_is_lost_or_doubled_by_a_held_store_or_a_kill(learned, serving):
     assert sql("SELECT example_id, rank FROM trajectories WHERE feedback = 'yes'") == [(ids[-2], 1)]
 
 
+@pytest.mark.slow
 def test_the_whole_loop_learns_a_wording_that_only_the_traffic_has(task, serving):
     first = quick(task, priors=False)
     avatar("export", first.path, "bundle")

@@ -212,6 +212,7 @@ def knows_small_sums(monkeypatch):
     monkeypatch.setattr(Transformers, "send", scripted)
 
 
+@pytest.mark.slow
 def test_chains_fit_what_the_student_knows_and_indicators_give_a_confidence(
     small, knows_small_sums
 ):

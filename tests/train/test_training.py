@@ -44,6 +44,7 @@ def noisy(example, trajectory):
     return len(str([step.arguments for step in trajectory.steps])) / 100
 
 
+@pytest.mark.slow
 def test_smollm2_learns_to_call_tools_and_takes_an_rl_step():
     settings = {"distill": {"passes": 2, "learning_rate": 0.001}, "roles": {"student": {}}}
     run = tiny.evolve(
@@ -57,6 +58,7 @@ def test_smollm2_learns_to_call_tools_and_takes_an_rl_step():
     assert not run.policy[PROGRAM]
 
 
+@pytest.mark.slow
 def test_the_whole_cycle_from_the_command_line(small):
     Path("c.toml").write_text(CONFIG)
     options = ["--student", f"hf:{small}", "--config", "c.toml", "--epochs", 1]
@@ -94,6 +96,7 @@ def test_the_whole_cycle_from_the_command_line(small):
     assert [m["content"] for m in chat[2:]] == ['follow("Badan", "likes")', "#1\nred", "Answer: #1"]
 
 
+@pytest.mark.slow
 def test_distill_and_rl_each_make_a_run_from_the_last(small):
     program = quick(tiny.people(), priors=False)
     with pytest.raises(ae.InputError, match="no student to train"):
@@ -119,6 +122,7 @@ def test_a_students_folder_is_found_from_anywhere(small, monkeypatch):
     assert ae.load_actor(run).ask("Badan likes which colour").status == "ok"
 
 
+@pytest.mark.slow
 def test_the_flywheel_with_no_teacher(small):
     people = ae.load_task(tiny.people())
     there_and_back = [
@@ -261,6 +265,7 @@ def test_rows_that_are_too_long(small):
     assert not Path("none/adapters").exists() and not Path("none/training/log.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_missing_logprobs_are_recomputed(small, monkeypatch):
     task, settings = tiny.people(), {"reward": noisy, "rl": {"temperature": 3}}
     given = tiny.evolve(task, small, **settings)
@@ -271,6 +276,7 @@ def test_missing_logprobs_are_recomputed(small, monkeypatch):
     assert lacking.record.stages[1].loss == pytest.approx(given.record.stages[1].loss, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("value", "why"), [(None, "no question had two"), (1, "equal rewards")])
 def test_rl_says_why_it_learned_nothing(small, value, why):
     run = tiny.evolve(tiny.people(), small, reward=lambda example, done: value)
@@ -292,6 +298,7 @@ def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
         assert any(r is not fork and r.turns[0] is fork.turns[0] for r in group.rollouts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", ["distill", "rl"])
 def test_a_stage_resumes_to_the_same_weights(small, monkeypatch, stage):
     task, step, steps = tiny.people(), StageTrainer.step, []
@@ -316,6 +323,7 @@ def test_a_stage_resumes_to_the_same_weights(small, monkeypatch, stage):
     assert [c.id for c in resumed.record.comparisons] == ["0.distill", "0.rl"]
 
 
+@pytest.mark.slow
 def test_a_time_limit_is_shared_and_can_be_raised(small):
     endless = {
         "distill": {"passes": 1e6},
@@ -344,6 +352,7 @@ def test_time_is_kept_for_the_test_though_the_untrained_student_is_slow(small, m
     assert run.test and 0 < given[0] < 2800 / 2
 
 
+@pytest.mark.slow
 def test_a_call_limit_ends_rl_with_its_verdict_and_test(small):
     rl = {"passes": 1000, "temperature": 3, "pareto": False}
     run = tiny.evolve(tiny.people(), small, max_calls=400, rl=rl, reward=noisy)
@@ -351,6 +360,7 @@ def test_a_call_limit_ends_rl_with_its_verdict_and_test(small):
     assert [c.id for c in run.record.comparisons] == ["0.distill", "0.rl"] and run.test
 
 
+@pytest.mark.slow
 def test_two_processes_learn_what_one_does(small):
     task, settings = tiny.people(), {"reward": noisy, "rl": {"temperature": 3}}
     one, two = (tiny.evolve(task, small, train={"processes": n}, **settings) for n in (1, 2))
@@ -359,6 +369,7 @@ def test_two_processes_learn_what_one_does(small):
     assert "WORLD_SIZE" not in os.environ
 
 
+@pytest.mark.slow
 def test_under_accelerate_launch(small):
     Path("c.toml").write_text(CONFIG.replace("passes = 12", "passes = 1"))
     launch = [
@@ -377,6 +388,7 @@ def test_under_accelerate_launch(small):
     assert json.loads(done.stdout)["stages"][0]["steps"] and len(list(Path("runs").iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_an_adapter_that_matches_no_module_is_refused(small):
     run = tiny.evolve(tiny.people(), small, distill={"passes": 12}, rl={"rounds": 0})
     file = adapter_of(run) / "adapter_model.safetensors"
@@ -387,6 +399,7 @@ def test_an_adapter_that_matches_no_module_is_refused(small):
     assert "has no effect" in avatar("ask", run.path, "Rosol likes which colour", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_retrained_adapter_in_the_same_folder(small):
     task = tiny.people()
     models = ModelRegistry(
