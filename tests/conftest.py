@@ -17,7 +17,7 @@ from pathlib import Path
 import forked
 import httpx2
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from scripted import Server
 
 ROOT = Path(__file__).parent.parent
@@ -29,7 +29,14 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 sys.dont_write_bytecode = False
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],  # it times the machine
+)
 settings.load_profile("seeded")
 
 
@@ -220,8 +227,8 @@ def serve():
     """Start scripted servers, which end with the test."""
     servers = []
 
-    def start(script):
-        servers.append(Server(script))
+    def start(script, port=0):
+        servers.append(Server(script, port))
         return servers[-1]
 
     yield start

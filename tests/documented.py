@@ -56,3 +56,45 @@ def run_commands(pages, server=None):
         for command in commands(pages, model)
         if command[0] not in ("evolve", "serve") and "stark:prime" not in command
     ]
+
+
+class Reader:
+    """Someone who does what a page says, from top to bottom.
+
+    `stand_ins` maps text on the page to what is used in its place. Servers take free ports.
+    """
+
+    def __init__(self, stand_ins, serving, monkeypatch):
+        self.stand_ins = {"hpo": "starter", **stand_ins}
+        self.names, self.ran, self.served = {}, [], None
+        self._serving, self._monkeypatch = serving, monkeypatch
+
+    def follow(self, page, kinds="sh|python"):
+        """Blocks marked `py` need something of the reader's, which goes into `names`."""
+        for kind, block in re.findall(rf"```({kinds})\n(.*?)```", page.read_text(), re.S):
+            for written, used in self.stand_ins.items():
+                block = block.replace(written, used)
+            if kind == "sh":
+                for line in re.split(r"\n| && ", block.replace("\\\n", "").strip()):
+                    self._run(line)
+            else:
+                exec(block, self.names)
+
+    def _run(self, line):
+        program, *arguments = shlex.split(line, comments=True)
+        if program == "export":
+            self._monkeypatch.setenv(*arguments[0].split("=", 1))
+        elif program == "avatar" and not any("stark:" in word for word in arguments):
+            if arguments[0] == "serve":
+                self.served = self._serving(*arguments[1:])
+                self.stand_ins["http://127.0.0.1:8000"] = self.served.url
+            else:
+                assert avatar(*arguments).stdout, line
+            self.ran.append(arguments[0])
+
+
+def write_logs():
+    """The reader's own conversations."""
+    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    rows = ({"messages": talk, "reward": n % 2, "task_id": n} for n in range(40))
+    write_jsonl(Path("conversations.jsonl"), rows)

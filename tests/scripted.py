@@ -63,8 +63,8 @@ class Server(ThreadingHTTPServer):
 
     request_queue_size = 256
 
-    def __init__(self, script):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, script, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.script, self.requests, self.billed = script, [], []
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

@@ -2,22 +2,45 @@
 
 import inspect
 import json
+import runpy
 import tarfile
 from importlib import import_module
 from pathlib import Path
 from typing import get_args
 
+import documented
 import pytest
 import typer.main
-from conftest import ROOT, learner, numbered
+from conftest import ROOT, avatar, avatar_json, learner, numbered, sql
+from ecosystem import examples, item, lm, reacting, same
+from fixtures import make
 from pydantic import BaseModel
+from scripted import advice, call
 
 import avatar_engine as ae
 from avatar_engine.cli.app import app
 from avatar_engine.config import EMBEDDING_KEYS, Settings
+from avatar_engine.core.policy import Policy
 from avatar_engine.data.config import TaskConfig
+from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.tools.toolbox import BUILT_IN
 from avatar_engine.store.reader import named_queries
+
+FIXTURES = ROOT / "tests" / "fixtures"
+RELEASE = FIXTURES / "docs-ac35bf7"
+"""The code blocks of that release's README and docs."""
+PAGES = sorted(RELEASE.glob("*.md"))
+ARCHIVES = sorted(FIXTURES.glob("*.tar.xz"))
+WITH_STOPPED_RUNS = [x for x in ARCHIVES if x.name not in ("0.1.0.tar.xz", "format-2.tar.xz")]
+POLICIES = [*map(json.loads, (FIXTURES / "policies-ac35bf7.jsonl").read_text().splitlines())]
+LEAST_TRAINING = """
+embedding_model = "none"
+epochs = 0
+max_steps = 2
+roles.student = {dtype = "float32", max_output_tokens = 12}
+distill.passes = 1
+rl = {rounds = 1, pool = 4, batch = 4, group = 2, passes = 1}
+"""
 
 VIEWS = ("runs", "policies", "comparisons", "trajectories", "messages", "steps", "interventions")
 KINDS = ("avatar", "setting", "task.toml", "view", "tool", "query", "json", "GET", "POST")
@@ -117,23 +140,190 @@ def test_the_public_surface_only_grows(learned, serving):
     assert required - promised == set()
 
 
-@pytest.mark.parametrize(
-    "archive", sorted(ROOT.glob("tests/fixtures/*.tar.xz")), ids=lambda p: p.name
-)
-def test_what_an_earlier_version_stored_opens_whole(archive, serve):
+@pytest.fixture
+def reader(model, serve, serving, monkeypatch):
+    """Of the release's docs, with a scripted model for each one that they name."""
+    url = serve(lambda asked: "Answer: 5").url
+    monkeypatch.setenv("OPENAI_BASE_URL", url)
+    stand_ins = {"$MODEL": f"--model openai:x --base-url {url}", "SPEC": "openai:x"}
+    stand_ins["http://localhost:8001/v1"] = url
+    return documented.Reader(stand_ins, serving, monkeypatch)
+
+
+def test_every_command_in_the_releases_docs_is_understood():
+    documented.parse_commands(PAGES)
+
+
+def test_the_releases_sql_runs(learned):
+    documented.run_sql(PAGES, learned.record.store)
+
+
+@pytest.mark.slow
+def test_the_releases_readme_and_what_builds_on_it_can_be_followed(reader):
+    documented.write_logs()
+    reader.stand_ins |= {"avatar evolve": "echo", "--from bundle": "--from bundle --epochs 1"}
+    reader.follow(RELEASE / "README.md")
+    for page in ("logs", "models", "supervisor", "store"):
+        reader.follow(RELEASE / f"{page}.md")
+    assert set(reader.ran) == {
+        *("optimize", "ask", "bench", "show", "query", "init", "doctor", "resume", "export"),
+        *("serve", "import", "diagnose", "prune"),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["guide", "programs", "reference", "tasks"])
+def test_a_page_of_the_release_can_be_followed(reader, page):
+    reader.follow(RELEASE / f"{page}.md")
+    assert reader.ran or reader.names
+
+
+@pytest.mark.slow
+def test_the_releases_agent_and_reader_run(reader):
+    reader.follow(RELEASE / "agents.md", "sh|py")
+    assert reader.ran == ["optimize", "ask", "bench"]
+    assert reader.names["run"].record.total.calls
+
+
+@pytest.mark.slow
+def test_the_releases_bundle_is_served_and_takes_feedback(reader):
+    reader.stand_ins["avatar serve bundle --model"] = "echo"  # that one needs vLLM
+    reader.follow(RELEASE / "deploying.md", "sh|py")
+    reply = reader.names["reply"]
+    assert reply.choices[0].message.content.startswith("1. Mara Voss [mara-voss]")
+    reader.served.post("feedback", id=reply.id, answer_ids=["mara-voss"])
+
+
+@pytest.mark.slow
+def test_the_releases_programs_for_other_frameworks_run(learned, serve):
+    import dspy
+    import smolagents
+
+    server = serve(lambda asked: advice() if asked["model"] == "NAME" else reacting(asked))
+    sets = {"train": range(100, 104), "val": range(104, 106), "test": range(106, 108)}
+    names = {name: examples(dspy, numbers) for name, numbers in sets.items()}
+    names |= {"search": item, "metric": same, "lm": lm(dspy, server)}
+    stand_ins = {
+        'dspy.configure(lm=dspy.LM("openai/NAME"))': "",
+        "max_calls=2000": f"max_calls=2000, base_url={server.url!r}",
+        "runs/starter-1": str(learned.path),
+        "runs/library-1": str(learned.path),
+    }
+    # The third block of ecosystem.md names the reader's own MCP servers.
+    optimizing, retrieving, _ = documented.blocks("py", [RELEASE / "ecosystem.md"])
+    supervising, delegating = documented.blocks("py", [RELEASE / "supervisor.md"])
+    manager = serve(lambda asked: call("final_answer", answer="done"))
+    model = smolagents.OpenAIModel("x", api_base=manager.url, api_key="none")
+    names["manager"] = smolagents.ToolCallingAgent([], model)
+    with dspy.context(lm=names["lm"]):
+        for block in (optimizing, retrieving, supervising, delegating):
+            for written, used in stand_ins.items():
+                block = block.replace(written, used)
+            exec(block, names)
+    assert Path("program.json").is_file() and names["found"].ids[0] == "mara-voss"
+    assert ("supervise",) in sql("SELECT job FROM runs") and names["librarian"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["training", "smart"])
+def test_the_releases_training_commands_run_with_a_tiny_student(reader, small, page):
+    Path("least.toml").write_text(LEAST_TRAINING)
+    avatar("init", "my-agent", "--example", "shop")
+    for file in Path("my-agent").glob("*.csv"):
+        if file.stem in ("train", "val", "test"):
+            file.write_text("".join(file.read_text().splitlines(keepends=True)[:5]))
+    student = f"hf:{small} --config least.toml"
+    reader.stand_ins |= {"hf:HuggingFaceTB/SmolLM2-135M-Instruct": student, "hf:NAME": student}
+    reader.stand_ins["avatar evolve my-agent --config 7b.toml"] = "echo"  # that one needs a GPU
+    reader.follow(RELEASE / f"{page}.md")
+    assert reader.ran[:2] == ["evolve", "ask"]
+
+
+def test_the_releases_settings_files_are_read():
+    for page, command in (("models", "optimize"), ("training", "evolve")):
+        [settings] = documented.blocks("toml", [RELEASE / f"{page}.md"])
+        Path("c.toml").write_text(settings)
+        assert avatar_json(command, "shop", "--config", "c.toml", "--dry-run")["likely"]
+
+
+def unpacked(archive):
+    """Returns what the version that wrote it read from it, as fixtures/make.py noted that."""
     with tarfile.open(archive) as files:
         files.extractall(filter="data")
-    expected, store = json.loads(Path("expected.json").read_text()), ae.open_store("store.duckdb")
-    for sql, rows in expected["queries"].items():
-        assert json.loads(json.dumps(store.query(sql), default=str)) == rows, sql
-    for run in ("program", "bundle"):
-        for query, ids in expected["answers"].items():
-            assert list(ae.load_actor(run).ask(query, k=3).ids) == ids
-        assert ae.write_report(run, f"{run}.html", store="store.duckdb").stat().st_size
-    assert ae.resume("program", task="task", store="store.duckdb", epochs=2).record.epochs == 2
+    return json.loads(Path("expected.json").read_text())
+
+
+def each_of(archives):
+    return pytest.mark.parametrize("archive", archives, ids=lambda path: path.name)
+
+
+@each_of(ARCHIVES)
+def test_an_earlier_store_has_the_same_rows(archive):
+    expected, store = unpacked(archive), ae.open_store(make.STORE)
+    for query, rows in expected["queries"].items():
+        assert make.rows(store, query) == rows, query
+
+
+@each_of(ARCHIVES)
+def test_an_earlier_program_and_its_bundle_give_the_same_answers(archive):
+    answers = unpacked(archive)["answers"]
+    actors = [ae.load_actor("program"), ae.load_actor("bundle")]
+    actors.append(runpy.run_path("bundle/program.py")["load"]())
+    for actor in actors:
+        assert {query: list(actor.ask(query, k=3).ids) for query in answers} == answers
+    stored = ae.open_store(make.STORE).query("SELECT policy_id FROM runs WHERE actor = 'program'")
+    assert {row["policy_id"] for row in stored} == {actor.policy.id for actor in actors[:2]}
+
+
+@pytest.mark.slow
+@each_of(ARCHIVES)
+def test_earlier_finished_runs_are_reported_and_go_on(archive, serve):
+    unpacked(archive)
+    for run in ("program", "bundle", "agent"):
+        assert ae.write_report(run, f"{run}.html", store=make.STORE).stat().st_size
+    assert ae.resume("program", task="task", store=make.STORE, epochs=2).record.epochs == 2
 
     server = serve(learner)
     ae.load_actor("agent", base_url=server.url).ask("What is item 1001?")
     assert "Tip 0 helps." in server.requests[0].system
-    moved = {"task": numbered(), "store": "store.duckdb", "base_url": server.url}
+    moved = {"task": numbered(), "store": make.STORE, "base_url": server.url}
     assert ae.resume("agent", epochs=2, **moved).record.val >= 0.6
+
+
+@pytest.mark.xdist_group("ports")
+@each_of(WITH_STOPPED_RUNS)
+@pytest.mark.parametrize("run", make.STOPPED)
+def test_an_earlier_stopped_run_goes_on_and_repeats_no_paid_call(archive, run, serve):
+    expected = unpacked(archive)
+    resumed = make.resumed(run, serve(make.script, expected["port"]))
+    assert not [asked for asked in resumed["requests"] if asked in expected["paid"][run]]
+    assert resumed == expected["resumed"][run]
+
+
+@pytest.mark.xdist_group("ports")
+@each_of(WITH_STOPPED_RUNS)
+def test_an_earlier_agents_bundle_sends_the_same_requests(archive, serve):
+    expected = unpacked(archive)
+    server = serve(make.script, expected["port"])
+    assert make.agents_reply("agent-bundle", server) == expected["agent"]
+
+
+@each_of(WITH_STOPPED_RUNS)
+def test_every_run_in_an_earlier_store_can_be_shown(archive):
+    unpacked(archive)
+    store = ae.open_store(make.STORE)
+    for row in store.query("SELECT run_id, policy_id FROM policies"):
+        assert store.policy(row["policy_id"]).id == row["policy_id"]
+    longest = "SELECT arg_max(trajectory_id, tool_calls) AS n FROM trajectories JOIN runs"
+    for row in store.query(f"{longest} USING (run_id) GROUP BY job"):
+        assert avatar("show", row["n"], "--store", make.STORE).stdout
+    for run in ("supervised", *make.STOPPED):
+        assert avatar_json("show", run, "--store", make.STORE)["id"]
+
+
+@pytest.mark.parametrize("known", POLICIES, ids=lambda known: known["name"])
+def test_a_policy_of_the_release_keeps_its_id(known):
+    """The release computed these ids. Its stores refer to policies and signals by them."""
+    policy = Policy.from_data(known["saved"])
+    assert policy.id == Policy.from_json(policy.to_json()).id == known["id"]
+    assert [signal.id for signal in policy[PROGRAM]] == known["signals"]

@@ -218,6 +218,8 @@ def _format_1_id(components: Mapping[str, Any], parent: str | None) -> str:
         defaults = dict(_DEFAULTS_1)
         if key in ("recipe", "source"):
             defaults["tool"] = value.get("tool")
+            if value.get("tool") == "amount":  # its field had no default
+                del defaults["field"]
         return {k: without_defaults(v, k) for k, v in value.items() if v != defaults.get(k)}
 
     fields = dict.fromkeys(_FIELDS_1) | dict(components) | {"parent": parent}
