@@ -17,18 +17,11 @@ def blocks(kind, pages):
     return found
 
 
-def commands(pages, model="--model openai:NAME"):
-    """The arguments of each `avatar` command, with `model` in the place of $MODEL."""
-    lines = "".join(blocks("sh", pages)).replace("$MODEL", model)
+def commands(pages):
+    """The arguments of each `avatar` command."""
+    lines = "".join(blocks("sh", pages)).replace("$MODEL", "--model openai:NAME")
     found = re.findall(r"(?:^|&& |-v )avatar (.*?)(?= &&|$)", lines, re.M)
     return [shlex.split(command, comments=True) for command in found]
-
-
-def run_python(pages):
-    """Blocks marked `python` run in order. Those marked `py` need something of the reader's."""
-    namespace = {}
-    for block in blocks("python", pages):
-        exec(block, namespace)
 
 
 def run_sql(pages, store):
@@ -42,26 +35,11 @@ def parse_commands(pages):
         assert known[name].make_context(name, arguments).params
 
 
-def run_commands(pages, server=None):
-    """Run them in order, with `starter` for `hpo`. Returns each one's name and output.
-
-    `server` is the scripted model. Training, serving and STaRK have tests of their own.
-    """
-    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    rows = ({"messages": talk, "reward": n % 2, "task_id": n} for n in range(40))
-    write_jsonl(Path("conversations.jsonl"), rows)
-    model = f"--model openai:x --base-url {server.url}" if server else ""
-    return [
-        (command[0], avatar(*(word.replace("hpo", "starter") for word in command)).stdout)
-        for command in commands(pages, model)
-        if command[0] not in ("evolve", "serve") and "stark:prime" not in command
-    ]
-
-
 class Reader:
     """Someone who does what a page says, from top to bottom.
 
-    `stand_ins` maps text on the page to what is used in its place. Servers take free ports.
+    `stand_ins` maps text on the page to what is used in its place. `starter` stands in for `hpo`,
+    and servers take free ports.
     """
 
     def __init__(self, stand_ins, serving, monkeypatch):

@@ -8,20 +8,20 @@ from pathlib import Path
 
 _FORKS = multiprocessing.get_context("forkserver")
 _PACKAGE = Path(__file__).parent.parent / "avatar_engine"
-_ALWAYS = ("cli/[!_]*.py", "runs/[!_]*.py", "api.py", "serving/app.py")
-_FOR_TRAINING = ("train/[!_]*.py", "models/local/hf.py")
+_LIBRARIES = ("pytest", "httpx2", "pandas", "uvicorn", "openai.resources.chat")
+_SELDOM = ("integrations", "serving.mcp_server")
+_WITH_TORCH = ("train", "models.local")
 
 
 def preload(training):
     """Choose the imports, before the first command. Those for `training` take ten seconds."""
-    others = ["pytest", "httpx2", "pandas", "uvicorn"]
-    patterns = _ALWAYS
+    files = sorted(_PACKAGE.rglob("[!_]*.py"))
+    own = (".".join(file.relative_to(_PACKAGE).with_suffix("").parts) for file in files)
+    left_out = _SELDOM if training else _SELDOM + _WITH_TORCH
+    modules = [f"avatar_engine.{name}" for name in own if not name.startswith(left_out)]
     if training:
-        others.append("transformers.models.llama.modeling_llama")
-        patterns += _FOR_TRAINING
-    files = (file for pattern in patterns for file in sorted(_PACKAGE.glob(pattern)))
-    own = [".".join(file.relative_to(_PACKAGE.parent).with_suffix("").parts) for file in files]
-    _FORKS.set_forkserver_preload([*own, *others])
+        modules.append("transformers.models.llama.modeling_llama")
+    _FORKS.set_forkserver_preload([*modules, *_LIBRARIES])
 
 
 def started(arguments, outputs=()):

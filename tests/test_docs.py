@@ -1,16 +1,15 @@
 """The docs' code and commands run, and their links lead somewhere."""
 
 import re
-import shlex
 from pathlib import Path
 
 import documented
 import pytest
-from conftest import ROOT, avatar, write_jsonl
+from conftest import ROOT
 
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *MANUAL]
-MODEL_URL, SERVED_URL = "http://localhost:11434/v1", "http://127.0.0.1:8000"
+MODEL_URL = "http://localhost:11434/v1"
 
 # The commands of these pages need large data, training or a cluster, and have tests of their own.
 ONLY_PARSED = ("figures.md", "limits.md", "training.md")
@@ -28,48 +27,20 @@ def scripted_model(asked):
 
 
 @pytest.fixture
-def follow(model, serve, serving, monkeypatch):
-    """Do what a page says, from top to bottom. Returns the names that its Python defined.
-
-    Blocks marked `sh` and `python` run; those marked `py` need something of the reader's.
-    The model is scripted, servers take free ports, and `starter` stands in for `hpo`.
-    """
-    stand_ins = {MODEL_URL: serve(scripted_model).url, "hpo": "starter"}
+def reader(model, serve, serving, monkeypatch):
+    stand_ins = {MODEL_URL: serve(scripted_model).url}
     stand_ins["**ollama)"] = "**ollama, cache=False)"  # DSPy's cache is in the user's home
-    namespace = {}
-
-    def run(line):
-        program, *arguments = shlex.split(line, comments=True)
-        if program == "export":
-            monkeypatch.setenv(*arguments[0].split("=", 1))
-        elif program == "avatar" and arguments[0] == "serve":
-            stand_ins[SERVED_URL] = serving(*arguments[1:]).url
-        elif program == "avatar" and "stark:prime" not in arguments:
-            assert avatar(*arguments).stdout, line
-
-    def follow(page):
-        for kind, block in re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S):
-            for written, used in stand_ins.items():
-                block = block.replace(written, used)
-            if kind == "python":
-                exec(block, namespace)
-            else:
-                for line in re.split(r"\n| && ", block.strip()):
-                    run(line)
-        return namespace
-
-    yield follow
-    if "dspy" in namespace:
-        namespace["dspy"].configure(lm=None)
+    yield (reader := documented.Reader(stand_ins, serving, monkeypatch))
+    if "dspy" in reader.names:
+        reader.names["dspy"].configure(lm=None)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
-def test_a_page_can_be_followed_from_an_empty_folder(page, follow):
-    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    rows = ({"messages": talk, "reward": n % 2, "task_id": n} for n in range(40))
-    write_jsonl(Path("conversations.jsonl"), rows)  # the reader's own logs
-    assert follow(page) or any(Path("runs").iterdir())
+def test_a_page_can_be_followed_from_an_empty_folder(page, reader):
+    documented.write_logs()
+    reader.follow(page)
+    assert reader.names or any(Path("runs").iterdir())
 
 
 def test_the_sql_runs(learned):

@@ -85,9 +85,11 @@ def test_training_tokens_are_the_serving_templates():
         ("Lfm2", {"full_attn_idxs": [1]}, False),
     ],
 )
-def test_a_tree_gives_the_loss_and_gradients_of_separate_rows(tmp_path, kind, changes, as_tree):
+def test_a_tree_gives_the_loss_and_gradients_of_separate_rows(
+    small, tmp_path, kind, changes, as_tree
+):
     made = student(
-        tiny.make(tmp_path / "m", downloaded(SMOL), kind, **changes),
+        tiny.make(tmp_path / "m", small, kind, **changes),
         gradient_checkpointing=kind == "Qwen3",
     )
     assert tree.enabled(made.model) == as_tree
