@@ -21,7 +21,6 @@ from avatar_engine.models.chat import Request
 from avatar_engine.models.endpoint import THINKING_SWITCHES, Endpoint
 from avatar_engine.models.local import hf
 from avatar_engine.models.local.template import thinks
-from avatar_engine.models.model import as_text
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Context
 from avatar_engine.optimizer.optimization import Trainer
@@ -219,8 +218,7 @@ def export_dataset(
         agent, endpoint = AgentActor(context).agent, models.endpoints["actor"]
 
     def written(example: Example, row: Stored) -> Request:
-        request = dataset.conversation(agent.episodes(policy, [example])[0], row)
-        return request if endpoint.native else as_text(request, endpoint)
+        return dataset.conversation(agent.episodes(policy, [example])[0], row, endpoint)
 
     store = store or (store_of(saved.folder, record) if record.store else DEFAULT_STORE)
     pool = Pool(Path(store), record, loaded, settings)

@@ -249,6 +249,11 @@ QUALIFY row_number() OVER (
 ) <= 2
 ORDER BY trajectory_id
 """
+_SCORES = """
+SELECT DISTINCT score FROM trajectories
+WHERE split = 'train' AND score IS NOT NULL AND operation IS DISTINCT FROM 'probe'
+  AND list_contains(?::VARCHAR[], run_id) AND query IN (SELECT unnest(?::VARCHAR[]))
+"""
 _OPERATIONS = """
 SELECT DISTINCT operation, query, parent_id FROM trajectories
 WHERE run_id = ? AND operation IS NOT NULL AND score IS NOT NULL
@@ -272,6 +277,14 @@ def attempts(
     given = {"run": run_id, "queries": [*queries], "runs": [*other_runs], "bar": bar}
     given |= {"limited": [*limited_runs], "operations": [*operations]}
     return _select(path, _ATTEMPTS, given)
+
+
+def training_scores(path: Path, run_ids: Sequence[str], queries: Sequence[str]) -> list[float]:
+    """The distinct scores of these runs' attempts at these training queries."""
+    if not run_ids:
+        return []
+    with reading(path) as db:
+        return [score for (score,) in db.execute(_SCORES, [[*run_ids], [*queries]]).fetchall()]
 
 
 def operations_tried(path: Path, run_id: str) -> set[tuple[str, str, int | None]]:

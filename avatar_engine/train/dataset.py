@@ -3,20 +3,24 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from avatar_engine.agents.comparators.demos import is_constrained, made_chains
 from avatar_engine.agents.loop import Episode
+from avatar_engine.agents.window import NO_REPLY
 from avatar_engine.config import AgentSettings
 from avatar_engine.core.example import Example
-from avatar_engine.core.messages import Message
+from avatar_engine.core.messages import Message, ToolCall, ToolResult, call_id
 from avatar_engine.core.record import RunRecord
-from avatar_engine.core.trajectory import GOOD, Step, messages_of
+from avatar_engine.core.trajectory import GOOD, Exchange, Step, exchanges, success_bar
 from avatar_engine.data.task import Task
 from avatar_engine.models.chat import ChatMessage, Request, Sampled
+from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local.template import Template
+from avatar_engine.models.model import as_text
 from avatar_engine.store import trajectories
 
 _GUESSED = (None, "rl", "sample", "hint")
@@ -25,14 +29,16 @@ _NOT_A_STUDENTS = ("replay", "follow", "teach", "label")
 
 @dataclass(frozen=True)
 class Stored:
-    """What training uses of a stored trajectory. `own`: it is this run's. `good`: it succeeded.
+    """What training uses of a stored trajectory. `own`: it is this run's.
 
-    With no `operation`, an actor made it in an epoch.
+    It is `good` if it is a success among the pool's scores, and `solves` its query if it would be
+    one in any pool. With no `operation`, an actor made it in an epoch.
     """
 
     id: int
     own: bool
     good: bool
+    solves: bool
     operation: str | None
     query: str
     score: float
@@ -40,11 +46,16 @@ class Stored:
     steps: tuple[Step, ...]
     messages: Sequence[Message]
 
+    def turns(self, endpoint: Endpoint) -> list[list[Exchange]]:
+        """Its calls, by turn. Only one call of a compact reply is run, so there each has a turn."""
+        calls = exchanges(self.messages)
+        if endpoint.tool_protocol == "compact":
+            return [[call] for call in calls]
+        return [[*together] for _, together in groupby(calls, lambda call: id(call.message))]
 
-def _stored_rows(
-    store: Path, run: RunRecord, queries: Sequence[str], bar: float = GOOD
-) -> Iterator[Stored]:
-    """This run's attempts, and the successes of its parent and of earlier runs of its actor."""
+
+def _stored_rows(store: Path, run: RunRecord, queries: Sequence[str]) -> tuple[list[Stored], float]:
+    """This run's attempts, the successes of its parent and of earlier runs, and its success bar."""
     earlier = [
         other
         for other in trajectories.runs(store)
@@ -53,19 +64,40 @@ def _stored_rows(
     ]
     plain = [other.id for other in earlier if not made_chains(other)]
     smart = [other.id for other in earlier if made_chains(other)]
-    for row in trajectories.attempts(store, run.id, queries, plain, smart, _NOT_A_STUDENTS, bar):
-        trajectory = row.trajectory
-        yield Stored(
-            id=row.id,
-            own=row.run_id == run.id,
-            good=trajectory.succeeded(bar),
-            operation=row.operation,
-            query=trajectory.query,
-            score=trajectory.score or 0,
-            reply=trajectory.reply or "",
-            steps=trajectory.steps,
-            messages=trajectory.messages,
+    own_scores = trajectories.training_scores(store, [run.id], queries)
+    scores = own_scores + trajectories.training_scores(store, [*plain, *smart], queries)
+    # Another run may have had another metric, so its higher scores do not raise this run's bar.
+    best = max(own_scores, default=0)
+    own_bar, others_bar = _bar(score for score in scores if score <= best), _bar(scores)
+    own = trajectories.attempts(store, run.id, queries, bar=own_bar)
+    rows = [_stored(row, True, own_bar) for row in own]
+    if earlier:
+        others = trajectories.attempts(
+            store, "", queries, plain, smart, _NOT_A_STUDENTS, others_bar
         )
+        rows += [_stored(row, False, others_bar) for row in others]
+    return rows, own_bar
+
+
+def _bar(scores: Iterable[float]) -> float:
+    """A pool may hold nothing but successes, so its bar is never above the usual one."""
+    return min(GOOD, success_bar(scores))
+
+
+def _stored(row: trajectories.StoredTrajectory, own: bool, bar: float) -> Stored:
+    trajectory = row.trajectory
+    return Stored(
+        id=row.id,
+        own=own,
+        good=trajectory.succeeded(bar),
+        solves=trajectory.succeeded(),
+        operation=row.operation,
+        query=trajectory.query,
+        score=trajectory.score or 0,
+        reply=trajectory.reply or "",
+        steps=trajectory.steps,
+        messages=trajectory.messages,
+    )
 
 
 class Pool:
@@ -77,7 +109,7 @@ class Pool:
 
     def __init__(self, store: Path, run: RunRecord, task: Task, settings: AgentSettings) -> None:
         self.examples = list({example.prompt: example for example in task.train}.values())
-        rows = _stored_rows(store, run, [example.prompt for example in self.examples])
+        rows, self.bar = _stored_rows(store, run, [example.prompt for example in self.examples])
         self._tried = trajectories.operations_tried(store, run.id)
         self._constrained, self._smart = bool(settings.constrained), settings.smart.on
         self._rows = defaultdict[str, list[Stored]](list)
@@ -93,7 +125,8 @@ class Pool:
         return min(good, key=self._order, default=None)
 
     def solved(self, example: Example) -> bool:
-        return (row := self.best(example)) is not None and not self._doubtful(row)
+        """Whether there is no need to look for a better trajectory."""
+        return (row := self.best(example)) is not None and row.solves and not self._doubtful(row)
 
     def lesson(self, example: Example) -> Stored | None:
         """Rejection sampling: right, well formed, and with no failed call."""
@@ -133,13 +166,25 @@ class Pool:
         return self._doubtful(row), -row.score, len(row.steps), words, row.id
 
 
-def conversation(episode: Episode, row: Stored) -> Request:
-    """The last request of a new episode that had gone as the row did, with the reply to it."""
-    episode.messages += messages_of(row.steps)
+def conversation(episode: Episode, row: Stored, endpoint: Endpoint) -> Request:
+    """A new episode that goes as the row's transcript did, in the form that this model reads.
+
+    The episode gives today's system prompt and tools. A model's thinking becomes plain text.
+    """
+    for number, turn in enumerate(row.turns(endpoint)):
+        calls, results = list[ToolCall](), list[Message]()
+        for place, exchange in enumerate(turn):
+            result = replace(exchange.result or ToolResult(""), call_id=call_id(number, place))
+            results.append(Message("tool" if exchange.call else "user", result))
+            if exchange.call:
+                calls.append(replace(exchange.call, id=result.call_id))
+        written = turn[0].thought if calls else NO_REPLY
+        episode.messages += [Message("assistant", [written, *calls]), *results]
     episode.warn_if_last_chance()
     last = episode.request()
     reply = {"role": "assistant", "content": row.reply}
-    return Request([*last.messages, reply], last.tools, choices=last.choices)
+    request = Request([*last.messages, reply], last.tools, choices=last.choices)
+    return request if endpoint.native else as_text(request, endpoint)
 
 
 def turns(template: Template, messages: Sequence[ChatMessage]) -> list[Sampled]:

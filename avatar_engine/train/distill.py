@@ -9,7 +9,6 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.policy import ADAPTER
 from avatar_engine.core.progress import progress
 from avatar_engine.models.local.tree import Tree
-from avatar_engine.models.model import as_text
 from avatar_engine.train import dataset
 from avatar_engine.train.dataset import Stored
 from avatar_engine.train.losses import Item, read
@@ -31,7 +30,7 @@ def fine_tune(trainer: StageTrainer, lessons: Sequence[tuple[Example, Stored]]) 
     def items(number: int) -> list[Item]:
         example, row = lessons[number]
         [episode] = context.agent.episodes(trainer.policy, [example])
-        messages = as_text(dataset.conversation(episode, row), endpoint).messages
+        messages = dataset.conversation(episode, row, endpoint).messages
         turns = [Item(turn) for turn in dataset.turns(trainer.student.template, messages)]
         return turns if trainer.fits(turns) else []
 

@@ -6,7 +6,7 @@ Every product is really run, scored and stored, right or wrong.
 import logging
 import math
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -98,11 +98,11 @@ class Flywheel:
         self._guide: Policy | None = None
         self._deadline = math.inf
         self._teacher, agent = context.models.get("teacher"), context.agent
-        self._graph = None
+        self._student, self._graph = context.models.endpoints["actor"], None
         if agent.browser and agent.moves:
             self._graph = scripts.GraphScripts(agent.browser, agent.moves, agent.built_in)
         self._round, self._reviewed = 0, set[tuple[str, int]]()
-        self.tried, self.worked = Counter[str](), Counter[str]()
+        self._scores = defaultdict[str, list[float | None]](list)
 
     def run(self, guide: Policy | None, seconds: float) -> None:
         """After `seconds`, no model is asked anew, and other operations do one batch each."""
@@ -122,9 +122,9 @@ class Flywheel:
         }
         pool = self._context.pool()
         for self._round in range(self._settings.rounds):  # noqa: B020 - the operations read it
-            before = self.tried.total()
+            before = self._made
             for name in (name for name in operations if name in self._settings.operations):
-                made = self.tried.total()
+                made = self._made
                 try:
                     self._play(name, operations[name](pool), len(pool.examples))
                 except BudgetError as error:
@@ -132,9 +132,21 @@ class Flywheel:
                         return
                     log.warning("The flywheel goes on without the teacher: %s.", error)
                     self._teacher = None
-                pool = self._context.pool() if self.tried.total() > made else pool
-            if self.tried.total() == before:
+                pool = self._context.pool() if self._made > made else pool
+            if self._made == before:
                 break
+
+    def summary(self, bar: float) -> str:
+        """How many of each operation's trajectories reached this score."""
+        counts = []
+        for name, scores in self._scores.items():
+            successes = sum(score is not None and score >= bar for score in scores)
+            counts.append(f"{name} {successes:,} of {len(scores):,}")
+        return ", ".join(counts)
+
+    @property
+    def _made(self) -> int:
+        return sum(map(len, self._scores.values()))
 
     def _play(self, name: Operation, drafts: Iterable[Draft], most: int) -> None:
         context, waiting = self._context, iter(drafts)
@@ -144,8 +156,7 @@ class Flywheel:
             context.recorder.made(
                 self._policy, example, trajectory, name, parent.id if parent else None
             )
-            self.tried[name] += 1
-            self.worked[name] += trajectory.succeeded()
+            self._scores[name].append(trajectory.score)
 
         with progress(f"Flywheel: {name}", most) as advance:
             while batch := [draft for _, draft in zip(range(_BATCH), waiting, strict=False)]:
@@ -191,7 +202,9 @@ class Flywheel:
             fits = row and row.reply and scripts.uses_only(row, self._context.agent.tools)
             if row and fits and not pool.tried("replay", example, row):
                 self._context.recorder.drew_on([row.id])
-                yield Draft(example, scripts.pruned(row) or scripts.of(row.steps, row.reply), row)
+                yield Draft(
+                    example, scripts.pruned(row) or scripts.replayed(row, self._student), row
+                )
 
     def _follow(self, pool: Pool) -> Iterator[Draft]:
         tools = {
@@ -247,7 +260,9 @@ class Flywheel:
         self._context.recorder.relabel(
             [(row.id, *scripts.first_flaw(row, r)) for _, row, r in known]
         )
-        yield from (Draft(e, scripts.of(right.steps, right.reply), row) for e, row, right in known)
+        yield from (
+            Draft(e, scripts.replayed(right, self._student), row) for e, row, right in known
+        )
         unsolved = [(example, row) for example, row in misses if not pool.solved(example)]
         flaws = self._reviews(find_flaw, unsolved)
         self._context.recorder.relabel(

@@ -118,9 +118,8 @@ class TrainingSchedule:
                 "no training query has a successful trajectory, so there is nothing to distil. "
                 "Give a teacher that can do the task, with --model."
             )
-        made = ", ".join(f"{k} {flywheel.worked[k]:,} of {n:,}" for k, n in flywheel.tried.items())
         notes = [f"Successes for {len(lessons):,} of {len(pool.examples):,} training queries."]
-        if made:
+        if made := flywheel.summary(pool.bar):
             notes[0] += f" The flywheel's: {made}."
         if chains.probed:
             notes.append(f"With no tools, it knew {chains.known:,} of {chains.probed:,} answers.")

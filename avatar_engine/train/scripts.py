@@ -6,7 +6,7 @@ They come from stored trajectories, given chains and answers, and walks in a kno
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations, islice
 from sys import getsizeof
@@ -17,11 +17,12 @@ from avatar_engine.core import patterns, text, tokens
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, memoized, text_bytes
-from avatar_engine.core.messages import Pattern
+from avatar_engine.core.messages import Pattern, ToolCall
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Step
 from avatar_engine.data import chains
 from avatar_engine.models.chat import Call, Reply
+from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.signals import Hop
 from avatar_engine.retrieval.tools.kb_tools import Browser, RetrievalTools
@@ -42,8 +43,13 @@ _BEARABLE = 0.02
 
 
 def calling(tool: str, arguments: Mapping[str, Any], thought: str = "") -> Reply:
-    call = Call(tool, json.dumps(arguments, ensure_ascii=False))
-    return Reply(thought, (call,), output_tokens=tokens.estimate(thought + "".join(call)))
+    return _calling_all([ToolCall(tool, arguments)], thought)
+
+
+def _calling_all(calls: Iterable[ToolCall], thought: str) -> Reply:
+    written = tuple(Call(c.name, json.dumps(c.arguments, ensure_ascii=False)) for c in calls)
+    length = tokens.estimate(thought + "".join(call.name + call.arguments for call in written))
+    return Reply(thought, written, output_tokens=length)
 
 
 def saying(text: str) -> Reply:
@@ -54,6 +60,15 @@ def of(steps: Sequence[Step], reply: str = "") -> Script:
     """Calls that were made together become a turn each."""
     calls = [calling(step.tool, step.arguments, step.thought) for step in steps]
     return [*calls, saying(reply)] if reply else calls
+
+
+def replayed(row: Stored, endpoint: Endpoint) -> Script:
+    """A success as it stands, in the turns that this model would take."""
+    script = [
+        _calling_all((each.call for each in turn if each.call), turn[0].thought)
+        for turn in row.turns(endpoint)
+    ]
+    return [*script, saying(row.reply)]
 
 
 def published(chain: str, tools: Mapping[str, Sequence[str]]) -> Script | None:
