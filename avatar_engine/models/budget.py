@@ -42,6 +42,8 @@ class BudgetError(AvatarError):
 
 
 class Limits(NamedTuple):
+    """The most that a job may spend."""
+
     calls: float = math.inf
     tokens: float = math.inf
     cost: float = math.inf
@@ -50,23 +52,27 @@ class Limits(NamedTuple):
 
 @dataclass
 class Ticket:
-    """Set `used` to what the call really cost. Until then it counts as the most that it could."""
+    """One call's reservation, with the `seconds` that the budget has left.
+
+    Set `used` to what the call really cost. Until then it counts as the most that it could.
+    """
 
     used: Usage
     seconds: float
 
 
 class Budget:
-    """A call is charged at its most before it is sent, and corrected when it returns.
+    """A job's limits and its spending, which every role and retry draws on.
 
-    Both entries go to the ledger, so a run that is killed with calls in flight still counts them.
+    A call is charged at its most before it is sent, and corrected when it returns. Both entries go
+    to the ledger, so a run that is killed with calls in flight still counts them.
     """
 
     def __init__(self, limits: Limits | None = None, started: float | None = None) -> None:
         self.limits = limits or Limits()
         self._started = time.monotonic() if started is None else started
         self._ledger, self._changed = JsonlLog(None), threading.Condition()
-        self._held, self._flying, self._closed = Limits(0, 0, 0, 0), 0, threading.Event()
+        self._held, self._in_flight, self._closed = Limits(0, 0, 0, 0), 0, threading.Event()
         self._spent: dict[str, Usage] = {}
         self._retried: set[str] = set()
 
@@ -100,19 +106,19 @@ class Budget:
     @contextmanager
     def call(self, role: str, most: Usage) -> Iterator[Ticket]:
         with self._changed:
-            while (limit := self._passed(most)) in ("token", "cost") and self._flying:
+            while (limit := self._passed(most)) in ("token", "cost") and self._in_flight:
                 self._changed.wait(0.5)  # calls in flight will give back what they did not use
             if limit or self._closed.is_set():
                 raise _reached(limit)
             self._charge(role, most)
-            self._flying += 1
+            self._in_flight += 1
         ticket = Ticket(most, self.seconds_left)
         try:
             yield ticket
         finally:
             with self._changed:
                 self._charge(role, ticket.used.plus(most.times(-1)))
-                self._flying -= 1
+                self._in_flight -= 1
                 self._changed.notify_all()
 
     def first_retry(self, role: str) -> bool:

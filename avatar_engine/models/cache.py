@@ -20,9 +20,6 @@ from avatar_engine.core.errors import AvatarError
 from avatar_engine.models import cache_space, checksums
 from avatar_engine.models.cache_space import cache_folder
 
-__all__ = ["also_in", "cache_folder", "cached", "cached_array", "cached_arrays", "mapped", "noting"]
-__all__ += ["supplied_by", "unsealed_array"]
-
 T = TypeVar("T")
 
 _DAMAGED = (OSError, ValueError, EOFError)

@@ -31,7 +31,9 @@ class Lora(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """`sample` tells apart several samples of one prompt. `schema` describes a JSON reply.
+    """What is asked of a model.
+
+    `sample` tells apart several samples of one prompt. `schema` describes a JSON reply.
 
     A model in this process replies with one of the `choices`, if there are any. `Model` fills in
     its role's temperature and adapter, and lowers `max_tokens` to its role's cap.
@@ -57,7 +59,7 @@ class Request:
 
 
 class Call(NamedTuple):
-    """`arguments` is the text as the model wrote it, which need not be JSON."""
+    """A tool call. `arguments` is the text as the model wrote it, which need not be JSON."""
 
     name: str
     arguments: str
@@ -79,7 +81,9 @@ class Sampled(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`cut` means that the output cap ended it. A count that the server left out is None.
+    """What a model gave back.
+
+    `cut` means that the output cap ended it. A count that the server left out is None.
 
     `cached_tokens` and `cache_write_tokens` are the parts of the prompt that the provider read from
     its cache, and wrote to it.

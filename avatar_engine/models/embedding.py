@@ -1,4 +1,4 @@
-"""Sentence vectors from an ONNX model, with no torch."""
+"""Sentence vectors from an ONNX model, with no torch, and a SQLite cache of any model's vectors."""
 
 import hashlib
 import json
@@ -28,12 +28,29 @@ _POOLING = "1_Pooling/config.json"
 _FED = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _MAX_TOKENS = 256
 
+_BATCH = 256
+_NOT_DAMAGE = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_PERM,
+}
+_TABLES = """
+CREATE TABLE IF NOT EXISTS vectors (key TEXT PRIMARY KEY, vector BLOB);
+CREATE TABLE IF NOT EXISTS checksums (key TEXT PRIMARY KEY, crc INTEGER) WITHOUT ROWID;
+"""
+_READ = "SELECT vector, crc FROM vectors LEFT JOIN checksums USING (key) WHERE key = ?"
+
 
 class ModelUnavailableError(AvatarError):
     """An embedding model could not be found, downloaded or loaded."""
 
 
 class Embedder(Protocol):
+    """An embedding model, here or on a server."""
+
     paid: bool
     """Whether even queries' vectors should be kept on disk."""
 
@@ -128,7 +145,7 @@ def _hash(path: Path) -> bytes:
 
 
 def _takes_first_token(pooling: Path | None) -> bool:
-    """sentence-transformers has written this file in two forms."""
+    """Models on the hub have a flag for each mode. sentence-transformers now writes its name."""
     config = json.loads(pooling.read_bytes()) if pooling else {}
     flagged = [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
     mode = str(config.get("pooling_mode") or " and ".join(flagged) or "mean")
@@ -208,22 +225,6 @@ def _gathered(name: str, get: Callable[[str], Any]) -> dict[str, Path]:
     if "tokenizer.json" not in found:
         raise unavailable("tokenizer.json")
     return found
-
-
-_BATCH = 256
-_NOT_DAMAGE = {
-    sqlite3.SQLITE_BUSY,
-    sqlite3.SQLITE_CANTOPEN,
-    sqlite3.SQLITE_FULL,
-    sqlite3.SQLITE_IOERR,
-    sqlite3.SQLITE_LOCKED,
-    sqlite3.SQLITE_PERM,
-}
-_TABLES = """
-CREATE TABLE IF NOT EXISTS vectors (key TEXT PRIMARY KEY, vector BLOB);
-CREATE TABLE IF NOT EXISTS checksums (key TEXT PRIMARY KEY, crc INTEGER) WITHOUT ROWID;
-"""
-_READ = "SELECT vector, crc FROM vectors LEFT JOIN checksums USING (key) WHERE key = ?"
 
 
 def embed_cached(embedder: Embedder, texts: Sequence[str], label: str | None) -> Array:

@@ -64,7 +64,7 @@ def url_from_environment() -> str | None:
 
 
 class Endpoint(Data, frozen=True):
-    """docs/models.md describes each. Prices are US dollars per million tokens."""
+    """The settings of one role's model. Prices are US dollars per million tokens."""
 
     model: str | None = None
     base_url: str | None = None

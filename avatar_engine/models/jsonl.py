@@ -1,4 +1,4 @@
-"""Files of JSON lines that only grow, and so survive a killed process."""
+"""Files of JSON lines that only grow, and so survive a killed process: a log, and a cache."""
 
 import json
 import threading
@@ -8,7 +8,7 @@ from typing import Any
 
 
 class JsonlLog:
-    """With no path, nothing is kept."""
+    """An append-only file with a JSON value on each line. With no path, nothing is kept."""
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._lock = path, threading.Lock()

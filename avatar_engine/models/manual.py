@@ -11,6 +11,8 @@ class AwaitingReplyError(AvatarError):
 
 
 class Manual:
+    """A folder in which a person stands in for the comparator's model."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

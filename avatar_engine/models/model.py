@@ -40,6 +40,8 @@ _SMALLEST_WINDOW = 250  # a count below this is a made-up one, not a truncated p
 
 @dataclass
 class Meter:
+    """The usage of the replies inside a `metered` block."""
+
     usage: Usage = Usage()  # noqa: RUF009 - it is immutable
 
 
@@ -61,6 +63,7 @@ def metered() -> Iterator[Meter]:
 
 
 def count(usage: Usage) -> None:
+    """Add to this thread's meter, if it has one."""
     if meter := _meter.get():
         meter.usage = meter.usage.plus(usage)
 
@@ -73,6 +76,12 @@ def as_text(request: Request, endpoint: Endpoint) -> Request:
 
 
 class Model:
+    """Call it with a `Request` to get a `Reply`. It is safe to share between threads.
+
+    It adapts to what the server refuses: tool calls are then written as text, and a system message
+    opens the query.
+    """
+
     def __init__(
         self,
         role: str,
@@ -86,23 +95,24 @@ class Model:
         self._native, self._system = endpoint.native, True
         self._compact = endpoint.tool_protocol == "compact"
         self._adapter = adapters.found(endpoint)
-        self._told_window: int | None = None
+        self._reported_window: int | None = None
         self._overrun = 0
-        self._cut_to: set[int] = set()
+        self._truncated_to: set[int] = set()
         self._warned: set[str] = set()
         self._lock = threading.Lock()
-        deciding = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
-        deciding |= {"tool_protocol", "json_schema"}
+        identifying = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
+        identifying |= {"tool_protocol", "json_schema"}
         if endpoint.chat_template_kwargs:
-            deciding.add("chat_template_kwargs")
+            identifying.add("chat_template_kwargs")
         version = self._adapter.version if self._adapter else ""
-        self._identity = endpoint.model_dump_json(include=deciding) + version
+        self._identity = endpoint.model_dump_json(include=identifying) + version
 
     @property
     def window(self) -> int | None:
-        return self.endpoint.window or self._told_window or self._backend.window
+        return self.endpoint.window or self._reported_window or self._backend.window
 
     def key(self, request: Request) -> str:
+        """The request's key in the reply cache."""
         sample = request.sample if self.endpoint.temperature else None
         parts = [request.messages, request.tools, request.max_tokens, request.schema, sample]
         opening = (*request.openers, str(request.sure)) if request.openers else ()
@@ -147,21 +157,21 @@ class Model:
         except ContextError as error:
             if window or not error.window:
                 raise
-            self._told_window = error.window  # the prompt may fit with a lower output cap
+            self._reported_window = error.window  # the prompt may fit with a lower output cap
         return self._adapting(request)
 
     def _send(self, request: Request) -> Reply:
-        said = "\n".join(message["content"] or "" for message in request.messages)
+        content = "\n".join(message["content"] or "" for message in request.messages)
         calls = [message["tool_calls"] for message in request.messages if "tool_calls" in message]
-        whole = said + json.dumps([request.tools, calls]) if request.tools else said
-        frame = _PER_MESSAGE * len(request.messages)
-        size = tokens.estimate(whole) + frame
+        prompt = content + json.dumps([request.tools, calls]) if request.tools else content
+        overhead = _PER_MESSAGE * len(request.messages)
+        size = tokens.estimate(prompt) + overhead
         cap = min(filter(None, [request.max_tokens, self.endpoint.max_output_tokens]))
         if (window := self.window) and self.endpoint.remote:  # the others count exactly
-            if (room := window - round(1.1 * size)) < min(cap, _LEAST_OUTPUT):
+            if (free_tokens := window - round(1.1 * size)) < min(cap, _LEAST_OUTPUT):
                 raise ContextError(f"about {size:,} tokens do not fit a window of {window:,}.")
-            cap = min(cap, room)
-        most = tokens.at_most(whole) + frame + _TEMPLATE * (4 if request.tools else 1)
+            cap = min(cap, free_tokens)
+        most = tokens.at_most(prompt) + overhead + _TEMPLATE * (4 if request.tools else 1)
         output = max(cap, self._overrun)
         temperature = self.endpoint.temperature or 0.0
         request = replace(request, max_tokens=cap, temperature=temperature, adapter=self._adapter)
@@ -169,7 +179,7 @@ class Model:
         send = partial(self._once, request, size)
         reply = attempt(send, usage, self.role, self.endpoint, self._budget)
         if self.endpoint.remote:
-            self._check(reply, cap, size, tokens.at_least(said))
+            self._check(reply, cap, size, tokens.at_least(content))
         return reply
 
     def _once(self, request: Request, size: int, seconds: float) -> tuple[Reply, Usage]:
@@ -196,8 +206,8 @@ class Model:
                 f"the output cap is not honoured: {wrote:,} tokens came back for a cap of "
                 f"{cap:,}. All are charged, but a token or cost limit can be overshot.",
             )
-        if _SMALLEST_WINDOW <= read < least - 100 or (read in self._cut_to and read < size):
-            self._cut_to.add(read)  # a server cuts every long prompt to the same length
+        if _SMALLEST_WINDOW <= read < least - 100 or (read in self._truncated_to and read < size):
+            self._truncated_to.add(read)  # a server cuts every long prompt to the same length
             problem = (
                 f"the prompt was probably truncated: about {size:,} tokens were sent and the "
                 f"server read {read:,}. Raise its context window (OLLAMA_CONTEXT_LENGTH or num_ctx "

@@ -11,7 +11,7 @@ from avatar_engine.models.chat import Call, ContextError, ModelError, OutageErro
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 
-With = Callable[..., Model]
+ModelFactory = Callable[..., Model]
 """The role's model, with some of its endpoint's settings changed."""
 
 _CAP = 16
@@ -33,7 +33,7 @@ _SUM = {"type": "object", "properties": {"sum": {"type": "integer"}}, "required"
 
 
 class Check(Data, frozen=True):
-    """`advice` says what to change."""
+    """The result of one probe. `advice` says what to change."""
 
     name: str
     status: Literal["ok", "warning", "failed"]
@@ -41,7 +41,7 @@ class Check(Data, frozen=True):
     advice: str | None = None
 
 
-def probe(role: str, model_with: With) -> Iterator[Check]:
+def probe(role: str, model_with: ModelFactory) -> Iterator[Check]:
     where = f"under [roles.{role}] in the --config file"
     checks = {"output cap": _cap, "tool calls": _tools, "JSON": _json, "window": _window}
     for name, check in checks.items():
@@ -63,7 +63,7 @@ def _briefly(model: Model, request: Request) -> Reply:
     return model(request) if reply.cut and not reply.text else reply
 
 
-def _cap(model_with: With, where: str) -> tuple[str, str | None]:
+def _cap(model_with: ModelFactory, where: str) -> tuple[str, str | None]:
     prompt = "Count from 1 to 200, separated by commas."
     reply = model_with()(Request.of(prompt, max_tokens=_CAP))
     found = f"{reply.output_tokens} tokens came back for a cap of {_CAP}"
@@ -75,7 +75,7 @@ def _cap(model_with: With, where: str) -> tuple[str, str | None]:
     return found, None
 
 
-def _tools(model_with: With, where: str) -> tuple[str, str | None]:
+def _tools(model_with: ModelFactory, where: str) -> tuple[str, str | None]:
     def calls(protocol: str) -> bool:
         prompt = "What is the weather in Oslo now? Use the tool."
         reply = _briefly(model_with(tool_protocol=protocol), Request.of(prompt, tools=[_WEATHER]))
@@ -108,7 +108,7 @@ def _has_arguments(call: Call) -> bool:
         return False
 
 
-def _json(model_with: With, where: str) -> tuple[str, str | None]:
+def _json(model_with: ModelFactory, where: str) -> tuple[str, str | None]:
     request = Request.of(
         f"Add 2 and 3. Reply with JSON alone, like {json.dumps({'sum': 0})}.", schema=_SUM
     )
@@ -121,7 +121,7 @@ def _json(model_with: With, where: str) -> tuple[str, str | None]:
     return "it wrote no valid JSON", "Use another model as the comparator or judge."
 
 
-def _window(model_with: With, where: str) -> tuple[str, str | None]:
+def _window(model_with: ModelFactory, where: str) -> tuple[str, str | None]:
     model = model_with()
     raise_it = (
         "A comparator's prompt needs up to 12,000. Raise it (OLLAMA_CONTEXT_LENGTH for Ollama, "

@@ -20,13 +20,13 @@ from avatar_engine.models.local.reranker import Reranker
 from avatar_engine.models.model import Model
 
 if TYPE_CHECKING:
-    from avatar_engine.models.local.backend import Local
+    from avatar_engine.models.local.backend import LocalBackend
 
 log = logging.getLogger(__name__)
 
 
 class ModelRegistry:
-    """A model is loaded when it is first asked for. A run's adapters are in `adapters`."""
+    """A job's models by role, each loaded when first asked for. `adapters` is the run's folder."""
 
     def __init__(
         self,
@@ -77,8 +77,8 @@ class ModelRegistry:
         if Path(endpoint.name) == self.adapters.with_name("merged").absolute():
             return None
         if endpoint.kind == "dspy" or not (endpoint.name == adapter.base or endpoint.adapter_path):
-            said = "%s is used as it is. The run's adapter is for hf:%s, and is not put on it."
-            log.warning(said, endpoint.model, adapter.base)
+            warning = "%s is used as it is. The run's adapter is for hf:%s, and is not put on it."
+            log.warning(warning, endpoint.model, adapter.base)
             return None
         return self.variant("actor", adapter=str(self.adapters / adapter.id))
 
@@ -121,7 +121,7 @@ class ModelRegistry:
             return self._opened(endpoint.model_dump_json(), endpoint)
         loading = [endpoint.model, endpoint.device, endpoint.dtype, endpoint.window]
         key = json.dumps([*loading, endpoint.engine_arguments()], sort_keys=True)
-        local = cast("Local", self._opened(key, endpoint))
+        local = cast("LocalBackend", self._opened(key, endpoint))
         return local.with_variables(endpoint.template_variables())
 
     def _opened(self, key: str, endpoint: Endpoint) -> Backend:

@@ -12,7 +12,7 @@ from typing import Any
 
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.models.budget import Budget
-from avatar_engine.models.cache import cache_folder
+from avatar_engine.models.cache_space import cache_folder
 from avatar_engine.models.embedding import Embedder, OnnxEmbedder
 from avatar_engine.models.endpoint import MANUAL
 from avatar_engine.models.probes import Check, probe

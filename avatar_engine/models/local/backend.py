@@ -29,7 +29,7 @@ ENTROPY_PLACES, ENTROPY_TOKENS = 20, 10
 
 
 class Job(NamedTuple):
-    """With `options`, the reply is one of them, whatever the cap."""
+    """A request as tokens. With `options`, the reply is one of them, whatever the cap."""
 
     prompt: list[int]
     cap: int
@@ -38,8 +38,8 @@ class Job(NamedTuple):
     openers: Sequence[Tokens] = ()
 
 
-class Written(NamedTuple):
-    """`cut`: the cap was reached before the end of the turn."""
+class Generation(NamedTuple):
+    """The tokens written for a job. `cut` means that the cap came before the end of the turn."""
 
     tokens: Sequence[int]
     cut: bool
@@ -53,7 +53,10 @@ def entropy(logprobs: Iterable[float], vocabulary: int) -> float:
 
 
 class Batcher(Generic[T]):
-    """Whichever caller finds the model free runs the batch, for all who are waiting."""
+    """Gathers the requests of many threads into batches.
+
+    Whichever caller finds the model free runs the batch, for all who are waiting.
+    """
 
     def __init__(
         self, generate: Callable[[Sequence[T], float], Sequence[Reply | Exception]]
@@ -94,7 +97,7 @@ class Batcher(Generic[T]):
                 future.set_result(result)
 
 
-class _Templated(NamedTuple):
+class _WithTemplate(NamedTuple):
     """A back end for a role that has its own variables for the chat template."""
 
     batcher: Batcher[tuple[Request, Template]]
@@ -105,8 +108,8 @@ class _Templated(NamedTuple):
         return self.batcher((request, self.template), seconds)
 
 
-class Local(ABC):
-    """If `separate`, the output does not take from the window."""
+class LocalBackend(ABC):
+    """A model in this process. If `separate`, the output does not take from the window."""
 
     def __init__(self, name: str, template: Template, window: int | None, separate: bool) -> None:
         self.name, self.template, self.window, self.separate = name, template, window, separate
@@ -119,12 +122,13 @@ class Local(ABC):
         """The same weights and batches, under these variables of the chat template."""
         if variables == self.template.variables:
             return self
-        return _Templated(self._batcher, Template(self.template.tokenizer, variables), self.window)
+        template = Template(self.template.tokenizer, variables)
+        return _WithTemplate(self._batcher, template, self.window)
 
     @abstractmethod
     def write(
         self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
-    ) -> Sequence[Written | None]:
+    ) -> Sequence[Generation | None]:
         """None for a job that the deadline cut short."""
 
     def _generate(
@@ -138,34 +142,37 @@ class Local(ABC):
             if request.choices or request.openers or not template.thinks:
                 prompt += template.lead_in(prompt)
             options = [*map(self.template.reply, request.choices)]
-            room = self.window - len(prompt) if self.window else math.inf
-            if room < max(map(len, options), default=1):
+            free_tokens = self.window - len(prompt) if self.window else math.inf
+            if free_tokens < max(map(len, options), default=1):
                 problem = f"{len(prompt):,} tokens do not fit a window of {self.window:,}."
                 results[number] = ContextError(problem)
                 continue
-            cap = max(map(len, options), default=cap if self.separate else int(min(cap, room)))
+            if options:
+                cap = max(map(len, options))
+            elif not self.separate:
+                cap = int(min(cap, free_tokens))
             openers = [self.template.reply(opener)[:-1] for opener in request.openers]
             groups[request.adapter][number] = Job(prompt, cap, options, request, openers)
         late = TransientError(f"{self.name} ran out of time", wait=0)
         for adapter, jobs in groups.items():
-            done = self.write([*jobs.values()], adapter, deadline)
-            for (number, job), written in zip(jobs.items(), done, strict=True):
-                results[number] = self._reply(job, written) if written else late
+            generations = self.write([*jobs.values()], adapter, deadline)
+            for (number, job), generation in zip(jobs.items(), generations, strict=True):
+                results[number] = self._reply(job, generation) if generation else late
         return [results[number] for number in range(len(requests))]
 
-    def _reply(self, job: Job, written: Written) -> Reply:
-        tokens, allowed = tuple(written.tokens), None
+    def _reply(self, job: Job, generation: Generation) -> Reply:
+        tokens, allowed = tuple(generation.tokens), None
         text = self.template.text(tokens, job.prompt)
         if tokens in job.options:
             text = job.request.choices[job.options.index(tokens)]
             allowed = [following(job.options, tokens[:n]) for n in range(len(tokens))]
-        elif written.confidence is not None:
+        elif generation.confidence is not None:
             allowed = [following(job.openers, tokens[:n]) for n in range(len(tokens))]
         return Reply(
             text,
-            cut=written.cut,
+            cut=generation.cut,
             prompt_tokens=len(job.prompt),
             output_tokens=len(tokens),
-            confidence=written.confidence,
-            sampled=Sampled(job.prompt, tokens, allowed, written.logprobs, written.entropy),
+            confidence=generation.confidence,
+            sampled=Sampled(job.prompt, tokens, allowed, generation.logprobs, generation.entropy),
         )

@@ -1,4 +1,8 @@
-"""Writing many replies at once over a cache of prefixes, which lasts from one turn to the next."""
+"""The two ways in which an `hf:` model writes many replies at once.
+
+`TreeDecoder` works over a cache of prefixes, which lasts from one turn to the next. `PaddedDecoder`
+calls transformers' own `generate`, for the models and settings that the first cannot run.
+"""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -10,16 +14,24 @@ import torch
 
 from avatar_engine.models.chat import ModelError
 from avatar_engine.models.local import tree
-from avatar_engine.models.local.backend import ENTROPY_PLACES, ENTROPY_TOKENS, Job, Written, entropy
+from avatar_engine.models.local.backend import (
+    ENTROPY_PLACES,
+    ENTROPY_TOKENS,
+    Generation,
+    Job,
+    entropy,
+)
 from avatar_engine.models.local.template import following
 
 _CPU_CACHE_BYTES = 1.5e9
 _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 _ADMITTING = 0.7  # the rest of the cache is left for what the admitted ones write
+_BATCH_TOKENS = {"cpu": 6_000, "mps": 12_000, "cuda": 64_000}
+_PADDING_PER_OUTPUT = 8
 
 
 class _Reply:
-    """Tokens that the options leave no choice about are taken without asking the model."""
+    """A reply under way. Tokens that the options force are taken without asking the model."""
 
     def __init__(self, job: Job, ends: Set[int]) -> None:
         self.job, self.slots, self._ends = job, list[int](), ends
@@ -59,10 +71,10 @@ class _Reply:
         self.logprobs.append(logprob)
         self._take_forced()
 
-    def written(self) -> Written:
+    def written(self) -> Generation:
         if not self.job.request.temperature:
-            return Written(self.tokens, not self.ended, confidence=self.confidence)
-        return Written(self.tokens, not self.ended, self.logprobs, self.entropy, self.confidence)
+            return Generation(self.tokens, not self.ended, confidence=self.confidence)
+        return Generation(self.tokens, not self.ended, self.logprobs, self.entropy, self.confidence)
 
     def _weighed(self, scores: Any) -> Any:
         """At the token where the openers part ways."""
@@ -80,8 +92,8 @@ class _Reply:
         self.allowed = allowed
 
 
-class Chooser:
-    """A logits processor that makes a greedy `generate` write what a `Decoder` would."""
+class ChoiceProcessor:
+    """A logits processor that makes a greedy `generate` write what a `TreeDecoder` would."""
 
     def __init__(self, jobs: Sequence[Job], ends: Set[int]) -> None:
         self._replies, self._end, self._step = [_Reply(job, ends) for job in jobs], min(ends), 0
@@ -97,12 +109,15 @@ class Chooser:
         only[range(len(picks)), picks] = 0
         return only
 
-    def written(self) -> list[Written | None]:
+    def written(self) -> list[Generation | None]:
         return [reply.written() if reply.done else None for reply in self._replies]
 
 
-class Decoder:
-    """When the cache is full it is emptied, and replies under way read their prompts again."""
+class TreeDecoder:
+    """Decodes with tree attention, over cached keys and values.
+
+    When the cache is full it is emptied, and replies under way read their prompts again.
+    """
 
     def __init__(self, model: Any, ends: Set[int]) -> None:
         self._ends, self._size = ends, _cache_tokens(model)
@@ -112,7 +127,7 @@ class Decoder:
     def forget(self) -> None:
         self._tree = tree.Tree()
 
-    def __call__(self, model: Any, jobs: Sequence[Job], deadline: float) -> list[Written | None]:
+    def __call__(self, model: Any, jobs: Sequence[Job], deadline: float) -> list[Generation | None]:
         """Raises `torch.OutOfMemoryError` only if a job does not fit on its own."""
         replies = [_Reply(job, self._ends) for job in jobs]
         least = 2 * max(len(job.prompt) + job.cap for job in jobs)
@@ -138,8 +153,8 @@ class Decoder:
     def _step(self, model: Any, live: Sequence[_Reply]) -> None:
         start, rows, moved, again = len(self._tree), [], [], set[int]()
         for reply in live:
-            room = self._cache.size * (1 if reply.slots else _ADMITTING) - len(self._tree)
-            if len(unread := reply.unread) > room:
+            free_slots = self._cache.size * (1 if reply.slots else _ADMITTING) - len(self._tree)
+            if len(unread := reply.unread) > free_slots:
                 continue
             row = self._tree.add(unread, reply.slots)
             if (last := row.slots[-1]) < start and last not in again:  # its logits were not kept
@@ -159,19 +174,18 @@ class Decoder:
 
 
 def _cache_tokens(model: Any) -> int:
-    room = _CPU_CACHE_BYTES
+    max_bytes = _CPU_CACHE_BYTES
     if model.device.type == "cuda":
-        room = torch.cuda.mem_get_info(model.device)[0] / 4
-    return int(room / tree.slot_bytes(model))
-
-
-_BATCH_TOKENS = {"cpu": 6_000, "mps": 12_000, "cuda": 64_000}
-_PADDING_PER_OUTPUT = 8
+        max_bytes = torch.cuda.mem_get_info(model.device)[0] / 4
+    return int(max_bytes / tree.slot_bytes(model))
 
 
 @dataclass
-class Padded:
-    """`window` is None if the output does not take from it. `extra` goes to `generate`."""
+class PaddedDecoder:
+    """Decodes padded batches with `generate`, which is given `extra`.
+
+    `window` is None if the output does not take from it.
+    """
 
     tokenizer: Any
     ends: Set[int]
@@ -182,14 +196,16 @@ class Padded:
     def forget(self) -> None:
         """Nothing is kept between calls."""
 
-    def __call__(self, model: Any, jobs: Sequence[Job], deadline: float) -> list[Written | None]:
+    def __call__(self, model: Any, jobs: Sequence[Job], deadline: float) -> list[Generation | None]:
         """Raises `torch.OutOfMemoryError` only if a job does not fit on its own."""
         device = model.device.type
         self.batch_tokens = self.batch_tokens or _BATCH_TOKENS.get(device, _BATCH_TOKENS["cpu"])
         order = sorted(range(len(jobs)), key=lambda n: (_kind(jobs[n]), len(jobs[n].prompt)))
         batches = self._batches([jobs[n] for n in order], model)
-        done = [each for batch in batches for each in self._within_memory(model, batch, deadline)]
-        placed = dict(zip(order, done, strict=True))
+        generations = [
+            each for batch in batches for each in self._within_memory(model, batch, deadline)
+        ]
+        placed = dict(zip(order, generations, strict=True))
         return [placed[number] for number in range(len(jobs))]
 
     def _batches(self, jobs: list[Job], model: Any) -> Iterator[list[Job]]:
@@ -216,7 +232,9 @@ class Padded:
         if batch:
             yield batch
 
-    def _within_memory(self, model: Any, batch: list[Job], deadline: float) -> list[Written | None]:
+    def _within_memory(
+        self, model: Any, batch: list[Job], deadline: float
+    ) -> list[Generation | None]:
         try:
             return self._decode(model, batch, deadline)
         except torch.OutOfMemoryError:
@@ -227,7 +245,7 @@ class Padded:
         parts = (batch[:half], batch[half:])
         return [each for part in parts for each in self._within_memory(model, part, deadline)]
 
-    def _decode(self, model: Any, batch: list[Job], deadline: float) -> list[Written | None]:
+    def _decode(self, model: Any, batch: list[Job], deadline: float) -> list[Generation | None]:
         if (seconds := deadline - time.monotonic()) <= 0:
             return [None] * len(batch)
         separate = model.config.is_encoder_decoder
@@ -237,14 +255,14 @@ class Padded:
             padding_side="right" if separate else "left",
         )
         start = 1 if separate else inputs["input_ids"].shape[1]
-        chooser = None if separate or self.extra else Chooser(batch, self.ends)
+        processor = None if separate or self.extra else ChoiceProcessor(batch, self.ends)
         options: dict[str, Any] = {"do_sample": False, "repetition_penalty": 1.0}
-        if chooser:
-            options |= {"logits_processor": [chooser], "num_beams": 1}
+        if processor:
+            options |= {"logits_processor": [processor], "num_beams": 1}
         elif temperature := batch[0].request.temperature:
             options |= {"do_sample": True, "temperature": temperature}
             options |= {"top_k": 0, "top_p": 1.0, "min_p": None}  # over generation_config.json
-        if batch[0].options and not chooser:
+        if batch[0].options and not processor:
             options["prefix_allowed_tokens_fn"] = lambda row, tokens: (
                 following(batch[row].options, tokens[start:].tolist()) or sorted(self.ends)
             )
@@ -260,14 +278,14 @@ class Padded:
         except (ValueError, TypeError) as error:
             hint = f" Check its extra: {dict(self.extra)}." if self.extra else ""
             raise ModelError(f"transformers cannot generate: {error}{hint}") from None
-        if chooser:
-            return chooser.written()
-        done: list[Written | None] = []
+        if processor:
+            return processor.written()
+        generations: list[Generation | None] = []
         for job, row in zip(batch, output[:, start:].tolist(), strict=True):
             end = next((n + 1 for n, t in enumerate(row[: job.cap]) if t in self.ends), None)
-            whole = end or len(row) >= job.cap
-            done.append(Written(row[: end or job.cap], cut=not end) if whole else None)
-        return done
+            finished = end or len(row) >= job.cap
+            generations.append(Generation(row[: end or job.cap], cut=not end) if finished else None)
+        return generations
 
 
 def _kind(job: Job) -> tuple[float, bool]:

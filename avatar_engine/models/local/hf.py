@@ -1,4 +1,7 @@
-"""`hf:` models: transformers in this process, batched, on CUDA, MPS or the CPU."""
+"""`hf:` models: transformers in this process, batched, on CUDA, MPS or the CPU.
+
+A model's weights are loaded once, for all who use them here, the trainer and the reranker included.
+"""
 
 import copy
 import warnings
@@ -13,12 +16,14 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.models import adapters
 from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.local.backend import Job, Local, Written
+from avatar_engine.models.local.backend import Generation, Job, LocalBackend
 from avatar_engine.models.local.template import Template
 
+_loaded: WeakValueDictionary[tuple[str, ...], Any] = WeakValueDictionary()
 
-class Transformers(Local):
-    """Adapters take turns on one copy of the weights. `extra` goes to `generate`."""
+
+class Transformers(LocalBackend):
+    """A transformers model, on whose weights adapters take turns. `extra` goes to `generate`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         tokenizer, base = load(endpoint.name, "CausalLM", endpoint.device, endpoint.dtype)
@@ -39,27 +44,27 @@ class Transformers(Local):
         ends = {self.template.end, tokenizer.eos_token_id}
         ends = (ends | set(given if isinstance(given, list) else [given])) - {None}
         self._base, self._plain = base, twin(base)
-        self._writer: decoding.Decoder | decoding.Padded
+        self._decoder: decoding.TreeDecoder | decoding.PaddedDecoder
         if not (separate or extra) and tree.enable(self._plain):
-            self._writer = decoding.Decoder(self._plain, ends)
+            self._decoder = decoding.TreeDecoder(self._plain, ends)
         else:
             window = None if separate else self.window
-            self._writer = decoding.Padded(tokenizer, ends, window, extra)
+            self._decoder = decoding.PaddedDecoder(tokenizer, ends, window, extra)
         self._used: Lora | None = None
         self._loaded: tuple[Lora, bytes, Any] | None = None
 
     def write(
         self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
-    ) -> Sequence[Written | None]:
+    ) -> Sequence[Generation | None]:
         import torch
 
         if adapter != self._used:
-            self._writer.forget()
+            self._decoder.forget()
             self._used = adapter
         model = self._adapted(adapter) if adapter else self._plain
         try:
             with torch.inference_mode(), precision(model):
-                return self._writer(model, jobs, deadline)
+                return self._decoder(model, jobs, deadline)
         except torch.OutOfMemoryError:
             raise ModelError(
                 f"{self.name} ran out of memory on a prompt of up to "
@@ -160,9 +165,6 @@ def precision(model: Any, autocast: bool = True) -> Iterator[None]:
             stack.enter_context(torch.autocast(model.device.type, model.dtype, autocast))
             stack.enter_context(disable_input_dtype_casting(model))
         yield
-
-
-_loaded: WeakValueDictionary[tuple[str, ...], Any] = WeakValueDictionary()
 
 
 def load(

@@ -17,6 +17,8 @@ _BATCH = 5
 
 
 class Reranker:
+    """A Hugging Face cross-encoder, whose scores are kept in memory and in the reply cache."""
+
     def __init__(self, name: str, budget: Budget, reply_cache: ReplyCache) -> None:
         self._tokenizer, self._model = hf.load(name, "SequenceClassification")
         self._name, self._budget, self._reply_cache = name, budget, reply_cache

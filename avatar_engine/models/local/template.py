@@ -26,7 +26,7 @@ _TAIL = 40  # tokens: enough for any opening tag, even spelled by the byte
 
 
 class Template:
-    """`end` is the token that closes a turn of the model's. `variables` go to the template."""
+    """A tokenizer and its chat template's `variables`. `end` is the token that closes a turn."""
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.variables = tokenizer, dict(variables or {})
@@ -57,8 +57,8 @@ class Template:
         Special tokens are left out, unless they mark thinking or a call.
         """
         opened = self._opened(prompt)
-        whole = opened + self._decode(tokens)
-        blocks = {a: b for a, b in _BLOCKS.items() if a in whole or b in whole}
+        decoded = opened + self._decode(tokens)
+        blocks = {a: b for a, b in _BLOCKS.items() if a in decoded or b in decoded}
         markup = "".join([*blocks, *blocks.values(), self._header, _CALL_TAGS])
         shown = [t for t in tokens if t not in self._special or self._special[t] in markup]
         text = opened + self._decode([t for t in shown if t != self.end])

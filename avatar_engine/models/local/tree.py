@@ -21,6 +21,31 @@ _SPARE_KEYS = 2.0  # rows share a block while it has at most this many times the
 _HARMLESS = {"dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states"}
 _HARMLESS |= {"output_router_logits", "return_dict", "cache_position", "logits_to_keep"}
 
+# A probe cannot show that an architecture gives its own logits when sequences share a forward pass,
+# since chunks, sparse attention and scaled positions can begin after thousands of tokens. So a type
+# is named here once a test has shown it on a tiny model whose windows are tiny too
+# (tests/models/test_architectures.py, with AVATAR_ARCHITECTURES=1). Every other type runs as
+# transformers runs one sequence.
+TREE = frozenset(
+    """
+    apertus arcee cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma3
+    gemma3_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm glm4 glm4_moe gpt2
+    gpt_bigcode gpt_neox granite granitemoe llama ministral ministral3 mistral mistral3 mixtral
+    olmo olmo2 olmo3 phi phi3 qwen2 qwen3 qwen3_moe seed_oss smollm3 starcoder2
+    """.split()  # noqa: SIM905
+)
+"""Only causal attention, whole or over a sliding window, passes between their tokens."""
+PADDED = TREE | frozenset(
+    """
+    falcon_h1 gemma2 gpt_oss granitemoehybrid lfm2 lfm2_moe nemotron_h olmoe phimoe qwen2_moe
+    qwen3_5_moe_text qwen3_5_text qwen3_next
+    """.split()  # noqa: SIM905
+)
+"""Padding changes nothing for them."""
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}
+
 
 class Row(NamedTuple):
     """The slots of a sequence's tokens, of which the last `new` are computed for it."""
@@ -61,6 +86,30 @@ class Cache:
             self.layers[layer] = tuple(x.new_empty(self.size, *x.shape[1:]) for x in (key, value))
         keys, values = self.layers[layer]
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+
+def fits_tree(config: Any) -> bool:
+    text = config.get_text_config()
+    layers = set(getattr(text, "layer_types", None) or ())
+    return (
+        {config.model_type, text.model_type} <= TREE
+        and layers <= _PLAIN_LAYERS
+        and _has_fixed_rope(text)
+    )
+
+
+def can_be_padded(config: Any) -> bool:
+    """An encoder's input is padded on the right, as in its training."""
+    text = config.get_text_config()
+    known = {config.model_type, text.model_type} <= PADDED
+    return config.is_encoder_decoder or (known and _has_fixed_rope(text))
+
+
+def _has_fixed_rope(text: Any) -> bool:
+    """The other kinds, such as Phi's `longrope`, change with the longest sequence in the pass."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
+    return all(each.get("rope_type", "default") in _FIXED_ROPE for each in (rope, *by_layer_type))
 
 
 def enable(model: Any) -> bool:
@@ -129,8 +178,8 @@ def logits(
 def _padded_logits(model: Any, tree: Tree, rows: Sequence[Row], wanted: Sequence[int]) -> Any:
     """For any other model: the rows that no row goes on from, each in full."""
     inner = {slot for row in rows for slot in row.slots[:-1]}
-    whole = [row.slots for row in rows if row.slots[-1] not in inner]
-    batches = [whole] if can_be_padded(model.config) else [[x] for x in whole]
+    leaves = [row.slots for row in rows if row.slots[-1] not in inner]
+    batches = [leaves] if can_be_padded(model.config) else [[x] for x in leaves]
     parts, order, left = [], dict[int, int](), set(wanted)
     for batch in batches:
         width = max(map(len, batch))
@@ -164,7 +213,7 @@ class _Plan:
         sizes = defaultdict(list)
         for block in _blocks(rows):
             sizes[len(block.queries).bit_length() // 2].append(block)
-        self._stacks, order, done = [], np.zeros(len(new), int), 0
+        self._stacks, order, offset = [], np.zeros(len(new), int), 0
         for blocks in sizes.values():
             height, width = np.max([block.back.shape for block in blocks], axis=0)
             queries = np.zeros((len(blocks), height), int)
@@ -174,8 +223,8 @@ class _Plan:
                 high, wide = block.back.shape
                 queries[n, :high], keys[n, :wide] = block.queries, block.keys
                 back[n, 0, :high, :wide], back[n, 0, high:, 0] = block.back, 0
-                order[block.queries] = done + n * height + np.arange(high)
-            done += queries.size
+                order[block.queries] = offset + n * height + np.arange(high)
+            offset += queries.size
             self._stacks.append([torch.from_numpy(x).to(new.device) for x in (queries, keys, back)])
         self.order = torch.from_numpy(order).to(new.device)
         self._masked: dict[int | None, list[tuple[Any, Any, Any]]] = {}
@@ -255,48 +304,3 @@ def _mixed(query: Any, key: Any, value: Any, mask: Any, scaling: float) -> Any:
 
 def _taken(states: Any, places: Any) -> Any:
     return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
-
-
-TREE = frozenset(
-    """
-    apertus arcee cohere cohere2 deepseek_v2 deepseek_v3 ernie4_5 ernie4_5_moe exaone4 gemma gemma3
-    gemma3_text gemma4 gemma4_text gemma4_unified gemma4_unified_text glm glm4 glm4_moe gpt2
-    gpt_bigcode gpt_neox granite granitemoe llama ministral ministral3 mistral mistral3 mixtral
-    olmo olmo2 olmo3 phi phi3 qwen2 qwen3 qwen3_moe seed_oss smollm3 starcoder2
-    """.split()  # noqa: SIM905
-)
-"""Only causal attention, whole or over a sliding window, passes between their tokens."""
-PADDED = TREE | frozenset(
-    """
-    falcon_h1 gemma2 gpt_oss granitemoehybrid lfm2 lfm2_moe nemotron_h olmoe phimoe qwen2_moe
-    qwen3_5_moe_text qwen3_5_text qwen3_next
-    """.split()  # noqa: SIM905
-)
-"""Padding changes nothing for them."""
-
-_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
-_FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}
-
-
-def fits_tree(config: Any) -> bool:
-    text = config.get_text_config()
-    layers = set(getattr(text, "layer_types", None) or ())
-    return (
-        {config.model_type, text.model_type} <= TREE
-        and layers <= _PLAIN_LAYERS
-        and _has_fixed_rope(text)
-    )
-
-
-def can_be_padded(config: Any) -> bool:
-    """An encoder's input is padded on the right, as in its training."""
-    text = config.get_text_config()
-    known = {config.model_type, text.model_type} <= PADDED
-    return config.is_encoder_decoder or (known and _has_fixed_rope(text))
-
-
-def _has_fixed_rope(text: Any) -> bool:
-    """The other kinds, such as Phi's `longrope`, change with the longest sequence in the pass."""
-    rope = getattr(text, "rope_parameters", None) or {}
-    by_layer_type = [each for each in rope.values() if isinstance(each, dict)]
-    return all(each.get("rope_type", "default") in _FIXED_ROPE for each in (rope, *by_layer_type))

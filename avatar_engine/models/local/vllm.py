@@ -12,9 +12,9 @@ from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local.backend import (
     ENTROPY_PLACES,
     ENTROPY_TOKENS,
+    Generation,
     Job,
-    Local,
-    Written,
+    LocalBackend,
     entropy,
 )
 from avatar_engine.models.local.template import Template
@@ -41,8 +41,8 @@ def _on_its_own() -> Iterator[None]:
         os.environ.update(hidden)
 
 
-class Vllm(Local):
-    """`extra` goes to `vllm.LLM`, but for what belongs to its `SamplingParams`."""
+class Vllm(LocalBackend):
+    """A vLLM engine. `extra` goes to `vllm.LLM`, but for what belongs to its `SamplingParams`."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
@@ -74,11 +74,11 @@ class Vllm(Local):
 
     def write(
         self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
-    ) -> Sequence[Written | None]:
+    ) -> Sequence[Generation | None]:
         """Its logprobs come before the temperature and the choices, so they give only entropy."""
         lora = self._request(adapter) if adapter else None
         outputs = self._outputs([job.prompt for job in jobs], [*map(self._parameters, jobs)], lora)
-        done = []
+        generations = []
         for job, output in zip(jobs, outputs, strict=True):
             [best] = output.outputs
             chosen = best.text in job.request.choices  # it may have spelled it in other tokens
@@ -86,8 +86,8 @@ class Vllm(Local):
             places = (best.logprobs or [])[:ENTROPY_PLACES]
             spread = entropy((x.logprob for at in places for x in at.values()), self._vocabulary)
             cut = best.finish_reason == "length" and not chosen
-            done.append(Written(tokens, cut, entropy=spread if places else None))
-        return done
+            generations.append(Generation(tokens, cut, entropy=spread if places else None))
+        return generations
 
     def close(self) -> None:
         """Its engine is a process, which would keep the GPU's memory from the next one."""
