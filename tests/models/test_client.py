@@ -79,7 +79,8 @@ def test_a_server_that_is_down_is_told_from_one_that_is_silent():
 
 
 def test_a_run_with_no_server_does_not_import_the_client():
-    code = "import sys, avatar_engine as ae; ae.optimize, ae.load_actor; print(*sys.modules)"
+    run = "ae.optimize('starter', epochs=0, embedding_model='none', progress=False)"
+    code = f"import sys, avatar_engine as ae; {run}; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "avatar_engine.models.registry" in loaded
     assert "openai" not in loaded
