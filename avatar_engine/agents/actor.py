@@ -77,7 +77,7 @@ class PromptActor(Actor):
         if search.advisor:
             edits = rules.AdvisedComparator(task, editor, search.advisor)
         if not settings.student_model:
-            recall = partial(best_training_rows, recorder.store, recorder.record)
+            recall = partial(best_training_rows, recorder.store, recorder.record, task)
             return [edits, DemoComparator(task, editor, settings.demos, recall, recorder.drew_on)]
         # Demos would only repeat, at a cost, what a student's weights hold.
         can_be_told = search.advisor or not settings.constrained

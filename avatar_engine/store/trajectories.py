@@ -215,6 +215,7 @@ SELECT trajectory_id FROM (
     SELECT t.* FROM trajectories t JOIN runs r USING (run_id)
     WHERE t.split = 'train' AND t.status = 'ok' AND t.score >= $bar
       AND list_contains($runs::VARCHAR[], run_id) AND (run_id <> $run OR t.epoch <= $epoch)
+      AND t.query IN (SELECT unnest($queries::VARCHAR[]))
     QUALIFY row_number() OVER (
         PARTITION BY run_id, t.query ORDER BY score DESC, tool_calls, trajectory_id
     ) = 1
@@ -224,14 +225,19 @@ SELECT trajectory_id FROM (
 
 
 def best_successes(
-    path: Path, run: RunRecord, epoch: int, run_ids: Sequence[str], bar: float = GOOD
+    path: Path,
+    run: RunRecord,
+    queries: Sequence[str],
+    epoch: int,
+    run_ids: Sequence[str],
+    bar: float = GOOD,
 ) -> list[StoredTrajectory]:
-    """Of each of these runs, the best success on each training query; of `run`, up to an epoch.
+    """Of each of these runs, the best success on each of these queries; of `run`, up to an epoch.
 
     The best-scored come first, and then those with the fewest calls.
     """
     given = {"run": run.id, "task": run.task.name, "epoch": epoch, "runs": [*run_ids], "bar": bar}
-    return _select(path, _SUCCESSES, given)
+    return _select(path, _SUCCESSES, given | {"queries": [*queries]})
 
 
 _ATTEMPTS = """

@@ -414,7 +414,7 @@ def test_rows_go_to_files_and_frames(learned):
 @pytest.mark.slow
 def test_pruning_deletes_only_what_is_named_and_confirmed(task):
     old, new = quick(task), quick(task)
-    views = ("runs", "policies", "comparisons", "trajectories", "steps")
+    views = ("runs", "policies", "comparisons", "trajectories", "messages", "steps")
 
     def stored():
         return {run for view in views for (run,) in sql(f"SELECT DISTINCT run_id FROM {view}")}

@@ -37,7 +37,7 @@ def made_chains(run: StoredRun) -> bool:
 
 
 def best_training_rows(
-    store: Path, run: RunRecord, epoch: int, bar: float
+    store: Path, run: RunRecord, task: Task, epoch: int, bar: float
 ) -> list[StoredTrajectory]:
     """The successes of this run up to an epoch, and those of earlier runs of the same actor.
 
@@ -49,7 +49,8 @@ def best_training_rows(
         if other.id == run.id or (other.finished_at and other.finished_at < run.started_at)
         if other.actor == run.actor and not (is_constrained(other) or made_chains(other))
     ]
-    return trajectories.best_successes(store, run, epoch, run_ids, bar)
+    queries = [example.prompt for example in task.train]
+    return trajectories.best_successes(store, run, queries, epoch, run_ids, bar)
 
 
 def usable(rows: Sequence[StoredTrajectory], task: Task) -> list[StoredTrajectory]:
