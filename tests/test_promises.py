@@ -45,7 +45,7 @@ rl = {rounds = 1, pool = 4, batch = 4, group = 2, passes = 1}
 VIEWS = ("runs", "policies", "comparisons", "trajectories", "messages", "steps", "interventions")
 KINDS = ("avatar", "setting", "task.toml", "view", "tool", "query", "json", "GET", "POST")
 RETURNED = {
-    "runs.supervising": ["Watch"],
+    "integrations.supervised_loop": ["Watch"],
     "core.policy": ["Policy", "Rule"],
     "core.record": ["RunRecord", "Outcome"],
     "core.stats": ["Difference"],
@@ -53,8 +53,8 @@ RETURNED = {
     "core.usage": ["Usage"],
     "optimizer.bench": ["Bench", "System"],
     "agents.comparators.diagnosis": ["Diagnosis", "Checked", "Fault"],
-    "report.estimate": ["Estimate", "Spending"],
-    "retrieval.tools.scoring": ["RetrievalTools"],
+    "report.results": ["Estimate", "Spending"],
+    "retrieval.tools.kb_tools": ["RetrievalTools"],
 }
 """The classes of what public functions return. Their names and places are not promised."""
 
