@@ -30,8 +30,7 @@ if TYPE_CHECKING:
     from avatar_engine.core.policy import Policy, Proposal
     from avatar_engine.core.trajectory import Trajectory
     from avatar_engine.data.task import Task
-    from avatar_engine.integrations.dspy_module import dspy_module
-    from avatar_engine.integrations.dspy_optimizer import DspyOptimizer
+    from avatar_engine.integrations.dspy import DspyOptimizer, dspy_module
     from avatar_engine.integrations.smolagents import supervise
     from avatar_engine.integrations.supervised_loop import Supervisor
     from avatar_engine.optimizer.actor import Actor, Context
@@ -114,8 +113,7 @@ _HOMES = {
     "core.policy": ("Policy", "Proposal"),
     "core.trajectory": ("Trajectory",),
     "data.task": ("Task",),
-    "integrations.dspy_module": ("dspy_module",),
-    "integrations.dspy_optimizer": ("DspyOptimizer",),
+    "integrations.dspy": ("DspyOptimizer", "dspy_module"),
     "integrations.smolagents": ("supervise",),
     "integrations.supervised_loop": ("Supervisor",),
     "optimizer.actor": ("Actor", "Context"),

@@ -91,7 +91,7 @@ def theirs(task, actor, writer, stop, seed=0):
         return EvaluationResult(judged(task, row["example"], reply), feedback)
 
     train, val = ([{"input": e.prompt, "example": e} for e in s] for s in (task.train, task.val))
-    first = {"prompt": first_policy(task, "plain").instructions}
+    first = {"prompt": first_policy(task).instructions}
     models = {"task_lm": actor, "reflection_lm": writer, "evaluator": evaluate}
     return gepa.optimize(first, train, val, stop_callbacks=stop, seed=seed, logger=SILENT, **models)
 

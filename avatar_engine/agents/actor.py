@@ -9,7 +9,7 @@ from avatar_engine.agents import prompt
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.comparators import rules, thresholds
 from avatar_engine.agents.comparators.demos import DemoComparator, best_training_rows
-from avatar_engine.agents.comparators.editing import Editor
+from avatar_engine.agents.comparators.rules import Editor
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.core import tokens
 from avatar_engine.core.errors import InputError
@@ -46,7 +46,7 @@ class PromptActor(Actor):
         warn_of_unseen_columns(task)
 
     def initial_policy(self, task: Task) -> Policy:
-        return prompt.first_policy(task, "plain")
+        return prompt.first_policy(task)
 
     def comparators(self, search: SearchContext) -> Sequence[Comparator]:
         return [*map(on_failures, self._prompt_comparators(search))]
@@ -117,8 +117,8 @@ class AgentActor(PromptActor):
             super().check(task)
 
     def initial_policy(self, task: Task) -> Policy:
-        kind = "agent" if self.tools else "plain"
-        return self.adapt(prompt.first_policy(task, kind, self.context.settings.constrained))
+        tools, constrained = bool(self.tools), bool(self.context.settings.constrained)
+        return self.adapt(prompt.first_policy(task, tools=tools, constrained=constrained))
 
     def baselines(self, task: Task) -> Mapping[str, Policy]:
         self.warm(first := self.initial_policy(task), "")  # here, where its progress shows

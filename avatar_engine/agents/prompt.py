@@ -22,8 +22,13 @@ NOT_PROSE = [
 _MOST_NAMED = 40
 
 
-def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Policy:
-    """The task's own words, and the form of answer that its metric needs."""
+def first_policy(
+    task: Task, *, tools: bool = False, passages: bool = False, constrained: bool = False
+) -> Policy:
+    """The task's own words, and the form of answer that its metric needs.
+
+    The model is told if it has `tools`, or is to answer from `passages`.
+    """
     kb = task.kb
     types = kb.nodes.type_names if kb else []
     relations = (
@@ -35,9 +40,9 @@ def first_policy(task: Task, kind: str, constrained: bool | None = False) -> Pol
         __file__,
         "first",
         task=task,
-        kind=kind,
+        passages=passages,
         constrained=constrained,
-        tools=kind == "agent" and task.agent_tools,
+        tools=tools,
         types=types if len(types) <= _MOST_NAMED else [],
         relations=relations if len(relations) <= _MOST_NAMED else [],
         keys=list(dict.fromkeys(key for found in objects for key in found or ())),

@@ -53,7 +53,7 @@ class Reader(PromptActor):
         super().check(task)
 
     def initial_policy(self, task: Task) -> Policy:
-        instructions = prompt.first_policy(task, "reader").instructions
+        instructions = prompt.first_policy(task, passages=True).instructions
         return self.program.initial_policy(task).but(instructions=instructions)
 
     def baselines(self, task: Task) -> Mapping[str, Policy]:
@@ -129,7 +129,9 @@ class Reader(PromptActor):
             if texts:
                 question = f"Question: {episode.example.prompt}"
                 episode.messages[-1] = Message("user", [*texts, question])
-        for done, ranked, texts in zip(self.agent.play(episodes), found, passages, strict=True):
+        for trajectory, ranked, texts in zip(
+            self.agent.play(episodes), found, passages, strict=True
+        ):
             if ranked.status != "ok":  # a signal's model refused the query
                 yield ranked
                 continue
@@ -137,11 +139,11 @@ class Reader(PromptActor):
             seen = "\n".join(f"[{node}] {shorten(text, _KEPT_CHARACTERS)}" for node, text in shown)
             retrieval = Step("", "retrieve", {"k": self._passages}, seen)
             yield replace(
-                done,
+                trajectory,
                 ids=ranked.ids[:k],
                 ranks=ranked.ranks,
                 grades=ranked.grades,
-                messages=(*messages_of([retrieval]), *done.messages),
-                seconds=done.seconds + ranked.seconds,
-                usage=done.usage.plus(ranked.usage),
+                messages=(*messages_of([retrieval]), *trajectory.messages),
+                seconds=trajectory.seconds + ranked.seconds,
+                usage=trajectory.usage.plus(ranked.usage),
             )

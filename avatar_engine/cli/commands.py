@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Callable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,6 +15,7 @@ from rich.table import Table
 import avatar_engine as api
 from avatar_engine.cli import output
 from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.record import WATCHING
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Trajectory
 from avatar_engine.report import views
 from avatar_engine.report.terminal import Watcher, plain
@@ -58,8 +60,8 @@ def distill(run: Path, export: Path | None, json: bool, **options: Any) -> None:
         raise InputError(f"--export trains nothing. Remove --{unused[0].replace('_', '-')}.")
     with output.kept_clean():
         sizes = students.export_dataset(run, export, task, store)
-    said = ", ".join(f"{size:,} rows to {export / name}.jsonl" for name, size in sizes.items())
-    output.show_json(sizes) if json else output.show([plain(f"Wrote {said}.")])
+    message = ", ".join(f"{size:,} rows to {export / name}.jsonl" for name, size in sizes.items())
+    output.show_json(sizes) if json else output.show([plain(f"Wrote {message}.")])
 
 
 def rl(run: Path, json: bool, **options: Any) -> None:
@@ -107,23 +109,33 @@ def ask(
         inputs = dict(item.split("=", 1) for item in field or ())
         if OPTIONS in inputs:
             inputs[OPTIONS] = as_options(inputs[OPTIONS])
-        done = actor.ask(query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs)
-    if done.error:
-        log.warning("%s%s.", "No answer: " * (done.status != "ok"), done.error.rstrip("."))
+        trajectory = actor.ask(
+            query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs
+        )
+    if trajectory.error:
+        log.warning(
+            "%s%s.",
+            "" if trajectory.status == "ok" else "No answer: ",
+            trajectory.error.rstrip("."),
+        )
     ranks_only = bool(actor.policy[PROGRAM]) and actor.actor.ranks
-    if ranks_only and not done.steps:
+    if ranks_only and not trajectory.steps:
         log.warning("Nothing matched this query, so the order of these nodes means nothing.")
     if json:
-        output.show_json({"query": query, **_reply(done, explain)})
+        output.show_json({"query": query, **_reply(trajectory, explain)})
     elif ranks_only:
-        _show_ranking(actor, done, explain)
+        _show_ranking(actor, trajectory, explain)
     else:
-        output.show(views.conversation(done) if explain else [plain(done.answer)])
-        if explain and done.confidence is not None:
-            output.show([plain(f"Confidence in its own knowledge: {done.confidence:.0%}", "dim")])
-        unnamed = done.ids if explain else done.ids[1:]  # a reply may give only ids or a label
+        output.show(views.conversation(trajectory) if explain else [plain(trajectory.answer)])
+        if explain and trajectory.confidence is not None:
+            output.show(
+                [plain(f"Confidence in its own knowledge: {trajectory.confidence:.0%}", "dim")]
+            )
+        unnamed = (
+            trajectory.ids if explain else trajectory.ids[1:]
+        )  # a reply may give only ids or a label
         if unnamed and not actor.policy[PROGRAM]:
-            output.show([_nodes(actor, done.ids)])
+            output.show([_nodes(actor, trajectory.ids)])
 
 
 def doctor(config: Path | None, json: bool, **settings: Any) -> None:
@@ -133,7 +145,7 @@ def doctor(config: Path | None, json: bool, **settings: Any) -> None:
     for subject, check in doctor(config, **settings):
         if not json:
             new = not found or found[-1]["subject"] != subject
-            output.show([plain(subject, "bold")] * new, views.check(check))
+            output.show([plain(subject, "bold")] if new else [], views.check(check))
         found.append({"subject": subject, **check.model_dump()})
     failed = [check["name"] for check in found if check["status"] == "failed"]
     if json:
@@ -153,7 +165,9 @@ def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, jso
     if json:
         about = {"folder": str(path), "bytes": size, "examples": examples, "needs": needs}
         return output.show_json(about)
-    parts = ", ".join(part.name + "/" * part.is_dir() for part in sorted(path.iterdir()))
+    parts = ", ".join(
+        f"{part.name}/" if part.is_dir() else part.name for part in sorted(path.iterdir())
+    )
     lines = [f"Wrote {filesize.decimal(size)} to {path}: {parts}"]
     if tools := sorted(file.name for file in path.glob("tools/*")):
         lines.append(f"In tools/: {', '.join(tools)}")
@@ -170,8 +184,11 @@ def init(folder: Path, example: str, json: bool) -> None:
     from avatar_engine.data.folder import copy_ready
 
     files = copy_ready(folder, example)
-    said = f"Wrote {', '.join(files)} to {folder}. Put your own rows in them, or try it as it is:"
-    _wrote(folder, said, {"files": files}, json, " --model openai:NAME" * (example != "starter"))
+    message = (
+        f"Wrote {', '.join(files)} to {folder}. Put your own rows in them, or try it as it is:"
+    )
+    options = "" if example == "starter" else " --model openai:NAME"
+    _wrote(folder, message, {"files": files}, json, options)
 
 
 def synth(
@@ -207,10 +224,10 @@ def _go_on(verb: Callable[..., api.Run], run: Path, settings: dict[str, Any], js
     from avatar_engine.store.reader import DEFAULT_STORE
 
     with output.kept_clean():
-        done = verb(run, **settings)
-    store = Path(done.record.store)
+        result = verb(run, **settings)
+    store = Path(result.record.store)
     usual = store == DEFAULT_STORE.resolve()
-    _show_run(done, done.record.task.source or "TASK", None if usual else store, json)
+    _show_run(result, result.record.task.source or "TASK", None if usual else store, json)
 
 
 def _show_run(run: api.Run, task: str, store: Path | None, json: bool) -> None:
@@ -230,9 +247,10 @@ def _ask_file(actor: api.LoadedActor, file: Path, k: int, explain: bool, results
 
     examples, lost, answered = read_queries(file, actor.inputs), [], 0
     try:
-        for example, done in zip(examples, actor.ask_many(examples, k=k), strict=True):
-            output.show_json({"id": example.id, **_reply(done, explain)}, results)
-            lost += [done.error] * (done.status in UNSCORED)
+        for example, trajectory in zip(examples, actor.ask_many(examples, k=k), strict=True):
+            output.show_json({"id": example.id, **_reply(trajectory, explain)}, results)
+            if trajectory.status in UNSCORED:
+                lost.append(trajectory.error)
             answered += 1
     except BudgetError as error:
         log.warning("Stopped after %d of %d queries: %s.", answered, len(examples), error)
@@ -240,12 +258,13 @@ def _ask_file(actor: api.LoadedActor, file: Path, k: int, explain: bool, results
         raise AvatarError(f"{len(lost)} of {len(examples)} queries got no answer: {lost[-1]}")
 
 
-def _show_ranking(actor: api.LoadedActor, done: Trajectory, explain: bool) -> None:
-    output.show([_nodes(actor, done.ids)])
-    for node, title in zip(done.ids, ("Why {} won", "And {}, next") * explain, strict=False):
+def _show_ranking(actor: api.LoadedActor, trajectory: Trajectory, explain: bool) -> None:
+    output.show([_nodes(actor, trajectory.ids)])
+    titles = ("Why {} won", "And {}, next") if explain else ()
+    for node, title in zip(trajectory.ids, titles, strict=False):
         name = _node(actor, node).name or node
         output.show([plain("\n" + title.format(name), "bold")])
-        output.show(views.steps(actor.explain(done.query, node), actor.policy))
+        output.show(views.steps(actor.explain(trajectory.query, node), actor.policy))
 
 
 def _nodes(actor: api.LoadedActor, ids: Sequence[str]) -> Table:
@@ -259,17 +278,112 @@ def _node(actor: api.LoadedActor, node: str) -> api.Node:
     return actor.kb.nodes[actor.kb.nodes.position(node)]
 
 
-def _wrote(folder: Path, said: str, details: dict[str, Any], json: bool, options: str = "") -> None:
+def _wrote(
+    folder: Path, message: str, details: dict[str, Any], json: bool, options: str = ""
+) -> None:
     if json:
         output.show_json({"folder": str(folder), **details})
     else:
-        output.show([plain(f"{said}\n  avatar optimize {shlex.quote(str(folder))}{options}")])
+        output.show([plain(f"{message}\n  avatar optimize {shlex.quote(str(folder))}{options}")])
 
 
-def _reply(done: Trajectory, explain: bool) -> dict[str, Any]:
-    reply = {"ids": done.ids, "answer": done.answer, "tool_calls": done.tool_calls}
-    if done.confidence is not None:
-        reply["confidence"] = done.confidence
-    if done.status != "ok":
-        reply |= {"status": done.status, "error": done.error}
-    return reply | {"steps": done.steps} if explain else reply
+def _reply(trajectory: Trajectory, explain: bool) -> dict[str, Any]:
+    reply = {
+        "ids": trajectory.ids,
+        "answer": trajectory.answer,
+        "tool_calls": trajectory.tool_calls,
+    }
+    if trajectory.confidence is not None:
+        reply["confidence"] = trajectory.confidence
+    if trajectory.status != "ok":
+        reply |= {"status": trajectory.status, "error": trajectory.error}
+    return reply | {"steps": trajectory.steps} if explain else reply
+
+
+_TRAFFIC = """
+SELECT status, count(*) AS trajectories, count(score) AS scored, avg(score) AS score
+FROM trajectories WHERE run_id = ? GROUP BY status ORDER BY trajectories DESC
+"""
+
+
+def query(
+    sql: str | None, arguments: list[str] | None, out: Path | None, store: Path | None, json: bool
+) -> None:
+    from avatar_engine.store.reader import named_queries
+
+    if sql is None:
+        rows = [{"query": each.usage, "gives": each.job} for each in named_queries().values()]
+    elif out is None:
+        rows = api.open_store(store).query(sql, arguments or ())
+    else:
+        count = api.open_store(store).save(out, sql, arguments or ())
+        return _say(f"Wrote {count:,} rows to {out}.", {"file": str(out), "rows": count}, json)
+    output.show_json(rows) if json else output.show(views.rows(rows))
+
+
+def show(what: str | None, store: Path | None, json: bool) -> None:
+    from avatar_engine.optimizer.run_folder import RunFolder
+    from avatar_engine.store import trajectories
+
+    value: Any
+    if what is None:
+        value = api.open_store(store).query("FROM runs ORDER BY started_at")
+        view = views.runs(value)
+    elif Path(what).is_dir() or Path(what).name != what:
+        folder = RunFolder(what)
+        value = folder.record()
+        view = views.run(value, folder.policy())
+    elif value := (opened := api.open_store(store)).run(what):
+        view = views.run(value, opened.policy(value.policy_id))
+        if value.job in WATCHING:
+            view = chain(view, views.rows(opened.query(_TRAFFIC, [value.id])))
+    elif value := opened.policy(what):
+        view = views.playbook(value)
+    elif what.isdecimal() and len(what) < 19 and (value := opened.trajectory(int(what))):
+        view = views.stored_trajectory(*trajectories.read(opened.path, [int(what)]))
+    else:
+        raise InputError(
+            f"{what} is not a run folder, nor the id of a run, policy or trajectory in "
+            f"{opened.path}. `avatar show` lists the runs."
+        )
+    output.show_json(value) if json else output.show(view)
+
+
+def report(run: str, out: Path | None, store: Path | None, json: bool) -> None:
+    path = api.write_report(run, out, store=store)
+    _say(f"Wrote {path}.", {"file": str(path)}, json)
+
+
+def import_logs(paths: list[Path], store: Path | None, json: bool, **options: Any) -> None:
+    found = api.import_logs(*paths, store=store, **options)
+    lines = [
+        f"{row['file']}: {row['trajectories']:,} trajectories, {row['successes']:,} successes, "
+        f"{'stored' if row['new'] else 'already stored'} as {row['run_id']}"
+        for row in found
+    ]
+    where = f" --store {shlex.quote(str(store))}" if store else ""
+    task, run = shlex.quote(str(found[-1]["task"])), found[-1]["run_id"]
+    then = (f"diagnose {task}", f"query failures {run}", f"report {run}")
+    _say("\n".join([*lines, "\nNext:", *(f"  avatar {each}{where}" for each in then)]), found, json)
+
+
+def diagnose(runs: list[str] | None, json: bool, **options: Any) -> None:
+    from avatar_engine.report import results
+
+    with output.kept_clean():
+        result = api.diagnose(*runs or (), **options)
+    output.show_json(result) if json else output.show(results.diagnosis(result))
+
+
+def prune(
+    runs: list[str] | None, older_than: float | None, yes: bool, store: Path | None, json: bool
+) -> None:
+    found = api.open_store(store).prune(*runs or (), older_than=older_than, dry_run=not yes)
+    if found and not json:
+        output.show(views.rows(found))
+    message = "These are deleted." if yes else "Nothing is deleted yet. To delete these, add --yes."
+    _say(message if found else "No run is that old.", {"deleted": yes, "runs": found}, json)
+
+
+def _say(text: str, value: object, json: bool) -> None:
+    output.show_json(value) if json else output.show([plain(text)])

@@ -34,10 +34,12 @@ def main() -> None:
         if os.environ.get("AVATAR_DEBUG") or not expected:
             raise
         full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        said = f"{error}{'. Free some disk space and try again.' * full}"
+        message = f"{error}. Free some disk space and try again." if full else str(error)
         if isinstance(error, MemoryError):
-            said = "out of memory. Free some, or give large tables as Parquet, which is streamed."
-        _say(f"error: {said}")
+            message = (
+                "out of memory. Free some, or give large tables as Parquet, which is streamed."
+            )
+        _say(f"error: {message}")
         sys.exit(2 if isinstance(error, InputError) else 1)
 
 

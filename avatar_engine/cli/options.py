@@ -8,9 +8,9 @@ from typer import Argument, Option
 
 def dispatch(command: str, options: dict[str, Any]) -> None:
     """Every option goes, under its own name, to the function of that name in `commands`."""
-    from avatar_engine.cli import commands, store_commands
+    from avatar_engine.cli import commands
 
-    (getattr(store_commands, command, None) or getattr(commands, command))(**options)
+    getattr(commands, command)(**options)
 
 
 TaskName = Annotated[

@@ -93,9 +93,9 @@ class Stage(Data, frozen=True):
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        said = f"{self.steps:,} steps on {self.rows:,} trajectories in {self.seconds:,.0f} s"
+        message = f"{self.steps:,} steps on {self.rows:,} trajectories in {self.seconds:,.0f} s"
         name, ends = ("reward", self.reward) if self.reward else ("loss", self.loss)
-        return f"{said}, {name} {ends[0]:.3f} → {ends[1]:.3f}" if ends else said
+        return f"{message}, {name} {ends[0]:.3f} → {ends[1]:.3f}" if ends else message
 
 
 class TaskInfo(Data, frozen=True):
@@ -164,13 +164,16 @@ class Failures(Data, frozen=True):
     outages: int = 0
     first_outage: str | None = None
 
-    def plus(self, done: Trajectory) -> "Failures":
-        if not done.error:
+    def plus(self, trajectory: Trajectory) -> "Failures":
+        if not trajectory.error:
             return self
-        if done.score is None:
-            counted = {"outages": self.outages + 1, "first_outage": self.first_outage or done.error}
+        if trajectory.score is None:
+            counted = {
+                "outages": self.outages + 1,
+                "first_outage": self.first_outage or trajectory.error,
+            }
         else:
-            counted = {"own": self.own + 1, "first_own": self.first_own or done.error}
+            counted = {"own": self.own + 1, "first_own": self.first_own or trajectory.error}
         return self.model_copy(update=counted)
 
 
@@ -178,7 +181,7 @@ class RunRecord(Data, frozen=True):
     """`baselines` and `val` are validation scores; the search makes `val` optimistic.
 
     `spent` is by role. `drawn_on` holds the ids of the stored trajectories that were tried as
-    demos or replayed. `base_url` is what OPENAI_BASE_URL said, for use where that is not set.
+    demos or replayed. `base_url` is what OPENAI_BASE_URL held, for use where that is not set.
     `job` is the command that began it, and `parent` the id of the run that it began from.
     `feedback` counts the served queries that it learned from, by what became of them.
 

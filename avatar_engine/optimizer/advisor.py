@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from avatar_engine.core import tokens
 from avatar_engine.core.errors import AvatarError, InputError, invalid
+from avatar_engine.models import keys
 from avatar_engine.models.chat import ContextError, OutageError, Request
-from avatar_engine.models.manual import Manual
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 
@@ -69,6 +70,32 @@ class Advice(BaseModel, coerce_numbers_to_str=True):
         return advice
 
 
+class AwaitingReplyError(AvatarError):
+    """The run stops here until the reply is saved."""
+
+
+class Manual:
+    """A folder in which a person stands in for the comparator's model."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def exchange(self, number: int, prompt: str) -> tuple[Path, str]:
+        """The reply to this round's prompt, and the file that holds it."""
+        asked = self._folder / f"prompt-{number}.md"
+        for path in sorted(self._folder.glob(f"reply-{number}.*")):
+            try:
+                return path, keys.scrub(path.read_text(encoding="utf-8-sig"))
+            except UnicodeDecodeError:
+                raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        self._folder.mkdir(exist_ok=True)
+        asked.write_text(prompt + "\n", encoding="utf-8")
+        raise AwaitingReplyError(
+            f"the comparator's prompt is in {asked}. Save the reply as "
+            f"{self._folder / f'reply-{number}.json'}"
+        )
+
+
 class Advisor:
     def __init__(self, source: Model | Manual) -> None:
         self._source = source
@@ -109,6 +136,8 @@ def _ask(model: Model, prompt: str, sample: int) -> Advice:
         try:
             return Advice.read(reply.text, "the reply")
         except InputError as error:
-            problem = str(error) + " The output cap (max_output_tokens) cut it short." * reply.cut
+            problem = str(error)
+            if reply.cut:
+                problem += " The output cap (max_output_tokens) cut it short."
             reminder = f"\n\nAn earlier try failed: {error} Write the JSON object alone, briefly."
     return Advice(problem=problem)

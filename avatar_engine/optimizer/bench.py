@@ -81,14 +81,16 @@ def compare(
     skipped: Sequence[str],
     on_other_models: Collection[str],
 ) -> Bench:
-    def system(name: str, done: Sequence[Trajectory], baseline: bool) -> System:
-        if not (scored := [t for t in done if t.score is not None]):
-            raise AvatarError(f"{name} could not be scored on any query: {done[0].error}")
+    def system(name: str, trajectories: Sequence[Trajectory], baseline: bool) -> System:
+        if not (scored := [t for t in trajectories if t.score is not None]):
+            raise AvatarError(f"{name} could not be scored on any query: {trajectories[0].error}")
         any_model = any(t.output_tokens for t in scored)
-        measured, changes = means(task, examples, done), {}
+        measured, changes = means(task, examples, trajectories), {}
         if reference in baselines and not (baseline and name == reference):
-            paired = failures.paired(examples, baselines[reference], done)
-            counted = dict(enumerate(done)) | dict(zip(paired.positions, paired.after, strict=True))
+            paired = failures.paired(examples, baselines[reference], trajectories)
+            counted = dict(enumerate(trajectories)) | dict(
+                zip(paired.positions, paired.after, strict=True)
+            )
             measured, changes = means(task, examples, list(counted.values())), gains(task, paired)
         conduct = [patterns.measures(t) for t in scored if any_model]
         spent, right = sum(t.usage.tokens for t in scored), sum(t.score or 0 for t in scored)
@@ -99,18 +101,18 @@ def compare(
             baseline=baseline,
             metrics=measured | _parts(scored),
             gains=changes,
-            failures=reduce(Failures.plus, done, Failures()),
+            failures=reduce(Failures.plus, trajectories, Failures()),
             tokens=float(np.mean([t.usage.tokens for t in scored])),
             model_calls=float(np.mean([t.usage.calls for t in scored])),
             tool_calls=float(np.mean([t.tool_calls for t in scored])),
-            unscored=len(done) - len(scored),
+            unscored=len(trajectories) - len(scored),
             behaviour={
                 name: float(np.mean([each[name] for each in conduct]))
                 for name in patterns.MEASURES * any_model
             },
             tokens_per_correct=spent / right if spent and right else None,
             supervisor_tokens=watching / len(scored),
-            overuse=patterns.overuse(done, unaided) if unaided else None,
+            overuse=patterns.overuse(trajectories, unaided) if unaided else None,
         )
 
     return Bench(
@@ -121,22 +123,24 @@ def compare(
         metric=task.metric_name,
         reference=reference,
         systems=(
-            *(system(name, done, True) for name, done in baselines.items()),
-            *(system(name, done, False) for name, done in runs.items()),
+            *(system(name, trajectories, True) for name, trajectories in baselines.items()),
+            *(system(name, trajectories, False) for name, trajectories in runs.items()),
         ),
         skipped=tuple(skipped),
     )
 
 
-def means(task: Task, examples: Sequence[Example], done: Sequence[Trajectory]) -> dict[str, float]:
-    found = _per_query(task, examples, done)
+def means(
+    task: Task, examples: Sequence[Example], trajectories: Sequence[Trajectory]
+) -> dict[str, float]:
+    found = _per_query(task, examples, trajectories)
     return {metric: float(np.nanmean(values)) for metric, values in found.items()}
 
 
-def _parts(done: Sequence[Trajectory]) -> dict[str, float]:
+def _parts(trajectories: Sequence[Trajectory]) -> dict[str, float]:
     """Each over the queries to which it applies."""
-    names = sorted({name for t in done for name in t.parts})
-    return {n: float(np.mean([t.parts[n] for t in done if n in t.parts])) for n in names}
+    names = sorted({name for t in trajectories for name in t.parts})
+    return {n: float(np.mean([t.parts[n] for t in trajectories if n in t.parts])) for n in names}
 
 
 def gains(task: Task, paired: failures.Paired) -> dict[str, Difference]:
@@ -153,19 +157,21 @@ def gains(task: Task, paired: failures.Paired) -> dict[str, Difference]:
 
 
 def _per_query(
-    task: Task, examples: Sequence[Example], done: Sequence[Trajectory]
+    task: Task, examples: Sequence[Example], trajectories: Sequence[Trajectory]
 ) -> dict[str, Array]:
     values: dict[str, list[float]] = {}
     if not task.on_answers:
-        ranks = [t.ranks or (UNRANKED,) for t in done]  # an outage leaves none
+        ranks = [t.ranks or (UNRANKED,) for t in trajectories]  # an outage leaves none
         values = {m: [*map(metrics.rank_metric(m), ranks)] for m in metrics.REPORTED}
     elif task.metric not in ("numeric", "choice") and all(e.answer for e in examples):
         for name in answers.REPORTED[: 1 if answers.labels(task.train) else None]:
             metric = task.answer_metric(name)
-            values[name] = [metric(e, t.answer) for e, t in zip(examples, done, strict=True)]
-    if task.on_answers and all(t.ranks for t in done):
-        values[_SUPPORT] = [metrics.rank_metric(_SUPPORT)(t.ranks) for t in done]
-    own = task.values(examples, done)
+            values[name] = [
+                metric(e, t.answer) for e, t in zip(examples, trajectories, strict=True)
+            ]
+    if task.on_answers and all(t.ranks for t in trajectories):
+        values[_SUPPORT] = [metrics.rank_metric(_SUPPORT)(t.ranks) for t in trajectories]
+    own = task.values(examples, trajectories)
     gaps = np.where(np.isnan(own), np.nan, 0)
     return {name: gaps + each for name, each in values.items()} | {task.metric_name: own}
 
@@ -179,25 +185,26 @@ def final_test(
     """
     some = range(len(task.test)) if first in (plain, last) else some
     sample = [task.test[n] for n in some]
-    done = {
+    results = {
         policy: run(policy, task.test if policy in (plain, last) else sample)
         for policy in dict.fromkeys([first, plain, last])
     }
-    paired = failures.paired(sample, done[first], [done[last][n] for n in some])
+    paired = failures.paired(sample, results[first], [results[last][n] for n in some])
     if not any(
-        None not in (t.score, done[last][n].score) for n, t in zip(some, done[first], strict=True)
+        None not in (t.score, results[last][n].score)
+        for n, t in zip(some, results[first], strict=True)
     ):
-        cause = next(t.error for each in done.values() for t in each if t.score is None)
+        cause = next(t.error for each in results.values() for t in each if t.score is None)
         raise AvatarError(f"no test query could be scored: {cause}")
     beyond = sorted(set(range(len(task.test))) - set(some))
     examples = [*paired.examples, *(task.test[n] for n in beyond)]
-    after = [*paired.after, *(done[last][n] for n in beyond)]
+    after = [*paired.after, *(results[last][n] for n in beyond)]
     return Outcome(
         before=means(task, paired.examples, paired.before),
         after=means(task, examples, after),
         gain=gains(task, paired)[task.metric_name],
         without_priors=(
-            None if plain is last else float(np.nanmean(task.values(task.test, done[plain])))
+            None if plain is last else float(np.nanmean(task.values(task.test, results[plain])))
         ),
         unscored=len(task.test) - sum(t.score is not None for t in after),
         compared=len(paired.examples) if beyond else None,

@@ -159,7 +159,7 @@ class _Pairs:
             return None  # failing more cheaply is no progress
         for name in ("calls", "tokens"):
             was, now = (
-                np.array([getattr(t.usage, name) for t in done]) for done in (self._old, self._new)
+                np.array([getattr(t.usage, name) for t in side]) for side in (self._old, self._new)
             )
             saved, error = stats.mean_and_error(was - now, self.units)
             if saved > max(_LEAST_SAVING * was.mean(), errors * error):

@@ -62,7 +62,7 @@ class LeakGuard:
 
     def __call__(self, written: str) -> str | None:
         """What the text copies, if anything."""
-        said, words = _padded(written), set(text.words(written))
+        padded, words = _padded(written), set(text.words(written))
         quoted = {run for run in _runs(text.words(written)) if 0 < self._run_counts[run] <= _RARE}
         for example in self._task.train:
             if quoted and not quoted.isdisjoint(_runs(text.words(example.text))):
@@ -73,7 +73,7 @@ class LeakGuard:
             ):
                 return f"it names the answer of training example {example.id}"
             for answer in self._answers(example):
-                if (key := _padded(answer)).strip() and key in said:
+                if (key := _padded(answer)).strip() and key in padded:
                     known = key in self._labels or key in self._public
                     clues = (self._clues(example, known) & words) - set(key.split())
                     if clues or (not known and _telling(answer, written)):

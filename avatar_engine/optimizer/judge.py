@@ -27,7 +27,7 @@ _CORRECT = {"correct": {"type": "boolean"}}
 _INTENTION = {"asked": {"type": "array", "items": _COUNT}, "stated": _COUNT, "covered": _COUNT}
 
 
-def judged(model: Model, task: Task, example: Example, done: Trajectory) -> Trajectory:
+def judged(model: Model, task: Task, example: Example, trajectory: Trajectory) -> Trajectory:
     """Without a verdict there is no score: the answer is not counted as wrong."""
     if details := _details(example.meta.get(MISSING)):
         prompt = render(
@@ -35,23 +35,23 @@ def judged(model: Model, task: Task, example: Example, done: Trajectory) -> Traj
             "intention",
             query=example.prompt,
             details=[description for description, _ in details],
-            asked=[step for step in done.steps if step.tool == "ask_user" and not step.error],
-            reply=done.reply or done.answer,
+            asked=[step for step in trajectory.steps if step.tool == "ask_user" and not step.error],
+            reply=trajectory.reply or trajectory.answer,
         )
-        return _asked(model, prompt, _INTENTION, partial(_intention, details), done)
-    given = final_answer(done.answer)
+        return _asked(model, prompt, _INTENTION, partial(_intention, details), trajectory)
+    given = final_answer(trajectory.answer)
     but_for_case = given.casefold() in (right.casefold() for right in example.answers)
     if but_for_case and task.answer_metric("exact_match")(example, given):
-        return replace(done, score=1.0)
+        return replace(trajectory, score=1.0)
     prompt = render(
         __file__,
         "judge",
         description=task.description,
         query=example.prompt,
         rights=example.answers,
-        answer=done.answer,
+        answer=trajectory.answer,
     )
-    return _asked(model, prompt, _CORRECT, _correctness, done)
+    return _asked(model, prompt, _CORRECT, _correctness, trajectory)
 
 
 def _asked(
@@ -59,7 +59,7 @@ def _asked(
     prompt: str,
     fields: Mapping[str, object],
     read: Callable[[Verdict], Scores | None],
-    done: Trajectory,
+    trajectory: Trajectory,
 ) -> Trajectory:
     properties = {"reason": {"type": "string"}, **fields}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
@@ -69,13 +69,15 @@ def _asked(
             verdict = first_object(text) or {"correct": text.strip(" .*")}
             if scores := read(verdict):
                 reason = keys.scrub(str(verdict.get("reason", "")))
-                return replace(done, score=scores[0], parts=scores[1], feedback=reason or None)
+                return replace(
+                    trajectory, score=scores[0], parts=scores[1], feedback=reason or None
+                )
     except (RefusedError, ContextError) as error:
-        return replace(done, status="refused", error=f"the judge failed: {error}")
+        return replace(trajectory, status="refused", error=f"the judge failed: {error}")
     except OutageError as error:
-        return replace(done, status="outage", error=f"the judge failed: {error}")
+        return replace(trajectory, status="outage", error=f"the judge failed: {error}")
     problem = f"the judge gave no verdict, but {shorten(text, 100)!r}. Try another --judge-model"
-    return replace(done, status="refused", error=problem)
+    return replace(trajectory, status="refused", error=problem)
 
 
 def _details(given: object) -> list[tuple[object, object]]:

@@ -91,13 +91,13 @@ class BudgetPlanner:
 
     def timed(self, policy: Policy, run: Callable[[], list[Trajectory]]) -> list[Trajectory]:
         started, calls = time.monotonic(), self._budget.total.calls
-        done = run()
+        trajectories = run()
         paid = self._budget.total.calls - calls
-        if 2 * paid > (made := sum(each.usage.calls for each in done)) > 0:
+        if 2 * paid > (made := sum(each.usage.calls for each in trajectories)) > 0:
             timed = self._timed[policy.id]  # replayed calls took no time, and do not count
-            timed += (time.monotonic() - started, len(done) * min(1, paid / made))
+            timed += (time.monotonic() - started, len(trajectories) * min(1, paid / made))
             self.seconds[policy.id] = float(timed[0] / timed[1])
-        return done
+        return trajectories
 
     def of_verdict(self, gate: Gate) -> tuple[Usage, float]:
         """What the gate will spend on a proposal, and its seconds."""
@@ -146,12 +146,12 @@ class BudgetPlanner:
         seconds = self.seconds.get(gate.incumbent.id, 0)
         if not self._is_untrained(gate.incumbent):
             return seconds
-        turns = float(np.mean([1 + done.tool_calls for done in gate.trajectories]))
+        turns = float(np.mean([1 + each.tool_calls for each in gate.trajectories]))
         return seconds * min(_USUAL_TURNS / turns, 1.5)
 
 
 def _usage(trajectories: Sequence[Trajectory]) -> Usage:
-    return reduce(Usage.plus, (done.usage for done in trajectories))
+    return reduce(Usage.plus, (each.usage for each in trajectories))
 
 
 def warn_if_too_small(task: Task, actor: Actor, first: Policy, settings: Settings) -> None:

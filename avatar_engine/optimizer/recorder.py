@@ -87,17 +87,20 @@ class RunRecorder:
     def keeper(self, policy: Policy, split: str) -> Keep:
         policy_id, epoch = policy.id, self.epoch
 
-        def keep(example: Example, done: Trajectory) -> None:
-            if self._writer.trajectory(policy_id, epoch, split, example, done) and done.error:
-                self._update(failures=self.record.failures.plus(done))
+        def keep(example: Example, trajectory: Trajectory) -> None:
+            if (
+                self._writer.trajectory(policy_id, epoch, split, example, trajectory)
+                and trajectory.error
+            ):
+                self._update(failures=self.record.failures.plus(trajectory))
 
         return keep
 
     def made(
-        self, policy: Policy, example: Example, done: Trajectory, how: str, parent: int | None
+        self, policy: Policy, example: Example, trajectory: Trajectory, how: str, parent: int | None
     ) -> None:
         """Keep a trajectory that training made."""
-        self._writer.trajectory(policy.id, self.epoch, "train", example, done, how, parent)
+        self._writer.trajectory(policy.id, self.epoch, "train", example, trajectory, how, parent)
 
     def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
         self._writer.relabel(flaws)

@@ -89,16 +89,16 @@ def rollout(
     attempts = _Attempts(len(examples), among, retry)
     for n, example in enumerate(examples):
         if saved and (known := saved.get(example)):
-            attempts.settled[n] = known
+            attempts.finished[n] = known
     pause = models.budget.pause if models else time.sleep
     try:
         with progress(label, len(examples)) as advance:
-            advance(len(attempts.settled))
+            advance(len(attempts.finished))
             for waiting in attempts.rounds(pause):
                 some = [examples[n] for n in waiting]
                 with closing(run(some, k)) as acted:
                     for place, trajectory in _scored(acted, task, some, models):
-                        if attempts.settles(waiting[place], trajectory):
+                        if attempts.finishes(waiting[place], trajectory):
                             if saved:
                                 saved.put(some[place], trajectory)
                             advance(1)
@@ -124,10 +124,10 @@ def evaluate(
 
 
 class _Attempts:
-    """Which examples of a job are settled, and which are to be tried again."""
+    """Which examples of a job are finished, and which are to be tried again."""
 
     def __init__(self, size: int, among: int, retry: bool) -> None:
-        self.settled: dict[int, Trajectory] = {}
+        self.finished: dict[int, Trajectory] = {}
         self._size, self._retry = size, retry
         self._bearable = {status: share * max(among, size) for status, share in _BEARABLE.items()}
         self._outages: dict[int, Trajectory] = {}
@@ -137,7 +137,7 @@ class _Attempts:
     def rounds(self, pause: Callable[[float], None]) -> Iterator[list[int]]:
         """The examples to run next. A model's server has been given its retries already."""
         wait = _FIRST_WAIT
-        while waiting := [n for n in range(self._size) if n not in self.settled]:
+        while waiting := [n for n in range(self._size) if n not in self.finished]:
             if self._lost_this_round:
                 pause(wait)
                 wait = min(2 * wait, _LONGEST_WAIT)
@@ -146,7 +146,7 @@ class _Attempts:
             if self._too_many(self._lost) or (self.hopeless() and not self._tools_are_down):
                 return
 
-    def settles(self, n: int, trajectory: Trajectory) -> bool:
+    def finishes(self, n: int, trajectory: Trajectory) -> bool:
         self._tries[n] += 1
         if trajectory.status == "outage":
             self._outages.setdefault(n, trajectory)
@@ -154,7 +154,7 @@ class _Attempts:
             self._tools_are_down |= failures.tool_outage(trajectory) is not None
         if self._retry and self._tries[n] < failures.attempts_allowed(trajectory):
             return False
-        self.settled[n] = trajectory
+        self.finished[n] = trajectory
         self._lost[trajectory.status] += 1
         return True
 
@@ -163,15 +163,15 @@ class _Attempts:
 
     def history(self) -> Iterator[Numbered]:
         """Each example's trajectory, after the first outage if it got over one."""
-        for n in sorted({*self._outages, *self.settled}):
-            trajectory = self.settled.get(n)
+        for n in sorted({*self._outages, *self.finished}):
+            trajectory = self.finished.get(n)
             if n in self._outages and (trajectory is None or trajectory.status != "outage"):
                 yield n, self._outages[n]
             if trajectory:
                 yield n, trajectory
 
     def results(self) -> list[Trajectory]:
-        latest = self._outages | self.settled
+        latest = self._outages | self.finished
         for status, most in self._bearable.items():
             if (
                 len(
@@ -232,8 +232,8 @@ def _scored(
         if trajectory.reply is not None or (
             trajectory.steps and trajectory.status != "ok"
         ):  # an agent's
-            said = final_answer(trajectory.reply or "")
-            trajectory = patterns.labelled(example, trajectory, said, bool(task.tools or task.kb))
+            answer = final_answer(trajectory.reply or "")
+            trajectory = patterns.labelled(example, trajectory, answer, bool(task.tools or task.kb))
         return n, trajectory
 
     if task.metric != JUDGE or models is None:

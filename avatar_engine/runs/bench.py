@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from avatar_engine.agents.comparators.baselines import reflexion, without_contrast
-from avatar_engine.agents.comparators.editing import Editor
+from avatar_engine.agents.comparators.rules import Editor
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import LIMITS, Settings
 from avatar_engine.core.errors import AvatarError, InputError, suggest
@@ -194,7 +194,7 @@ class Baselines:
     def _no_tools(self) -> tuple[Actor, Policy]:
         context = self._made("agent", self._without_vectors()).context
         agent = ActorSource.of("agent").make(replace(context, tools=()))
-        return agent, first_policy(self._task, "plain")
+        return agent, first_policy(self._task)
 
     def _supervised(self) -> tuple[Actor, Policy]:
         agent = self._made("agent", self._encoders)
@@ -246,7 +246,7 @@ def _on_task(
         )
     models.adapters = run.folder.adapters
     encoders = run.encoders(task.kb, models, settings) if task.kb else None
-    reading = first_policy(task, "reader").instructions if task.on_answers else None
+    reading = first_policy(task, passages=True).instructions if task.on_answers else None
     actor = source.for_task(task, settings, models, encoders, reading)
     load_models(actor, policy := actor.adapt(run.policy))
     return actor, policy

@@ -29,9 +29,8 @@ from avatar_engine.data.task import SPLITS, Task
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL, url_from_environment
-from avatar_engine.models.manual import AwaitingReplyError, Manual
 from avatar_engine.optimizer.actor import NEEDS_MODEL
-from avatar_engine.optimizer.advisor import Advisor
+from avatar_engine.optimizer.advisor import Advisor, AwaitingReplyError, Manual
 from avatar_engine.optimizer.comparator import Comparator, SearchContext
 from avatar_engine.optimizer.guards import Guard
 from avatar_engine.optimizer.optimization import Optimization, Trainer
@@ -281,7 +280,7 @@ class Setup:
         task, reading = self.task, None
         tools = self.actor.context.tools if self.actor.tools or self.source.reference else ()
         if not task.on_answers and all(example.answer for example in task.examples):
-            reading = first_policy(replace(task, metric="exact_match"), "reader").instructions
+            reading = first_policy(replace(task, metric="exact_match"), passages=True).instructions
         return TaskInfo(
             name=task.name,
             description=task.description,

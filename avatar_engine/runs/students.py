@@ -154,8 +154,8 @@ def _takes_vllm(settings: Settings) -> bool:
 def _without_vllms(own: Endpoint) -> dict[str, Any]:
     """The `extra` for transformers, so that one config file serves with vLLM and without it."""
     if unused := hf.not_for_generate(own):
-        said = "The student runs without vLLM, so this part of its extra is not used: %s."
-        log.warning(said, ", ".join(unused))
+        message = "The student runs without vLLM, so this part of its extra is not used: %s."
+        log.warning(message, ", ".join(unused))
     return {name: value for name, value in own.engine_arguments().items() if name not in unused}
 
 

@@ -57,7 +57,7 @@ class ChainBuilder:
             context.agent.settings.smart.indicators,
         )
         self._unaided = Agent(context.models, (), context.agent.settings)
-        self._plain = first_policy(context.task, "plain")
+        self._plain = first_policy(context.task)
         self._labelled = bool(answers.labels(context.task.train))
         self.probed = self.known = 0
         can_open = context.models.endpoints["actor"].kind == "hf"

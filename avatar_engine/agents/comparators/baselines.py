@@ -6,8 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from avatar_engine.agents.comparators.editing import Editor
-from avatar_engine.agents.comparators.rules import UncontrastedComparator
+from avatar_engine.agents.comparators.rules import Editor, UncontrastedComparator
 from avatar_engine.config import SearchSettings
 from avatar_engine.core.example import Example
 from avatar_engine.core.playbook import Rule
@@ -39,8 +38,10 @@ def reflexion(task: Task, run: Run, first: Policy, model: Model) -> Policy:
         cases = list(zip(failing, run(policy, failing), strict=True))
         bar = bar or success_bar(trajectory.score for _, trajectory in cases)
         misses = [c for c in cases if c[1].score is not None and not c[1].succeeded(bar)]
-        for example, done in misses[number * _REFLECTIONS_PER_ROUND :][:_REFLECTIONS_PER_ROUND]:
-            prompt = render(__file__, "reflect", example=example, done=done)
+        for example, trajectory in misses[number * _REFLECTIONS_PER_ROUND :][
+            :_REFLECTIONS_PER_ROUND
+        ]:
+            prompt = render(__file__, "reflect", example=example, trajectory=trajectory)
             with suppress(ContextError):
                 lesson = Rule.saying(shorten(model(Request.of(prompt, sample=number)).text, 600))
                 if lesson.text and lesson not in policy.playbook:

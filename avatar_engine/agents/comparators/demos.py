@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from avatar_engine.agents.comparators.editing import Editor
+from avatar_engine.agents.comparators.rules import Editor
 from avatar_engine.agents.components import DEMOS, Demo, Move
 from avatar_engine.agents.held_examples import is_right
 from avatar_engine.agents.prompt import DEMO_CHARACTERS, size
@@ -84,9 +84,13 @@ class DemoComparator:
         if not self._shots or RULE in epoch.memory.failed():
             return
         # A demo that is too long is left out, so that it does not crowd out the others.
-        room = (self._editor.guard.limit - size(epoch.policy.but(demos=None))) / (self._shots + 1)
+        max_tokens = (self._editor.guard.limit - size(epoch.policy.but(demos=None))) / (
+            self._shots + 1
+        )
         pool = {
-            d: row for d, row in self._pool(epoch).items() if estimate(d.model_dump_json()) < room
+            d: row
+            for d, row in self._pool(epoch).items()
+            if estimate(d.model_dump_json()) < max_tokens
         }
         demos = tuple(pool)[:_POOL]
         policy = epoch.policy.but(demos=demos, shots=self._shots)
@@ -95,10 +99,10 @@ class DemoComparator:
             and size(policy) <= self._editor.guard.limit
         ):
             self._drew_on(row for demo in demos if (row := pool[demo]) is not None)
-            said = (
+            text = (
                 f"Show the {min(self._shots, len(demos))} nearest of {len(demos)} solved examples"
             )
-            yield Proposal(policy, f"{said}.", (Rule(id=RULE, text=said),), origin="memory")
+            yield Proposal(policy, f"{text}.", (Rule(id=RULE, text=text),), origin="memory")
 
     def _pool(self, epoch: Epoch) -> dict[Demo, int | None]:
         """Each demo with its stored row, in a seeded order. Without tools, a missed example and

@@ -3,18 +3,20 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
-from avatar_engine.agents.comparators.editing import Editor
 from avatar_engine.agents.comparators.findings import Findings
+from avatar_engine.agents.components import TOOL_NOTES, ToolNote
 from avatar_engine.agents.prompt import size
 from avatar_engine.core import answers
 from avatar_engine.core.playbook import Rule
-from avatar_engine.core.policy import Proposal
+from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.tokens import shorten
 from avatar_engine.data.task import Task
 from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advice, Advisor
 from avatar_engine.optimizer.comparator import Epoch
+from avatar_engine.optimizer.guards import Guard
 from avatar_engine.retrieval.components import advice_in
 from avatar_engine.tools.tool import Tool
 
@@ -26,6 +28,62 @@ _LAYOUTS = ((8, 12_000, 600), (8, 1500, 400), (5, 800, 250), (3, 400, 150), (1, 
 """Cases on each side, and the characters of a query and of an observation, from most to least."""
 
 
+@dataclass(frozen=True)
+class Editor:
+    """It leaves out the edits that the guard would refuse. An edit is taken whole or not at all."""
+
+    tools: Mapping[str, Tool]
+    guard: Guard
+
+    def __call__(
+        self,
+        policy: Policy,
+        diagnosis: str,
+        origin: str,
+        add: Sequence[Rule] = (),
+        remove: Sequence[str] = (),
+        describe: Mapping[str, str] | None = None,
+        notes: Sequence[str] = (),
+    ) -> Proposal:
+        """A rule to remove is given by its id or its text."""
+        remarks, added = list(notes), []
+        gone = {key for name in remove for key in (name.strip("[] "), Rule.saying(name).id)}
+        removed = tuple(rule for rule in advice_in(policy) if rule.id in gone)
+        if len(removed) < len(set(remove)):
+            remarks.append("Some ids to remove were not those of rules.")
+        draft = policy.but(playbook=tuple(r for r in policy.playbook if r not in removed) or None)
+
+        def take(changed: Policy, rule: Rule, written: str) -> Policy:
+            if problem := self.guard.leak(written) or self.guard.oversize(changed):
+                remarks.append(f'Refused "{shorten(rule.text, 120)}": {problem}.')
+                return draft
+            added.append(rule)
+            return changed
+
+        for name, written in (describe or {}).items():
+            if name not in self.tools:
+                remarks.append(f"There is no tool {shorten(name, 60)!r} to describe.")
+            elif written.strip() and written != self.description(draft, name):
+                others = [note for note in draft[TOOL_NOTES] if note.name != name]
+                changed = draft.but(tools=(*others, ToolNote(name=name, description=written)))
+                draft = take(changed, Rule.saying(f"Describe `{name}` as: {written}"), written)
+        for rule in add:
+            if rule.text and rule.id not in {other.id for other in draft.playbook}:
+                draft = take(draft.but(playbook=(*draft.playbook, rule)), rule, rule.text)
+        return Proposal(
+            policy=draft,
+            diagnosis=diagnosis,
+            added=tuple(added),
+            removed=removed,
+            origin=origin,
+            notes=tuple(remarks),
+        )
+
+    def description(self, policy: Policy, name: str) -> str:
+        notes = (note.description for note in policy[TOOL_NOTES] if note.name == name)
+        return next(notes, self.tools[name].description)
+
+
 class CountingComparator:
     """Needs no model: it proposes the strongest findings together, then the first ones alone."""
 
@@ -34,13 +92,13 @@ class CountingComparator:
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
         findings, taken = self._findings(epoch), self._taken(epoch)
-        said = " ".join([_missed(epoch), *findings.summary()])
+        diagnosis = " ".join([_missed(epoch), *findings.summary()])
         if len(rules := findings.best(taken, _RULES_AT_ONCE)) > 1:
-            yield self._editor(epoch.policy, said, "evidence", rules)
+            yield self._editor(epoch.policy, diagnosis, "evidence", rules)
         for _ in range(_ALONE):
             if rules := findings.best(taken, 1):
                 taken.add(rules[0].id)
-                yield self._editor(epoch.policy, said, "evidence", rules)
+                yield self._editor(epoch.policy, diagnosis, "evidence", rules)
 
     def _findings(self, epoch: Epoch) -> Findings:
         return _findings(self._task, self._editor.tools, epoch)
@@ -70,7 +128,7 @@ class AdvisedComparator(CountingComparator):
         bad = [case for case in scored if not case[1].succeeded(epoch.bar)][:most]
         good = [case for case in scored if case[1].succeeded(epoch.bar)][::-1][:most]
         nodes = self._task.kb.nodes if self._task.kb else None
-        for cases, query_room, room in _LAYOUTS:
+        for cases, max_query_chars, max_chars in _LAYOUTS:
             yield render(
                 __file__,
                 "compare",
@@ -80,7 +138,7 @@ class AdvisedComparator(CountingComparator):
                 size=size(policy),
                 limit=self._editor.guard.limit,
                 tools=_tools(self._editor, epoch),
-                counts=[_missed(epoch), *findings.summary(), *_comments(epoch, cases, room)],
+                counts=[_missed(epoch), *findings.summary(), *_comments(epoch, cases, max_chars)],
                 findings=findings.best(self._taken(epoch), _FINDINGS_SHOWN),
                 sides={"Successes": good[:cases], "Failures": bad[:cases]},
                 names=lambda ids: (
@@ -88,8 +146,8 @@ class AdvisedComparator(CountingComparator):
                 ),
                 as_json=lambda value: json.dumps(value, ensure_ascii=False),
                 history=epoch.memory.comparisons[-cases - 2 :],
-                query_room=query_room,
-                room=room,
+                max_query_chars=max_query_chars,
+                max_chars=max_chars,
             )
 
 
@@ -100,9 +158,9 @@ class UncontrastedComparator:
         self._editor, self._advisor = editor, advisor
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
-        done = [trajectory for _, trajectory in epoch.cases]
-        errors = Counter(f"{x.tool}: {x.observation}" for t in done for x in t.steps if x.error)
-        errors.update(t.error for t in done if t.error and t.score is not None)
+        every = [trajectory for _, trajectory in epoch.cases]
+        errors = Counter(f"{x.tool}: {x.observation}" for t in every for x in t.steps if x.error)
+        errors.update(t.error for t in every if t.error and t.score is not None)
         shown = epoch.some(epoch.cases, _LAYOUTS[0][0])
         prompts = (
             render(
@@ -113,9 +171,9 @@ class UncontrastedComparator:
                 tools=_tools(self._editor, epoch),
                 queries=[example.prompt for example, _ in shown[:cases]],
                 errors=errors.most_common(cases),
-                room=room,
+                max_chars=max_chars,
             )
-            for cases, _, room in _LAYOUTS
+            for cases, _, max_chars in _LAYOUTS
         )
         yield edited(self._editor, epoch, self._advisor(epoch.number, prompts), "blind")
 
@@ -150,12 +208,12 @@ def _parameters(tool: Tool) -> dict[str, object]:
     }
 
 
-def _comments(epoch: Epoch, cases: int, room: int) -> Iterator[str]:
+def _comments(epoch: Epoch, cases: int, max_chars: int) -> Iterator[str]:
     """The latest ones, each with its query and answer."""
-    for example, done in epoch.comments[-_COMMENTS_PER_CASE * cases :]:
-        parts = (example.prompt, done.answer, done.feedback or "")
+    for example, trajectory in epoch.comments[-_COMMENTS_PER_CASE * cases :]:
+        parts = (example.prompt, trajectory.answer, trajectory.feedback or "")
         query, answer, comment = (
-            json.dumps(shorten(part, room), ensure_ascii=False) for part in parts
+            json.dumps(shorten(part, max_chars), ensure_ascii=False) for part in parts
         )
         yield f"A user asked {query}, was told {answer}, and commented: {comment}"
 

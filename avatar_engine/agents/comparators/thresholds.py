@@ -43,26 +43,35 @@ def proposals(epoch: Epoch) -> Iterator[Proposal]:
 
 
 def _lost_answers(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterator[Edit]:
-    lost = sum(not done.succeeded(bar) and _hidden(example, done.steps) for example, done in cases)
+    lost = sum(
+        not trajectory.succeeded(bar) and _hidden(example, trajectory.steps)
+        for example, trajectory in cases
+    )
     if lost >= _LEAST and limits.keep:
         yield "keep", 2 * limits.keep, f"In {lost} misses, the answer was in what it cut."
 
 
 def _late_hints(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterator[Edit]:
     if limits.window > 2:
-        repeating = [done for _, done in cases if _longest_run(done) >= limits.window - 1]
-        if (missed := sum(not done.succeeded(bar) for done in repeating)) >= max(
+        repeating = [
+            trajectory for _, trajectory in cases if _longest_run(trajectory) >= limits.window - 1
+        ]
+        if (missed := sum(not trajectory.succeeded(bar) for trajectory in repeating)) >= max(
             _LEAST, 0.8 * len(repeating)
         ):
-            said = f"{missed} of the {len(repeating)} that repeated a call so often missed."
-            yield "window", limits.window - 1, said
-    stalled = [done.tool_calls for _, done in cases if done.status == "step_limit"]
+            message = f"{missed} of the {len(repeating)} that repeated a call so often missed."
+            yield "window", limits.window - 1, message
+    stalled = [
+        trajectory.tool_calls for _, trajectory in cases if trajectory.status == "step_limit"
+    ]
     if len(stalled) >= _LEAST and 4 <= min(stalled) <= limits.interval:
         yield "interval", min(stalled) // 2, f"{len(stalled)} ran out of steps before a review."
 
 
 def _wasted_calls(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterator[Edit]:
-    paid = [each for _, done in cases for each in done.interventions if each.usage.calls]
+    paid = [
+        each for _, trajectory in cases for each in trajectory.interventions if each.usage.calls
+    ]
     reviews = [each.action for each in paid if each.trigger == "interval"]
     if len(reviews) >= _LEAST and "provide_guidance" not in reviews:
         yield "interval", 2 * limits.interval, f"None of {len(reviews)} reviews led to anything."
@@ -75,28 +84,30 @@ def _spare_text(limits: Thresholds, cases: Sequence[Case], bar: float) -> Iterat
 
     def replayed(keep: int) -> tuple[int, int]:
         hook, saved, hidden = StepSupervisor(limits.model_copy(update={"keep": keep})), 0, 0
-        for example, done in cases:
+        for example, trajectory in cases:
             steps: list[Step] = []
-            for step in done.steps:
+            for step in trajectory.steps:
                 fresh = replace(step, observation=step.given, original=None, interventions=())
-                steps.append(hook(StepContext(done.query, steps), fresh))
-            for n, (was, now) in enumerate(zip(done.steps, steps, strict=True)):
+                steps.append(hook(StepContext(trajectory.query, steps), fresh))
+            for n, (was, now) in enumerate(zip(trajectory.steps, steps, strict=True)):
                 cut = tokens.estimate(was.observation) - tokens.estimate(now.observation)
                 saved += max(0, cut) * (len(steps) - n)
-            hidden += done.succeeded(bar) and _hidden(example, steps) > _hidden(example, done.steps)
+            hidden += trajectory.succeeded(bar) and _hidden(example, steps) > _hidden(
+                example, trajectory.steps
+            )
         return saved, hidden
 
-    spent, keep = sum(done.usage.tokens for _, done in cases), limits.keep
-    right = sum(done.succeeded(bar) for _, done in cases)
+    spent, keep = sum(trajectory.usage.tokens for _, trajectory in cases), limits.keep
+    right = sum(trajectory.succeeded(bar) for _, trajectory in cases)
     while right and (keep := keep // 2) >= _LEAST_KEPT:
         saved, hidden = replayed(keep)
         if hidden > _BEARABLE_LOSS * right:
             return
         if saved >= _WORTH_TRYING * spent > 0:
-            said = (
+            message = (
                 f"it saves {saved / spent:.0%} of the tokens, and hides {hidden} of {right} answers"
             )
-            yield "keep", keep, f"Replayed, {said}."
+            yield "keep", keep, f"Replayed, {message}."
             return
 
 
@@ -112,8 +123,8 @@ def _hidden(example: Example, steps: Sequence[Step]) -> bool:
     return any(key in given for key in wanted) and not any(key in shown for key in wanted)
 
 
-def _longest_run(done: Trajectory) -> int:
-    steps = done.steps
+def _longest_run(trajectory: Trajectory) -> int:
+    steps = trajectory.steps
     return max(
         (run_length(StepContext("", steps[:n]), step) for n, step in enumerate(steps)), default=0
     )

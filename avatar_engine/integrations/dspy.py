@@ -1,17 +1,23 @@
-"""A DSPy program as an actor of the engine's loop."""
+"""DSPy: its programs as actors, the engine as one of its optimizers, and actors as its modules."""
 
+import inspect
 import json
-from collections.abc import Generator, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from os import PathLike
+from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Unpack
 
 from avatar_engine.agents.actor import PromptActor
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.agents.prompt import Prompter
+from avatar_engine.api import LoadOptions, SearchOptions, load_actor
 from avatar_engine.core import tokens, workers
 from avatar_engine.core.data import jsonable
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Fault
 from avatar_engine.core.policy import Policy
@@ -22,6 +28,11 @@ from avatar_engine.models import keys
 from avatar_engine.models.chat import ModelError
 from avatar_engine.models.dspy_lm import import_dspy
 from avatar_engine.optimizer.actor import Context, Numbered, numbered
+from avatar_engine.runs import jobs
+from avatar_engine.runs.loaded import LoadedActor
+from avatar_engine.runs.saved import Run
+from avatar_engine.runs.settings import layered
+from avatar_engine.runs.start import RunOptions
 from avatar_engine.tools.frameworks import described
 from avatar_engine.tools.results import as_data
 from avatar_engine.tools.tool import Tool, is_outage
@@ -106,7 +117,7 @@ class DspyActor(PromptActor):
             "trace": [],
             "usage_tracker": None,
         }
-        done = Trajectory(example.prompt, (), "")
+        trajectory = Trajectory(example.prompt, (), "")
         with (
             self._models.budget.call("actor", Usage(1)) as ticket,
             dspy.context(**self._dspy_settings | own),
@@ -114,18 +125,20 @@ class DspyActor(PromptActor):
         ):
             try:
                 self._predictions[example.id] = prediction = program(**given.inputs())
-                done = replace(done, answer=_answer(prediction, given))
+                trajectory = replace(trajectory, answer=_answer(prediction, given))
             except Exception as error:  # noqa: BLE001 - a program that raises has failed its query
-                done = replace(done, status=_status(error), error=_named(error))
+                trajectory = replace(trajectory, status=_status(error), error=_named(error))
             finally:
                 paid = [entry for each in tracked.usage_data.values() for entry in each]
                 ticket.used = Usage(len(paid), sum(e.get("total_tokens") or 0 for e in paid))
         if tracer.outage:  # ReAct shows a tool's exception to the model, and goes on
-            done = replace(done, answer="", status="outage", error=_named(tracer.outage))
-        reply = done.answer if done.status == "ok" else None
+            trajectory = replace(
+                trajectory, answer="", status="outage", error=_named(tracer.outage)
+            )
+        reply = trajectory.answer if trajectory.status == "ok" else None
         return replace(
-            done,
-            messages=transcript(done.query, tracer.steps, reply),
+            trajectory,
+            messages=transcript(trajectory.query, tracer.steps, reply),
             reply=reply,
             seconds=perf_counter() - started,
             usage=tracer.usage,
@@ -195,13 +208,147 @@ def _tracer_class() -> Any:
 
         def _close(self, call_id: str, outputs: Any, exception: Any) -> None:
             if step := self._open.pop(call_id, None):
-                said = f"Error: {type(exception).__name__}: {exception}" if exception else outputs
-                if isinstance(said, Iterator) or hasattr(said, "fetchall"):
-                    said = str(said)  # reading it would leave nothing for the program
-                seen = tokens.shorten(written({"": said}), _KEPT_CHARACTERS)
+                output = f"Error: {type(exception).__name__}: {exception}" if exception else outputs
+                if isinstance(output, Iterator) or hasattr(output, "fetchall"):
+                    output = str(output)  # reading it would leave nothing for the program
+                seen = tokens.shorten(written({"": output}), _KEPT_CHARACTERS)
                 error: Fault | None = None
                 if exception:
                     error = "outage" if is_outage(exception) else "exception"
                 self.steps.append(replace(step, observation=seen, error=error))
 
     return Tracer
+
+
+_NOT_FOR_PROGRAMS = ("model", "student", "actor", "supervise", "supervisor_model", "max_cost")
+
+
+class DspyOptimizer:
+    """Improves any DSPy module with the engine's loop and gate. The module keeps its own models.
+
+    `metric(example, prediction)` is as in DSPy, and gives a score from 0 to 1, or a prediction
+    with `score` and `feedback`. The other arguments are those of `optimize`. After `compile`,
+    `run` is the run, with its report.
+    """
+
+    def __init__(
+        self,
+        metric: Callable[..., Any],
+        *,
+        out: str | Path | None = None,
+        store: str | Path | None = None,
+        config: str | Path | None = None,
+        progress: bool = True,
+        **settings: Unpack[SearchOptions],
+    ) -> None:
+        import_dspy("DspyOptimizer")
+        if not callable(metric):
+            raise InputError("metric must be a function of an example and a prediction.")
+        self._metric, self._settings = metric, layered(config, settings)
+        self._out, self._store, self._progress = out, store, progress
+        self._layers = config, settings
+        if odd := [name for name in _NOT_FOR_PROGRAMS if getattr(self._settings, name)]:
+            raise InputError(f"{odd[0]} does not apply to a DSPy program, which has its own model.")
+        if self._settings.comparator == "blind" or self._settings.comparator_model == "manual":
+            raise InputError("a DSPy program's comparator counts, or is a model.")
+        self.run: Run | None = None
+
+    def compile(
+        self,
+        student: Any,
+        *,
+        trainset: Sequence[Any],
+        valset: Sequence[Any] | None = None,
+        testset: Sequence[Any] | None = None,
+    ) -> Any:
+        """A copy of the module with better instructions. Only a `testset` can show a gain."""
+        started, dspy = time.monotonic(), import_dspy("DspyOptimizer")
+        if not (isinstance(student, dspy.Module) and student.predictors()):
+            raise InputError("compile takes a dspy.Module with a predictor that is not compiled.")
+        if dspy.settings.lm is None and not all(each.lm for each in student.predictors()):
+            raise InputError("the program has no model. Call dspy.configure(lm=...) first.")
+        sets = {"train": trainset, "val": valset or (), "test": testset or ()}
+        given = {f"{split}-{n}": each for split, own in sets.items() for n, each in enumerate(own)}
+        examples, predictions = [_example(*pair) for pair in given.items()], dict[str, Any]()
+        splits: dict[str, Any] = {s: [e for e in examples if e.id.startswith(s)] for s in sets}
+
+        def metric(example: Example, answer: str) -> Any:
+            return _scored(self._metric, given[example.id], predictions[example.id])
+
+        about = "\n\n".join(each.signature.instructions for each in student.predictors())
+        name = type(student).__name__.lower()
+        task = Task(**splits, metric=metric, on_answers=True, name=name, description=about)
+        actor = partial(DspyActor, student, given, predictions)
+        options = RunOptions(self._out, self._store, self._progress, started=started)
+        self.run = jobs.optimize(task, actor, None, *self._layers, options, job="compile")
+        compiled = with_policy(student, self.run.policy)
+        compiled._compiled = True
+        return compiled
+
+
+def _example(name: str, given: Any) -> Example:
+    try:
+        inputs, labels = dict(given.inputs()), dict(given.labels())
+    except (AttributeError, ValueError):
+        raise InputError(f"{name} is not a dspy.Example(...).with_inputs(...).") from None
+    answer = written(labels) if labels else None
+    if len(inputs) == 1:
+        return Example(name, written(inputs), answer=answer)
+    return Example(name, "", answer=answer, inputs={k: written({k: v}) for k, v in inputs.items()})
+
+
+def _scored(metric: Callable[..., Any], example: Any, prediction: Any) -> Any:
+    """A metric for GEPA has further parameters, which get None as they do in an evaluation."""
+    parameters = list(inspect.signature(metric).parameters.values())[2:]
+    needed = [p for p in parameters if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+    result = metric(example, prediction, *[None] * len(needed))
+    return (result.score, getattr(result, "feedback", None)) if hasattr(result, "score") else result
+
+
+def dspy_module(
+    actor: LoadedActor | str | PathLike[str], *, k: int = 5, **settings: Unpack[LoadOptions]
+) -> Any:
+    """A `dspy.Module` that answers with an actor, or with that of a run or a bundle.
+
+    Its prediction has `answer`, the best `k` nodes as `ids` and `passages`, and the `trajectory`.
+    It has no parameters, so DSPy's optimizers leave it as it is. `settings` go to `load_actor`.
+    """
+    if settings and isinstance(actor, LoadedActor):
+        raise InputError(f"this actor is loaded already. Give {', '.join(settings)} to load_actor.")
+    loaded = actor if isinstance(actor, LoadedActor) else load_actor(actor, **settings)
+
+    def answer(*given: str, **named: str) -> dict[str, Any]:
+        inputs = {name: named.pop(name) for name in loaded.inputs if name in named}
+        if len(queries := [*given, *named.values()]) > 1:
+            further = f", and {', '.join(loaded.inputs)}" * bool(loaded.inputs)
+            raise InputError(f"this module takes one query, under any name{further}.")
+        trajectory = loaded.ask(*queries, k=k, inputs=inputs)
+        nodes = (
+            [kb.nodes[kb.nodes.position(n)] for n in trajectory.ids] if (kb := loaded.kb) else []
+        )
+        passages = [": ".join(filter(None, [node.name, node.text])) for node in nodes]
+        return {
+            "answer": trajectory.answer,
+            "ids": [*trajectory.ids],
+            "passages": passages,
+            "trajectory": trajectory,
+        }
+
+    return _module_class()(answer)
+
+
+@cache
+def _module_class() -> Any:
+    dspy = import_dspy("dspy_module")
+
+    class AvatarActor(dspy.Module):  # type: ignore[misc, name-defined]
+        """It holds a function, which DSPy's copies of a program share."""
+
+        def __init__(self, answer: Any) -> None:
+            super().__init__()
+            self._answer = answer
+
+        def forward(self, *given: str, **named: str) -> Any:
+            return dspy.Prediction(**self._answer(*given, **named))
+
+    return AvatarActor
