@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     )
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
-    from avatar_engine.core.messages import Message
+    from avatar_engine.core.messages import Image, Message, Text, Thinking, ToolCall, ToolResult
     from avatar_engine.core.playbook import Rule
     from avatar_engine.core.policy import Policy, Proposal
     from avatar_engine.core.trajectory import Trajectory
@@ -54,6 +54,7 @@ __all__ = [
     "Epoch",
     "Event",
     "Example",
+    "Image",
     "InputError",
     "KnowledgeBase",
     "LoadedActor",
@@ -68,6 +69,10 @@ __all__ = [
     "Store",
     "Supervisor",
     "Task",
+    "Text",
+    "Thinking",
+    "ToolCall",
+    "ToolResult",
     "Trajectory",
     "bench",
     "diagnose",
@@ -108,7 +113,7 @@ _HOMES = {
     ),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),
-    "core.messages": ("Message",),
+    "core.messages": ("Image", "Message", "Text", "Thinking", "ToolCall", "ToolResult"),
     "core.playbook": ("Rule",),
     "core.policy": ("Policy", "Proposal"),
     "core.trajectory": ("Trajectory",),

@@ -34,18 +34,19 @@ from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Message as ASGIMessage
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
 from avatar_engine.serving.service import (
     MAX_RESULTS,
-    AskRequest,
-    AskResponse,
-    FeedbackRequest,
-    FeedbackResponse,
+    Answer,
+    Question,
+    Receipt,
     RequestError,
     Service,
+    Verdict,
 )
 
 _GRACE_SECONDS = 60
@@ -72,12 +73,12 @@ def application(
     app.router.routes += mcp.routes if mcp else []
 
     @app.post("/v1/ask", response_model_exclude_none=True)
-    async def ask(request: AskRequest) -> AskResponse:
+    async def ask(request: Question) -> Answer:
         """The answer, the ranked nodes and, if wanted, how it got there."""
         return await service.ask(request)
 
     @app.post("/v1/feedback")
-    async def feedback(request: FeedbackRequest) -> FeedbackResponse:
+    async def feedback(request: Verdict) -> Receipt:
         """Attach a score or the right answer to a reply, for the next run to learn from."""
         return await service.feedback(request)
 
@@ -141,24 +142,24 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     return _error_response(error)
 
 
-class ContentPart(BaseModel):
+class Part(BaseModel):
     type: str
     text: str = ""
 
 
-class ChatMessage(BaseModel):
+class Message(BaseModel):
     role: str
-    content: str | list[ContentPart] | None = None
+    content: str | list[Part] | None = None
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = False
 
 
-class ChatRequest(BaseModel):
+class Chat(BaseModel):
     """The last user message is the query. The policy decides the prompt, tools and sampling."""
 
-    messages: list[ChatMessage]
+    messages: list[Message]
     model: str | None = None
     stream: bool | None = False
     stream_options: StreamOptions | None = None
@@ -183,10 +184,10 @@ def _openai_routes(service: Service) -> APIRouter:
         return model
 
     @router.post("/chat/completions")
-    async def chat(request: ChatRequest) -> Response:
+    async def chat(request: Chat) -> Response:
         """Answer a query. A retrieval reply names the top nodes, best first."""
         answer = await service.ask(
-            AskRequest(query=_query(request), inputs=request.inputs, k=request.k)
+            Question(query=_query(request), inputs=request.inputs, k=request.k)
         )
         head = {"id": answer.id, "created": int(time.time()), "model": name}
         text = _as_text(answer, service.ranks)
@@ -202,7 +203,7 @@ def _openai_routes(service: Service) -> APIRouter:
     return router
 
 
-def _as_text(answer: AskResponse, ranks: bool) -> str:
+def _as_text(answer: Answer, ranks: bool) -> str:
     if answer.status != "ok":
         return f"No answer: {answer.error}."
     if not (ranks and answer.results):
@@ -211,7 +212,7 @@ def _as_text(answer: AskResponse, ranks: bool) -> str:
     return "\n".join(f"{rank}. {line}" for rank, line in enumerate(lines, 1))
 
 
-def _query(request: ChatRequest) -> str:
+def _query(request: Chat) -> str:
     message = next((m for m in reversed(request.messages) if m.role == "user"), None)
     if message is None:
         raise RequestError(400, "invalid_request", "no message is from the user.")
@@ -222,9 +223,7 @@ def _query(request: ChatRequest) -> str:
     return "\n".join(part.text for part in message.content)
 
 
-def _events(
-    head: dict[str, Any], answer: AskResponse, text: str, include_usage: bool
-) -> Iterator[str]:
+def _events(head: dict[str, Any], answer: Answer, text: str, include_usage: bool) -> Iterator[str]:
     """An actor has no answer until it has finished, so the stream begins only then."""
     head = head | {"object": "chat.completion.chunk"}
     lines = ({"content": line} for line in text.splitlines(keepends=True))
@@ -236,11 +235,11 @@ def _events(
     yield "[DONE]"
 
 
-def _finish(answer: AskResponse) -> str:
+def _finish(answer: Answer) -> str:
     return "stop" if answer.status == "ok" else "length"
 
 
-def _usage(answer: AskResponse) -> dict[str, int]:
+def _usage(answer: Answer) -> dict[str, int]:
     usage = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
     return usage | {"total_tokens": sum(usage.values())}
 
@@ -281,7 +280,7 @@ class GuardMiddleware:
         except ClientDisconnect:
             return None
 
-        async def again() -> Message:
+        async def again() -> ASGIMessage:
             return unread.pop() if unread else await receive()
 
         return await self._app(scope, again, send)
@@ -355,7 +354,7 @@ class MetricsMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.perf_counter()
 
-        async def measuring_send(message: Message) -> None:
+        async def measuring_send(message: ASGIMessage) -> None:
             if message["type"] == "http.response.start":
                 route = getattr(scope.get("route"), "path", "other")
                 self._count.labels(route, message["status"]).inc()

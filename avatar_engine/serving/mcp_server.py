@@ -13,12 +13,12 @@ from starlette.applications import Starlette
 from avatar_engine.core import workers
 from avatar_engine.core.errors import invalid
 from avatar_engine.serving.service import (
-    AskRequest,
-    AskResponse,
-    FeedbackRequest,
-    FeedbackResponse,
+    Answer,
+    Question,
+    Receipt,
     RequestError,
     Service,
+    Verdict,
 )
 
 
@@ -37,10 +37,10 @@ def server(service: Service) -> MCPServer:
     @mcp.tool(description=" ".join(filter(None, description)))
     async def ask(
         query: str, k: int = 5, explain: bool = False, inputs: dict[str, str] | None = None
-    ) -> AskResponse:
+    ) -> Answer:
         with _as_tool_errors():
             return await service.ask(
-                AskRequest(query=query, k=k, explain=explain, inputs=inputs or {})
+                Question(query=query, k=k, explain=explain, inputs=inputs or {})
             )
 
     @mcp.tool()
@@ -50,10 +50,10 @@ def server(service: Service) -> MCPServer:
         answer: str = "",
         answer_ids: list[str] | None = None,
         comment: str = "",
-    ) -> FeedbackResponse:
+    ) -> Receipt:
         """Say how good the reply with this id was: a score from 0 to 1, or the right answer."""
         with _as_tool_errors():
-            given = FeedbackRequest(
+            given = Verdict(
                 id=id, score=score, answer=answer or None, answer_ids=answer_ids, comment=comment
             )
             return await service.feedback(given)

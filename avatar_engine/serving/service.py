@@ -45,7 +45,8 @@ Ask = Callable[[Sequence[Example], int], list[Trajectory]]
 MAX_RESULTS = 1000
 
 
-class AskRequest(BaseModel, extra="forbid"):
+# Generated clients know the names of these classes from the OpenAPI document, so they stay.
+class Question(BaseModel, extra="forbid"):
     query: str = ""
     inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
     k: int = Field(default=RANKED, ge=1, le=MAX_RESULTS, description="The nodes to give.")
@@ -71,7 +72,7 @@ class Call(BaseModel):
     observation: str
 
 
-class AskResponse(BaseModel):
+class Answer(BaseModel):
     id: str = Field(description="Names this request in feedback.")
     answer: str
     ids: list[str]
@@ -85,7 +86,7 @@ class AskResponse(BaseModel):
     completion_tokens: int = 0
 
 
-class FeedbackRequest(BaseModel, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False):
+class Verdict(BaseModel, extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False):
     id: str = Field(description="Of the reply, from either route.")
     score: float | None = Field(default=None, ge=0, le=1)
     answer: str | None = Field(default=None, min_length=1, description="The right answer.")
@@ -99,7 +100,7 @@ class FeedbackRequest(BaseModel, extra="forbid", coerce_numbers_to_str=True, all
         return self
 
 
-class FeedbackResponse(BaseModel):
+class Receipt(BaseModel):
     id: str
     score: float | None = Field(description="As given, or by the metric from the right answer.")
 
@@ -129,9 +130,9 @@ class Deployed:
 @dataclass(frozen=True)
 class _Job:
     example: Example
-    request: AskRequest
+    request: Question
     at: datetime
-    reply: Future[AskResponse] = field(default_factory=Future)
+    reply: Future[Answer] = field(default_factory=Future)
 
 
 class Service:
@@ -146,7 +147,7 @@ class Service:
         for _ in range(actor.workers):
             threading.Thread(target=self._work, daemon=True).start()
 
-    async def ask(self, request: AskRequest) -> AskResponse:
+    async def ask(self, request: Question) -> Answer:
         inputs = {keys.scrub(name): keys.scrub(text) for name, text in request.inputs.items()}
         try:
             if inputs and not self.record.task.inputs:
@@ -160,13 +161,13 @@ class Service:
             raise RequestError(503, "queue_full", message) from None
         return await asyncio.wrap_future(job.reply)
 
-    async def feedback(self, request: FeedbackRequest) -> FeedbackResponse:
+    async def feedback(self, request: Verdict) -> Receipt:
         try:
             return await asyncio.to_thread(self._record_feedback, request)
         except (AvatarError, OSError) as error:
             raise _request_error(error) from None
 
-    def _record_feedback(self, request: FeedbackRequest) -> FeedbackResponse:
+    def _record_feedback(self, request: Verdict) -> Receipt:
         request_id, run_id = keys.scrub(request.id), self.record.id
         if (trajectory := self._recent.get(request_id)) is None:
             if (found := trajectories.served(self.spool.store, request_id)) is None:
@@ -174,7 +175,7 @@ class Service:
             run_id, trajectory = found.run_id, found.trajectory
         given = self._scorer(request, trajectory, run_id)
         self.spool.add(given)
-        return FeedbackResponse(id=request_id, score=given.score)
+        return Receipt(id=request_id, score=given.score)
 
     def _work(self) -> None:
         load = 0
@@ -202,7 +203,7 @@ class Service:
             for job in (job for job in jobs if not job.reply.done()):
                 self._answer([job])
 
-    def _reply(self, job: _Job, trajectory: Trajectory) -> AskResponse:
+    def _reply(self, job: _Job, trajectory: Trajectory) -> Answer:
         request_id, request = f"req-{secrets.token_hex(12)}", job.request
         ids = trajectory.ids[: request.k]
         results = self._results(job.example.text, ids, request.explain)
@@ -214,7 +215,7 @@ class Service:
         if trajectory.status in UNSCORED:
             raise RequestError(502, trajectory.status, f"{trajectory.error}.")
         steps = (Call.model_validate(step, from_attributes=True) for step in trajectory.steps)
-        return AskResponse(
+        return Answer(
             id=request_id,
             answer=trajectory.answer,
             ids=list(ids),
@@ -268,7 +269,7 @@ class FeedbackScorer:
             task.metric if named and task.on_answers else "exact_match", task.lookalike_labels
         )
 
-    def __call__(self, feedback: FeedbackRequest, trajectory: Trajectory, run_id: str) -> Feedback:
+    def __call__(self, feedback: Verdict, trajectory: Trajectory, run_id: str) -> Feedback:
         (expected, ids), score = self._expected(feedback), feedback.score
         places = sorted(
             trajectory.ids.index(n) + 1 if n in trajectory.ids else UNRANKED for n in ids
@@ -289,7 +290,7 @@ class FeedbackScorer:
             feedback=keys.scrub(feedback.comment or "") or None,
         )
 
-    def _expected(self, feedback: FeedbackRequest) -> tuple[str | None, tuple[str, ...]]:
+    def _expected(self, feedback: Verdict) -> tuple[str | None, tuple[str, ...]]:
         """Where nodes are ranked, an answer in words is a node's name."""
         expected = keys.scrub(feedback.answer or "").strip() or None
         ids = tuple(dict.fromkeys(map(keys.scrub, feedback.answer_ids or ())))
