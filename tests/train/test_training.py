@@ -291,7 +291,7 @@ def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
         rl, "sample_groups", lambda *given: seen.extend(sample(*given)) or seen[-4:]
     )
     tiny.evolve(tiny.people(), small, reward=noisy, rl={"group": 8, "temperature": 3})
-    assert {len(group.done) for group in seen} == {8}
+    assert {len(group.trajectories) for group in seen} == {8}
     forks = [(group, r) for group in seen for r in group.rollouts if r.forked_at]
     assert forks and not any(r.forked_at for group in seen for r in group.rollouts[:4])
     for group, fork in forks:
