@@ -1,4 +1,8 @@
-"""Running blocking work on threads, which never keep the process alive."""
+"""Running blocking work on threads, which never keep the process alive.
+
+Python waits for a `ThreadPoolExecutor`'s threads as it exits, so with one, Ctrl-C would wait for
+every call in flight, and a tool that hangs would hold the process for ever.
+"""
 
 import os
 import threading
@@ -17,6 +21,7 @@ def cores() -> int:
 
 
 def started(work: Callable[[], R]) -> Future[R]:
+    """Start the work on a thread of its own."""
     future: Future[R] = Future()
     threading.Thread(target=_fulfil, args=(future, work), daemon=True).start()
     return future
