@@ -9,8 +9,8 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,16 +26,14 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 120.0
 FAULTS = (duckdb.OperationalError, duckdb.FatalException, duckdb.InternalError)
 """Those of the file or the machine, not of the SQL."""
-_LOCKED = ("lock", "another process", "already open", "different configuration", "handle conflict")
+_LOCKED = ("lock", "another process", "already open", "handle conflict")
 _in_process = threading.RLock()
+_being_read: dict[Path, duckdb.DuckDBPyConnection] = {}
 
-# No files, no network and no Python variables, and a query cannot turn them back on.
-_CONFINED: dict[str, Any] = {
-    "enable_external_access": False,
-    "python_enable_replacements": False,
-    "autoinstall_known_extensions": False,
-    "lock_configuration": True,
-}
+# No files, no network and no Python variables, and a query cannot turn them back on. DuckDB keeps
+# access to the files of a database that is attached when `_CONFINE` is run.
+_CONFIG = {"python_enable_replacements": False, "autoinstall_known_extensions": False}
+_CONFINE = "SET enable_external_access = false; SET lock_configuration = true"
 
 
 @contextmanager
@@ -44,7 +42,7 @@ def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
         raise InputError(f"there is no store at {path}. Run `avatar optimize`, or give --store.")
     with _in_process:
         try:
-            with closing(_read_only(path)) as db:
+            with _read_only(path) as db:
                 if schema.is_current(db, path):
                     yield db
                     return
@@ -53,7 +51,7 @@ def reading(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
             else:
                 found = path.stat()
                 current = _migrated_copy(path.resolve(), (found.st_mtime_ns, found.st_size))
-            with closing(_read_only(current)) as db:
+            with _read_only(current) as db:
                 yield db
         except FAULTS as error:
             raise _trouble("read", path, error) from None
@@ -108,40 +106,65 @@ def writing(
             f"cannot create {path}: {error.strerror}. Choose another --store."
         ) from None
     with _in_process:
-        engine = _writing_engine(path.absolute(), merge)
-        quoted = str(path.absolute()).replace("'", "''")
         try:
-            _open(path, lambda: engine.execute(f"ATTACH '{quoted}' AS store"), wait)
-            with _uninterrupted(), closing(engine.cursor()) as db:
-                db.execute("USE store")
+            with (
+                _attached(path, False, wait, merge) as engine,
+                _uninterrupted(),
+                _cursor(engine) as db,
+            ):
                 db.begin()
                 schema.migrate(db, path)
                 yield db
         except FAULTS as error:
             raise _trouble("write to", path, error) from error
-        finally:
-            with _uninterrupted():
-                _detach(engine)
+
+
+@contextmanager
+def _read_only(path: Path) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A read within another one shares its hold on the file."""
+    with ExitStack() as stack:
+        if (file := path.absolute()) not in _being_read:
+            stack.callback(_being_read.pop, file, None)
+            _being_read[file] = stack.enter_context(_attached(path, read_only=True))
+        yield stack.enter_context(_cursor(_being_read[file]))
+
+
+@contextmanager
+def _cursor(engine: duckdb.DuckDBPyConnection) -> Iterator[duckdb.DuckDBPyConnection]:
+    with closing(engine.cursor()) as db:
+        yield db.execute("USE store")
+
+
+@contextmanager
+def _attached(
+    path: Path, read_only: bool, wait: bool = True, merge: bool = True
+) -> Iterator[duckdb.DuckDBPyConnection]:
+    """A confined DuckDB that holds the file as `store`."""
+    engine = _engine(path.absolute(), merge)
+    try:
+        _attach(engine, path, read_only, wait)
+        if engine.execute("SELECT current_setting('lock_configuration')").fetchall() == [(False,)]:
+            engine.execute(_CONFINE)
+        yield engine
+    finally:
+        with _uninterrupted():
+            _detach(engine)
 
 
 @lru_cache(maxsize=2)
-def _writing_engine(path: Path, merge: bool) -> duckdb.DuckDBPyConnection:
-    """Starting DuckDB takes eight times as long as attaching a file, so writers keep it running.
-
-    It runs no user's SQL. Readers do, so each of them starts one that is confined.
-    """
-    config: dict[str, Any] = _CONFINED | {
-        "enable_external_access": True,
-        "temp_directory": f"{path}.tmp",
-    }
-    return duckdb.connect(config={**config} if merge else {"max_vacuum_tasks": 0, **config})
+def _engine(path: Path, merge: bool) -> duckdb.DuckDBPyConnection:
+    """Starting DuckDB takes eight times as long as attaching a file, so it is kept running."""
+    config: dict[str, Any] = {**_CONFIG, "temp_directory": f"{path}.tmp"}
+    if not merge:
+        config["max_vacuum_tasks"] = 0
+    return duckdb.connect(config=config)
 
 
 def _detach(engine: duckdb.DuckDBPyConnection) -> None:
     try:
         engine.execute("DETACH DATABASE IF EXISTS store")
     except duckdb.Error:  # such as a full disk; what was committed is in the write-ahead log
-        _writing_engine.cache_clear()
+        _engine.cache_clear()
         engine.close()
 
 
@@ -168,27 +191,24 @@ def _create(path: Path) -> None:
             for stale in (draft, _log_of(path)):
                 stale.unlink(missing_ok=True)
             try:
-                duckdb.connect(draft.absolute(), config={**_CONFINED}).close()
+                duckdb.connect(draft.absolute(), config={**_CONFIG}).close()
             except duckdb.Error as error:
                 raise _trouble("create", path, error) from None
             draft.replace(path.resolve())
     lock.unlink(missing_ok=True)
 
 
-def _read_only(path: Path) -> duckdb.DuckDBPyConnection:
-    return _open(path, lambda: duckdb.connect(path.absolute(), True, config={**_CONFINED}))
-
-
-def _open(
-    path: Path, connect: Callable[[], duckdb.DuckDBPyConnection], wait: bool = True
-) -> duckdb.DuckDBPyConnection:
-    """Call `connect` until no other program holds the file."""
+def _attach(engine: duckdb.DuckDBPyConnection, path: Path, read_only: bool, wait: bool) -> None:
+    """Try until no other program holds the file."""
     if path.is_dir() or (path.is_file() and not _is_duckdb(path)):
         raise InputError(f"{path} is not a DuckDB store. Choose another --store.")
+    quoted = str(path.absolute()).replace("'", "''")
+    mode = "READ_ONLY" if read_only else "READ_WRITE"
     started, warned = time.monotonic(), False
     while True:
         try:
-            return connect()
+            engine.execute(f"ATTACH '{quoted}' AS store ({mode})")
+            return
         except duckdb.Error as error:
             cause = str(error).replace(str(path.absolute()), "").lower().replace("block", "")
             if not any(sign in cause for sign in _LOCKED):

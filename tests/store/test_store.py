@@ -107,6 +107,16 @@ def test_a_held_store_is_waited_for_then_reported(store, monkeypatch):
         assert len(store.query("FROM runs")) == 1
 
 
+def test_a_store_behind_a_link_is_read_and_written_in_turn(store):
+    Path("link.duckdb").symlink_to(store.path)
+    Path("secret.txt").write_text("secret")
+    for count in (1, 2):
+        assert len(open_store("link.duckdb").query("FROM runs")) == count
+        Supervisor(store="link.duckdb").watch("task").finish("a")
+        with pytest.raises(InputError, match="disabled"):
+            open_store("link.duckdb").query("FROM read_text('secret.txt')")
+
+
 def test_a_store_that_this_process_holds_is_not_written(monkeypatch):
     name = "it's; a [store].duckdb"
     Supervisor(store=name).watch("first").finish("a")
