@@ -25,14 +25,16 @@ def invalid(
     source: object,
     error: ValidationError,
     hint: Callable[[tuple[Any, ...]], str] = lambda place: "",
+    under: tuple[str, ...] = (),
 ) -> InputError:
     """Restate a validation failure in terms of the user's file or options.
 
-    `hint` goes on from the name of an unknown setting, given its place.
+    `hint` goes on from the name of an unknown setting, given its place. `under` is the place of
+    the value that was validated.
     """
     problems = []
     for item in error.errors():
-        key = ".".join(map(str, item["loc"]))
+        key = ".".join(map(str, (*under, *item["loc"])))
         if item["type"] == "extra_forbidden":
             problems.append(
                 f"unknown setting {key!r}{hint(item['loc']) or '; remove it or check its spelling'}"

@@ -197,7 +197,7 @@ def _decoded(component: Component[T], written: bytes) -> T:
     try:
         return component.type.validate_json(written)
     except ValidationError as error:
-        raise invalid(f"the policy's {component.name}", error) from None
+        raise invalid("the policy", error, under=(component.name,)) from None
 
 
 # Format 1 had these fields for components. Its id hashed them in this order, without any part

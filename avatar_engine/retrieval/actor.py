@@ -38,7 +38,7 @@ from avatar_engine.retrieval.learner.comparators import (
 )
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.program.source import as_python
-from avatar_engine.retrieval.signals import Code, Costly, Match, Prior, Signal
+from avatar_engine.retrieval.signals import Code, Costly, Match, Prior, Signal, needs_vectors
 
 _BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
 
@@ -140,7 +140,9 @@ class ProgramActor(Actor):
         return {"actor": writing.plus(Load(calls, calls * shown, calls * 200))}
 
     def adapt(self, policy: Policy) -> Policy:
-        if uses_vectors(policy) and not (policy[ENCODER] or self.encoders.default):
+        signals = (*policy[PROGRAM], *policy[SHORTLIST])
+        recipes = (s.recipe for s in signals if not isinstance(s.recipe, Code))  # checked when run
+        if any(map(needs_vectors, recipes)) and not (policy[ENCODER] or self.encoders.default):
             raise InputError("the policy to start from uses vectors. Give it an embedding model.")
         self.ranker(policy)
         return policy

@@ -250,9 +250,7 @@ def test_a_program_from_an_earlier_run_forgets_the_answers_of_deleted_rows(task)
     first = ae.optimize(task, out="first", embedding_model="none", epochs=0)
     kept, gone = ae.load_task(task).train[:2]
     answered = [Answered(query=e.text, answer_ids=e.answer_ids) for e in (kept, gone)]
-    Path("first/policy.json").write_text(
-        first.policy.but(answered=tuple(answered)).model_dump_json()
-    )
+    Path("first/policy.json").write_text(first.policy.but(answered=tuple(answered)).to_json())
     now = ae.load_task(task)
     now = replace(now, train=[e for e in now.train if e != gone])
     assert ae.optimize(now, from_run="first", epochs=0).policy[ANSWERED] == (answered[0],)

@@ -152,7 +152,7 @@ def test_a_bundle_that_cannot_be_used_says_why(learned):
     (bundle / "knowledge/edges.npy").unlink()
     with pytest.raises(ae.InputError, match="has lost knowledge/edges"):
         ae.load_actor(bundle)
-    (bundle / "bundle.json").write_text('{"format": 3}')
+    (bundle / "bundle.json").write_text('{"format": 99}')
     with pytest.raises(ae.InputError, match="newer avatar-engine"):
         ae.load_actor(bundle)
 
