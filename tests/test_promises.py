@@ -162,6 +162,7 @@ def test_the_releases_sql_runs(learned):
 def test_the_releases_readme_and_what_builds_on_it_can_be_followed(reader):
     documented.write_logs()
     reader.stand_ins |= {"avatar evolve": "echo", "--from bundle": "--from bundle --epochs 1"}
+    reader.stand_ins["show 1234"] = "show 234"  # these runs store fewer trajectories
     reader.follow(RELEASE / "README.md")
     for page in ("logs", "models", "supervisor", "store"):
         reader.follow(RELEASE / f"{page}.md")
@@ -213,7 +214,9 @@ def test_the_releases_programs_for_other_frameworks_run(learned, serve):
     optimizing, retrieving, _ = documented.blocks("py", [RELEASE / "ecosystem.md"])
     supervising, delegating = documented.blocks("py", [RELEASE / "supervisor.md"])
     manager = serve(lambda asked: call("final_answer", answer="done"))
-    model = smolagents.OpenAIModel("x", api_base=manager.url, api_key="none")
+    model = smolagents.OpenAIModel(
+        "x", api_base=manager.url, api_key="none", flatten_messages_as_text=True
+    )
     names["manager"] = smolagents.ToolCallingAgent([], model)
     with dspy.context(lm=names["lm"]):
         for block in (optimizing, retrieving, supervising, delegating):
@@ -226,12 +229,15 @@ def test_the_releases_programs_for_other_frameworks_run(learned, serve):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["training", "smart"])
-def test_the_releases_training_commands_run_with_a_tiny_student(reader, small, page):
+def test_the_releases_training_commands_run_with_a_tiny_student(reader, small, serve, page):
     Path("least.toml").write_text(LEAST_TRAINING)
     avatar("init", "my-agent", "--example", "shop")
     for file in Path("my-agent").glob("*.csv"):
         if file.stem in ("train", "val", "test"):
             file.write_text("".join(file.read_text().splitlines(keepends=True)[:5]))
+    answers = {example.query: example.answer for example in ae.load_task("my-agent").train}
+    teacher = serve(lambda asked: f"Answer: {answers.get(asked.query)}")
+    reader.stand_ins["openai:TEACHER"] = f"openai:x --base-url {teacher.url}"
     student = f"hf:{small} --config least.toml"
     reader.stand_ins |= {"hf:HuggingFaceTB/SmolLM2-135M-Instruct": student, "hf:NAME": student}
     reader.stand_ins["avatar evolve my-agent --config 7b.toml"] = "echo"  # that one needs a GPU
