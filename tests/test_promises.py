@@ -314,6 +314,7 @@ def test_an_earlier_agents_bundle_sends_the_same_requests(archive, serve):
     assert make.agents_reply("agent-bundle", server) == expected["agent"]
 
 
+@pytest.mark.slow
 @each_of(WITH_STOPPED_RUNS)
 def test_every_run_in_an_earlier_store_can_be_shown(archive):
     unpacked(archive)

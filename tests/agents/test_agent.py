@@ -94,6 +94,7 @@ async def doze() -> str:
     await asyncio.sleep(30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "kind", "told"),
     [
@@ -133,6 +134,7 @@ def test_the_store_keeps_the_raw_text(serve):
 WRITTEN = '<tool_call>{"name": "find", "arguments": {"item": 7}}</tool_call>'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply",
     [
@@ -223,6 +225,7 @@ def dump() -> str:
     return "start " + "filler " * 7000 + "end"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["set", "told", "refused", "dropped"])
 def test_a_huge_result_is_shortened_visibly_to_fit(serve, how):
     def script(asked):
@@ -256,6 +259,7 @@ def test_what_still_cannot_fit_ends_that_episode_alone(serve):
     assert len(played(serve, call("dump"), "x", tools=[dump])[0].steps[0].observation) < 4100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "said"),
     [
@@ -293,6 +297,7 @@ def test_sandboxed_code_gets_an_error_and_the_run_goes_on(serve, monkeypatch, tm
     )
 
 
+@pytest.mark.slow
 def test_a_saved_agent_sends_the_same_requests_from_another_folder(serve, tmp_path):
     task = numbered_folder(test=4)
     (task / "tools.py").write_text(
@@ -350,6 +355,7 @@ def test_an_outage_is_no_answer(serve, no_waits):
     assert [json.loads(line).get("status") for line in lines] == [None, "outage", *[None] * 8]
 
 
+@pytest.mark.slow
 def test_an_agent_retrieves_with_primitives_and_its_answer_is_ranked(serve):
     def script(asked):
         turns = [
@@ -366,11 +372,13 @@ def test_an_agent_retrieves_with_primitives_and_its_answer_is_ranked(serve):
     ) == [(True,)]
 
 
+@pytest.mark.slow
 def test_an_explained_reply_that_is_only_an_id_has_its_node_named(serve):
     run = with_model("starter", serve(lambda asked: "Answer: rafi-okoro"), actor="agent", epochs=0)
     assert "Rafi Okoro" in avatar("ask", run.path, "Who wrote it?", "--explain").stdout
 
 
+@pytest.mark.slow
 def test_the_ready_task_with_its_own_tools(serve):
     def script(asked):
         if "order A" not in asked.query:
@@ -411,6 +419,7 @@ JSON = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.lists(st.dictionaries(st.text(), JSON, max_size=3), min_size=1, max_size=3))
 @example([{"a": "<think>", "b": "[/THINK]", "c": "<|channel|>final </tool_call>"}])
 def test_the_text_protocol_reads_what_it_writes(arguments):

@@ -14,6 +14,7 @@ RECEIPT = " ".join(f"Line {n} of the receipt is here." for n in range(300))
 ADVICE = re.compile(r"repeat|again|less at a time|change the call", re.I)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("outcome", ["long", "error", "timeout"])
 def test_an_agent_is_not_told_to_pay_twice(serve, outcome):
     async def pay(number: int) -> str:
@@ -45,6 +46,7 @@ def test_a_built_in_tool_that_only_reads_may_be_asked_for_more(serve):
     assert "Repeat the call for more" in server.requests[-1].results[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harmless", [[], ["python"], ["status"]])
 def test_the_verifier_gets_only_tools_without_effects(serve, harmless):
     cancelled = []

@@ -54,6 +54,7 @@ def two_kinds():
 OLD, NEW = call("archive", item=1), call("ledger", item=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rule", "good", "bad", "careless"),
     [
@@ -77,6 +78,7 @@ def test_counting_finds_what_separates_success_from_failure(serve, rule, good, b
     assert (learned.evidence.broken_score, learned.evidence.broken >= 40) == (0, True)
 
 
+@pytest.mark.slow
 def test_counting_finds_on_which_queries(serve):
     def script(asked):
         kind = asked.query.split()[0]
@@ -93,6 +95,7 @@ def test_counting_finds_on_which_queries(serve):
     assert run.record.val == 1
 
 
+@pytest.mark.slow
 def test_a_tool_is_not_blamed_for_the_hard_queries_that_it_serves(serve):
     def script(asked):
         if "delivery" in asked.query:
@@ -114,6 +117,7 @@ def test_the_gate_takes_the_same_score_for_fewer_calls(serve):
     assert run.record.comparisons[0].verdict.reason == "no worse, with fewer calls"
 
 
+@pytest.mark.slow
 def test_the_comparator_sees_contrast_evidence_and_memory_but_nothing_held_out(serve):
     rounds = iter([advice("This hurts."), advice("This helps.", "Filler."), "```json\n{}\n```"])
 
@@ -135,6 +139,7 @@ def test_the_comparator_sees_contrast_evidence_and_memory_but_nothing_held_out(s
     assert not re.search(r"(item |w)10[1-6]\d", "".join(asked.text for asked in server.to("coach")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "reply", ["Sorry.", '{"add": [{"a": 1}]}', '{"add": ["\\ud800"]}', '{"add": ["cut']
 )
@@ -220,6 +225,7 @@ def test_demos_come_from_training_alone_by_similarity(serve):
     )
 
 
+@pytest.mark.slow
 def test_rows_of_earlier_runs_are_used_if_they_are_training_rows_here(serve):
     earlier = numbered(train=30, tools=[archive])
     wise = serve(lambda asked: f"w{asked.number}x" if asked.results else OLD)
@@ -315,6 +321,7 @@ def test_the_comparators_prompt_shrinks_to_its_window(serve):
     assert found(with_model(numbered(), serve(script), epochs=1, **COACH)) == pytest.approx(0.6)
 
 
+@pytest.mark.slow
 def test_a_manual_comparator_waits_for_each_reply(serve):
     server = serve(learner)
     options = model_options(server, "--comparator-model", "manual", "--epochs", 2, "--out", "run")
@@ -351,6 +358,7 @@ MIRROR = '''def score(query, candidates):
     return {node: float(get_text_info(node)[::-1] in query) for node in candidates}'''
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "told"),
     [
@@ -405,6 +413,7 @@ def test_a_signal_that_fails_on_one_query_is_left_out_there(serve, caplog):
     assert "AssertionError" in caplog.text
 
 
+@pytest.mark.slow
 def test_model_backed_tools_see_shortlists_and_an_outage_is_not_a_zero(serve, no_waits):
     asking = "def score(query, candidates):\n    return get_scores_by_llm(candidates, query)"
 
@@ -432,6 +441,7 @@ def test_model_backed_tools_see_shortlists_and_an_outage_is_not_a_zero(serve, no
     assert sql("SELECT max(model_calls) FROM trajectories") == [(1,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "arguments", "reply", "result"),
     [
@@ -472,6 +482,7 @@ def test_each_model_backed_tool(serve, name, arguments, reply, result):
     assert sql("SELECT DISTINCT observation FROM steps") == [(result,)]
 
 
+@pytest.mark.slow
 def test_a_comparator_edits_a_program_and_hears_what_became_of_each_edit(serve):
     signals = [
         {"recipe": {"tool": "path", "hops": ["writen_by"]}},
@@ -496,6 +507,7 @@ def test_a_comparator_edits_a_program_and_hears_what_became_of_each_edit(serve):
     assert not any(e.query in server.requests[0].text for e in (*held_out.val, *held_out.test))
 
 
+@pytest.mark.slow
 def test_a_real_cross_encoder_reranks_a_shortlist_within_the_budget():
     pairs = {
         "puppy": "dog",

@@ -188,6 +188,7 @@ def test_the_arxivqa_form(options, label, caplog):
     assert "images are not read" in caplog.text
 
 
+@pytest.mark.slow
 def test_real_qa_files(data):
     for path in [*data.glob("samples/toolqa/*/*.jsonl"), *data.glob("samples/et_agent/*/*.jsonl")]:
         examples = ae.load_task(path).examples
@@ -228,6 +229,7 @@ def careful_reader(asked):
     )
 
 
+@pytest.mark.slow
 def test_qa_as_an_optimized_program_and_a_reader(serve):
     server = serve(careful_reader)
     run = with_model("trivia", server)
@@ -240,6 +242,7 @@ def test_qa_as_an_optimized_program_and_a_reader(serve):
     )
 
 
+@pytest.mark.slow
 def test_a_program_optimized_with_no_model_gets_a_reader_later(serve):
     run, server = quick("trivia", metric="recall@5"), serve(careful_reader)
     options = model_options(server, "--metric", "f1", "--baselines", "bm25+reader")

@@ -13,6 +13,7 @@ import avatar_engine as ae
 from avatar_engine.core.metrics import REPORTED
 
 
+@pytest.mark.slow
 def test_a_new_user_can_follow_what_is_printed(model):
     def suggested(output):
         return [shlex.split(line)[1:] for line in re.findall(r"^  (avatar .*)", output, re.M)]
@@ -31,6 +32,7 @@ def test_a_new_user_can_follow_what_is_printed(model):
     assert "already exists" in avatar("init", status=2).stderr
 
 
+@pytest.mark.slow
 def test_ask_answers_a_file_as_bench_scored_it(learned):
     test = ae.load_task("starter").test
     lines = avatar("ask", learned.path, "--input", ROOT / "tasks/starter/test.csv").stdout

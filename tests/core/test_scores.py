@@ -22,6 +22,7 @@ def labelled(labels, **more):
     return ae.Task(train=rows[:12], val=rows[12:24], test=rows[24:], **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", ["exact_match", "token_f1", "macro_f1"])
 @pytest.mark.parametrize(
     "labels",

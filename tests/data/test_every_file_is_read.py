@@ -129,6 +129,7 @@ def test_each_file_in_a_folder_of_logs_is_read_or_named(caplog):
     assert all(name in caplog.text for name in others)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rest",
     [line("c")[:20], line("é")[:44], line("c")[:20] + b"\0" * 9, line("c")[:20] + b"\n" + line("")],

@@ -31,6 +31,7 @@ def capped():
     resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
 
+@pytest.mark.slow
 def test_files_past_the_limits():
     cases = {
         "long.jsonl": (ROW % json.dumps("x" * 21_000_000), "line 1: this row has over 20,000,000"),
@@ -62,6 +63,7 @@ def test_files_past_the_limits():
         assert expected in line and len(line) < 400, line[:400]
 
 
+@pytest.mark.slow
 def test_the_longest_queries_are_answered(learned):
     code = (
         "import sys, avatar_engine as ae; actor = ae.load_actor(sys.argv[1])\n"

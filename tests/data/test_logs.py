@@ -299,6 +299,7 @@ def test_any_log_is_read_or_refused_with_its_name(messages, reward, response, li
             assert str(error).startswith("f")
 
 
+@pytest.mark.slow
 def test_diagnose_finds_a_planted_cause_and_nothing_else(serve):
     write_jsonl(Path("log.jsonl"), planted())
     ae.import_logs("log.jsonl")
@@ -336,6 +337,7 @@ def test_diagnose_never_reads_the_test_split(learned):
     )
 
 
+@pytest.mark.slow
 def test_the_real_logs(data):
     folder = data / "samples" / "trajectories"
     [airline] = ae.import_logs(folder / "tau_bench", name="airline")
@@ -357,6 +359,7 @@ def test_the_real_logs(data):
     assert trials["successes"] == 5 * 34  # as the log's own summaries say
 
 
+@pytest.mark.slow
 def test_the_named_queries(task):
     plain, best = quick(task, epochs=0), quick(task)
     store, test = ae.open_store(), best.test

@@ -180,6 +180,7 @@ def test_chat_messages_are_read_as_what_was_said(kind):
         read({"input": chat(("user", [{"type": "image_url"}])), "answer": "a"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("label", [-1, None, "<unk>"])
 def test_hidden_test_labels_give_no_test_figure(label, serve, caplog):
     write_jsonl(Path("t/train.jsonl"), ({"text": f"r{n}", "label": n % 2} for n in range(12)))

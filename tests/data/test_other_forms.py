@@ -21,6 +21,7 @@ def with_queries(answer="London"):
     return Path("t")
 
 
+@pytest.mark.slow
 def test_a_beir_folder_and_its_trec_run(data):
     folder = data / "samples" / "beir_scifact"
     judged = [line.split() for line in (folder / "qrels/test.tsv").read_text().splitlines()[1:]]

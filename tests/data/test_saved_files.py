@@ -79,6 +79,7 @@ def test_cells_read_as_they_are_shown():
         ae.load_task("t.xlsx")
 
 
+@pytest.mark.slow
 @given(st.integers(0, 99), st.integers(0, 3000), st.sampled_from([b"", b"<", b"9", b'" x="']))
 def test_a_damaged_workbook_is_read_or_refused(tmp_path_factory, part, place, junk):
     path = tmp_path_factory.mktemp("book") / "t.xlsx"
@@ -206,6 +207,7 @@ def test_any_cell_gives_items_or_an_input_error(cell):
         assert all(Row("", {"x": cell}, {}).items("x", "|,", {"1", "a"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("letters", "maker", "town"),
     [

@@ -62,12 +62,14 @@ def test_documents_are_those_of_the_benchmarks_own_code(package, monkeypatch, na
         assert ae.load_task("stark:mag:copy").kb.relations == [theirs.edge_type_dict[2]]
 
 
+@pytest.mark.slow
 def test_metrics_equal_the_benchmarks_evaluators(package, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     gap, *_ = runpy.run_path(str(ROOT / "benchmarks" / "evaluator.py"))["compare"](3000, 40)
     assert gap < 1e-6
 
 
+@pytest.mark.slow
 def test_one_command_gives_the_leaderboards_files():
     stark_like.write("copy", "mag")
     env = {"AVATAR_STARK": "copy"}
@@ -186,6 +188,7 @@ def test_wrong_names_and_folders_say_what_to_do():
     assert "holds qa/ and skb/" in avatar("optimize", "stark:prime:.", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_real_queries_and_splits(data):
     count = 129_375
     info = {n: {"type": "drug", "name": "", "source": ""} for n in range(count)}

@@ -25,6 +25,7 @@ def test_too_little_memory_is_found_before_the_download(monkeypatch):
     assert len(ae.load_task(stark_like.write("copy", "amazon")).kb.nodes) == 130
 
 
+@pytest.mark.slow
 def test_reviews_that_no_document_shows_are_never_all_in_memory():
     import torch
 

@@ -38,6 +38,7 @@ def shop(tmp_path):
     return items, made
 
 
+@pytest.mark.slow
 def test_answers_are_exactly_the_nodes_that_meet_both_conditions(shop):
     items, made = shop
     counts = avatar_json("synth", "shop", "--queries", 100, "--synonyms", "nick")
@@ -58,6 +59,7 @@ def test_answers_are_exactly_the_nodes_that_meet_both_conditions(shop):
     assert load_task("shop-synth").synthetic
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_queries(shop):
     for out, seed in (("a", 1), ("b", 1), ("c", 2)):
         env = {"PYTHONHASHSEED": str(ord(out))}

@@ -20,6 +20,7 @@ def dspy():
     return dspy
 
 
+@pytest.mark.slow
 def test_compile_improves_a_react_program_that_dspy_can_save_and_load(dspy, serve):
     program, optimizer = dspy.ReAct("question -> answer", [item]), ae.DspyOptimizer(same)
     original = program.react.signature.instructions
@@ -38,6 +39,7 @@ def test_compile_improves_a_react_program_that_dspy_can_save_and_load(dspy, serv
     assert "DSPy program" in avatar("ask", optimizer.run.path, "q", status=2).stderr
 
 
+@pytest.mark.slow
 def test_any_module_with_a_comparator_model_feedback_and_outages(dspy, serve):
     class Two(dspy.Module):
         def __init__(self):
@@ -88,6 +90,7 @@ def test_compile_keeps_to_a_limit_and_refuses_bad_input(dspy, serve):
     assert 20 <= len(server.requests) == optimizer.run.record.total.calls <= 21
 
 
+@pytest.mark.slow
 def test_an_actor_is_a_dspy_module(dspy, learned):
     module, test = ae.dspy_module(learned, k=3), ae.load_task("starter").test
     rows = [dspy.Example(question=e.query, ids=e.answer_ids).with_inputs("question") for e in test]
@@ -103,6 +106,7 @@ def test_an_actor_is_a_dspy_module(dspy, learned):
     module.load("module.json")
 
 
+@pytest.mark.slow
 def test_an_mcp_servers_tools_are_a_tasks_tools_and_go_into_its_bundle(serve):
     folder = numbered_folder(3, 3, 3)
     (folder / "server.py").write_text(SERVER)
@@ -128,6 +132,7 @@ def test_an_mcp_server_that_does_not_start_is_named():
         ae.mcp_tools([sys.executable, "-c", "pass"])
 
 
+@pytest.mark.slow
 def test_a_served_actor_is_another_agents_tool_over_http(learned, serving, monkeypatch):
     from avatar_engine.tools.tool import Tool
 

@@ -71,11 +71,13 @@ def check(tmp_path, kind, checkpointing=False, **changes):
     return student
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gemma4_text", "gemma4", "mistral3"])
 def test_per_layer_head_sizes_and_models_that_also_read_images(tmp_path, kind):
     assert tree.enabled(check(tmp_path, kind, checkpointing=True).model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
@@ -89,6 +91,7 @@ def test_attention_that_changes_further_on_stays_out_of_the_tree(tmp_path, kind,
     assert not tree.enabled(check(tmp_path, kind, **changes).model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["phimoe", "laguna", "mamba", "seed_oss"])
 def test_routers_mixers_and_dropout_do_not_spoil_an_adapter(tmp_path, kind):
     check(tmp_path, kind, checkpointing=True)

@@ -41,6 +41,7 @@ def model(spec, **role):
     return ModelRegistry(Settings(model=spec, roles={"actor": role}).endpoints(None))["actor"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", [{}, {"num_beams": 1}], ids=["decoder", "generate"])
 def test_a_real_local_model_answers_in_one_batch_as_it_does_alone(monkeypatch, extra):
     from avatar_engine.models.local.hf import Transformers
@@ -78,6 +79,7 @@ def test_ctrl_c_while_a_local_model_is_writing():
     assert (process.returncode, avatar_json("show", "run")["status"]) == (130, "interrupted")
 
 
+@pytest.mark.slow
 def test_an_adapter_changes_a_local_models_replies():
     import peft
     import torch
@@ -190,6 +192,7 @@ def embeddings(asked, drop=0):
     return Raw(200, {"data": rows[drop:][::-1], "usage": {"prompt_tokens": 7}})
 
 
+@pytest.mark.slow
 def test_embeddings_from_a_server_are_ordered_charged_and_kept(serve):
     server = serve(embeddings)
     settings = {"embedding_model": "openai:vectors", "base_url": server.url}

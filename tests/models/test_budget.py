@@ -52,6 +52,7 @@ def test_the_server_sees_no_more_requests_than_the_cap(serve, no_waits):
     assert sql("SELECT calls FROM runs") == [(40,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [{"max_tokens": 9000}, {"max_cost": 0.09}])
 def test_tokens_and_money_are_reserved_before_sending(serve, limit):
     def wordy(asked):
@@ -95,6 +96,7 @@ def test_the_time_limit_cuts_a_call_short_and_is_no_outage(serve):
     assert sql("SELECT count(*) FROM trajectories") == [(0,)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [10, 19], ids=["from the start", "after a gain"])
 def test_part_of_the_budget_is_kept_for_the_test(serve, size):
     server = serve(coached)
@@ -104,6 +106,7 @@ def test_part_of_the_budget_is_kept_for_the_test(serve, size):
     assert len(server.requests) <= 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [4000, 6000, 8000])
 def test_the_tests_share_grows_with_the_prompt(serve, limit):
     def script(asked):
@@ -115,6 +118,7 @@ def test_the_tests_share_grows_with_the_prompt(serve, limit):
     assert ("token limit" in run.record.stopped_because, run.test is not None) == (True, True)
 
 
+@pytest.mark.slow
 def test_the_tests_share_covers_a_paid_judge_and_outlasts_a_resume(serve):
     server = serve(
         lambda a: (
@@ -194,6 +198,7 @@ def test_missing_usage_is_estimated(serve, caplog):
     assert "estimated" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_dry_run_calls_nothing_and_brackets_the_real_cost(serve):
     server, task = serve(coached), numbered_folder(test=10)
     Path("c.toml").write_text("[roles.actor]\ninput_price = 1\noutput_price = 2")
@@ -206,6 +211,7 @@ def test_a_dry_run_calls_nothing_and_brackets_the_real_cost(serve):
     assert 0 < spent["cost"] < guess["high"]["actor"]["cost"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("header", ["seconds", "milliseconds", "date"])
 def test_it_waits_as_told_and_keeps_the_round(serve, no_waits, header):
     seen = []
@@ -226,6 +232,7 @@ def test_it_waits_as_told_and_keeps_the_round(serve, no_waits, header):
     assert run.record.comparisons[0].verdict.accepted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "tries", "cause"),
     [
@@ -279,6 +286,7 @@ def test_outages_are_not_scored_or_cached_and_real_zeros_are(serve, no_waits):
     assert sql("SELECT count(score), avg(score) FROM trajectories") == [(10, 0.5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [400, 500])
 def test_one_query_that_always_fails_is_left_out_and_counted(serve, no_waits, status):
     server = serve(lambda asked: error(status) if asked.number in (1019, 1059) else coached(asked))
@@ -332,6 +340,7 @@ def test_a_killed_run_resumes_to_the_same_end_and_pays_for_nothing_twice(serve):
     assert (record["policy_id"], record["test"]) == (whole["policy_id"], whole["test"])
 
 
+@pytest.mark.slow
 def test_spending_carries_over_and_limits_can_be_raised(serve):
     server, task = serve(coached), numbered()
     with_model(task, server, out="run", max_calls=25, **COACH)
@@ -341,6 +350,7 @@ def test_spending_carries_over_and_limits_can_be_raised(serve):
     assert len(server.requests) == 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fails", [False, True])
 def test_finished_episodes_stay_even_if_their_tools_results_vary(serve, fails):
     ticks = itertools.count()
@@ -356,6 +366,7 @@ def test_finished_episodes_stay_even_if_their_tools_results_vary(serve, fails):
     assert (len(server.requests), next(ticks)) == (20, 11)  # the seventh started again
 
 
+@pytest.mark.slow
 def test_resume_refuses_another_task_and_leaves_a_finished_run_alone(serve):
     server = serve(coached)
     run = with_model(numbered(), server, out="run", epochs=1, cache=False, **COACH)
@@ -372,11 +383,13 @@ def test_resume_refuses_another_task_and_leaves_a_finished_run_alone(serve):
     assert found(ae.resume("run", epochs=2, task=numbered())) == pytest.approx(0.7)
 
 
+@pytest.mark.slow
 def test_a_program_run_resumes_to_the_same_policy(learned):
     ae.optimize("starter", out="run", embedding_model="none", max_time=1e-6)
     assert ae.resume("run", max_time=600).policy == learned.policy
 
 
+@pytest.mark.slow
 def test_the_key_is_sent_and_kept_nowhere(serve):
     key, task = "sk-test-123", numbered_folder(test=4)
     (task / "tools.py").write_text(
@@ -413,6 +426,7 @@ def test_a_key_among_the_settings_is_refused_without_repeating_it(settings):
     assert "sk-test" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_samples_are_separate_requests_that_a_rerun_reuses(serve):
     server = serve(lambda asked: f"seed {asked['seed']}")
     same = [ae.Example(str(n), "Say 1 thing", answer="a") for n in range(5)]

@@ -78,6 +78,7 @@ def test_a_server_that_is_down_is_told_from_one_that_is_silent():
             ask(url, retries=0, timeout=0.2)
 
 
+@pytest.mark.slow
 def test_a_run_with_no_server_does_not_import_the_client():
     run = "ae.optimize('starter', epochs=0, embedding_model='none', progress=False)"
     code = f"import sys, avatar_engine as ae; {run}; print(*sys.modules)"

@@ -99,6 +99,7 @@ def test_a_damaged_cache_gives_the_same_answers(learned, cache, damage, pattern)
     assert answers(learned) == expected
 
 
+@pytest.mark.slow
 def test_optimizing_on_a_cache_of_zeros_learns_the_same_policy(cache):
     first = quick("starter", epochs=1)
     for file in files(cache, "*.npy"):
@@ -280,6 +281,7 @@ def test_the_cache_drops_its_oldest_entries_but_none_in_use(cache, monkeypatch):
         index("fourth")
 
 
+@pytest.mark.slow
 def test_a_bundles_damaged_embedding_model_is_refused(model):
     kb = ae.KnowledgeBase(ae.Node(word, text=word) for word in ("dog", "violin", "rain"))
     asked = {"puppy": "dog", "fiddle": "violin", "drizzle": "rain", "storm": "rain"}

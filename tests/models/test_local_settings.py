@@ -141,6 +141,7 @@ def test_a_reply_is_trained_after_the_block_where_serving_without_thinking_puts_
     assert trained.startswith(f"{vllm.prompts[0]}Answer: Ada")
 
 
+@pytest.mark.slow
 def test_a_student_with_a_thinking_template_learns_under_default_settings():
     template = "qwen3_thinking_2507"  # it opens the block whatever it is told
     folder = tiny.of_type("model", "qwen3", words(template), num_hidden_layers=1)
@@ -177,6 +178,7 @@ def test_a_student_thinks_only_if_told_to_and_then_gets_room_for_it():
     assert (endpoint.max_output_tokens, endpoint.extra) == (1024, {})
 
 
+@pytest.mark.slow
 def test_without_vllm_a_student_leaves_its_arguments_out(caplog):
     role = {"max_output_tokens": 2, "extra": {"gpu_memory_utilization": 0.3}}
     folder = tiny.of_type("model", "llama")

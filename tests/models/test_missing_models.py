@@ -17,6 +17,7 @@ def with_code(source):
     return [{"recipe": code, "weight": 1}]
 
 
+@pytest.mark.slow
 def test_without_the_default_embedding_model_a_command_stops_and_names_the_way_on(tmp_path):
     env = {"HF_HUB_CACHE": str(tmp_path / "no-models")}
     said = avatar("optimize", "starter", env=env, status=1).stderr

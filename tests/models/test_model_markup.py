@@ -193,6 +193,7 @@ def test_an_agent_runs_a_call_that_its_server_left_in_the_text(serve):
     assert sql("SELECT DISTINCT tool, error FROM steps") == [("find", None)]
 
 
+@pytest.mark.slow
 @given(st.text(), st.integers())
 def test_any_text_is_an_argument_in_each_notation(code, count):
     code = code.replace("<", "").replace("`", "")

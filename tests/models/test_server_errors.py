@@ -100,6 +100,7 @@ def test_a_rejected_call_is_known_in_a_body_with_no_error_field(serve):
     assert "rejected" in made.arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("said", [GROQ, routed(400, GROQ), MALFORMED["ollama"]])
 def test_a_rejected_call_is_scored_never_run_and_not_asked_again(serve, no_waits, said):
     server = serve(lambda asked: "no idea" if asked.results else said)
@@ -256,6 +257,7 @@ def test_a_prompt_that_is_too_long_tells_the_window(serve, no_waits, said):
     assert chat.window == 4096
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "said",
     [

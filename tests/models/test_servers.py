@@ -13,7 +13,7 @@ import httpx2
 import pytest
 from conftest import SMOL, avatar, avatar_json, downloaded, missing, sql, write_jsonl
 
-pytestmark = pytest.mark.xdist_group("servers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("servers")]
 
 
 def program(name):

@@ -54,6 +54,7 @@ def wrapped(cause):
     return outer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "failure",
     [
@@ -126,6 +127,7 @@ def test_an_outage_behind_a_users_metric_is_tried_again(serve):
 REJECTED = error(400, "Failed to call a function.", code="tool_use_failed", failed_generation="<f")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "failure", [REJECTED, error(400, "filtered"), error(503)], ids=["malformed", "refused", "down"]
 )
@@ -294,6 +296,7 @@ def test_a_finished_episode_is_not_run_again_and_an_unfinished_one_is(serve):
     assert (sorted(shop.calls.values()), len(server.requests)) == ([1, 1, 1, 1, 1, 2], 12)
 
 
+@pytest.mark.slow
 def test_a_mended_tool_makes_no_gain_over_a_start_that_was_measured_without_it(serve):
     task, code = numbered_folder(), 'def look(item: int) -> str:\n    """Look."""\n    return {}\n'
     (task / "tools.py").write_text(code.format('"broken"'))
@@ -303,6 +306,7 @@ def test_a_mended_tool_makes_no_gain_over_a_start_that_was_measured_without_it(s
     assert (run.record.baselines["react"], run.record.val, run.policy.playbook) == (0.9, 0.9, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree], ids=["renamed", "copied"])
 def test_a_run_goes_on_in_the_store_that_moved_with_it(serve, monkeypatch, tmp_path, move):
     Path("old").mkdir()

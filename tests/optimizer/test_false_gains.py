@@ -38,6 +38,7 @@ def coin(asked):
     return random.Random(asked.text).choice(["yes", "no"])
 
 
+@pytest.mark.slow
 def test_a_gain_that_luck_explains_is_not_shipped_and_the_run_says_what_would_settle_it(serve):
     options = model_options(serve(coached), "--comparator-model", "openai:coach", "--epochs", 1)
     said = avatar("optimize", numbered_folder(test=10), *options, "--out", "run").stdout
@@ -48,6 +49,7 @@ def test_a_gain_that_luck_explains_is_not_shipped_and_the_run_says_what_would_se
     assert with_model(numbered(10, 10 + more), serve(coached), epochs=1, **COACH).policy.playbook
 
 
+@pytest.mark.slow
 def test_a_run_that_is_stopped_ships_no_lucky_gain_either(serve):
     def script(asked):
         return (
@@ -81,6 +83,7 @@ def test_the_simulation_runs():
     assert simulate("a real gain", seeds=1)["shipped"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["repeats", "a group"])
 def test_rows_that_are_not_independent_count_once_in_every_interval(serve, how):
     """Four queries gain, each 20 times over, which shows nothing."""
@@ -176,6 +179,7 @@ def test_a_fault_that_successes_share_is_no_evidence(serve):
     assert [str(rule) for each in run.record.comparisons for rule in each.added] == []
 
 
+@pytest.mark.slow
 def test_a_sample_without_a_miss_does_not_end_the_search(serve):
     def script(asked):
         if asked["model"] == "coach":
@@ -187,6 +191,7 @@ def test_a_sample_without_a_miss_does_not_end_the_search(serve):
     assert (run.record.comparisons[0].epoch > 1, run.record.val) == (True, 1)
 
 
+@pytest.mark.slow
 def test_the_interval_of_three_rows_fits_its_verdict(serve):
     task = numbered(10, 60, 30)
     run = with_model(replace(task, test=task.test[5::10]), serve(coached), epochs=1, **COACH)
@@ -203,6 +208,7 @@ def test_an_interval_excludes_zero_just_when_the_change_is_significant(gains):
     assert gain.significant == (gain.p_value < 0.05) == (not gain.low <= 0 <= gain.high)
 
 
+@pytest.mark.slow
 def test_the_report_counts_the_uses_of_a_test_split(serve):
     task, options = numbered_folder(test=10), model_options(serve(learner), "--epochs", 0)
     assert "has been used" not in avatar("optimize", task, *options, "--out", "a").stdout
@@ -229,6 +235,7 @@ def likes_demos(asked):
     return f"w{asked.number}x" if "Solved" in asked.system else learner(asked)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", [[], ["--from", "first"]], ids=["afresh", "from the earlier run"])
 def test_a_deleted_or_corrected_row_does_not_come_back_as_a_demo(serve, start):
     task, options = numbered_folder(), model_options(serve(likes_demos))
@@ -256,6 +263,7 @@ def test_a_program_from_an_earlier_run_forgets_the_answers_of_deleted_rows(task)
     assert ae.optimize(now, from_run="first", epochs=0).policy[ANSWERED] == (answered[0],)
 
 
+@pytest.mark.slow
 def test_every_comment_on_served_answers_is_shown_to_the_comparator(serve, serving):
     server = serve(lambda asked: advice() if asked["model"] == "coach" else "no")
     ae.export(with_model(numbered(100), server, epochs=0), "bundle")
@@ -269,6 +277,7 @@ def test_every_comment_on_served_answers_is_shown_to_the_comparator(serve, servi
     assert all(f"remark-{n}" in server.to("coach")[0].text for n in range(6))
 
 
+@pytest.mark.slow
 def test_a_budget_that_is_too_small_is_named_before_anything_is_spent(serve, caplog):
     told = []
     server = serve(lambda asked: told.append(caplog.text) or coached(asked))

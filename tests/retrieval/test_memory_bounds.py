@@ -32,6 +32,7 @@ class Lengths:
         return np.stack([np.cos(angles), np.sin(angles)], axis=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [0, 5])
 def test_long_queries_are_not_kept(learned, pool):
     from avatar_engine.retrieval.program.ranker import Ranker
@@ -81,6 +82,7 @@ def test_many_short_words_stay_within_their_bytes(monkeypatch):
         assert all(upper(f"w{n}") == f"W{n}" for n in range(10_000))
 
 
+@pytest.mark.slow
 def test_storing_long_requests_does_not_rewrite_those_before(learned, serving):
     server, rng = serving(learned.path, "--store", "served.duckdb"), random.Random(0)
     queries = [rng.randbytes(400_000).hex() for _ in range(9)]

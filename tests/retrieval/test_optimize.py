@@ -65,6 +65,7 @@ def test_the_test_split_has_no_say(learned):
     assert quick(replace(task, test=wrong)).policy == learned.policy
 
 
+@pytest.mark.slow
 def test_it_never_ends_below_the_baseline_when_validation_disagrees_with_training():
     task = ae.load_task("starter")
     start = acting(baselines(task.kb)["bm25"], task.kb)
@@ -107,6 +108,7 @@ def test_it_learns_from_fields():
     assert any("price" in rule.text for rule in run.policy.playbook)
 
 
+@pytest.mark.slow
 def test_it_follows_a_relation_too_wide_for_a_walk():
     nodes = [ae.Node(f"s{n}", "shop", f"Shop{n}") for n in range(3)]
     nodes += [ae.Node(str(n), "item", text=f"kind{n // 3}") for n in range(3300)]
@@ -116,6 +118,7 @@ def test_it_follows_a_relation_too_wide_for_a_walk():
     assert quick(task).test.after["hit@1"] == 1
 
 
+@pytest.mark.slow
 def test_it_sees_the_missed_ones_among_many_answers():
     nodes, edges, examples = [], [], []
     for topic in range(30):
@@ -129,6 +132,7 @@ def test_it_sees_the_missed_ones_among_many_answers():
     assert (test.before["recall@60"], test.after["recall@60"]) == (pytest.approx(0.7), 1)
 
 
+@pytest.mark.slow
 def test_a_store_that_fails_at_the_end_does_not_cost_the_result(monkeypatch):
     commit = Recorder.commit
 
@@ -182,6 +186,7 @@ def test_priors_are_reported_apart_and_can_be_turned_off(data):
     assert all(x.recipe.tool != "prior" for x in plain.policy[PROGRAM])
 
 
+@pytest.mark.slow
 def test_a_task_with_its_own_model_and_ready_vectors(model, tmp_path):
     pairs = {"dog": "puppy", "violin": "fiddle", "car": "automobile", "doctor": "physician"}
     vectors = OnnxEmbedder(str(model)).embed(list(pairs)).tolist()
@@ -198,6 +203,7 @@ def test_a_task_with_its_own_model_and_ready_vectors(model, tmp_path):
     assert ae.load_actor(run).ask("a nurse").ids[0] == "3"
 
 
+@pytest.mark.slow
 def test_own_metric_with_feedback(task):
     (task / "tools.py").write_text(
         "def metric(example, answer):\n"
@@ -209,6 +215,7 @@ def test_own_metric_with_feedback(task):
     assert ae.open_store().query(sql) == [{"kept": True}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("body", ["1 / 0", "float('nan')", "7", "None"])
 def test_a_broken_metric_is_named(task, body):
     (task / "tools.py").write_text(f"def metric(example, answer):\n    return {body}\n")
@@ -242,12 +249,14 @@ def test_a_run_never_overwrites_another():
     assert (first.path / "run.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_chosen_embedding_model_that_cannot_be_had_is_named(tmp_path):
     env = {"HF_HUB_CACHE": str(tmp_path / "no-models")}
     error = avatar("optimize", "starter", "--embedding-model", "no/such", env=env, status=2).stderr
     assert "no/such" in error
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 def test_during_a_run_the_store_answers_and_ctrl_c_keeps_the_best_policy(task):
     # The metric stalls at the first training query after an accepted epoch.

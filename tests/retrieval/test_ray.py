@@ -16,7 +16,7 @@ from scripted import Raw, call
 import avatar_engine as ae
 
 pytest.importorskip("ray")
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 HEAD = """
 import json, sys, ray
@@ -78,7 +78,6 @@ def smaller(whole):
     return "task"
 
 
-@pytest.mark.slow
 def test_a_worker_killed_in_mid_epoch_changes_nothing(cluster, generated, model):
     task = smaller(generated("two-conditions"))
     options = [task, "--epochs", "2", "--no-priors"]
@@ -98,7 +97,6 @@ def test_a_worker_killed_in_mid_epoch_changes_nothing(cluster, generated, model)
     assert avatar_json(*measured, "--ray", cluster.address) == avatar_json(*measured)
 
 
-@pytest.mark.slow
 def test_an_agents_tools_run_there_and_all_that_is_paid_for_stays_here(cluster, serve):
     def script(asked):
         if "input" in asked:

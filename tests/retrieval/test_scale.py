@@ -141,6 +141,7 @@ def test_a_generated_mag_is_learned_exported_and_moved(model, monkeypatch):
     assert list(tools.search(query, 1, "vector")) == [str(nearest)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["nodes.arrow", "edges.npy", "knowledge.json"])
 def test_a_runs_damaged_knowledge_base_is_named(name):
     file = quick("starter", epochs=0).path / "knowledge" / name

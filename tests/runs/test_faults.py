@@ -16,6 +16,7 @@ from avatar_engine.models import keys
 OPTIMIZE = ["optimize", "starter", "--embedding-model", "none", "--out", "run"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_says_so_and_loses_nothing(learned):
     """No file may grow past a size: first too small for the store, then for its rows."""
     for size in (6_000, 100_000):
@@ -33,6 +34,7 @@ def test_a_full_disk_says_so_and_loses_nothing(learned):
     assert ae.open_store().query(count) == ae.open_store(learned.record.store).query(count)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["cut", "overwritten"])
 def test_a_damaged_store_is_named_and_left_alone_and_a_run_goes_on_without_it(learned, damage):
     run = quick("starter", epochs=1)
@@ -58,6 +60,7 @@ def test_a_run_that_never_began_gives_way_to_the_next():
     assert quick("starter", out="run", epochs=0).status == "finished"
 
 
+@pytest.mark.slow
 def test_sigterm_is_an_interruption(serve):
     reached, released = threading.Event(), threading.Event()
     server = serve(lambda asked: [reached.set(), released.wait(60), learner(asked)][-1])
@@ -70,6 +73,7 @@ def test_sigterm_is_an_interruption(serve):
     assert (process.returncode, sql("SELECT status FROM runs")) == (130, [("interrupted",)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "line"),
     [
@@ -88,6 +92,7 @@ def test_a_task_that_was_edited_is_not_resumed(task, file, line):
     assert ae.resume(run, epochs=1).record.epochs == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
@@ -111,6 +116,7 @@ def test_a_run_goes_on_once_its_metric_is_mended(task, fault, said):
     assert ae.resume("run").test.gain.mean > 0
 
 
+@pytest.mark.slow
 def test_a_broken_optional_package_is_named_and_breaks_nothing_else():
     for name in ("stark_qa", "ray", "torch"):
         Path("broken", name).mkdir(parents=True)

@@ -99,6 +99,7 @@ def test_optimizing_a_program():
         assert (run.path / "report.html").is_file()
 
 
+@pytest.mark.slow
 def test_optimizing_an_agent(serve):
     def script(asked):
         if asked["model"] == "coach":
@@ -133,6 +134,7 @@ def test_evolving(small):
         assert tiny.same(run, whole, 1e-4)
 
 
+@pytest.mark.slow
 def test_importing():
     for file in range(6):
         talks = (
@@ -149,6 +151,7 @@ def test_importing():
         assert sql(stored) == expected
 
 
+@pytest.mark.slow
 def test_serving(learned):
     """A reply that reached its client is in the store, once, with any feedback that was taken."""
     rng, answered, scored = random.Random(0), [], []

@@ -84,6 +84,7 @@ def test_an_outside_actor_is_optimized_stopped_resumed_benchmarked_and_served(se
     assert sql("SELECT actor FROM runs WHERE job = 'serve'") == [("Walker",)]
 
 
+@pytest.mark.slow
 def test_an_actor_with_a_prompt_gets_the_comparators_the_budget_and_a_transcript(serve):
     server = serve(learner)
     run = optimize_with_model(numbered(), server, actor=Checked, max_calls=30)
@@ -98,6 +99,7 @@ def test_an_actor_with_a_prompt_gets_the_comparators_the_budget_and_a_transcript
     assert ae.estimate(numbered(), actor=Checked, model="openai:actor").likely["actor"].calls
 
 
+@pytest.mark.slow
 def test_the_example_comparator_rewrites_the_built_in_agents_instructions(serve):
     better = 'Care helps. Thought helps. Time helps. Rest helps. End with a line "Answer:".'
     server = serve(lambda asked: better if asked["model"] == "coach" else learner(asked))
@@ -132,6 +134,7 @@ def test_what_was_given_in_python_comes_along_with_the_run_or_is_asked_for():
     assert ae.resume(run, task=task, epochs=2, progress=False).policy["below"] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guard", ["if True:", 'if __name__ == "__main__":'])
 def test_a_script_is_run_again_only_if_it_guards_its_work(guard):
     numbered_folder()

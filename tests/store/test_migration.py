@@ -89,6 +89,7 @@ def test_old_trajectories_gain_messages_and_keep_their_steps(before):
     assert sum(len(each.trajectory.interventions) for each in read) == len(before["interventions"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("point", ["ALTER TABLE", "INSERT INTO", "UPDATE _meta", "the commit"])
 def test_a_kill_during_the_migration_loses_nothing(before, point):
     assert subprocess.call([sys.executable, "-c", MIGRATE, point]) == -signal.SIGKILL
@@ -99,6 +100,7 @@ def test_a_kill_during_the_migration_loses_nothing(before, point):
     assert_migrated(before)
 
 
+@pytest.mark.slow
 def test_processes_that_open_it_at_once_migrate_it_once(before):
     others = [subprocess.Popen([sys.executable, "-c", MIGRATE, "never"]) for _ in range(2)]
     assert [other.wait() for other in others] == [0, 0]

@@ -70,6 +70,7 @@ def test_query_prints_valid_json_for_any_value(store):
     )[0]["past"]
 
 
+@pytest.mark.slow
 def test_text_stays_text(task):
     query = "'); DROP TABLE _runs; -- [bold]x[/nope] \x1b[2J"
     append(task / "train.csv", f"{query},dunmere")
@@ -141,6 +142,7 @@ def test_an_older_store_is_migrated_whole_or_not_at_all(store, monkeypatch):
         open_store(store.path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["notes.csv", "other.duckdb"])
 def test_someone_elses_file_is_left_alone(name):
     Path("notes.csv").write_text("a,b\n1,2\n")

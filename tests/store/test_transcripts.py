@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import duckdb
+import pytest
 from conftest import numbered, with_model
 from scripted import call
 
@@ -114,6 +115,7 @@ def test_a_system_prompt_is_stored_once_for_each_run_and_pruned_with_it():
         assert db.execute("SELECT DISTINCT run_id FROM _parts").fetchall() == [("first",)]
 
 
+@pytest.mark.slow
 def test_the_agents_stored_transcript_is_what_its_model_saw(serve):
     def script(asked):
         if asked["messages"][-1]["role"] == "tool":

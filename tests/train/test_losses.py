@@ -104,6 +104,7 @@ def test_a_tree_gives_the_loss_and_gradients_of_separate_rows(
     )
 
 
+@pytest.mark.slow
 def test_the_rl_loss_is_trls_on_a_fixed_batch(small, tmp_path):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -147,6 +148,7 @@ def test_the_rl_loss_is_trls_on_a_fixed_batch(small, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("choices", [(), ("red fox", "red hen", "blue whale")])
 def test_sampled_logprobs_are_the_trainers_even_when_the_cache_overflows(
     small, tmp_path, monkeypatch, choices

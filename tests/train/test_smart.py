@@ -71,6 +71,7 @@ def test_a_failing_search_is_never_a_miss(serve, serper, no_waits, monkeypatch):
     assert sql("SELECT count(score) FROM trajectories") == [(0,)]
 
 
+@pytest.mark.slow
 def test_the_user_is_a_model_a_callback_or_the_terminal(serve):
     def script(asked):
         if asked["model"] == "user":
@@ -250,6 +251,7 @@ def test_chains_fit_what_the_student_knows_and_indicators_give_a_confidence(
     assert first[0].startswith("[[Reasoning]]") and first[1].startswith("[[Code]]")
 
 
+@pytest.mark.slow
 def test_a_teacher_names_the_subgoals_and_justifies_them(small, serve, knows_small_sums):
     first = {"question": "What is 1 and 1?", "answer": 2, "known": "Anyone can add these."}
     steps = [first, {"needed": "Large products go wrong."}]

@@ -163,6 +163,7 @@ def test_the_flywheel_with_no_teacher(small):
     assert run.record.stages[0].rows == 48
 
 
+@pytest.mark.slow
 def test_a_students_misses_are_corrected_and_labelled(small):
     run = tiny.evolve(tiny.people(), small, epochs=1, distill={"passes": 0.01}, rl={"rounds": 0})
     fixed = sql(
@@ -179,6 +180,7 @@ def test_a_students_misses_are_corrected_and_labelled(small):
     assert pair["prompt"][-1]["role"] == "user" and pair["chosen"] != pair["rejected"]
 
 
+@pytest.mark.slow
 def test_the_flywheel_with_a_teacher(small, serve):
     looked = []
 
@@ -230,6 +232,7 @@ def test_the_flywheel_with_a_teacher(small, serve):
     assert max(asked.number for asked in server.requests) == 1004 and run.record.stages[0].rows == 5
 
 
+@pytest.mark.slow
 def test_another_runs_successes_are_replayed_but_never_held_out_ones(small, serve, caplog):
     server = serve(lambda asked: f"Answer: w{asked.number}x")
     earlier = with_model(numbered(12, 2), server, epochs=1)
@@ -252,6 +255,7 @@ def test_the_teacher_stays_the_judge_once_the_student_is_the_actor():
     assert found["actor"].extra == {}
 
 
+@pytest.mark.slow
 def test_rows_that_are_too_long(small):
     task = numbered(4, 2)
     long = ae.Example("long", "word " * 80, answer="x")
@@ -283,6 +287,7 @@ def test_rl_says_why_it_learned_nothing(small, value, why):
     assert run.record.stages[1].adapter is None and why in run.record.stages[1].notes[0]
 
 
+@pytest.mark.slow
 def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
     from avatar_engine.train import rl
 
