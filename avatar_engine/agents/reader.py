@@ -33,7 +33,7 @@ def program_or_reader(context: Context) -> Actor:
 class Reader(PromptActor):
     name = "reader"
     ranks = False
-    needs_answers = True
+    needs_answers = gives_ids_or_words = scores_nodes = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -86,6 +86,9 @@ class Reader(PromptActor):
 
     def explain(self, policy: Policy, query: str, nodes: Sequence[str]) -> list[tuple[Step, ...]]:
         return self.program.explain(policy, query, nodes)
+
+    def needs(self, policy: Policy) -> list[str]:
+        return self.program.needs(policy)
 
     def files(self, policy: Policy) -> dict[str, str]:
         return self.program.files(policy) | super().files(policy)

@@ -19,7 +19,6 @@ from avatar_engine.core.record import WATCHING
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Trajectory
 from avatar_engine.report import views
 from avatar_engine.report.terminal import Watcher, plain
-from avatar_engine.retrieval.components import PROGRAM
 
 log = logging.getLogger(__name__)
 
@@ -112,30 +111,7 @@ def ask(
         trajectory = actor.ask(
             query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs
         )
-    if trajectory.error:
-        log.warning(
-            "%s%s.",
-            "" if trajectory.status == "ok" else "No answer: ",
-            trajectory.error.rstrip("."),
-        )
-    ranks_only = bool(actor.policy[PROGRAM]) and actor.actor.ranks
-    if ranks_only and not trajectory.steps:
-        log.warning("Nothing matched this query, so the order of these nodes means nothing.")
-    if json:
-        output.show_json({"query": query, **_reply(trajectory, explain)})
-    elif ranks_only:
-        _show_ranking(actor, trajectory, explain)
-    else:
-        output.show(views.conversation(trajectory) if explain else [plain(trajectory.answer)])
-        if explain and trajectory.confidence is not None:
-            output.show(
-                [plain(f"Confidence in its own knowledge: {trajectory.confidence:.0%}", "dim")]
-            )
-        unnamed = (
-            trajectory.ids if explain else trajectory.ids[1:]
-        )  # a reply may give only ids or a label
-        if unnamed and not actor.policy[PROGRAM]:
-            output.show([_nodes(actor, trajectory.ids)])
+    _show_answer(actor, query, trajectory, explain, json)
 
 
 def doctor(config: Path | None, json: bool, **settings: Any) -> None:
@@ -256,6 +232,29 @@ def _ask_file(actor: api.LoadedActor, file: Path, k: int, explain: bool, results
         log.warning("Stopped after %d of %d queries: %s.", answered, len(examples), error)
     if lost:
         raise AvatarError(f"{len(lost)} of {len(examples)} queries got no answer: {lost[-1]}")
+
+
+def _show_answer(
+    loaded: api.LoadedActor, query: str | None, trajectory: Trajectory, explain: bool, json: bool
+) -> None:
+    if trajectory.error:
+        opening = "" if trajectory.status == "ok" else "No answer: "
+        log.warning("%s%s.", opening, trajectory.error.rstrip("."))
+    by_scores = loaded.actor.ranks and loaded.actor.scores_nodes
+    if by_scores and not trajectory.steps:
+        log.warning("Nothing matched this query, so the order of these nodes means nothing.")
+    if json:
+        output.show_json({"query": query, **_reply(trajectory, explain)})
+    elif by_scores:
+        _show_ranking(loaded, trajectory, explain)
+    else:
+        output.show(views.conversation(trajectory) if explain else [plain(trajectory.answer)])
+        if explain and trajectory.confidence is not None:
+            confidence = f"Confidence in its own knowledge: {trajectory.confidence:.0%}"
+            output.show([plain(confidence, "dim")])
+        # A reply may give only ids or a label, which the table puts names to.
+        if loaded.actor.ranks and len(trajectory.ids) > (0 if explain else 1):
+            output.show([_nodes(loaded, trajectory.ids)])
 
 
 def _show_ranking(actor: api.LoadedActor, trajectory: Trajectory, explain: bool) -> None:

@@ -175,7 +175,9 @@ class Proposal:
         """The same proposal, with its new rules noting where they came from."""
         new = {rule: rule.model_copy(update={"comparison": comparison}) for rule in self.added}
         playbook = tuple(new.get(rule, rule) for rule in self.policy.playbook)
-        policy = self.policy.but(playbook=playbook or None)
+        policy = (
+            self.policy.but(playbook=playbook) if playbook != self.policy.playbook else self.policy
+        )
         return replace(self, policy=policy, added=tuple(new.values()))
 
 

@@ -25,7 +25,14 @@ from avatar_engine.core.messages import (
 from avatar_engine.core.usage import Usage
 
 Status = Literal[
-    "ok", "format_error", "step_limit", "context_error", "truncated", "refused", "outage"
+    "ok",
+    "format_error",
+    "exception",
+    "step_limit",
+    "context_error",
+    "truncated",
+    "refused",
+    "outage",
 ]
 Operation = Literal[
     "replay",

@@ -68,6 +68,10 @@ class Actor(ABC):
     """The training queries of one epoch, unless the setting `sample` gives a number."""
     needs_answers = False
     """Whether its comparators can only learn from queries whose right answer is known."""
+    gives_ids_or_words = False
+    """Whether one policy serves both for ranking nodes and for answering in words."""
+    scores_nodes = False
+    """Whether `explain` gives the parts of any node's score."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -168,14 +172,18 @@ class Actor(ABC):
         """A saved policy, as it is to run under this context's settings."""
         return policy
 
-    def warm(self, policy: Policy, query: str) -> None:  # noqa: B027 - most have nothing to load
-        """Build or load whatever the first query would otherwise wait for."""
+    def warm(self, policy: Policy, query: str) -> None:
+        """Build or load whatever the first query would otherwise wait for. A bundle gets it too."""
+        if kb := self.context.kb:
+            kb.warm()
 
-    def explain(
-        self, policy: Policy, query: str, nodes: Sequence[str]
-    ) -> list[tuple[Step, ...]] | None:
-        """The parts of each node's score, if it gives nodes scores."""
-        return None
+    def explain(self, policy: Policy, query: str, nodes: Sequence[str]) -> list[tuple[Step, ...]]:
+        """The parts of each node's score, if it `scores_nodes`."""
+        return []
+
+    def needs(self, policy: Policy) -> list[str]:
+        """What a bundle of this policy uses but does not hold, besides the roles' models."""
+        return []
 
     def files(self, policy: Policy) -> dict[str, str]:
         """The policy in forms that people read, by file name, for a bundle."""

@@ -1,6 +1,7 @@
 """What no proposal may do, whoever made it: copy a training example, or outgrow the size limit."""
 
 from collections import Counter
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -22,10 +23,20 @@ _TELLING_DIGITS = 4
 
 
 class Guard:
-    """`first` is the actor's initial policy, and `limit` the setting `max_prompt_tokens`."""
+    """`first` is the actor's initial policy, and `limit` the setting `max_prompt_tokens`.
 
-    def __init__(self, task: Task, actor: "Actor", first: Policy, limit: int | None) -> None:
-        self._texts, self.prompt_tokens = actor.texts, actor.prompt_tokens
+    `validate` raises for a policy that is a comparator's mistake, and not just a bad proposal.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        actor: "Actor",
+        first: Policy,
+        limit: int | None,
+        validate: Callable[[Policy], None] = lambda policy: None,
+    ) -> None:
+        self._texts, self.prompt_tokens, self._validate = actor.texts, actor.prompt_tokens, validate
         size = self.prompt_tokens(first) or 0
         self.limit = limit or size + LEARNED_TOKENS
         if size > self.limit:
@@ -38,6 +49,7 @@ class Guard:
 
     def check(self, candidate: Policy, incumbent: Policy) -> str | None:
         """Why the candidate is refused, if it is. Only the lines that it adds are read."""
+        self._validate(candidate)
         known = {line for text in self._texts(incumbent) for line in text.splitlines()}
         for written in self._texts(candidate):
             new = "\n".join(line for line in written.splitlines() if line not in known)

@@ -142,4 +142,4 @@ def _status(error: Exception) -> Status | None:
         return "refused" if isinstance(error, RefusedError) else "outage"
     if isinstance(error, AvatarError):
         return None
-    return "outage" if is_outage(error) else "format_error"
+    return "outage" if is_outage(error) else "exception"

@@ -60,7 +60,8 @@ class SavedEpisodes:
         return None if saved is None else _TRAJECTORY.validate_python(saved)
 
     def put(self, example: Example, trajectory: Trajectory) -> None:
-        if self._cache.on and trajectory.score is not None:
+        """One that the user's code broke off is not kept, as they may mend the cause."""
+        if self._cache.on and trajectory.score is not None and trajectory.status != "exception":
             self._cache.put(self._key(example), _TRAJECTORY.dump_python(trajectory))
 
     def _key(self, example: Example) -> str:

@@ -38,7 +38,15 @@ from avatar_engine.retrieval.learner.comparators import (
 )
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.program.source import as_python
-from avatar_engine.retrieval.signals import Code, Costly, Match, Prior, Signal, needs_vectors
+from avatar_engine.retrieval.signals import (
+    Code,
+    Costly,
+    Match,
+    Prior,
+    Rerank,
+    Signal,
+    needs_vectors,
+)
 
 _BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
 
@@ -56,7 +64,7 @@ def baselines(kb: KnowledgeBase, encoder: str | None = None) -> dict[str, Policy
 
 class ProgramActor(Actor):
     name = "program"
-    needs_answers = True
+    needs_answers = gives_ids_or_words = scores_nodes = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -157,6 +165,10 @@ class ProgramActor(Actor):
         scored = self.ranker(policy).score(policy, [query])
         explanations = (scored.why(0, self.encoders.nodes.position(node)) for node in nodes)
         return [tuple(part.as_step() for part in parts) for parts in explanations]
+
+    def needs(self, policy: Policy) -> list[str]:
+        recipes = (signal.recipe for signal in policy[PROGRAM])
+        return [f"the reranker {each.model}" for each in recipes if isinstance(each, Rerank)]
 
     def files(self, policy: Policy) -> dict[str, str]:
         return {"program.py": as_python(policy), "prompt.txt": self.context.reading or ""}

@@ -8,24 +8,32 @@ import ast
 import copy
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from avatar_engine.agents.actor import AgentActor
+from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
 from avatar_engine.agents.reader import program_or_reader
 from avatar_engine.config import Settings
+from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
+from avatar_engine.core.policy import ADAPTER, INSTRUCTIONS, PLAYBOOK, Component, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.data.own_code import run_module
 from avatar_engine.data.task import Task
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Actor, ActorFactory, Context
 from avatar_engine.optimizer.comparator import Comparator
+from avatar_engine.retrieval.components import ANSWERED, ENCODER, PROGRAM, SHORTLIST, SHORTLIST_SIZE
 from avatar_engine.retrieval.encoders import Encoders
+from avatar_engine.serving.tool_files import imported_by
+from avatar_engine.supervisor.triggers import SUPERVISOR
+from avatar_engine.tools.tool import source_version
 
 ActorArgument = str | Actor | ActorFactory
 """The name of a built-in actor, a reference, a class or function that makes an actor, or one."""
@@ -36,6 +44,11 @@ _BUILT_IN: dict[str, ActorFactory] = {
     "program": program_or_reader,
     "reader": program_or_reader,
     "agent": AgentActor,
+}
+_SHARED: list[Component[Any]] = [PLAYBOOK, INSTRUCTIONS, TOOL_NOTES, DEMOS, SHOTS]
+_ENGINES_OWN = {
+    component.name
+    for component in (PROGRAM, ANSWERED, SHORTLIST, SHORTLIST_SIZE, ENCODER, SUPERVISOR, ADAPTER)
 }
 
 
@@ -123,6 +136,30 @@ class ActorSource:
         actor.context = context  # also if its constructor did not pass it on
         return actor
 
+    def check(self, policy: Policy) -> None:
+        """The user's actor must not give a built-in component's name another meaning."""
+        if self.reference is None:
+            return
+        if taken := sorted(_ENGINES_OWN.intersection(policy)):
+            raise InputError(f"the component {taken[0]!r} is the engine's. Choose another name.")
+        for component in _SHARED:
+            try:
+                policy[component]
+            except InputError as error:
+                raise InputError(
+                    f"the component {component.name!r} has a built-in form, and this value is not "
+                    f"of it ({error}). Choose another name."
+                ) from None
+
+    def baselines(self, actor: Actor, task: Task) -> Mapping[str, Policy]:
+        found = actor.baselines(task)
+        policies = list(found.values()) if isinstance(found, Mapping) else []
+        if not (policies and all(isinstance(policy, Policy) for policy in policies)):
+            raise InputError(f"{actor.name}.baselines must return a dict of names and policies.")
+        for policy in policies:
+            self.check(policy)
+        return found
+
     def can_start_from(self, record: RunRecord, actor: Actor) -> bool:
         """Whether a policy of that run has the components that this actor reads."""
         if self.reference is None and record.actor_source is None:
@@ -149,9 +186,27 @@ def comparator_from(given: str | Comparator) -> tuple[Comparator | None, str]:
 def comparators_from(
     given: Sequence[str | Comparator] | None,
 ) -> list[tuple[Comparator | None, str]]:
-    if isinstance(given, str) or callable(given):
+    if not isinstance(given, list | tuple | None):
         raise InputError("comparators must be a list, such as comparators=[mine].")
     return [*map(comparator_from, [DEFAULT_COMPARATORS] if given is None else given)]
+
+
+def code_version(actor: Actor) -> str:
+    """A hash of the user's classes behind an actor, and of the modules beside them that they use.
+
+    It changes when the user mends any of them, so that older episodes are not reused.
+    """
+    parts: list[str | bytes] = []
+    for kind in type(actor).__mro__:
+        if kind.__module__.partition(".")[0] in ("avatar_engine", "abc", "builtins"):
+            continue
+        methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
+        parts += map(source_version, methods)
+        script = Path(methods[0].__code__.co_filename) if methods else None
+        if script and script.is_file():
+            home = Path(methods[0].__globals__.get("__file__", script)).parent
+            parts += (file.read_bytes() for _, file in sorted(imported_by(script, home).items()))
+    return digest(parts)
 
 
 def reference_to(thing: Any) -> str:

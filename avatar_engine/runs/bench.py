@@ -58,7 +58,13 @@ def bench(
 ) -> Bench:
     if not all(isinstance(run, str | PathLike) for run in runs):
         raise InputError("give each run as an argument of its own: bench(task, run, other_run).")
-    saved = [SavedRun(run, actor) for run in runs]
+    saved = [SavedRun(run) for run in runs]
+    if actor is not None:  # among several runs, it is for those that cannot find their own
+        alone = len(runs) == 1
+        saved = [
+            SavedRun(r, actor) if alone or s.lacks_actor else s
+            for r, s in zip(runs, saved, strict=True)
+        ]
     first = saved[0] if saved else None
     settings = for_use(config, overrides, _settings_for_baselines(first) if first else {})
     named_model = layered(config, overrides).actor_model is not None
@@ -234,10 +240,6 @@ def _on_task(
 ) -> tuple[Actor, Policy]:
     """A program is given a reader if answers are wanted, and a reader loses it if ids are."""
     record, path, source = run.record, run.folder.path, run.source()
-    if run.policy.get("program") and task.kb is None:
-        raise InputError(f"{path} searches a knowledge base, and {task.name} has none.")
-    if not run.policy.get("program") and record.task.on_answers != task.on_answers:
-        raise InputError(f"{path} does not give the kind of answer that {task.metric_name} needs.")
     size = (len(task.kb.nodes), task.kb.edge_count) if task.kb else (0, 0)
     if (record.task.nodes, record.task.edges) != size:
         log.warning(
@@ -248,6 +250,10 @@ def _on_task(
     encoders = run.encoders(task.kb, models, settings) if task.kb else None
     reading = first_policy(task, passages=True).instructions if task.on_answers else None
     actor = source.for_task(task, settings, models, encoders, reading)
+    if record.actor_source and actor.name != record.actor:
+        raise InputError(f"{path} was optimized with the actor {record.actor}, not {actor.name}.")
+    if record.task.on_answers != task.on_answers and not actor.gives_ids_or_words:
+        raise InputError(f"{path} does not give the kind of answer that {task.metric_name} needs.")
     load_models(actor, policy := actor.adapt(run.policy))
     return actor, policy
 

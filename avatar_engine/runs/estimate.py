@@ -42,7 +42,9 @@ def estimate(
     task, settings = resolve(task, settings if evolving else settings.without_student())
     source = choose_actor(actor, task, settings, None if evolving else origin)
     models = models_for(settings, Budget(), judged=task.metric == "judge")
-    made = source.for_task(task, settings.model_copy(update={"embedding_model": NO_MODEL}), models)
+    made = source.for_task(
+        task, settings.model_copy(update={"embedding_model": NO_MODEL, "ray": None}), models
+    )
     made.check(task)
     likely, high = (
         {

@@ -20,8 +20,6 @@ from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.actor import Actor, Context
 from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.retrieval.components import PROGRAM
-from avatar_engine.retrieval.signals import Rerank
 from avatar_engine.runs.actors import ActorSource, file_of
 from avatar_engine.runs.saved import SavedRun
 from avatar_engine.runs.settings import layered
@@ -205,6 +203,4 @@ def _models(actor: Actor, policy: Policy, merged: bool) -> Iterator[str]:
         if role != "actor" or not (merged or actor.is_deterministic(policy)):
             at = f" at {endpoint.base_url}" if endpoint.base_url else ""
             yield f"the {role} model {endpoint.model}{at}"
-    for signal in policy[PROGRAM]:
-        if isinstance(signal.recipe, Rerank):
-            yield f"the reranker {signal.recipe.model}"
+    yield from actor.needs(policy)

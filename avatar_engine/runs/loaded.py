@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -109,11 +110,11 @@ class LoadedActor:
 
     def explain(self, query: str, node: str) -> tuple[Step, ...]:
         """The parts of any node's score for a query under a program, largest first."""
-        if (parts := self.actor.explain(self.policy, query, [node])) is None:
+        if not self.actor.scores_nodes:
             raise InputError(
                 f"this {self.actor.name} gives nodes no scores. See the .steps of its answer."
             )
-        return parts[0]
+        return self.actor.explain(self.policy, query, [node])[0]
 
     def _report(self, actor: Actor, query: str) -> Result:
         [trajectory] = in_order(
@@ -233,7 +234,7 @@ def _deployed(loaded: LoadedActor) -> Deployed:
         ranks=actor.ranks,
         check=loaded.checked,
         ask=remembering(ask) if is_quick else ask,
-        why=lambda query, nodes: actor.explain(policy, query, nodes) or (),
+        why=partial(actor.explain, policy),
         workers=1 if is_quick else actor.context.models.concurrency,
         batch=_BATCH if is_quick else 1,
     )

@@ -3,7 +3,7 @@
 import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.retrieval.components import ENCODER, PROGRAM
 from avatar_engine.retrieval.encoders import SavedEncoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.runs.actors import ActorArgument, ActorSource
+from avatar_engine.runs.actors import ActorArgument, ActorSource, file_of
 from avatar_engine.runs.settings import layered, learned, models_for
 from avatar_engine.runs.store import open_store
 from avatar_engine.store import trajectories
@@ -82,6 +82,10 @@ class SavedRun:
         if actor is not None and self.record.actor_source:
             self._source = ActorSource.of(actor)
         self.comparators = run._comparators if isinstance(run, Run) else None
+
+    @property
+    def lacks_actor(self) -> bool:
+        return self._source is None and (self.record.actor_source or "").startswith(":")
 
     @property
     def encoder(self) -> str | None:
@@ -164,8 +168,8 @@ class SavedRun:
         kept = {key: value for key, value in saved.items() if key not in own}
         if training and self.teaches_routes:  # its model wrote code, and is no teacher
             kept |= {"model": None, "roles": kept["roles"] | {"actor": {}}}
-        if self.policy[ENCODER]:
-            kept["embedding_model"] = self.policy[ENCODER]
+        if self.encoder != self.record.embedding_model:  # the gate chose it
+            kept["embedding_model"] = self.encoder
         return kept | learned(self.policy)
 
     def policy_to_inherit(self) -> Policy:
@@ -210,7 +214,11 @@ def choose_actor(
     if given is not None:
         return ActorSource.of(given)
     if origin and origin.record.actor_source and not settings.actor:
-        return origin.source(latest=True)
+        source, file = origin.source(latest=True), file_of(origin.record.actor_source)
+        if file and not (file.is_absolute() and file.is_file()):  # its copy is now the original
+            name = origin.record.actor_source.rpartition(":")[2]
+            return replace(source, reference=f"{origin.folder.actor.resolve()}:{name}")
+        return source
     return ActorSource.usual(task, settings)
 
 

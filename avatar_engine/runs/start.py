@@ -14,6 +14,8 @@ from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from pydantic_core import to_json
+
 from avatar_engine.agents.held_examples import with_current_rows
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import Settings
@@ -41,7 +43,7 @@ from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs import students
-from avatar_engine.runs.actors import ActorSource, comparators_from, file_of
+from avatar_engine.runs.actors import ActorSource, code_version, comparators_from, file_of
 from avatar_engine.runs.saved import Run, SavedRun
 from avatar_engine.runs.settings import models_for
 from avatar_engine.runs.store import write_report
@@ -92,21 +94,20 @@ class Setup:
         self.settings = settings.model_copy(
             update={"sample": settings.sample or self.actor.sample_size}
         )
+        if not (options.on_event is None or callable(options.on_event)):
+            raise InputError("on_event must be a function of an event.")
         self.comparators = comparators_from(options.comparators)
         self.reward = students.own_reward(settings, job, options.reward)
         self._load_models()
-        self.first = self.initial = self.actor.initial_policy(task)
-        if not isinstance(self.initial, Policy):
-            raise InputError(f"{self.actor.name}.initial_policy must return a Policy.")
-        self.guard = Guard(task, self.actor, self.initial, settings.max_prompt_tokens)
+        self._set_initial_policy()
         self.feedback: Sequence[Case] = ()
         self.inherits = False
 
     def add_feedback(self, cases: Sequence[Case]) -> dict[str, int]:
         """Join served queries to the task. Returns their counts, by what became of them."""
         self.task, self.feedback, counts = with_feedback(self.task, cases, self.actor.needs_answers)
-        if cases:
-            self.guard = Guard(self.task, self.actor, self.initial, self.settings.max_prompt_tokens)
+        if cases:  # they may bring new labels, which the instructions list
+            self._set_initial_policy()
         return counts
 
     def start_from(self, policy: Policy) -> None:
@@ -172,6 +173,14 @@ class Setup:
         comparators = self.options.comparators
         return Run(folder.path, recorder.record, recorder.policy, self.source, comparators)
 
+    def _set_initial_policy(self) -> None:
+        self.first = self.initial = self.actor.initial_policy(self.task)
+        if not isinstance(self.initial, Policy):
+            raise InputError(f"{self.actor.name}.initial_policy must return a Policy.")
+        self.source.check(self.initial)
+        limit = self.settings.max_prompt_tokens
+        self.guard = Guard(self.task, self.actor, self.initial, limit, self.source.check)
+
     def _optimize(self, folder: RunFolder, recorder: RunRecorder) -> None:
         # The run that this one started from may have learned from some of the test queries.
         task = self.task
@@ -204,7 +213,7 @@ class Setup:
 
     def _baselines(self) -> Mapping[str, Policy]:
         if not (self.inherits or self.settings.student_model):
-            return self.actor.baselines(self.task)
+            return self.source.baselines(self.actor, self.task)
         self.actor.warm(self.first, self.task.train[0].query)  # here, where its progress shows
         return {students.start_name(self.settings, self.first): self.first}
 
@@ -216,18 +225,19 @@ class Setup:
 
     def _conditions(self) -> str:
         """A hash of all that can change an episode or its score, but its policy and its example."""
-        limits = {"max_steps", "max_observation", "tool_timeout", "reranker"}
+        names = ("reranker", "max_steps", "tool_timeout", "max_observation")
+        limits = to_json({name: self.settings.model_dump()[name] for name in names}).decode()
         sampling = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
         sampling |= {"tool_protocol", "chat_template_kwargs"}
         metric = self.task.metric
-        conditions = [self.settings.model_dump_json(include=limits)]
+        conditions = [limits]
         conditions += [metric if isinstance(metric, str) else source_version(metric)]
         conditions += [tool.version for tool in self.actor.tools.values()]
         for role, endpoint in sorted(self.models.endpoints.items()):
             if role not in ("comparator", "teacher"):
                 conditions.append(endpoint.model_dump_json(include=sampling))
         if self.source.reference:
-            conditions += map(source_version, [type(self.actor).run, *self.task.tools])
+            conditions += [code_version(self.actor), *map(source_version, self.task.tools)]
         return digest(conditions)
 
     def _load_models(self) -> None:
@@ -322,8 +332,6 @@ def start(setup: Setup, source: str | None, origin: SavedRun | None, watcher: Wa
                 about |= {"parent": origin.record.id, "test_uses": origin.test_uses(record.task)}
                 about["base_url"] = record.base_url or origin.record.base_url
                 origin.hand_down(folder, training)
-                if record.actor_source == origin.record.actor_source:
-                    _copy_code(origin.folder.actor.absolute(), folder.actor)
             record = record.model_copy(update=about)
             folder.save_task(task.kb, [*task.train, *task.val], origin.folder if origin else None)
             folder.save_feedback(served)

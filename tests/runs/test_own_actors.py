@@ -217,6 +217,9 @@ def test_a_file_with_a_key_in_it_is_not_copied_into_the_run(monkeypatch, caplog)
         ({"actor": "json:Nothing"}, "defines no 'Nothing'"),
         ({"actor": dict}, "is not an actor"),
         ({"actor": ae.Actor}, "cannot be made"),
+        ({"actor": Counting, "on_event": 5}, "must be a function"),
+        ({"actor": Counting, "comparators": [lambda e: e.policy.but(encoder="a")]}, "engine's"),
+        ({"actor": Counting, "comparators": [lambda e: e.policy.but(demos="a")]}, "built-in form"),
         ({"actor": Counting, "comparators": more}, "must be a list"),
         ({"actor": Counting, "comparators": [lambda epoch: ["text"]]}, "gave a str"),
         ({"actor": Counting, "comparators": [lambda e: [e.policy.but(x=open)]]}, "must be JSON"),
@@ -244,6 +247,36 @@ def test_the_gate_compares_two_encoders(serve, model, tmp_path):
     [tried] = [c for c in run.record.comparisons if c.changed == ("encoder",)]
     assert (tried.verdict.examples, tried.verdict.after) == (4, tried.verdict.before)
     assert run.policy["encoder"] == DEFAULT_MODEL
+
+
+def test_mended_code_is_scored_anew_and_a_bundle_can_be_started_from():
+    Path("helper.py").write_text("def answer(query): return 'wrong'")
+    Path("mine.py").write_text(
+        "import avatar_engine as ae, helper\n"
+        "class Mine(ae.Actor):\n"
+        "    def run(self, policy, example): return helper.answer(example.query)\n"
+    )
+    options = ["--actor", "mine.py:Mine", "--epochs", 0, "--out", "run"]
+    assert avatar_json("optimize", numbered_folder(), *options)["val"] == 0
+    Path("helper.py").write_text("def answer(query): return f'w{query[-5:-1]}x'")
+    assert avatar_json("resume", "run", "--epochs", 1)["val"] == 1
+
+    avatar("export", "run", "bundle")
+    Path("mine.py").unlink(), Path("helper.py").unlink()
+    avatar("optimize", "items", "--from", "bundle", "--epochs", 0, "--out", "again")
+    avatar("export", "again", "second")
+    assert avatar("ask", "second", "What is item 1234?").stdout.strip() == "w1234x"
+
+
+def test_an_actor_given_to_bench_is_only_for_the_run_that_lacks_one():
+    class Mute(Counting):
+        def run(self, policy, example):
+            return ""
+
+    task = numbered(10, 10, 10)
+    runs = [quick(task, actor=actor, epochs=0).path for actor in (Mute, Counting)]
+    systems = ae.bench(task, *runs, actor=Mute, progress=False).systems
+    assert [system.metrics["exact_match"] for system in systems] == [0, 0, 0.2]
 
 
 def test_every_setting_is_a_typed_keyword():
