@@ -37,6 +37,8 @@ class PromptActor(Actor):
     It comes with the comparators that add rules, describe tools and choose demos.
     """
 
+    needs_answers = False
+
     def system_prompt(self, policy: Policy, example: Example) -> str:
         """The policy's instructions and rules, and the demos that are nearest to this query."""
         return prompt.prompter(policy)(example.prompt)

@@ -98,3 +98,7 @@ Ray = Annotated[
     str | None,
     Option(metavar="ADDRESS", help="Share the work on a Ray cluster: HOST:PORT, auto or local."),
 ]
+Comparators = Annotated[
+    list[str] | None,
+    Option("--comparator", metavar="FILE.py:NAME", help="Your own; repeat it, or add default."),
+]

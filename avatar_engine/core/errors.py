@@ -1,7 +1,10 @@
 """Failures, named by who must act."""
 
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -50,3 +53,17 @@ def missing_extra(what: str, extra: str, error: ImportError) -> AvatarError:
     if isinstance(error, ModuleNotFoundError) and "." not in (error.name or "."):
         return InputError(f'{what} needs {error.name}. Run: pip install "avatar-engine[{extra}]"')
     return AvatarError(f"{what} needs a package that fails to import: {error}")
+
+
+def users_frame(error: BaseException) -> traceback.FrameSummary | None:
+    """The last place in the user's own code that an exception passed through."""
+    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    others = (f"{Path(__file__).parent.parent}/", "<frozen", *libraries)
+    frames = reversed(traceback.extract_tb(error.__traceback__))
+    return next((frame for frame in frames if not frame.filename.startswith(others)), None)
+
+
+def described(error: BaseException) -> str:
+    """With its place in the user's code, by the file's name alone."""
+    frame, text = users_frame(error), f"{type(error).__name__}: {error}"
+    return f"{Path(frame.filename).name}, line {frame.lineno}: {text}" if frame else text

@@ -101,6 +101,12 @@ class Policy:
         kept = {name: written for name, written in self._json.items() if name not in changes}
         return self._with(dict(sorted((kept | _encoded(changes)).items())), self.parent)
 
+    def with_rule(self, text: str) -> "Policy":
+        """A copy with one more rule in its playbook, which a `PromptActor` shows to its model."""
+        rule = Rule.saying(text)
+        known = any(rule.id == other.id for other in self.playbook)
+        return self if known else self.but(playbook=(*self.playbook, rule))
+
     def child_of(self, parent: "Policy") -> "Policy":
         return self._with(self._json, parent.id)
 

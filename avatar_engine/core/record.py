@@ -189,6 +189,7 @@ class RunRecord(Data, frozen=True):
     on this test split so far, by any run in its store or its line. A run that began under other
     rules of scoring goes on under a new id, and `continues` the old one.
     `actor_source` says where a user's own actor is defined, and `comparators` where theirs are.
+    `actor_version` is a hash of the code that the actor was measured with.
     """
 
     format: Literal[1, 2, 3] = 3
@@ -212,6 +213,7 @@ class RunRecord(Data, frozen=True):
     test: Outcome | None = None
     actor: str = "program"
     actor_source: str | None = None
+    actor_version: str | None = None
     comparators: tuple[str, ...] | None = None
     base_url: str | None = None
     spent: dict[str, dict[str, int | float]] = Field(default_factory=dict)

@@ -128,7 +128,7 @@ class Trajectory:
     with `ranks`, if the example has any.
     """
 
-    query: str
+    query: str = ""
     ids: tuple[str, ...] = ()
     answer: str = ""
     messages: Sequence[Message] = ()

@@ -1,17 +1,18 @@
 """The actor: whatever runs a policy on an example. Built-in and outside actors are all one."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from avatar_engine.config import Settings
 from avatar_engine.core import tokens, workers
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
-from avatar_engine.core.messages import Message
+from avatar_engine.core.messages import Message, from_openai
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import RANKED, Step, Trajectory
 from avatar_engine.data.task import Task
@@ -62,12 +63,17 @@ class Actor(ABC):
     An actor keeps nothing that it learns: that is the policy, which the engine hands to `run`.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_conversation")
+    _conversation: own_episode.Conversation
+
     tools: Mapping[str, Tool] = {}
     """The tools that its model may call."""
     sample_size = 100
     """The training queries of one epoch, unless the setting `sample` gives a number."""
-    needs_answers = False
+    needs_answers = True
     """Whether its comparators can only learn from queries whose right answer is known."""
+    calls_per_episode: float = 1
+    """The calls of `chat` that an estimate of the cost reckons with."""
     gives_ids_or_words = False
     """Whether one policy serves both for ranking nodes and for answering in words."""
     scores_nodes = False
@@ -92,7 +98,7 @@ class Actor(ABC):
     def run(self, policy: Policy, example: Example) -> Trajectory | str | Sequence[str]:
         """The answer, the ids of the best nodes in order, or a whole trajectory.
 
-        The example has no answer and no `meta`. Several threads call this at once.
+        The example has no answer and no `meta`. Several threads call this at once. It may be async.
         """
 
     def run_many(
@@ -110,7 +116,15 @@ class Actor(ABC):
 
         The call is under the run's budget and reply cache, and joins the episode's transcript.
         """
-        return own_episode.chat(self.context.models["actor"], messages)
+        sent = from_openai([Message("user", messages)] if isinstance(messages, str) else messages)
+        own = getattr(self, "_conversation", None) or own_episode.current_conversation.get(None)
+        return (own or own_episode.Conversation(None)).chat(self.context.models["actor"], sent).text
+
+    def in_episode(self, conversation: own_episode.Conversation) -> Self:
+        """This actor, with the same attributes, but whose `chat` joins this conversation."""
+        view = copy.copy(self)
+        view.__dict__, view._conversation = self.__dict__, conversation
+        return view
 
     def is_deterministic(self, policy: Policy) -> bool:
         """Whether it calls no model or tool, so that running it again is quicker than saving it."""
@@ -160,11 +174,12 @@ class Actor(ABC):
         return False
 
     def cost(self, task: Task, work: "Workload") -> dict[str, "Load"]:
-        """What a run would ask of each role's model. By default, one call for each episode."""
+        """What a run would ask of each role's model."""
         if "actor" not in self.context.models:
             return {}
         prompt = work.query_tokens + (self.prompt_tokens(self.initial_policy(task)) or 0)
-        return {"actor": work.calls("actor", work.rollouts, prompt + work.learned_tokens, 80)}
+        calls = work.rollouts * self.calls_per_episode
+        return {"actor": work.calls("actor", calls, prompt + work.learned_tokens, 80)}
 
     # Deploying
 

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from avatar_engine.core.errors import InputError
+from avatar_engine.core.errors import AvatarError, InputError, described, suggest, users_frame
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import Comparison
@@ -120,9 +120,14 @@ def proposals_of(comparators: Sequence[Comparator], epoch: Epoch) -> Iterator[Pr
     """Each comparator's in turn, as children of the incumbent."""
     for comparator in comparators:
         name = getattr(comparator, "__name__", type(comparator).__name__)
-        given: object = comparator(epoch) or ()
-        for each in given if _is_several(given) else [given]:  # type: ignore[attr-defined]
-            yield _completed(each, epoch.policy, name)
+        try:
+            given: Any = comparator(epoch) or ()
+            for each in given if _is_several(given) else [given]:
+                yield _completed(each, epoch.policy, name)
+        except Exception as error:
+            if isinstance(error, AvatarError | OSError | MemoryError) or not users_frame(error):
+                raise
+            raise InputError(f"the comparator {name} failed: {described(error)}") from error
 
 
 def _is_several(given: object) -> bool:
@@ -141,6 +146,9 @@ def _completed(given: object, incumbent: Policy, comparator: str) -> Proposal:
     if policy.same_as(incumbent):
         return replace(proposal, policy=incumbent)
     if not (proposal.added or proposal.removed):
+        near = {name: suggest(name, incumbent) for name in policy if name not in incumbent}
+        slips = (f"The component {name!r} is new.{hint}" for name, hint in near.items() if hint)
+        proposal = replace(proposal, notes=(*proposal.notes, *slips))
         old, new = incumbent.playbook, policy.playbook
         added: tuple[Rule, ...] = tuple(rule for rule in new if rule not in old)
         removed = tuple(rule for rule in old if rule not in new)

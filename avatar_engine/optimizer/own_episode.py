@@ -1,20 +1,23 @@
 """One call of an actor's own `run`, made into a whole trajectory."""
 
+import threading
 import time
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from itertools import count
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
-from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.errors import AvatarError, InputError, described
 from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.failures import is_outage
-from avatar_engine.core.messages import Message, Part, Thinking, from_openai, to_openai
+from avatar_engine.core.messages import Message, Part, Thinking, to_openai
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Status, Trajectory
+from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
 from avatar_engine.models.chat import (
     ContextError,
@@ -26,6 +29,7 @@ from avatar_engine.models.chat import (
 )
 from avatar_engine.models.model import Model, metered
 from avatar_engine.retrieval.knowledge.nodes import Nodes
+from avatar_engine.tools.tool import resolve_async
 
 if TYPE_CHECKING:
     from avatar_engine.optimizer.actor import Actor
@@ -33,60 +37,58 @@ if TYPE_CHECKING:
 _TRAJECTORY = TypeAdapter(Trajectory)
 
 
-class _Conversation:
-    """What `chat` has sent and received for one example."""
+class Conversation:
+    """What `chat` has sent and received for one example, on any thread.
+
+    `unmetered` counts the calls made on the user's own threads, which the episode's meter misses.
+    """
 
     def __init__(self, seed: str | None) -> None:
         self.messages: list[Message] = []
-        self.output_tokens, self._seed, self._calls = 0, seed, 0
+        self.output_tokens, self.unmetered = 0, Usage()
+        self._seed, self._calls, self._lock = seed, count(1), threading.Lock()
 
-    def next_seed(self) -> int | None:
+    def chat(self, model: Model, sent: Sequence[Message]) -> Reply:
         """Each call is a sample of its own, and the same one when the run is resumed."""
-        self._calls += 1
-        return zlib.crc32(f"{self._seed} {self._calls}".encode()) if self._seed else None
-
-    def add(self, sent: Sequence[Message], reply: Reply) -> None:
-        """A conversation that goes on repeats its history, which is kept once."""
-        goes_on = to_openai(sent[: len(self.messages)]) == to_openai(self.messages)
-        self.messages += sent[len(self.messages) :] if goes_on else sent
+        seed = zlib.crc32(f"{self._seed} {next(self._calls)}".encode()) if self._seed else None
+        reply = model(Request(to_openai(sent), sample=seed))
         parts: list[str | Part] = [Thinking(reply.reasoning)] if reply.reasoning else []
-        self.messages.append(Message("assistant", [*parts, reply.text], reply.usage.tokens))
-        self.output_tokens += reply.output_tokens or 0
+        with self._lock:
+            # A conversation that goes on repeats its history, which is kept once.
+            goes_on = to_openai(sent[: len(self.messages)]) == to_openai(self.messages)
+            self.messages += sent[len(self.messages) :] if goes_on else sent
+            self.messages.append(Message("assistant", [*parts, reply.text], reply.usage.tokens))
+            self.output_tokens += reply.output_tokens or 0
+            if current_conversation.get(None) is not self:
+                self.unmetered = self.unmetered.plus(reply.usage)
+        return reply
 
 
-_current = ContextVar[_Conversation]("conversation")
-
-
-def chat(model: Model, messages: str | Sequence[Message | Mapping[str, Any]]) -> str:
-    sent = from_openai([Message("user", messages)] if isinstance(messages, str) else messages)
-    conversation = _current.get(None) or _Conversation(None)
-    reply = model(Request(to_openai(sent), sample=conversation.next_seed()))
-    conversation.add(sent, reply)
-    return reply.text
+current_conversation = ContextVar[Conversation]("conversation")
 
 
 def play(actor: "Actor", policy: Policy, k: int, example: Example) -> Trajectory:
     """Whatever `run` raises costs this one episode, unless the whole job must stop."""
     started, seed = time.perf_counter(), f"{actor.context.settings.seed} {example.id}"
-    token = _current.set(conversation := _Conversation(seed if example.id else None))
+    token = current_conversation.set(conversation := Conversation(seed if example.id else None))
+    asked = Example(example.id, example.query, inputs=example.inputs)
     with metered() as meter:
         try:
-            result = actor.run(policy, Example(example.id, example.query, inputs=example.inputs))
+            result = resolve_async(actor.in_episode(conversation).run(policy, asked))
         except Exception as error:
             if (status := _status(error)) is None:
                 raise
-            cause = keys.scrub(f"{type(error).__name__}: {error}")[:500]
-            result = Trajectory("", status=status, error=cause)
+            result = Trajectory(status=status, error=keys.scrub(described(error))[:500])
         finally:
-            _current.reset(token)
-    trajectory = _as_trajectory(actor, result)
+            current_conversation.reset(token)
+    trajectory, usage = _as_trajectory(actor, result), meter.usage.plus(conversation.unmetered)
     trajectory = replace(
         trajectory,
         query=example.prompt,
         messages=trajectory.messages or conversation.messages,
         output_tokens=trajectory.output_tokens or conversation.output_tokens,
         seconds=time.perf_counter() - started,
-        usage=meter.usage if meter.usage.calls else trajectory.usage,
+        usage=usage if usage.calls else trajectory.usage,
     )
     if actor.ranks and (encoders := actor.context.encoders):
         trajectory = _ranked(encoders.nodes, trajectory, example, k)
@@ -97,11 +99,11 @@ def _as_trajectory(actor: "Actor", result: object) -> Trajectory:
     if isinstance(result, Trajectory):
         return result
     if actor.ranks and isinstance(result, list | tuple):
-        return Trajectory("", ids=tuple(result))
+        return Trajectory(ids=tuple(result))
     if not actor.ranks and isinstance(result, str | int | float):
-        return Trajectory("", answer=str(result), reply=str(result))
+        return Trajectory(answer=str(result), reply=str(result))
     if result is None:
-        return Trajectory("", status="format_error", error="run returned None")
+        return Trajectory(status="exception", error="run returned None")
     wanted = "a list of node ids" if actor.ranks else "the answer as a string"
     raise InputError(
         f"{actor.name}.run returned a {type(result).__name__}. For this task, return {wanted} "

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from avatar_engine.core import failures, patterns, workers
 from avatar_engine.core.answers import JUDGE, final_answer
 from avatar_engine.core.data import digest
-from avatar_engine.core.errors import AvatarError
+from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
@@ -198,6 +198,8 @@ def check_set_up(trajectories: Sequence[Trajectory]) -> None:
     unfit = [t.error for t in trajectories if t.score is None or t.status == "context_error"]
     if 2 * len(unfit) > len(trajectories):
         raise AvatarError(f"most queries could not be put to the model: {unfit[0]}")
+    if trajectories and all(t.status == "exception" for t in trajectories):
+        raise InputError(f"the actor failed on every query: {trajectories[0].error}")
     ended = [t for t in trajectories if t.status != "ok" or t.error]
     if 4 * len(ended) > len(trajectories):
         [(cause, _)] = Counter(t.error for t in ended).most_common(1)

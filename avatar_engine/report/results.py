@@ -171,7 +171,9 @@ def estimate(result: Estimate) -> View:
         for case, used in (("likely", result.likely[role]), ("high", result.high[role]))
     ]
     yield table(["role", "model", "", "calls", "tokens", "cost"], rows, right=[3, 4, 5])
-    yield plain("Likely: 4 epochs and short replies. High: every epoch and step, at full length.")
+    yield plain(
+        "Likely: up to 4 epochs, short replies. High: every epoch and step, at full length."
+    )
     if any(used.cost is None for used in result.likely.values()):
         yield plain("For costs, set input_price and output_price under [roles.NAME] in --config.")
     limits = ", ".join(f"--{name.replace('_', '-')} {x:g}" for name, x in result.limits.items())

@@ -64,7 +64,7 @@ def baselines(kb: KnowledgeBase, encoder: str | None = None) -> dict[str, Policy
 
 class ProgramActor(Actor):
     name = "program"
-    needs_answers = gives_ids_or_words = scores_nodes = True
+    gives_ids_or_words = scores_nodes = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -1,26 +1,18 @@
-"""The one place where actors are put together, whether built in or the user's own.
+"""The one place where actors are put together, whether built in or the user's own."""
 
-A run notes where a user's actor or comparator is defined, as a reference: `FILE.py:NAME`,
-`MODULE:NAME`, or `:NAME` if it cannot be found again and must be given in Python each time.
-"""
-
-import ast
 import copy
-import sys
+import inspect
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 from avatar_engine.agents.actor import AgentActor
 from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
 from avatar_engine.agents.reader import program_or_reader
 from avatar_engine.config import Settings
-from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.policy import ADAPTER, INSTRUCTIONS, PLAYBOOK, Component, Policy
 from avatar_engine.core.record import RunRecord
@@ -31,9 +23,8 @@ from avatar_engine.optimizer.actor import Actor, ActorFactory, Context
 from avatar_engine.optimizer.comparator import Comparator
 from avatar_engine.retrieval.components import ANSWERED, ENCODER, PROGRAM, SHORTLIST, SHORTLIST_SIZE
 from avatar_engine.retrieval.encoders import Encoders
-from avatar_engine.serving.tool_files import imported_by
+from avatar_engine.runs.user_code import absolute, file_of, load, member, reference_to
 from avatar_engine.supervisor.triggers import SUPERVISOR
-from avatar_engine.tools.tool import source_version
 
 ActorArgument = str | Actor | ActorFactory
 """The name of a built-in actor, a reference, a class or function that makes an actor, or one."""
@@ -73,7 +64,7 @@ class ActorSource:
                 f"there is no actor {given!r}.{suggest(given, _BUILT_IN)} Give program, agent, or "
                 "your own as FILE.py:NAME."
             )
-        reference = _absolute(given)
+        reference = absolute(given)
         return cls._found(load(reference), reference)
 
     @classmethod
@@ -95,8 +86,12 @@ class ActorSource:
         original = file_of(reference)
         exists = bool(original and original.is_absolute() and original.is_file())
         if original and copied.is_file() and not (latest and exists):
-            module = run_module(copied, original.parent if exists else None)
-            return cls._found(_member(module, reference), reference)
+            try:
+                module = run_module(copied, original.parent if exists else None)
+            except InputError as error:
+                gone = f" Its folder is gone: copy what the actor needs into {copied.parent}."
+                raise InputError(f"{error}.{'' if exists else gone}") from None
+            return cls._found(member(module, reference), reference)
         return cls._found(load(reference), reference)
 
     @classmethod
@@ -117,7 +112,7 @@ class ActorSource:
         # The built-in agent also gets the usual tools for a knowledge base.
         tools, on_answers = task.tools if self.reference else task.agent_tools, task.on_answers
         return self.make(
-            Context(task.name, settings, models, bool(on_answers), tools, encoders, reading)
+            Context(task.name, settings, models, bool(on_answers), (*tools,), encoders, reading)
         )
 
     def make(self, context: Context) -> Actor:
@@ -130,6 +125,8 @@ class ActorSource:
         except TypeError as error:
             if len(traceback.extract_tb(error.__traceback__)) > 1:
                 raise
+            if not inspect.isabstract(self.factory):
+                hint = "Its constructor takes the context alone. For more, write a function of it."
             raise InputError(f"the actor cannot be made from a context: {error}. {hint}") from None
         if not isinstance(actor, Actor):
             raise InputError(f"{self.factory!r} made a {type(actor).__name__}. {hint}")
@@ -176,7 +173,7 @@ def comparator_from(given: str | Comparator) -> tuple[Comparator | None, str]:
             f"the comparator {given[1:]} was given in Python, and cannot be found again. Give the "
             "run's comparators as comparators=[...]."
         )
-    reference = _absolute(given) if isinstance(given, str) else reference_to(given)
+    reference = absolute(given) if isinstance(given, str) else reference_to(given)
     found = load(reference) if isinstance(given, str) else given
     if not callable(found):
         raise InputError(f"{given!r} is not a comparator. Give a function of an epoch.")
@@ -191,76 +188,5 @@ def comparators_from(
     return [*map(comparator_from, [DEFAULT_COMPARATORS] if given is None else given)]
 
 
-def code_version(actor: Actor) -> str:
-    """A hash of the user's classes behind an actor, and of the modules beside them that they use.
-
-    It changes when the user mends any of them, so that older episodes are not reused.
-    """
-    parts: list[str | bytes] = []
-    for kind in type(actor).__mro__:
-        if kind.__module__.partition(".")[0] in ("avatar_engine", "abc", "builtins"):
-            continue
-        methods = [each for each in vars(kind).values() if isinstance(each, FunctionType)]
-        parts += map(source_version, methods)
-        script = Path(methods[0].__code__.co_filename) if methods else None
-        if script and script.is_file():
-            home = Path(methods[0].__globals__.get("__file__", script)).parent
-            parts += (file.read_bytes() for _, file in sorted(imported_by(script, home).items()))
-    return digest(parts)
-
-
-def reference_to(thing: Any) -> str:
-    name = getattr(thing, "__name__", type(thing).__name__)
-    module = sys.modules.get(getattr(thing, "__module__", ""))
-    file = getattr(module, "__file__", None) or ""
-    if module is None or getattr(module, name, None) is not thing or not file.endswith(".py"):
-        return f":{name}"
-    if module.__name__ == "__main__" and not _is_under_main_guard(file):
-        return f":{name}"
-    if module.__package__ and module.__name__ != "__main__":
-        return f"{module.__name__}:{name}"
-    return f"{Path(file).resolve()}:{name}"
-
-
-def file_of(reference: str | None) -> Path | None:
-    place = (reference or "").rpartition(":")[0]
-    return Path(place) if place.endswith(".py") else None
-
-
-def load(reference: str) -> Any:
-    if file := file_of(reference):
-        if not file.is_file():
-            raise InputError(f"there is no file {file}.")
-        return _member(run_module(file), reference)
-    try:
-        return _member(import_module(reference.rpartition(":")[0]), reference)
-    except (ImportError, ValueError, TypeError) as error:
-        raise InputError(f"cannot import {reference!r}: {error}. Write FILE.py:NAME.") from None
-
-
-def _member(module: Any, reference: str) -> Any:
-    place, _, name = reference.rpartition(":")
-    if not hasattr(module, name):
-        raise InputError(f"{place} defines no {name!r}.{suggest(name, vars(module))}")
-    return getattr(module, name)
-
-
-def _absolute(reference: str) -> str:
-    file = file_of(reference)
-    return f"{file.expanduser().resolve()}:{reference.rpartition(':')[2]}" if file else reference
-
-
 def _with_context(actor: Actor, context: Context) -> Actor:
     return copy.copy(actor)
-
-
-def _is_under_main_guard(script: str) -> bool:
-    """Only a script that does its work under `if __name__ == ...` is safe to run again."""
-    frames = (frame for frame in traceback.extract_stack() if frame.filename == script)
-    line = next((frame.lineno or 0 for frame in frames if frame.name == "<module>"), 0)
-    return any(
-        isinstance(node, ast.If)
-        and "__name__" in ast.unparse(node.test)
-        and node.lineno <= line <= (node.end_lineno or 0)
-        for node in ast.parse(Path(script).read_bytes()).body
-    )

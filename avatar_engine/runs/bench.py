@@ -254,6 +254,7 @@ def _on_task(
         raise InputError(f"{path} was optimized with the actor {record.actor}, not {actor.name}.")
     if record.task.on_answers != task.on_answers and not actor.gives_ids_or_words:
         raise InputError(f"{path} does not give the kind of answer that {task.metric_name} needs.")
+    run.warn_if_changed(actor)
     load_models(actor, policy := actor.adapt(run.policy))
     return actor, policy
 

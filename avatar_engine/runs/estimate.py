@@ -1,5 +1,6 @@
 """What a run would cost, worked out without calling any model."""
 
+import logging
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -22,6 +23,8 @@ from avatar_engine.runs.actors import ActorArgument
 from avatar_engine.runs.saved import SavedRun, choose_actor
 from avatar_engine.runs.settings import layered, models_for, resolve
 from avatar_engine.runs.tasks import TaskArgument, as_task, resolve_metric
+
+log = logging.getLogger(__name__)
 
 
 def estimate(
@@ -46,6 +49,9 @@ def estimate(
         task, settings.model_copy(update={"embedding_model": NO_MODEL, "ray": None}), models
     )
     made.check(task)
+    if source.reference and "actor" in models:
+        message = "This reckons with %g model calls for each query. See %s.calls_per_episode."
+        log.warning(message, made.calls_per_episode, made.name)
     likely, high = (
         {
             role: _priced(models.endpoints[role], load, worst and role != "embedding")

@@ -20,10 +20,11 @@ from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.actor import Actor, Context
 from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.runs.actors import ActorSource, file_of
+from avatar_engine.runs.actors import ActorSource
 from avatar_engine.runs.saved import SavedRun
 from avatar_engine.runs.settings import layered
 from avatar_engine.runs.tasks import as_task
+from avatar_engine.runs.user_code import file_of
 from avatar_engine.serving import bundle, tool_files
 from avatar_engine.tools.tool import Tool
 
@@ -52,7 +53,7 @@ def export(
         tools = [own.get(name, name) for name in record.task.tools if name not in absent]
         context = saved.context(layered(None, {}, saved.settings_for_use()), tools)
         with closing(context.models):
-            actor = _saved_actor(saved, draft, home, lacking).make(context)
+            actor = _saved_actor(saved, context, draft, home, lacking)
             actor.warm(adapted := actor.adapt(policy), record.task.sample or "query")
         bundle.copy(dict(_parts(saved, context, indexes)), draft.path)
         if draft.embedding.is_dir():
@@ -153,13 +154,14 @@ def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> list[Calla
 
 
 def _saved_actor(
-    saved: SavedRun, draft: RunFolder, home: Path, lacking: Sequence[str]
-) -> ActorSource:
+    saved: SavedRun, context: Context, draft: RunFolder, home: Path, lacking: Sequence[str]
+) -> Actor:
     if not (path := draft.path / "tools" / saved.folder.actor.name).is_file():
-        return saved.source()
-    record = bundle.portable_actor(saved.record)
+        return saved.source().make(context)
     with _as_if_alone(path, "the actor's file", home, lacking):
-        return ActorSource.saved(record, path)
+        actor = ActorSource.saved(bundle.portable_actor(saved.record), path).make(context)
+        saved.warn_if_changed(actor)
+    return actor
 
 
 @contextmanager

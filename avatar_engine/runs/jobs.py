@@ -224,7 +224,7 @@ def _renewed(record: RunRecord, fresh: RunRecord, task: Task) -> RunRecord:
         name: getattr(fresh, name) for name in ("settings", "folder", "store", "comparators")
     }
     changes["task"] = fresh.task.model_copy(update={"instructions": record.task.instructions})
-    changes["actor_source"] = fresh.actor_source
+    changes |= {"actor_source": fresh.actor_source, "actor_version": fresh.actor_version}
     changes |= {"format": RUN_FORMAT, "base_url": fresh.base_url or record.base_url}
     changes["test_uses"] = max(record.test_uses, int(record.test is not None))
     graded = any(e.grades or e.excluded_ids for e in task.examples)

@@ -68,7 +68,7 @@ class LoadedActor:
         model's server gives no proper reply, this raises `AvatarError`.
         """
         [trajectory] = self.ask_many([Example("", query, inputs=inputs or {})], k=k)
-        if trajectory.status in UNSCORED:
+        if trajectory.status in (*UNSCORED, "exception"):
             raise AvatarError(f"{(trajectory.error or '').rstrip('.')}.")
         return trajectory
 
@@ -162,6 +162,7 @@ def load(
     settings = for_use(config, overrides, saved.settings_for_use())
     context = saved.context(settings, saved.tools(tools))
     loaded = LoadedActor(saved.source(), context, policy, saved.record.task.inputs)
+    saved.warn_if_changed(loaded.actor)
     load_models(loaded.actor, loaded.policy)
     return loaded
 

@@ -25,9 +25,10 @@ from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.retrieval.components import ENCODER, PROGRAM
 from avatar_engine.retrieval.encoders import SavedEncoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.runs.actors import ActorArgument, ActorSource, file_of
+from avatar_engine.runs.actors import ActorArgument, ActorSource
 from avatar_engine.runs.settings import layered, learned, models_for
 from avatar_engine.runs.store import open_store
+from avatar_engine.runs.user_code import code_version, file_of
 from avatar_engine.store import trajectories
 from avatar_engine.tools.tool import Tool
 
@@ -109,6 +110,11 @@ class SavedRun:
     def source(self, latest: bool = False) -> ActorSource:
         return self._source or ActorSource.saved(self.record, self.folder.actor, latest)
 
+    def warn_if_changed(self, actor: Actor) -> None:
+        if self.record.actor_version not in (None, code_version(actor)):
+            message = "The code of %s has changed since %s was measured with it."
+            log.warning(message, actor.name, self.folder.path)
+
     # Using its actor
 
     def settings_for_use(self, merged: bool = True) -> dict[str, Any]:
@@ -128,7 +134,9 @@ class SavedRun:
         models = models_for(settings.deployed(), Budget(settings.limits), self.record.base_url)
         models.adapters = self.folder.adapters
         encoders = self.encoders(self.folder.knowledge(), models, settings) if task.nodes else None
-        return Context(task.name, settings, models, task.on_answers, tools, encoders, task.reading)
+        return Context(
+            task.name, settings, models, task.on_answers, (*tools,), encoders, task.reading
+        )
 
     def encoders(
         self, kb: KnowledgeBase, models: ModelRegistry, settings: Settings

@@ -43,10 +43,11 @@ from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs import students
-from avatar_engine.runs.actors import ActorSource, code_version, comparators_from, file_of
+from avatar_engine.runs.actors import ActorSource, comparators_from
 from avatar_engine.runs.saved import Run, SavedRun
 from avatar_engine.runs.settings import models_for
 from avatar_engine.runs.store import write_report
+from avatar_engine.runs.user_code import code_version, data_versions, file_of, helper_versions
 from avatar_engine.serving.tool_files import check_no_keys
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
@@ -130,6 +131,7 @@ class Setup:
             policy_id=self.first.id,
             actor=self.actor.name,
             actor_source=self.source.reference,
+            actor_version=code_version(self.actor) if self.source.reference else None,
             comparators=None if self.options.comparators is None else tuple(references),
             base_url=url_from_environment() if self.models.endpoints else None,
         )
@@ -238,6 +240,8 @@ class Setup:
                 conditions.append(endpoint.model_dump_json(include=sampling))
         if self.source.reference:
             conditions += [code_version(self.actor), *map(source_version, self.task.tools)]
+            conditions += data_versions(self.actor)
+        conditions += helper_versions([self.task.metric, *self.task.tools])
         return digest(conditions)
 
     def _load_models(self) -> None:

@@ -1,10 +1,12 @@
 """Actors and comparators that are not the engine's go through the same door as those that are."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 import typing
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -192,7 +194,9 @@ def test_an_actors_own_error_costs_one_episode_and_shows_no_key(monkeypatch):
             return ae.Trajectory("", answer=key, messages=[ae.Message("assistant", key)])
 
     run = quick(numbered(), actor=Fragile, epochs=0)
-    assert (run.record.failures.own, run.record.failures.first_own) == (1, "ValueError: [key]")
+    failures = run.record.failures
+    assert failures.own == 1
+    assert re.fullmatch(r"test_own_actors.py, line \d+: ValueError: \[key\]", failures.first_own)
     assert key not in str(sql("FROM trajectories"))
 
 
@@ -217,6 +221,8 @@ def test_a_file_with_a_key_in_it_is_not_copied_into_the_run(monkeypatch, caplog)
         ({"actor": "json:Nothing"}, "defines no 'Nothing'"),
         ({"actor": dict}, "is not an actor"),
         ({"actor": ae.Actor}, "cannot be made"),
+        ({"actor": Counting, "comparators": [lambda e: e.policy["blow"]]}, r"line \d+: KeyError"),
+        ({"actor": type("Broken", (Counting,), {"run": lambda *_: 1 / 0})}, "on every query"),
         ({"actor": Counting, "on_event": 5}, "must be a function"),
         ({"actor": Counting, "comparators": [lambda e: e.policy.but(encoder="a")]}, "engine's"),
         ({"actor": Counting, "comparators": [lambda e: e.policy.but(demos="a")]}, "built-in form"),
@@ -247,6 +253,10 @@ def test_the_gate_compares_two_encoders(serve, model, tmp_path):
     [tried] = [c for c in run.record.comparisons if c.changed == ("encoder",)]
     assert (tried.verdict.examples, tried.verdict.after) == (4, tried.verdict.before)
     assert run.policy["encoder"] == DEFAULT_MODEL
+    Path("new.toml").write_text(f"embedding_model = {str(other)!r}")
+    assert ae.optimize(task, from_run=run, config="new.toml", epochs=0).policy["encoder"] == str(
+        other
+    )
 
 
 def test_mended_code_is_scored_anew_and_a_bundle_can_be_started_from():
@@ -258,13 +268,25 @@ def test_mended_code_is_scored_anew_and_a_bundle_can_be_started_from():
     )
     options = ["--actor", "mine.py:Mine", "--epochs", 0, "--out", "run"]
     assert avatar_json("optimize", numbered_folder(), *options)["val"] == 0
-    Path("helper.py").write_text("def answer(query): return f'w{query[-5:-1]}x'")
-    assert avatar_json("resume", "run", "--epochs", 1)["val"] == 1
+    Path("form.txt").write_text("w%s")
+    Path("helper.py").write_text(
+        "from pathlib import Path\n"
+        "def answer(query): return Path(__file__).with_name('form.txt').read_text() % query[-5:-1]"
+    )
+    assert "has changed" in avatar("ask", "run", "What is item 1234?").stderr
 
-    avatar("export", "run", "bundle")
+    def stop(epoch):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        ae.resume("run", epochs=1, comparators=[stop])
+    Path("form.txt").write_text("w%sx")
+    assert avatar_json("resume", "run", "--comparator", "default")["val"] == 1
+
+    assert "has changed" not in avatar("export", "run", "bundle", "--include", "form.txt").stderr
     Path("mine.py").unlink(), Path("helper.py").unlink()
     avatar("optimize", "items", "--from", "bundle", "--epochs", 0, "--out", "again")
-    avatar("export", "again", "second")
+    avatar("export", "again", "second", "--include", "bundle/tools/form.txt")
     assert avatar("ask", "second", "What is item 1234?").stdout.strip() == "w1234x"
 
 
@@ -277,6 +299,42 @@ def test_an_actor_given_to_bench_is_only_for_the_run_that_lacks_one():
     runs = [quick(task, actor=actor, epochs=0).path for actor in (Mute, Counting)]
     systems = ae.bench(task, *runs, actor=Mute, progress=False).systems
     assert [system.metrics["exact_match"] for system in systems] == [0, 0, 0.2]
+
+
+def test_calls_from_an_actors_own_threads_and_coroutines_count(serve):
+    class Voting(ae.PromptActor):
+        async def run(self, policy, example):
+            self.asked = True
+            with ThreadPoolExecutor() as threads:
+                return max(*threads.map(self.chat, [example.query] * 2), self.chat(example.query))
+
+    run = optimize_with_model(numbered(), serve(learner), actor=Voting, epochs=0)
+    loaded = ae.load_actor(run)
+    reply = loaded.ask("What is item 1001?")
+    assert (reply.usage.calls, len(reply.messages), loaded.actor.asked) == (3, 6, True)
+
+
+def test_a_comparator_can_add_a_rule_and_hears_of_a_misspelt_component(serve):
+    def comparator(epoch):
+        yield epoch.policy.but(instruction="Be good.")
+        yield epoch.policy.with_rule("Care helps.")
+
+    run = optimize_with_model(numbered(10, 40), serve(learner), comparators=[comparator], epochs=1)
+    slip, rule = run.record.comparisons
+    assert "Did you mean 'instructions'" in slip.notes[0]
+    assert rule.verdict.accepted and [each.text for each in rule.added] == ["Care helps."]
+
+
+def test_a_label_that_only_feedback_brings_reaches_the_instructions(serve):
+    from avatar_engine.optimizer.run_folder import RunFolder
+
+    kinds = {"refund": "billing", "login": "other"}
+    rows = [ae.Example(f"{k}{n}", f"{k} {n}", answer=kinds[k]) for n in range(20) for k in kinds]
+    task, server = ae.Task(train=rows[:30], val=rows[30:]), serve(lambda asked: "Answer: other")
+    first = optimize_with_model(task, server, epochs=0)
+    served = [ae.Example(f"s{n}", f"parcel {n}", answer="shipping") for n in range(10)]
+    RunFolder(first.path).save_feedback([(e, ae.Trajectory(e.query, score=0.0)) for e in served])
+    assert "billing, other, shipping" in quick(task, from_run=first, epochs=0).policy.instructions
 
 
 def test_every_setting_is_a_typed_keyword():
