@@ -164,7 +164,7 @@ def test_the_releases_readme_and_what_builds_on_it_can_be_followed(reader):
     reader.stand_ins |= {"avatar evolve": "echo", "--from bundle": "--from bundle --epochs 1"}
     reader.stand_ins["show 1234"] = "show 234"  # these runs store fewer trajectories
     reader.follow(RELEASE / "README.md")
-    for page in ("logs", "models", "supervisor", "store"):
+    for page in ("logs", "models", "store"):
         reader.follow(RELEASE / f"{page}.md")
     assert set(reader.ran) == {
         *("optimize", "ask", "bench", "show", "query", "init", "doctor", "resume", "export"),
@@ -177,6 +177,13 @@ def test_the_releases_readme_and_what_builds_on_it_can_be_followed(reader):
 def test_a_page_of_the_release_can_be_followed(reader, page):
     reader.follow(RELEASE / f"{page}.md")
     assert reader.ran or reader.names
+
+
+@pytest.mark.slow
+def test_the_releases_supervisor_runs(reader):
+    avatar("init", "my-agent", "--example", "shop")
+    reader.follow(RELEASE / "supervisor.md")
+    assert reader.ran == ["optimize", "bench", "query"] and reader.names["shown"]
 
 
 @pytest.mark.slow
@@ -236,7 +243,13 @@ def test_the_releases_training_commands_run_with_a_tiny_student(reader, small, s
         if file.stem in ("train", "val", "test"):
             file.write_text("".join(file.read_text().splitlines(keepends=True)[:5]))
     answers = {example.query: example.answer for example in ae.load_task("my-agent").train}
-    teacher = serve(lambda asked: f"Answer: {answers.get(asked.query)}")
+
+    def teach(asked):
+        if asked.get("tools") and not asked.results:
+            return call("python", code="1")
+        return f"Answer: {answers.get(asked.query)}"
+
+    teacher = serve(teach)
     reader.stand_ins["openai:TEACHER"] = f"openai:x --base-url {teacher.url}"
     student = f"hf:{small} --config least.toml"
     reader.stand_ins |= {"hf:HuggingFaceTB/SmolLM2-135M-Instruct": student, "hf:NAME": student}

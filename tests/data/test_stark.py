@@ -70,20 +70,22 @@ def test_metrics_equal_the_benchmarks_evaluators(package, monkeypatch):
 
 
 @pytest.mark.slow
-def test_one_command_gives_the_leaderboards_files():
+def test_one_command_gives_the_leaderboards_files(monkeypatch):
     stark_like.write("copy", "mag")
-    env = {"AVATAR_STARK": "copy"}
-    said = avatar("optimize", "stark:mag", "--embedding-model", "none", "--out", "run", env=env)
+    monkeypatch.setenv("AVATAR_STARK", "copy")
+    said = avatar("optimize", "stark:mag", "--embedding-model", "none", "--out", "run")
     assert "For the leaderboard: run/rankings/run.human_generated_eval.csv" in said.stdout
     ranked, task = rankings("run/rankings/run.test.csv"), ae.load_task("stark:mag:copy")
     assert list(ranked) == Path("copy/qa/mag/split/test.index").read_text().split()
     assert all(len(set(ids)) == 100 and min(ids) >= 10 for ids in ranked.values())  # papers only
     assert [str(ranked[e.id][0]) for e in task.test] == [e.answer_ids[0] for e in task.test]
     assert len(rankings("run/rankings/run.test-0.1.csv")) == 3
+    monkeypatch.delenv("AVATAR_STARK")
     assert ae.resume("run", epochs=13).status == "finished"  # it knows where the copy is
+    monkeypatch.setenv("AVATAR_STARK", "copy")
 
     shutil.rmtree("run/rankings")
-    shown = avatar("bench", "stark:mag", "run", env=env).stdout
+    shown = avatar("bench", "stark:mag", "run").stdout
     assert next(x for x in shown.splitlines() if "AvaTaR (published)" in x).split()[-1] == "44.4"
     assert rankings("run/rankings/run.test.csv") == ranked
     human = avatar_json("bench", "stark:mag:copy", "run", "--split", "human_generated_eval")

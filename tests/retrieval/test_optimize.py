@@ -176,8 +176,8 @@ def test_real_questions(data, model):
 
 @pytest.mark.slow
 def test_priors_are_reported_apart_and_can_be_turned_off(data):
-    run = quick(data / "tasks/scifact")
-    plain = quick(data / "tasks/scifact", priors=False)
+    run = quick(data / "tasks/scifact", epochs=1)
+    plain = quick(data / "tasks/scifact", epochs=1, priors=False)
     assert {demo.query for demo in run.policy[ANSWERED]} == {
         example.query for example in ae.load_task(data / "tasks/scifact").train
     }
