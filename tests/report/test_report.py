@@ -42,6 +42,7 @@ def opened():
     return page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [1200, 360])
 def test_every_run_ends_with_a_report_to_browse(learned, opened, width):
     with opened(learned.path / "report.html", width) as page:
@@ -69,6 +70,7 @@ def test_every_run_ends_with_a_report_to_browse(learned, opened, width):
         assert (good.bounding_box()["y"] == bad.bounding_box()["y"]) == (width > 1000)
 
 
+@pytest.mark.slow
 def test_markup_stays_text_everywhere(serve, opened):
     rule = advice(f"This helps {MARKUP}", diagnosis=MARKUP)
     server = serve(lambda asked: rule if asked["model"] == "critic" else learner(asked))
@@ -85,6 +87,7 @@ def test_markup_stays_text_everywhere(serve, opened):
         assert "claims no gain" in page.inner_text(".cards")
 
 
+@pytest.mark.slow
 def test_a_huge_run_makes_a_small_page_that_keeps_the_rare_cases(learned, opened):
     shutil.copy(learned.record.store, "big.duckdb")
     with duckdb.connect("big.duckdb") as db:
@@ -102,6 +105,7 @@ def test_a_huge_run_makes_a_small_page_that_keeps_the_rare_cases(learned, opened
         assert page.inner_text("#count") == "27 of 27 queries"
 
 
+@pytest.mark.slow
 def test_training_curves_and_imported_logs_are_drawn(small, opened):
     run = tiny.evolve(tiny.people(), small)
     with opened(run.path / "report.html") as page:

@@ -58,6 +58,7 @@ def test_the_examples_are_short_and_use_public_names_alone(name):
     assert len(source.splitlines()) < 40 and "from avatar_engine" not in source
 
 
+@pytest.mark.slow
 def test_an_outside_actor_is_optimized_stopped_resumed_benchmarked_and_served(serving):
     Path("mine").mkdir()
     shutil.copy(ROOT / "examples/graph_walker.py", "mine")
@@ -156,6 +157,7 @@ def test_a_script_is_run_again_only_if_it_guards_its_work(guard):
     assert Path("ran").read_text() == "x"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
@@ -237,6 +239,7 @@ def test_a_wrong_actor_or_comparator_is_named(given, message):
         quick(numbered(), **given)
 
 
+@pytest.mark.slow
 def test_the_gate_compares_two_encoders(serve, model, tmp_path):
     from avatar_engine.models.embedding import DEFAULT_MODEL, OnnxEmbedder
 

@@ -44,6 +44,7 @@ def everything(folder):
     return b"".join(path.read_bytes() for path in Path(folder).rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_bundle_answers_with_no_task_run_store_cache_or_hub(task, model, tmp_path):
     run = ae.optimize(task, epochs=0)
     signals = [{"recipe": {"tool": "match", "method": m}} for m in ("bm25", "vector")]
@@ -69,6 +70,7 @@ def test_a_bundle_answers_with_no_task_run_store_cache_or_hub(task, model, tmp_p
     }
 
 
+@pytest.mark.slow
 def test_the_program_as_python_gives_the_same_ranking_and_can_be_edited(learned):
     def run():
         command = [sys.executable, "bundle/program.py", QUERY]
@@ -168,6 +170,7 @@ def student(small, tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("student")
 def test_a_students_bundle_has_its_adapter_and_merged_weights(student, caplog):
     def replies(run):
@@ -205,6 +208,7 @@ class Vllm:
         return asked["structured_outputs"]["choice"][0]
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("student")
 def test_an_adapter_is_loaded_on_a_vllm_server_and_must_take_effect(student, small, serve, serving):
     bundle, vllm = ae.export(student, "bundle"), Vllm(effect=0.3)

@@ -43,6 +43,7 @@ def until(condition):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_the_openai_client_works_against_a_bundle(learned, serving):
     expected = ae.load_actor(learned).ask(QUERY, k=5)
     env = BARE | {"AVATAR_API_KEY": "key-0123456789"}
@@ -75,6 +76,7 @@ def test_the_openai_client_works_against_a_bundle(learned, serving):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["stdio", "http"])
 def test_the_mcp_client_works_against_a_bundle(learned, serving, transport):
     bundle = ae.export(learned, "bundle")
@@ -180,6 +182,7 @@ def test_an_outage_and_a_spent_budget_are_errors(serve, serving):
     assert sql("SELECT status FROM trajectories WHERE split = 'live'") == [("outage",), ("ok",)]
 
 
+@pytest.mark.slow
 def test_nothing_is_lost_or_doubled_by_a_held_store_or_a_kill(learned, serving):
     server = serving(learned.path)
     with ThreadPoolExecutor(8) as pool:
@@ -248,6 +251,7 @@ def test_the_whole_loop_learns_a_wording_that_only_the_traffic_has(task, serving
     assert third.record.feedback == second.record.feedback
 
 
+@pytest.mark.slow
 def test_an_agents_comparator_sees_feedback_that_is_only_a_score(serve, serving):
     model = serve(
         lambda asked: advice("This helps.") if asked["model"] == "critic" else learner(asked)
@@ -311,6 +315,7 @@ def test_going_on_takes_the_tasks_new_instructions_and_notices_another_task(serv
     assert "another task (items)" in caplog.text
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_server_on_standard_input(learned):
     command = [*AVATAR, "serve", learned.path, "--mcp"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -81,6 +81,7 @@ def test_text_stays_text(task):
     assert "\x1b" not in shown
 
 
+@pytest.mark.slow
 def test_two_runs_share_a_store_while_it_is_read():
     command = [*AVATAR, "optimize", "starter", "--embedding-model", "none"]
     runs = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(2)]

@@ -132,6 +132,7 @@ def leaves(value):
         yield value
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.dictionaries(st.sampled_from("abc"), values, min_size=1), min_size=1, max_size=5)
 )

@@ -47,6 +47,7 @@ def watch(server, **settings):
     return ae.Supervisor(**own | settings).watch("Who built the lighthouse at Orm?")
 
 
+@pytest.mark.slow
 def test_from_the_command_line_to_the_store_and_bench(serve):
     server, task = serve(reader), numbered_folder(test=4)
     (task / "tools.py").write_text(TOOLS)
@@ -218,6 +219,7 @@ def manager(asked):
     return f"Answer: {asked.results[0]}" if asked.results else call("clerk", query=asked.query)
 
 
+@pytest.mark.slow
 def test_an_actor_as_a_tool_shares_the_trace_supervisor_budget_and_cache(serve):
     server, task = serve(manager), numbered_folder(val=4)
     with_model(numbered(tools=[read]), server, epochs=0, out="clerk", store="other.duckdb")

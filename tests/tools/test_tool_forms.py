@@ -125,6 +125,7 @@ def test_a_field_gives_its_default_its_description_and_its_limits():
     assert [tool(x, 30).error for x in ({}, {"item": "a", "most": 0})] == ["bad_arguments"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", DECORATED)
 def test_another_frameworks_tool_is_used_from_tools_py(serve, framework):
     run = with_model(task_with(DECORATED[framework]), server := serve(using_item), epochs=0)
@@ -246,6 +247,7 @@ def test_a_services_time_out_is_an_outage_and_the_tools_own_limit_is_not():
     assert (tool({"limit": 0}, 30).error, tool({"limit": 30}, 0.01).error) == ("outage", "timeout")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "score"),
     [

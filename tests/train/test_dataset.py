@@ -16,6 +16,7 @@ def exported(server, task, *options):
     return [json.loads(line) for line in Path("data/chat.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("protocol", "roles"),
     [
@@ -40,6 +41,7 @@ def test_parallel_calls_stay_one_turn_where_the_model_can_make_them(serve, proto
     assert chat["messages"][2]["content"].startswith("Both.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scores", "lessons"), [((0.1, 0.6), 2), ((0.85, 1.0), 4)])
 def test_successes_follow_the_range_of_a_continuous_metric(serve, scores, lessons):
     server = serve(lambda asked: advice() if asked["model"] == "coach" else "Answer: something")

@@ -342,6 +342,7 @@ def test_a_time_limit_is_shared_and_can_be_raised(small):
     assert run.record.stages[0].steps > 1 and run.record.comparisons[0].origin == "distill"
 
 
+@pytest.mark.slow
 def test_time_is_kept_for_the_test_though_the_untrained_student_is_slow(small, monkeypatch):
     from avatar_engine.optimizer.planner import BudgetPlanner
     from avatar_engine.train.schedule import TrainingSchedule
@@ -422,6 +423,7 @@ def test_a_retrained_adapter_in_the_same_folder(small):
     assert said[0] == said[2] != said[1] and len(names) == 2
 
 
+@pytest.mark.slow
 def test_vllm_gets_each_update_as_a_new_adapter(small, monkeypatch):
     """A stand-in with vLLM's offline signatures. The real one needs a GPU."""
     words, space, used = (
@@ -474,6 +476,7 @@ def test_a_vllm_student_that_is_its_own_judge_needs_one_engine():
     assert roles["judge"].extra == roles["actor"].extra != {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "said"),
     [
