@@ -16,13 +16,13 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.trajectory import RANKED, Trajectory
+from avatar_engine.core.usage import Load, Workload
 from avatar_engine.data.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context, Numbered, numbered
 from avatar_engine.optimizer.advisor import Advisor
 from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext, on_failures
-from avatar_engine.optimizer.planner import Load, Workload
 from avatar_engine.retrieval.components import advice_in
 from avatar_engine.retrieval.tools import toolbox
 

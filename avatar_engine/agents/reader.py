@@ -12,11 +12,11 @@ from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import RANKED, Step, Trajectory, messages_of
+from avatar_engine.core.usage import Load, Workload
 from avatar_engine.data.supports import with_supports
 from avatar_engine.data.task import Task
 from avatar_engine.optimizer.actor import Actor, Context, Numbered, numbered
 from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext, on_failures
-from avatar_engine.optimizer.planner import Load, Workload
 from avatar_engine.optimizer.rollouts import evaluate
 from avatar_engine.retrieval.actor import ProgramActor, optimize_program
 from avatar_engine.retrieval.signals import WHOLE

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any
 
 from avatar_engine.config import Settings
 from avatar_engine.core import tokens, workers
@@ -15,16 +15,14 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message, from_openai
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import RANKED, Step, Trajectory
+from avatar_engine.core.usage import Load, Workload
 from avatar_engine.data.task import Task
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer import own_episode
+from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext
 from avatar_engine.retrieval.encoders import Encoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.tools.tool import Tool
-
-if TYPE_CHECKING:
-    from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext
-    from avatar_engine.optimizer.planner import Load, Workload
 
 Numbered = tuple[int, Trajectory]
 """A trajectory, and the position of its example."""
@@ -108,8 +106,10 @@ class Actor(ABC):
 
         Episodes that are to be `scored` may end at a tool's outage, as they will be run again.
         """
-        run = partial(own_episode.play, self, policy, k)
-        return workers.as_completed(run, examples, self.context.models.concurrency)
+        context, run = self.context, partial(self._run_in, policy)
+        nodes = context.encoders.nodes if self.ranks and context.encoders else None
+        play = partial(own_episode.play, run, context.settings.seed, nodes, k)
+        return workers.as_completed(play, examples, context.models.concurrency)
 
     def chat(self, messages: str | Sequence[Message | Mapping[str, Any]]) -> str:
         """The reply of the actor's model to a prompt, or to messages, which may be OpenAI's dicts.
@@ -120,11 +120,14 @@ class Actor(ABC):
         own = getattr(self, "_conversation", None) or own_episode.current_conversation.get(None)
         return (own or own_episode.Conversation(None)).chat(self.context.models["actor"], sent).text
 
-    def in_episode(self, conversation: own_episode.Conversation) -> Self:
-        """This actor, with the same attributes, but whose `chat` joins this conversation."""
+    def _run_in(
+        self, policy: Policy, conversation: own_episode.Conversation, example: Example
+    ) -> object:
+        """On a view of this actor that shares its attributes, so that `chat` finds the episode's
+        conversation from any thread."""
         view = copy.copy(self)
         view.__dict__, view._conversation = self.__dict__, conversation
-        return view
+        return view.run(policy, example)
 
     def is_deterministic(self, policy: Policy) -> bool:
         """Whether it calls no model or tool, so that running it again is quicker than saving it."""
@@ -148,11 +151,11 @@ class Actor(ABC):
         """Untuned policies by name. The search starts from the best of them on validation."""
         return {"initial policy": self.initial_policy(task)}
 
-    def comparators(self, search: "SearchContext") -> Sequence["Comparator"]:
+    def comparators(self, search: SearchContext) -> Sequence[Comparator]:
         """What proposes changes, unless `optimize` is given other comparators."""
         return ()
 
-    def evidence(self, task: Task, epoch: "Epoch") -> Sequence[str]:
+    def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
         """What counting shows about an epoch's failures, in sentences."""
         return ()
 
@@ -173,7 +176,7 @@ class Actor(ABC):
         """If so, the last policy that used none is tested too."""
         return False
 
-    def cost(self, task: Task, work: "Workload") -> dict[str, "Load"]:
+    def cost(self, task: Task, work: Workload) -> dict[str, Load]:
         """What a run would ask of each role's model."""
         if "actor" not in self.context.models:
             return {}

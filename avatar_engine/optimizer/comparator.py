@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,9 +18,7 @@ from avatar_engine.models.chat import Request
 from avatar_engine.models.model import Model
 from avatar_engine.optimizer.advisor import Advisor
 from avatar_engine.optimizer.guards import Guard
-
-if TYPE_CHECKING:
-    from avatar_engine.optimizer.recorder import RunRecorder
+from avatar_engine.optimizer.recorder import RunRecorder
 
 _CHANCES = 2
 
@@ -108,7 +106,7 @@ class SearchContext:
     task: Task
     guard: Guard
     advisor: Advisor | None
-    recorder: "RunRecorder"
+    recorder: RunRecorder
 
 
 def on_failures(comparator: Comparator) -> Comparator:

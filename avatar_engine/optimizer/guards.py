@@ -1,9 +1,8 @@
 """What no proposal may do, whoever made it: copy a training example, or outgrow the size limit."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from avatar_engine.core import answers, text
 from avatar_engine.core.errors import InputError
@@ -11,9 +10,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.matching import only_number
 from avatar_engine.core.policy import Policy
 from avatar_engine.data.task import Task
-
-if TYPE_CHECKING:
-    from avatar_engine.optimizer.actor import Actor
+from avatar_engine.tools.tool import Tool
 
 LEARNED_TOKENS = 1500
 """How much a prompt may grow, unless `max_prompt_tokens` is set."""
@@ -23,20 +20,23 @@ _TELLING_DIGITS = 4
 
 
 class Guard:
-    """`first` is the actor's initial policy, and `limit` the setting `max_prompt_tokens`.
+    """`texts` and `prompt_tokens` are the actor's, and `first` is its initial policy.
 
-    `validate` raises for a policy that is a comparator's mistake, and not just a bad proposal.
+    `limit` is the setting `max_prompt_tokens`. `validate` raises for a policy that is a
+    comparator's mistake, and not just a bad proposal.
     """
 
     def __init__(
         self,
         task: Task,
-        actor: "Actor",
         first: Policy,
+        texts: Callable[[Policy], list[str]],
+        prompt_tokens: Callable[[Policy], int | None],
+        tools: Iterable[Tool],
         limit: int | None,
         validate: Callable[[Policy], None] = lambda policy: None,
     ) -> None:
-        self._texts, self.prompt_tokens, self._validate = actor.texts, actor.prompt_tokens, validate
+        self._texts, self.prompt_tokens, self._validate = texts, prompt_tokens, validate
         size = self.prompt_tokens(first) or 0
         self.limit = limit or size + LEARNED_TOKENS
         if size > self.limit:
@@ -44,7 +44,7 @@ class Guard:
                 f"the task's instructions alone have about {size:,} tokens, more than "
                 f"max_prompt_tokens ({self.limit:,}). Raise it, or shorten them."
             )
-        schemas = (str(tool.schema()) for tool in actor.tools.values())
+        schemas = (str(tool.schema()) for tool in tools)
         self.leak = LeakGuard(task, " ".join([*self._texts(first), *schemas]))
 
     def check(self, candidate: Policy, incumbent: Policy) -> str | None:

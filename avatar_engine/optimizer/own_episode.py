@@ -3,11 +3,10 @@
 import threading
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
@@ -15,7 +14,6 @@ from avatar_engine.core.errors import AvatarError, InputError, described
 from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.failures import is_outage
 from avatar_engine.core.messages import Message, Part, Thinking, to_openai
-from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Status, Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.models import keys
@@ -30,9 +28,6 @@ from avatar_engine.models.chat import (
 from avatar_engine.models.model import Model, metered
 from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.tools.tool import resolve_async
-
-if TYPE_CHECKING:
-    from avatar_engine.optimizer.actor import Actor
 
 _TRAJECTORY = TypeAdapter(Trajectory)
 
@@ -67,21 +62,36 @@ class Conversation:
 current_conversation = ContextVar[Conversation]("conversation")
 
 
-def play(actor: "Actor", policy: Policy, k: int, example: Example) -> Trajectory:
-    """Whatever `run` raises costs this one episode, unless the whole job must stop."""
-    started, seed = time.perf_counter(), f"{actor.context.settings.seed} {example.id}"
-    token = current_conversation.set(conversation := Conversation(seed if example.id else None))
+def play(
+    run: Callable[[Conversation, Example], object],
+    seed: int,
+    nodes: Nodes | None,
+    k: int,
+    example: Example,
+) -> Trajectory:
+    """Whatever `run` raises costs this one episode, unless the whole job must stop.
+
+    It is to rank the `nodes`, if there are any, and otherwise to answer in words.
+    """
+    started, conversation = (
+        time.perf_counter(),
+        Conversation(f"{seed} {example.id}" if example.id else None),
+    )
+    token = current_conversation.set(conversation)
     asked = Example(example.id, example.query, inputs=example.inputs)
     with metered() as meter:
         try:
-            result = resolve_async(actor.in_episode(conversation).run(policy, asked))
+            result = resolve_async(run(conversation, asked))
         except Exception as error:
             if (status := _status(error)) is None:
                 raise
             result = Trajectory(status=status, error=keys.scrub(described(error))[:500])
         finally:
             current_conversation.reset(token)
-    trajectory, usage = _as_trajectory(actor, result), meter.usage.plus(conversation.unmetered)
+    trajectory, usage = (
+        _as_trajectory(result, nodes is not None),
+        meter.usage.plus(conversation.unmetered),
+    )
     trajectory = replace(
         trajectory,
         query=example.prompt,
@@ -90,23 +100,23 @@ def play(actor: "Actor", policy: Policy, k: int, example: Example) -> Trajectory
         seconds=time.perf_counter() - started,
         usage=usage if usage.calls else trajectory.usage,
     )
-    if actor.ranks and (encoders := actor.context.encoders):
-        trajectory = _ranked(encoders.nodes, trajectory, example, k)
+    if nodes is not None:
+        trajectory = _ranked(nodes, trajectory, example, k)
     return _scrubbed(trajectory)
 
 
-def _as_trajectory(actor: "Actor", result: object) -> Trajectory:
+def _as_trajectory(result: object, ranks: bool) -> Trajectory:
     if isinstance(result, Trajectory):
         return result
-    if actor.ranks and isinstance(result, list | tuple):
+    if ranks and isinstance(result, list | tuple):
         return Trajectory(ids=tuple(result))
-    if not actor.ranks and isinstance(result, str | int | float):
+    if not ranks and isinstance(result, str | int | float):
         return Trajectory(answer=str(result), reply=str(result))
     if result is None:
         return Trajectory(status="exception", error="run returned None")
-    wanted = "a list of node ids" if actor.ranks else "the answer as a string"
+    wanted = "a list of node ids" if ranks else "the answer as a string"
     raise InputError(
-        f"{actor.name}.run returned a {type(result).__name__}. For this task, return {wanted} "
+        f"the actor's run returned a {type(result).__name__}. For this task, return {wanted} "
         "or a Trajectory."
     )
 

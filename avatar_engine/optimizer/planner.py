@@ -4,10 +4,8 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import NamedTuple
 
 import numpy as np
 
@@ -30,45 +28,6 @@ _LEAST_TESTED = 50
 _TEST_HEADROOM = 2.4  # the first and the last policy are tested, and queries vary
 _GATE_HEADROOM = 1.25
 _GUESSED_SHARE = 0.45  # of the time that is left after a verdict
-
-
-class Load(NamedTuple):
-    """What is asked of one model."""
-
-    calls: float
-    prompt_tokens: float
-    output_tokens: float
-
-    def plus(self, other: "Load") -> "Load":
-        return Load(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
-
-    def times(self, factor: float) -> "Load":
-        return Load(*(amount * factor for amount in self))
-
-
-@dataclass(frozen=True)
-class Workload:
-    """The size of a run, for an estimate of its cost: a likely one, or a `high` one.
-
-    `learned_tokens` are added to a prompt by learning. `output_caps` are by role.
-    """
-
-    high: bool
-    epochs: int
-    sample: int
-    rollouts: int
-    query_tokens: float
-    passage_tokens: float
-    learned_tokens: int
-    texts_to_embed: int
-    output_caps: Mapping[str, int | None]
-
-    def output_tokens(self, role: str, usual: int) -> int:
-        cap = self.output_caps[role] or usual
-        return cap if self.high else min(cap, usual)
-
-    def calls(self, role: str, count: float, prompt_tokens: float, usual_output: int) -> Load:
-        return Load(1, prompt_tokens, self.output_tokens(role, usual_output)).times(count)
 
 
 class BudgetPlanner:

@@ -16,7 +16,6 @@ from avatar_engine.core.record import Comparison, Outcome, RunRecord, Stage
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.gate import Gate
-from avatar_engine.optimizer.rollouts import Keep
 from avatar_engine.optimizer.run_folder import Checkpoint, RunFolder
 from avatar_engine.store.recorder import Recorder
 
@@ -84,7 +83,7 @@ class RunRecorder:
         self._update(status="running", stopped_because=None, finished_at=None, test=None)
         self._update(epochs=self.epoch)
 
-    def keeper(self, policy: Policy, split: str) -> Keep:
+    def keeper(self, policy: Policy, split: str) -> Callable[[Example, Trajectory], None]:
         policy_id, epoch = policy.id, self.epoch
 
         def keep(example: Example, trajectory: Trajectory) -> None:

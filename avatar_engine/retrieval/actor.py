@@ -11,13 +11,13 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.trajectory import RANKED, Step, Trajectory
+from avatar_engine.core.usage import Load, Workload
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.actor import Actor, Context, Numbered, numbered
 from avatar_engine.optimizer.advisor import Advisor
 from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext, on_failures
 from avatar_engine.optimizer.gate import Gate
-from avatar_engine.optimizer.planner import Load, Workload
 from avatar_engine.optimizer.search import Search
 from avatar_engine.retrieval.components import (
     ENCODER,

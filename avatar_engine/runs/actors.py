@@ -21,6 +21,7 @@ from avatar_engine.data.task import Task
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Actor, ActorFactory, Context
 from avatar_engine.optimizer.comparator import Comparator
+from avatar_engine.optimizer.guards import Guard
 from avatar_engine.retrieval.components import ANSWERED, ENCODER, PROGRAM, SHORTLIST, SHORTLIST_SIZE
 from avatar_engine.retrieval.encoders import Encoders
 from avatar_engine.runs.user_code import absolute, file_of, load, member, reference_to
@@ -147,6 +148,11 @@ class ActorSource:
                     f"the component {component.name!r} has a built-in form, and this value is not "
                     f"of it ({error}). Choose another name."
                 ) from None
+
+    def guard(self, actor: Actor, task: Task, first: Policy) -> Guard:
+        limit, tools = actor.context.settings.max_prompt_tokens, actor.tools.values()
+        self.check(first)
+        return Guard(task, first, actor.texts, actor.prompt_tokens, tools, limit, self.check)
 
     def baselines(self, actor: Actor, task: Task) -> Mapping[str, Policy]:
         found = actor.baselines(task)

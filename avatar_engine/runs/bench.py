@@ -25,7 +25,6 @@ from avatar_engine.models.budget import Budget, BudgetError
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor
 from avatar_engine.optimizer.bench import NO_TOOLS, Bench, compare
-from avatar_engine.optimizer.guards import Guard
 from avatar_engine.optimizer.rollouts import evaluate, rollout
 from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
@@ -217,7 +216,7 @@ class Baselines:
 
     def _blind(self) -> tuple[Actor, Policy]:
         agent, first = self._react()
-        guard = Guard(self._task, agent, first, self._settings.max_prompt_tokens)
+        guard = ActorSource.of("agent").guard(agent, self._task, first)
         run, editor = partial(self._learn, agent), Editor(agent.tools, guard)
         return agent, without_contrast(self._task, run, first, self._models["actor"], editor)
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from avatar_engine.config import LIMITS, Settings
 from avatar_engine.core import tokens
+from avatar_engine.core.usage import Load, Workload
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL, Endpoint
 from avatar_engine.optimizer.actor import Actor
 from avatar_engine.optimizer.guards import LEARNED_TOKENS
-from avatar_engine.optimizer.planner import Load, Workload
 from avatar_engine.report.results import Estimate, Spending
 from avatar_engine.retrieval.encoders import NO_MODEL
 from avatar_engine.retrieval.signals import WHOLE

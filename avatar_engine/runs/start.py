@@ -34,7 +34,6 @@ from avatar_engine.models.endpoint import MANUAL, url_from_environment
 from avatar_engine.optimizer.actor import NEEDS_MODEL
 from avatar_engine.optimizer.advisor import Advisor, AwaitingReplyError, Manual
 from avatar_engine.optimizer.comparator import Comparator, SearchContext
-from avatar_engine.optimizer.guards import Guard
 from avatar_engine.optimizer.optimization import Optimization, Trainer
 from avatar_engine.optimizer.planner import warn_if_too_small
 from avatar_engine.optimizer.recorder import Event, RunRecorder
@@ -179,9 +178,7 @@ class Setup:
         self.first = self.initial = self.actor.initial_policy(self.task)
         if not isinstance(self.initial, Policy):
             raise InputError(f"{self.actor.name}.initial_policy must return a Policy.")
-        self.source.check(self.initial)
-        limit = self.settings.max_prompt_tokens
-        self.guard = Guard(self.task, self.actor, self.initial, limit, self.source.check)
+        self.guard = self.source.guard(self.actor, self.task, self.initial)
 
     def _optimize(self, folder: RunFolder, recorder: RunRecorder) -> None:
         # The run that this one started from may have learned from some of the test queries.
