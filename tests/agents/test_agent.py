@@ -179,6 +179,7 @@ def test_a_server_without_tools_gets_the_text_protocol(serve, caplog):
     assert "written as text" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wanted", ["a thought_signature", "the `reasoning_content`"])
 def test_a_server_that_wants_its_reasoning_back_gets_the_text_protocol(serve, wanted):
     def script(asked):
@@ -346,6 +347,7 @@ def test_tools_given_in_python_are_asked_for_by_name(serve):
         ae.load_actor(run)
 
 
+@pytest.mark.slow
 def test_an_outage_is_no_answer(serve, no_waits):
     server = serve(learner)
     run = with_model(numbered_folder(), server, epochs=0, roles={"actor": {"retries": 0}})
@@ -439,6 +441,7 @@ def test_no_reply_upsets_the_parser(parts):
     assert "<tool_call>" not in reply.text
 
 
+@pytest.mark.slow
 @given(st.text(), st.integers(10, 100))
 def test_shortening_is_visible_and_the_token_counts_are_ordered(text, room):
     short = tokens.shorten(text * 9, room)

@@ -107,6 +107,7 @@ def test_a_tool_is_not_blamed_for_the_hard_queries_that_it_serves(serve):
     assert proposed == {'When the query says "refund", call `archive`.'}
 
 
+@pytest.mark.slow
 def test_the_gate_takes_the_same_score_for_fewer_calls(serve):
     def script(asked):
         if asked["model"] == "coach":
@@ -194,6 +195,7 @@ def test_labels_may_be_named_but_not_for_one_example():
     assert guard("invoice 88231 belongs to Northwind")
 
 
+@pytest.mark.slow
 def test_a_copied_answer_reaches_no_prompt(serve):
     leaky = advice("Item 1007 is w1007x.", "Care helps.", tools={"archive": "Gives w1008x."})
     server = serve(lambda asked: leaky if asked["model"] == "coach" else learner(asked))
@@ -210,6 +212,7 @@ def likes_demos(asked):
     return f"w{asked.number}x" if "Solved" in asked.system else learner(asked)
 
 
+@pytest.mark.slow
 def test_demos_come_from_training_alone_by_similarity(serve):
     server = serve(likes_demos)
     run = with_model(numbered(test=10), server)
@@ -245,6 +248,7 @@ def test_rows_of_earlier_runs_are_used_if_they_are_training_rows_here(serve):
     ) == [(first.record.id,)]
 
 
+@pytest.mark.slow
 def test_no_demo_is_the_query_itself_or_a_respelled_held_out_one(serve):
     task = numbered(test=1)
     long = [replace(e, query=e.query + " and so on" * 200) for e in task.train]
@@ -256,6 +260,7 @@ def test_no_demo_is_the_query_itself_or_a_respelled_held_out_one(serve):
     assert not any(f"w{a.number}x" in a.system or "secret" in a.system for a in server.requests)
 
 
+@pytest.mark.slow
 def test_one_refusal_does_not_sink_a_proposal(serve):
     def script(asked):
         if asked["model"] == "coach":
@@ -393,6 +398,7 @@ def test_the_actor_writes_a_signal_from_advice_and_is_told_its_errors(
     assert "the text, read backwards" in ae.load_actor(run).ask("find odcb").steps[0].thought
 
 
+@pytest.mark.slow
 def test_code_for_a_rare_kind_of_query_is_valid(serve):
     rare = MIRROR.replace("    return", "    if 'seldom' not in query: return {}\n    return")
     task = backwards()

@@ -47,6 +47,7 @@ def rare_class(metric):
     return ae.Task(train=split(0), val=split(20), test=split(40), metric=metric)
 
 
+@pytest.mark.slow
 def test_f1_over_the_set_is_never_replaced_by_accuracy(serve):
     with pytest.raises(ae.InputError, match='"f1:yes"'):
         rare_class("f1")
@@ -59,6 +60,7 @@ def test_f1_over_the_set_is_never_replaced_by_accuracy(serve):
     assert "exactly one of: no, yes" in server.requests[0].system
 
 
+@pytest.mark.slow
 def test_the_gate_goes_by_the_sets_f1_where_accuracy_disagrees(serve):
     def script(asked):
         if asked["model"] == "coach":
@@ -252,6 +254,7 @@ def test_a_program_optimized_with_no_model_gets_a_reader_later(serve):
     assert avatar_json("ask", run.path, query, *model_options(server))["answer"] == "Skerry"
 
 
+@pytest.mark.slow
 def test_supporting_passages_are_guessed_where_training_has_only_answers():
     avatar("init", "t", "--example", "trivia")
     Path("t/train.csv").write_text(re.sub(r",[^,\n]*\n", "\n", Path("t/train.csv").read_text()))

@@ -49,6 +49,7 @@ def test_ask_answers_a_file_as_bench_scored_it(learned):
     assert (result["reference"], baseline["gains"], result["synthetic"]) == ("bm25", {}, True)
 
 
+@pytest.mark.slow
 def test_a_run_works_after_it_is_moved_and_its_task_and_store_are_gone(task):
     run, query = quick(task), "Who is the writer of Low Tide?"
     expected = ae.load_actor(run).ask(query).ids
@@ -58,6 +59,7 @@ def test_a_run_works_after_it_is_moved_and_its_task_and_store_are_gone(task):
     assert tuple(avatar_json("ask", "elsewhere", query)["ids"]) == expected
 
 
+@pytest.mark.slow
 def test_ask_says_when_nothing_matched(learned):
     assert "Nothing matched" in avatar("ask", learned.path, "zzzqqq").stderr
 
@@ -67,6 +69,7 @@ def test_bench_warns_about_queries_that_the_run_saw(learned):
     assert "18 of these 18" in avatar("bench", "starter", learned.path, "--split", "val").stderr
 
 
+@pytest.mark.slow
 def test_show_finds_runs_policies_and_trajectories(learned):
     def show(*what):
         return avatar("show", *what, "--store", learned.record.store).stdout

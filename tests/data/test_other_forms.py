@@ -63,6 +63,7 @@ def test_a_beir_folder_with_only_test_queries_is_divided(data, caplog):
             ae.load_task("beir")
 
 
+@pytest.mark.slow
 def test_et_agents_test_sets_are_benchmarked_whole(data, serve):
     sets = {path.name: ae.load_task(path) for path in (data / "samples" / "et_agent").iterdir()}
     sizes = {"bamboogle": 125, "math500": 500, "amc23": 40, "aime24": 30, "aime25": 30}

@@ -48,6 +48,7 @@ def asked(nodes, *cells, column="answer_ids"):
     return ae.load_task(".").test
 
 
+@pytest.mark.slow
 def test_workbooks_are_tables_and_one_can_be_the_whole_task(task):
     expected, sheets = contents(ae.load_task(task)), {"Read me": [["Made in May"]]}
     for path in list(task.glob("*.csv")):

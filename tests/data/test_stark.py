@@ -132,6 +132,7 @@ def test_it_is_downloaded_from_the_hub_once():
     assert "AVATAR_STARK" in avatar("bench", "stark:mag", status=2, env=env).stderr
 
 
+@pytest.mark.slow
 def test_published_embeddings_are_used_and_only_queries_are_embedded(serve):
     spec, vectors = stark_like.write("copy", "mag"), torch.eye(120)
     folder = Path("copy/emb/mag/text-embedding-ada-002/doc")

@@ -26,6 +26,7 @@ def downloads():
     return Path("downloads")
 
 
+@pytest.mark.slow
 def test_code_beside_a_named_file_is_never_run(downloads, serve):
     server = serve(lambda asked: "a")
     options = model_options(server, "--out", "run", "--epochs", 0)
@@ -63,6 +64,7 @@ def test_a_run_that_had_tools_from_beside_its_file_does_not_go_on_without_them(d
     assert ae.resume(path, task=downloads).record.task.own_tools == ("look",)
 
 
+@pytest.mark.slow
 def test_a_ready_tasks_run_does_not_take_up_a_folder_of_that_name(serve):
     run = with_model("shop", serve(lambda asked: "a"), epochs=0)
     avatar("init", "shop", "--example", "shop")

@@ -76,6 +76,7 @@ def test_any_module_with_a_comparator_model_feedback_and_outages(dspy, serve):
     ]
 
 
+@pytest.mark.slow
 def test_compile_keeps_to_a_limit_and_refuses_bad_input(dspy, serve):
     program, rows = dspy.ReAct("question -> answer", [item]), examples(dspy, range(100, 140))
     with pytest.raises(ae.InputError, match="has no model"):

@@ -103,6 +103,7 @@ def test_every_architecture_that_is_named_as_safe_is_so(tmp_path):
         assert tree.enabled(check(tmp_path, kind).model) == (kind in tree.TREE), kind
 
 
+@pytest.mark.slow
 def test_a_models_own_repetition_penalty_is_not_applied(tmp_path):
     folder = tiny.of_type(tmp_path, "gemma2")
     before = actor(folder, max_output_tokens=30)(Request.of("Hi")).sampled.tokens

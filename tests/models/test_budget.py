@@ -261,6 +261,7 @@ def test_a_comparator_that_fails_stops_the_run_with_the_cause(serve, no_waits, r
     assert len(server.to("actor")) == 30
 
 
+@pytest.mark.slow
 def test_a_comparator_that_fails_is_named_on_the_command_line(serve):
     server = serve(
         lambda a: error(429, code="insufficient_quota") if a["model"] == "coach" else learner(a)

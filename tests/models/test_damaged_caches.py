@@ -120,6 +120,7 @@ def test_a_file_or_an_entry_in_anothers_place_is_not_used(cache, swapped):
     assert [found(*each) for each in texts] == expected
 
 
+@pytest.mark.slow
 def test_any_damage_to_stored_vectors_is_mended(cache, embeddings):
     run = ae.optimize("starter", epochs=0, embedding_model="openai:e", base_url=embeddings.url)
     expected, rng = answers(run, **by_vector(embeddings)), random.Random(0)

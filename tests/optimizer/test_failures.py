@@ -85,6 +85,7 @@ def test_a_service_that_is_down_at_first_makes_no_gain(serve, failure):
     assert [each.verdict.accepted for each in run.record.comparisons] == [False]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [KeyError("item"), http_error(404)], ids=repr)
 def test_a_call_that_its_tool_rejects_is_the_models_own_failure(serve, failure):
     def look(item: int) -> str:
@@ -151,6 +152,7 @@ def test_queries_that_a_rule_loses_stay_in_the_comparison(serve, failure):
     assert [each.verdict.accepted for each in run.record.comparisons] == [False]
 
 
+@pytest.mark.slow
 def test_queries_that_the_final_policy_loses_lower_its_test_score(serve):
     def script(asked):
         if asked["model"] == "coach":
@@ -164,6 +166,7 @@ def test_queries_that_the_final_policy_loses_lower_its_test_score(serve):
     assert ae.bench(task, run, baselines=["no-tools"]).systems[-1].metrics["exact_match"] == 0.9
 
 
+@pytest.mark.slow
 def test_an_outage_under_the_start_cannot_hide_a_loss(serve):
     def script(asked):
         if asked["model"] == "coach":
@@ -180,6 +183,7 @@ def test_an_outage_under_the_start_cannot_hide_a_loss(serve):
     assert run.record.comparisons[0].verdict.reason == "a lower score"
 
 
+@pytest.mark.slow
 def test_the_summary_counts_both_kinds_of_failure_and_names_the_first(serve):
     flaky = iter([error(503, "overloaded")])
 

@@ -105,6 +105,7 @@ def test_rows_that_are_not_independent_count_once_in_every_interval(serve, how):
         assert gain.low <= 0
 
 
+@pytest.mark.slow
 def test_repeats_on_validation_ship_nothing(serve):
     task = numbered()
     val = [replace(e, id=f"{e.id}-{n}") for e in task.val for n in range(20)]
@@ -147,6 +148,7 @@ def test_a_query_in_both_train_and_test_is_dropped_from_train_and_counted(caplog
     assert "3 of 13 train rows" in caplog.text
 
 
+@pytest.mark.slow
 def test_no_rule_is_proposed_against_its_evidence(serve):
     def look(item: int) -> str:
         """Look."""
@@ -163,6 +165,7 @@ def test_no_rule_is_proposed_against_its_evidence(serve):
     assert [str(rule) for each in run.record.comparisons for rule in each.added] == []
 
 
+@pytest.mark.slow
 def test_a_fault_that_successes_share_is_no_evidence(serve):
     def look(item: int) -> str:
         """Look."""
@@ -251,6 +254,7 @@ def test_a_deleted_or_corrected_row_does_not_come_back_as_a_demo(serve, start):
     assert ("w1003x" in held, "item 1001" in held, "w1002x" in held) == (True, False, False)
 
 
+@pytest.mark.slow
 def test_a_program_from_an_earlier_run_forgets_the_answers_of_deleted_rows(task):
     from avatar_engine.retrieval.components import Answered
 

@@ -20,6 +20,7 @@ def compiled(program, server, **settings):
         ae.DspyOptimizer(same, epochs=1, **settings).compile(program, **sets)
 
 
+@pytest.mark.slow
 def test_the_comparator_sees_a_signatures_instructions(serve):
     import dspy
 
@@ -29,6 +30,7 @@ def test_the_comparator_sees_a_signatures_instructions(serve):
     assert "Its fixed instructions:\nGive the item's code." in server.to("critic")[0].text
 
 
+@pytest.mark.slow
 def test_an_outage_behind_a_programs_tool_is_not_scored(serve):
     import dspy
 
@@ -48,6 +50,7 @@ def test_an_outage_behind_a_programs_tool_is_not_scored(serve):
     assert sql("SELECT max(score) FROM trajectories WHERE example_id = 'train-3'") == [(0,)]
 
 
+@pytest.mark.slow
 def test_a_module_that_raises_is_scored_unless_a_service_is_down(serve):
     import dspy
 
@@ -69,6 +72,7 @@ def test_a_module_that_raises_is_scored_unless_a_service_is_down(serve):
     ]
 
 
+@pytest.mark.slow
 def test_a_dead_mcp_server_is_an_outage_and_is_started_again():
     Path("server.py").write_text(SERVER)
     [function] = ae.mcp_tools(

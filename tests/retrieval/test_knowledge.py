@@ -136,6 +136,7 @@ def test_networkx_round_trip():
 ends = st.sampled_from("012345")
 
 
+@pytest.mark.slow
 @given(st.sets(st.tuples(ends, st.sampled_from("pq"), ends), min_size=1, max_size=12), ends, ends)
 def test_following_and_mining_paths_agree_with_brute_force(edges, start, goal):
     kb = KnowledgeBase([Node(i, "ab"[int(i) % 2]) for i in "012345"], edges)
@@ -216,6 +217,7 @@ def test_a_damaged_index_is_built_again(monkeypatch, tmp_path, damage):
     assert without_vectors(*nodes).search("pear") == expected
 
 
+@pytest.mark.slow
 def test_ready_vectors_stand_in_for_the_nodes_own(model):
     vectors = dict(zip("ab", OnnxEmbedder(str(model)).embed(["a dog", "a violin"]), strict=True))
     nodes = [Node("a", text="violin"), Node("b", text="dog")]
@@ -232,6 +234,7 @@ def test_cosines_are_the_same_in_any_batch(queries, nodes):
     assert np.allclose(cosines(a, b), a @ b.T, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_models_pooling_is_read_in_either_form(model):
     def embedded(pooling):
         Path("copy/1_Pooling/config.json").write_text(pooling)

@@ -59,6 +59,7 @@ def test_the_same_seed_gives_the_same_policy_in_any_process_and_cache(model, tmp
     assert Path("a/policy.json").read_bytes() == Path("b/policy.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_test_split_has_no_say(learned):
     task = ae.load_task("starter")
     wrong = [replace(e, query=e.query + " quux", answer_ids=("dunmere",)) for e in task.test]
@@ -91,6 +92,7 @@ def test_it_stops_at_once_when_there_is_nothing_to_contrast():
     assert "claims no gain" in shown
 
 
+@pytest.mark.slow
 def test_it_learns_from_fields():
     rng = random.Random(0)
     kinds = [f"{a}{b}ware" for a in "bcdfghjk" for b in "aeiou"]
@@ -162,6 +164,7 @@ def test_nothing_is_lost_where_there_is_nothing_to_learn(generated, seed):
     assert run.record.epochs <= 3
 
 
+@pytest.mark.slow
 def test_contrast_beats_the_same_number_of_blind_proposals(learned):
     budget = len(learned.record.comparisons)
     blind = quick("starter", comparator="blind", epochs=budget, patience=budget)
@@ -239,6 +242,7 @@ def test_a_time_limit_is_a_normal_end():
     assert "time limit" in run.record.stopped_because
 
 
+@pytest.mark.slow
 def test_a_run_never_overwrites_another():
     first, second = quick("starter", epochs=0), quick("starter", epochs=0)
     assert (first.path, second.path) == (Path("runs/starter-1"), Path("runs/starter-2"))

@@ -101,6 +101,7 @@ def test_a_pool_learns_and_explains_as_scoring_every_node_does(generated):
             assert parts[0] == pytest.approx(parts[1], abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [0, 5])
 def test_only_candidates_are_ranked(pool):
     nodes = [ae.Node(f"shop{n}", "shop", text=f"word{n} word{n}") for n in range(12)]

@@ -116,6 +116,7 @@ def test_the_example_comparator_rewrites_the_built_in_agents_instructions(serve)
     assert quick("items", from_run="run", epochs=0).policy.instructions == better
 
 
+@pytest.mark.slow
 def test_events_tell_of_the_whole_run():
     events = []
     run = quick(
@@ -126,6 +127,7 @@ def test_events_tell_of_the_whole_run():
     assert events[-1].policy == run.policy and run.policy["below"] == 10
 
 
+@pytest.mark.slow
 def test_what_was_given_in_python_comes_along_with_the_run_or_is_asked_for():
     task, actor = numbered(10, 40), Counting(None)
     run = quick(task, actor=actor, comparators=[lambda epoch: more(epoch)], epochs=1)
@@ -215,6 +217,7 @@ def test_a_file_with_a_key_in_it_is_not_copied_into_the_run(monkeypatch, caplog)
         ae.export(run.path, "bundle", progress=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -262,6 +265,7 @@ def test_the_gate_compares_two_encoders(serve, model, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_mended_code_is_scored_anew_and_a_bundle_can_be_started_from():
     Path("helper.py").write_text("def answer(query): return 'wrong'")
     Path("mine.py").write_text(
@@ -293,6 +297,7 @@ def test_mended_code_is_scored_anew_and_a_bundle_can_be_started_from():
     assert avatar("ask", "second", "What is item 1234?").stdout.strip() == "w1234x"
 
 
+@pytest.mark.slow
 def test_an_actor_given_to_bench_is_only_for_the_run_that_lacks_one():
     class Mute(Counting):
         def run(self, policy, example):
@@ -317,6 +322,7 @@ def test_calls_from_an_actors_own_threads_and_coroutines_count(serve):
     assert (reply.usage.calls, len(reply.messages), loaded.actor.asked) == (3, 6, True)
 
 
+@pytest.mark.slow
 def test_a_comparator_can_add_a_rule_and_hears_of_a_misspelt_component(serve):
     def comparator(epoch):
         yield epoch.policy.but(instruction="Be good.")

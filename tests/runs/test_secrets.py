@@ -112,6 +112,7 @@ def test_a_password_that_is_a_word_is_struck_where_it_is_a_password(monkeypatch)
     assert kept(said) == said.replace('"swordfish"', '"[key]"').replace(":marlin", ":[key]")
 
 
+@pytest.mark.slow
 def test_no_secret_that_a_tool_echoes_is_kept_anywhere(serve, monkeypatch, caplog):
     secrets = {
         "AZURE_OPENAI_KEY": "0a1b2c3d4e5f6a7b8c9d",

@@ -92,6 +92,7 @@ def test_a_file_that_a_tool_reads_when_called_is_pointed_out_at_export(serve, ca
     assert "tools/data/b.txt" in manifest(ae.export(run, "whole", include=["items/data"]))["files"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line", ['URL = "postgres://app:made-up-9@db.test/a"', 'api_key = "9f3a77c1e0b24d58"']
 )
@@ -101,6 +102,7 @@ def test_a_secret_in_the_code_stops_the_export(serve, line):
         ae.export(run, "bundle")
 
 
+@pytest.mark.slow
 def test_a_demo_whose_row_was_deleted_or_corrected_is_not_exported(serve, monkeypatch, caplog):
     def script(asked):
         if asked["model"] == "coach":

@@ -98,6 +98,7 @@ def test_text_in_the_program_stays_text(learned):
     assert space["PROGRAM"][-1]["when"] == when
 
 
+@pytest.mark.slow
 def test_an_agents_bundle_has_what_its_tools_need_and_sends_the_same_requests(serve, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-test-123")
     run, server = agent_run(serve)

@@ -103,6 +103,7 @@ def test_the_mcp_client_works_against_a_bundle(learned, serving, transport):
     assert sql("SELECT query, score FROM trajectories") == [(QUERY, 1)]
 
 
+@pytest.mark.slow
 def test_the_native_route_explains_and_bad_requests_are_refused(learned, serving):
     server, actor = serving(learned.path, "--max-bytes", 2000), ae.load_actor(learned)
     reply = server.post("ask", query=QUERY, k=30, explain=True)
@@ -147,6 +148,7 @@ def test_it_does_not_start_where_it_should_not(learned):
     assert not Path("stores").exists()
 
 
+@pytest.mark.slow
 def test_a_full_queue_refuses_and_a_shutdown_finishes_what_was_taken(serve, serving):
     go = threading.Event()
     model = serve(lambda asked: (asked.number > 9 or go.wait(60)) and learner(asked))
@@ -167,6 +169,7 @@ def test_a_full_queue_refuses_and_a_shutdown_finishes_what_was_taken(serve, serv
     assert sql("SELECT calls FROM runs WHERE job = 'serve'") == [(2,)]
 
 
+@pytest.mark.slow
 def test_an_outage_and_a_spent_budget_are_errors(serve, serving):
     model = serve(lambda asked: learner(asked) if asked.number != 1 else error(503))
     run = with_model(numbered_folder(2, 2), model, epochs=0, roles={"actor": {"retries": 0}})
@@ -305,6 +308,7 @@ def test_which_feedback_becomes_an_example():
     assert (fates["already in the task"], fates["shown to the comparator"]) == (1, 2)
 
 
+@pytest.mark.slow
 def test_going_on_takes_the_tasks_new_instructions_and_notices_another_task(serve, caplog):
     run = with_model(folder := numbered_folder(4, 4), server := serve(learner), epochs=0)
     (folder / "task.toml").write_text('instructions = "Be exact."')

@@ -75,6 +75,7 @@ def test_from_the_command_line_to_the_store_and_bench(serve):
     assert "overuse" in avatar("bench", task, "run", "--baselines", names).stdout
 
 
+@pytest.mark.slow
 def test_options_override_a_runs_supervisor_and_asking_again_is_not_redundant(serve):
     def twice(asked):
         return reader(asked) if len(asked.results) != 1 else call("read", item=asked.number)
@@ -94,6 +95,7 @@ def test_a_sub_agent_is_kept_when_its_caller_answers_at_once():
     assert (done.steps[0].tool, len(done.interventions), done.usage.tokens) == ("clerk", 1, 35)
 
 
+@pytest.mark.slow
 def test_it_learns_to_keep_more_when_it_cuts_answers(serve):
     def read(item: int) -> str:
         """The page about an item."""
@@ -109,6 +111,7 @@ def test_it_learns_to_keep_more_when_it_cuts_answers(serve):
     assert run.policy[SUPERVISOR].keep == 460 and "what it cut" in first.diagnosis
 
 
+@pytest.mark.slow
 def test_its_findings_reach_the_comparator(serve):
     def script(asked):
         if asked["model"] == "coach":
