@@ -31,6 +31,7 @@ _UNPACKERS: dict[str, Callable[[Path], Any]] = {
     ".xz": lzma.open,
     ".zst": partial(pa.input_stream, compression="zstd"),
 }
+_PACKED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")  # gzip, zstd and xz
 _MOST_UNPACKED = 1 << 30
 _SAVE = 'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
 _SAMPLE_LINES = 100_000
@@ -51,6 +52,11 @@ def kind_of(path: Path) -> str:
 def read_text(path: Path, may_be_torn: bool = False) -> str:
     """A log `may_be_torn`: its writer may have been stopped in the middle of a line."""
     raw = _read_bytes(path, may_be_torn)
+    if raw.startswith(_PACKED):
+        raise InputError(
+            f"{path}: this file is compressed. Unpack it, or end its name in "
+            f"{', '.join(_UNPACKERS)}."
+        )
     if may_be_torn and re.match(rb'\s*(\[\s*)?\{\s*"', raw):
         # A crash can leave zeros at the end, or a part of a character.
         raw = raw.rstrip(b"\0").rstrip(bytes(range(128, 256)))
@@ -95,10 +101,7 @@ def _decoded(path: Path, raw: bytes) -> str:
         content = raw.decode(encoding)
     except UnicodeDecodeError as error:
         if found["encoding"] is None:
-            raise InputError(
-                f"{path}: this is not text. If it is compressed, unpack it, or end its name in "
-                f"{', '.join(_UNPACKERS)}."
-            ) from None
+            raise InputError(f"{path}: this is not text. {_SAVE}") from None
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{path}, line {line}: unlike the rest, this is not {encoding.upper()}. {_SAVE}"

@@ -5,7 +5,6 @@ import json
 import shlex
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,6 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 
 from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
-from avatar_engine.core.errors import InputError
 from avatar_engine.core.messages import Message
 from avatar_engine.core.playbook import strongest
 from avatar_engine.core.policy import ADAPTER, INSTRUCTIONS, PLAYBOOK, Component, Policy
@@ -94,15 +92,8 @@ def runs(found: Sequence[Mapping[str, Any]]) -> View:
 
 
 def split_components(policy: Policy) -> tuple[Policy, dict[str, str]]:
-    """The part of a policy that is shown in ways of its own, and each other component as text.
-
-    A user's actor may give a built-in component's name to a value of another type.
-    """
-    known = set()
-    for component in _BUILT_IN:
-        with suppress(InputError):
-            policy[component]
-            known.add(component.name)
+    """The part of a policy that is shown in ways of its own, and each other component as text."""
+    known = {component.name for component in _BUILT_IN}
     others = {name: policy[name] for name in policy if name not in known}
     return policy.but(**dict.fromkeys(others)), {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -127,7 +127,7 @@ def test_a_report_needs_no_store_and_overwrites_only_pages(learned):
 
 class Guesser(ae.Actor):
     def initial_policy(self, task):
-        return ae.Policy(threshold=0.25, greeting=MARKUP, tools=["not", "the built-in's"])
+        return ae.Policy(threshold=0.25, greeting=MARKUP, words=["a", "b"])
 
     def run(self, policy, example):
         call = ToolCall("calendar", {"day": date(2020, 1, 2)})
@@ -140,7 +140,7 @@ def test_an_outside_actors_components_and_calls_are_shown():
     shown = avatar("show", run.path).stdout
     assert f"Policy {run.policy.id}\n" in shown
     assert "threshold: 0.25" in shown
-    assert 'tools: ["not", "the built-in\'s"]' in shown
+    assert 'words: ["a", "b"]' in shown
     page = (run.path / "report.html").read_text()
     assert "<code>threshold</code>: 0.25" in page
     assert "<code>greeting</code>: &lt;/script&gt;" in page

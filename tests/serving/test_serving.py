@@ -279,7 +279,7 @@ def test_an_agents_comparator_sees_feedback_that_is_only_a_score(serve, serving)
 
 def test_a_run_to_start_from_must_fit(learned, serve):
     server = serve(learner)
-    with pytest.raises(ae.InputError, match="policy of a program"):
+    with pytest.raises(ae.InputError, match="policy of the actor program"):
         with_model("starter", server, from_run=learned, actor="agent")
     assert "no feedback" in avatar("optimize", "starter", "--from", learned.path).stderr
 
@@ -302,7 +302,7 @@ def test_which_feedback_becomes_an_example():
         heard("Praised, then blamed", "42", 0),
         heard("Given, then blamed", "42", 0, "42"),
     ]
-    larger, _, fates = with_feedback(task, cases, "agent")
+    larger, _, fates = with_feedback(task, cases, needs_answers=False)
     added = {(e.query, e.answer) for e in larger.examples if e not in task.examples}
     assert added == {("What is 2+3?", "5"), ("What is 2*3?", "6")}
     assert (fates["already in the task"], fates["shown to the comparator"]) == (1, 2)
