@@ -40,6 +40,9 @@ class Request:
 
     An `hf:` model starts its reply with one of the `openers`, and gives the first one's chance as
     its `confidence`. Unless it samples, it takes that one only if the chance is at least `sure`.
+
+    `options` are further fields of a chat completion, such as `stop`, `tool_choice` and
+    `response_format`, as a user's own agent sent them. Only a server is given them.
     """
 
     messages: Sequence[ChatMessage]
@@ -52,6 +55,7 @@ class Request:
     adapter: Lora | None = None
     openers: tuple[str, ...] = ()
     sure: float = 0.5
+    options: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, prompt: str, **options: Any) -> "Request":

@@ -114,7 +114,10 @@ class Model:
     def key(self, request: Request) -> str:
         """The request's key in the reply cache."""
         sample = request.sample if self.endpoint.temperature else None
-        parts = [request.messages, request.tools, request.max_tokens, request.schema, sample]
+        parts: list[object] = [request.messages, request.tools, request.max_tokens]
+        parts += [request.schema, sample]
+        if request.options:
+            parts.append(dict(sorted(request.options.items())))
         opening = (*request.openers, str(request.sure)) if request.openers else ()
         return digest([self._identity, json.dumps(parts), *request.choices, *opening])
 

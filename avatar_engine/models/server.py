@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 Schema = Mapping[str, Any]
 
 _BATCH_TEXTS, _BATCH_TOKENS, _EMBEDDED_CHARACTERS = 256, 100_000, 2000
+_WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
 class ServerChat:
@@ -101,6 +102,7 @@ class ServerChat:
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
             hinted = messages[-1]["content"] + _schema_hint(request.schema)
             messages[-1] = {**messages[-1], "content": hinted}
+        body |= {k: v for k, v in request.options.items() if request.tools or k not in _WITH_TOOLS}
         return {k: v for k, v in body.items() if k not in self._refused} | endpoint.extra
 
     def _adapt(self, body: Mapping[str, Any], error: OptionError) -> None:
