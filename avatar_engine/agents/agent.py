@@ -6,7 +6,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from avatar_engine.agents import prompt
+from avatar_engine.agents import history, prompt
 from avatar_engine.agents.browsing import ConstrainedMoves, RankedIds, ResultLabels
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.agents.hook import Hook
@@ -96,21 +96,24 @@ class Agent:
         """An example with an id gets a seed of its own; one without is sampled afresh each time."""
         prompter, settings, hooks = prompt.prompter(policy), self.settings, self._hooks(policy)
         described = {note.name: note.description for note in policy[TOOL_NOTES]}
-        schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
+        schemas = {name: tool.schema(described.get(name)) for name, tool in self.tools.items()}
 
         def episode(example: Example) -> Episode:
-            system, question = prompter(example.prompt), Message("user", example.prompt)
-            short_system = prompter.bare if system != prompter.bare else None
+            system = history.system_prompt(prompter(example.prompt), example)
+            bare, turns = history.system_prompt(prompter.bare, example), history.turns(example)
+            taken = example.caller_tool_names
+            tools = {name: tool for name, tool in self.tools.items() if name not in taken}
             return Episode(
                 example=example,
-                messages=[Message("system", system), question] if system else [question],
-                tools=self.tools,
-                schemas=schemas,
+                messages=[Message("system", system), *turns] if system else turns,
+                tools=tools,
+                schemas=[*(schemas[name] for name in tools), *example.caller_tools],
                 settings=settings,
-                window=Window(settings.max_observation, short_system),
+                window=Window(settings.max_observation, bare if system != bare else None),
                 hooks=[*map(copy.copy, hooks)],
                 sample=zlib.crc32(f"{settings.seed} {example.id}".encode()) if example.id else None,
                 adapter=policy[ADAPTER],
+                earlier_turns=sum(message.role == "assistant" for message in turns),
             )
 
         return [*map(episode, examples)]

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import copy_context
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 from avatar_engine.agents.hook import Hook
@@ -51,7 +52,7 @@ class Episode:
     """The agent's work on one example. It is over once it has a `status`.
 
     `sample` seeds the model's replies. Unless it `ends_at_outage`, the model is told when a tool's
-    service is down, and goes on.
+    service is down, and goes on. The step limit does not count the model's `earlier_turns`.
     """
 
     example: Example
@@ -64,6 +65,7 @@ class Episode:
     sample: int | None = None
     adapter: Adapter | None = None
     ends_at_outage: bool = False
+    earlier_turns: int = 0
     status: Status | None = None
     error: str | None = None
     usage: Usage = field(default=Usage())
@@ -90,7 +92,7 @@ class Episode:
                     self._take(reply)
 
     def request(self) -> Request:
-        shown = self.window.shown(self.messages, has_tools=bool(self.tools))
+        shown = self.window.shown(self.messages, has_tools=bool(self.schemas))
         request = Request(to_openai(shown), self.schemas, sample=self.sample)
         for hook in self.hooks:
             request = hook.before_model(self, request)
@@ -100,7 +102,13 @@ class Episode:
         for hook in self.hooks:
             reply = hook.after_model(self, reply)
         self.output_tokens += reply.output_tokens or 0
-        if reply.text and not reply.calls:
+        parsed = [*map(_parsed, reply.calls, self._new_call_ids())]
+        theirs = self.example.caller_tool_names
+        if handed := [call for call, problem in parsed if call.name in theirs and not problem]:
+            # Its other calls are not made: the caller's history would hold no trace of them.
+            self.messages.append(_assistant(reply, handed))
+            self._end("ok", None)
+        elif reply.text and not reply.calls:
             self.messages.append(_assistant(reply))
             self._end("ok", "the output cap cut the reply short" if reply.cut else None)
         elif not reply.calls:
@@ -111,7 +119,7 @@ class Episode:
                 error += f", the last of which gave: {shorten(last.given, 200)}"
             self._end("step_limit", error)
         else:
-            self._call_tools(reply)
+            self._call_tools(reply, parsed)
         self.warn_if_last_chance()
 
     def _ask_again(self, reply: Reply) -> None:
@@ -123,9 +131,12 @@ class Episode:
         self.messages.append(_assistant(replace(reply, text=NO_REPLY)))
         self.messages.append(Message("user", ToolResult(_NO_ANSWER, error="format")))
 
-    def _call_tools(self, reply: Reply) -> None:
-        turn = self.turns
-        parsed = [_parsed(call, call_id(turn, place)) for place, call in enumerate(reply.calls)]
+    def _new_call_ids(self) -> Iterator[str]:
+        """A caller's history may hold the ids of an earlier episode."""
+        turn, used = self.turns, {call.id for each in self.messages for call in each.calls}
+        return (new for place in count() if (new := call_id(turn, place)) not in used)
+
+    def _call_tools(self, reply: Reply, parsed: Sequence[tuple[ToolCall, Result | None]]) -> None:
         self.messages.append(_assistant(reply, [call for call, _ in parsed]))
         for call, problem in parsed:
             started = time.perf_counter()
@@ -141,9 +152,10 @@ class Episode:
 
     def _call(self, call: ToolCall) -> Result:
         if call.name not in self.tools:
-            name, known = call.name[:64], ", ".join(self.tools) or "none"
-            problem = f"there is no tool {name!r}.{suggest(name, [*self.tools])}"
-            return Result(f"Error: {problem} The tools: {known}.", "unknown_tool")
+            name, known = call.name[:64], [*self.tools, *self.example.caller_tool_names]
+            problem = f"there is no tool {name!r}.{suggest(name, known)}"
+            listed = ", ".join(known) or "none"
+            return Result(f"Error: {problem} The tools: {listed}.", "unknown_tool")
         for hook in self.hooks:
             call = hook.before_call(self, call)
         return self.tools[call.name](call.arguments, self.settings.tool_timeout)
@@ -174,10 +186,11 @@ class Episode:
     def trajectory(self) -> Trajectory:
         assert self.status is not None
         reply = self.messages[-1].text if self.status == "ok" else None
+        messages = self.window.recorded(self.messages)
         trajectory = Trajectory(
             query=self.example.prompt,
             answer=reply or "",
-            messages=_answered(self.window.recorded(self.messages)),
+            messages=messages if self.status == "ok" else _answered(messages),
             status=self.status,
             seconds=self.seconds,
             reply=reply,
@@ -200,7 +213,7 @@ class Episode:
 
     @property
     def last_chance(self) -> bool:
-        return self.turns >= self.settings.max_steps
+        return self.turns - self.earlier_turns >= self.settings.max_steps
 
     @property
     def steps(self) -> list[Step]:

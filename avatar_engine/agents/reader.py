@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from avatar_engine.agents import prompt
+from avatar_engine.agents import history, prompt
 from avatar_engine.agents.actor import PromptActor, require_model
 from avatar_engine.agents.agent import Agent
 from avatar_engine.core.example import Example
@@ -131,7 +131,8 @@ class Reader(PromptActor):
         for episode, texts in zip(episodes, passages, strict=True):
             if texts:
                 question = f"Question: {episode.example.prompt}"
-                episode.messages[-1] = Message("user", [*texts, question])
+                last = history.last_user_turn(episode.messages)
+                episode.messages[last] = Message("user", [*texts, question])
         for trajectory, ranked, texts in zip(
             self.agent.play(episodes), found, passages, strict=True
         ):

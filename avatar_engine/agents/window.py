@@ -80,7 +80,7 @@ class Window:
         return [*map(self._cut_again, recorded)] if has_tools else _without_calls(recorded)
 
     def _cut_again(self, message: Message) -> Message:
-        result, most = message.content[0], self.max_chars + _LABEL_CHARS
+        result, most = next(iter(message.content), None), self.max_chars + _LABEL_CHARS
         if message.role == "tool" and isinstance(result, ToolResult) and len(result.text) > most:
             shorter = replace(result, text=shorten(result.text, most))
             return Message("tool", [shorter, *message.content[1:]])

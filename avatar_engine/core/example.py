@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.messages import Message, from_openai, to_openai
+
 GROUP = "group"
 UNRANKED = 10**9
 """The rank of a right node that was not ranked at all."""
@@ -21,6 +24,10 @@ class Example:
     `excluded_ids` are never ranked for this query. Examples that share a `group` are not
     independent: they stay in one split, and count once in every interval. It defaults to
     `meta["group"]`.
+
+    `messages` is the whole conversation so far, which can be given as OpenAI's dicts too. It may
+    end in tool results, and `query` is its last user turn. `caller_tools` are OpenAI's schemas of
+    tools that the caller runs: an episode that calls one ends, with the call unanswered.
     """
 
     id: str
@@ -33,6 +40,8 @@ class Example:
     grades: Mapping[str, float] = field(default_factory=dict)
     excluded_ids: tuple[str, ...] = ()
     group: str | None = None
+    messages: tuple[Message, ...] = ()
+    caller_tools: tuple[Mapping[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
         ids = [self.answer_ids] if isinstance(self.answer_ids, str | int) else self.answer_ids
@@ -46,6 +55,29 @@ class Example:
         object.__setattr__(self, "excluded_ids", tuple(map(str, self.excluded_ids)))
         group = self.meta.get(GROUP) if self.group is None else self.group
         object.__setattr__(self, "group", None if group is None else str(group).strip() or None)
+        object.__setattr__(self, "messages", from_openai(self.messages))
+        object.__setattr__(self, "caller_tools", tuple(map(_tool_schema, self.caller_tools)))
+
+    def without_gold(self) -> "Example":
+        """What an actor may be given: no answer, and no `meta`."""
+        return Example(
+            self.id,
+            self.query,
+            inputs=self.inputs,
+            messages=self.messages,
+            caller_tools=self.caller_tools,
+        )
+
+    @property
+    def caller_tool_names(self) -> list[str]:
+        return [schema["function"]["name"] for schema in self.caller_tools]
+
+    @property
+    def conversation_key(self) -> list[str]:
+        """`messages` and `caller_tools` as parts of a hash. With neither, there are no parts."""
+        if not (self.messages or self.caller_tools):
+            return []
+        return [json.dumps([to_openai(self.messages), self.caller_tools], default=str)]
 
     @property
     def answers(self) -> tuple[str, ...]:
@@ -73,6 +105,21 @@ class Example:
         """The same for a language model, with each input under its name."""
         named = (f"{name}:\n{value}" for name, value in self.inputs.items() if value)
         return "\n\n".join(filter(None, [self.query, *named]))
+
+
+def _tool_schema(given: object) -> dict[str, Any]:
+    """With the description and the parameters filled in, which OpenAI lets a caller leave out."""
+    function = given.get("function") if isinstance(given, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise InputError('a caller\'s tool is {"type": "function", "function": {"name": ...}}.')
+    parameters = function.get("parameters") or {}
+    if not isinstance(parameters, Mapping):
+        raise InputError(f"the parameters of the tool {function['name']} must be a JSON schema.")
+    filled = {
+        "description": function.get("description") or "",
+        "parameters": {"type": "object", "properties": {}, **parameters},
+    }
+    return {"type": "function", "function": {**function, **filled}}
 
 
 def _written(answer: object) -> str | None:

@@ -135,6 +135,7 @@ class Task:
         """Saved runs hold this, so the way that it is made must never change."""
         rows = (
             json.dumps([split, e.id, e.query, dict(e.inputs), e.answers, e.answer_ids])
+            + "".join(e.conversation_key)
             for split in SPLITS
             for e in self.split(split)
         )

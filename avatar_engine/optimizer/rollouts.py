@@ -67,7 +67,8 @@ class SavedEpisodes:
     def _key(self, example: Example) -> str:
         scored_by = [example.answers, example.answer_ids, dict(example.grades), dict(example.meta)]
         row = json.dumps(scored_by, skipkeys=True, default=lambda value: type(value).__name__)
-        return f"episode {digest([*self._conditions, example.id, example.prompt, row])}"
+        asked = [example.id, example.prompt, row, *example.conversation_key]
+        return f"episode {digest([*self._conditions, *asked])}"
 
 
 def rollout(
