@@ -22,6 +22,14 @@ def parameters(tools: Tools) -> Parameters:
     return {f["name"]: f.get("parameters", {}).get("properties", {}) for f in functions}
 
 
+def text_of(message: ChatMessage) -> str:
+    """Its content may be a text, a list of parts, or absent."""
+    content = message.get("content") or ""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.get("text") or "" for part in content)
+
+
 class Lora(NamedTuple):
     """An adapter's folder, and the hash of what it holds."""
 
@@ -173,6 +181,14 @@ class AdaptedError(OutageError):
 
 class NoToolsError(ModelError):
     """The server takes no native tool calls for this model."""
+
+
+class NeedsResponsesError(NoToolsError):
+    """The server takes tool calls for this model, or any request, only by the Responses API."""
+
+
+class NotFoundError(ModelError):
+    """The server has no such model or route, or none for this key."""
 
 
 class ContextError(AvatarError):

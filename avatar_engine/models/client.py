@@ -22,7 +22,7 @@ from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
 from avatar_engine.models.chat import Request, TransientError
 from avatar_engine.models.endpoint import OPENAI_URL, Endpoint
-from avatar_engine.models.responses import ServerError, failure
+from avatar_engine.models.server_errors import ServerError, failure
 
 _CONNECT_SECONDS = 10
 _LEFT_OUT = ("Authorization", "x-stainless-retry-count", "x-stainless-read-timeout")

@@ -7,7 +7,7 @@ from typing import Any
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra
-from avatar_engine.models import keys, responses
+from avatar_engine.models import completions, keys, server_errors
 from avatar_engine.models.chat import (
     AdaptedError,
     BadReplyError,
@@ -20,7 +20,7 @@ from avatar_engine.models.chat import (
     TransientError,
 )
 from avatar_engine.models.endpoint import Endpoint
-from avatar_engine.models.responses import Meaning, ServerError
+from avatar_engine.models.server_errors import Meaning, ServerError
 
 log = logging.getLogger(__name__)
 
@@ -77,8 +77,8 @@ class DspyChat:
         name, body = str(self._endpoint.model), response.provider_data or {}
         if "choices" in body:
             try:
-                return responses.read_completion(name, body, request)
-            except responses.UNKNOWN_FORM:
+                return completions.read_completion(name, body, request)
+            except completions.UNKNOWN_FORM:
                 problem = f"{name} sent a reply of an unknown form"
                 raise TransientError(problem, billed=True) from None
         reply = Reply(
@@ -88,7 +88,7 @@ class DspyChat:
             cached_tokens=response.usage.cache_read_tokens or 0,
             cache_write_tokens=response.usage.cache_write_tokens or 0,
         )
-        return responses.finished(name, reply, response.finish_reason)
+        return completions.finished(name, reply, response.finish_reason)
 
     def _dspy_request(self, request: Request, with_temperature: bool) -> Any:
         """A request is sent with its own options alone, so the model's are copied into it."""
@@ -115,16 +115,17 @@ class DspyChat:
             return ModelError(problem)
         if not error.status and isinstance(error, errors.LMInvalidRequestError):
             # Gemini's own API: DSPy raises for the finish reason, and gives that as the code.
-            meaning = responses.finish_meaning(error.provider_code)
+            meaning = server_errors.finish_meaning(error.provider_code)
             if meaning is Meaning.MALFORMED_CALL:
-                return BadReplyError(problem, Reply("", (responses.rejected_call(error.message),)))
+                call = server_errors.rejected_call(error.message)
+                return BadReplyError(problem, Reply("", (call,)))
             if meaning is Meaning.FILTERED or error.provider_code == "promptFeedback":
                 return RefusedError(problem, billed=True)
         message = error.message or "no reason given"
         body = json.dumps({"message": message, "code": error.provider_code})
         read = ServerError.read(error.status or 200, body, error.retry_after)
         variable = self._endpoint.api_key_env or "its usual variable"
-        failed = responses.failure(name, read, request, variable)
+        failed = server_errors.failure(name, read, request, variable)
         if isinstance(failed, BadReplyError):
             return failed
         # DSPy has seen the whole body, and so can know what its message alone does not say.

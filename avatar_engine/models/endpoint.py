@@ -68,6 +68,7 @@ class Endpoint(Data, frozen=True):
 
     model: str | None = None
     base_url: str | None = None
+    api: Literal["auto", "chat", "responses"] = "auto"
     api_key_env: str | None = None
     input_price: float | None = Field(default=None, ge=0)
     output_price: float | None = Field(default=None, ge=0)
@@ -123,6 +124,12 @@ class Endpoint(Data, frozen=True):
     def native(self) -> bool:
         """Whether tool calls are left to the server, at least at first."""
         return self.kind == "openai" and self.tool_protocol in ("auto", "native")
+
+    @property
+    def at_openai(self) -> bool:
+        """Whether its address is OpenAI's own, or one of its regions'."""
+        host = urlsplit(self.base_url or OPENAI_URL).hostname
+        return f".{host}".endswith(".api.openai.com")
 
     def key(self) -> str | None:
         """DSPy finds each provider's usual variable by itself."""

@@ -25,6 +25,7 @@ from avatar_engine.models.chat import (
     Reply,
     Request,
     TruncatedError,
+    text_of,
 )
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.jsonl import ReplyCache
@@ -111,6 +112,11 @@ class Model:
     def window(self) -> int | None:
         return self.endpoint.window or self._reported_window or self._backend.window
 
+    @property
+    def api(self) -> str | None:
+        """The API that its server is called by now, "chat" or "responses", if it has a server."""
+        return getattr(self._backend, "api", None)
+
     def key(self, request: Request) -> str:
         """The request's key in the reply cache."""
         sample = request.sample if self.endpoint.temperature else None
@@ -153,6 +159,8 @@ class Model:
             self._system = False
             self._warn("system", "the server takes no system message, so it opens the query.")
         except NoToolsError as error:
+            if not sent.tools:
+                raise
             if self.endpoint.tool_protocol == "native":
                 raise ModelError(f'{error} Set tool_protocol = "text" {self._where}.') from None
             self._native = False
@@ -164,7 +172,7 @@ class Model:
         return self._adapting(request)
 
     def _send(self, request: Request) -> Reply:
-        content = "\n".join(message["content"] or "" for message in request.messages)
+        content = "\n".join(map(text_of, request.messages))
         calls = [message["tool_calls"] for message in request.messages if "tool_calls" in message]
         prompt = content + json.dumps([request.tools, calls]) if request.tools else content
         overhead = _PER_MESSAGE * len(request.messages)
@@ -175,6 +183,8 @@ class Model:
                 raise ContextError(f"about {size:,} tokens do not fit a window of {window:,}.")
             cap = min(cap, free_tokens)
         most = tokens.at_most(prompt) + overhead + _TEMPLATE * (4 if request.tools else 1)
+        if carried_tokens := getattr(self._backend, "carried_tokens", None):
+            most += carried_tokens(request)
         output = max(cap, self._overrun)
         temperature = self.endpoint.temperature or 0.0
         request = replace(request, max_tokens=cap, temperature=temperature, adapter=self._adapter)

@@ -7,7 +7,15 @@ from typing import Literal
 
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import AvatarError
-from avatar_engine.models.chat import Call, ContextError, ModelError, OutageError, Reply, Request
+from avatar_engine.models.chat import (
+    Call,
+    ContextError,
+    ModelError,
+    NeedsResponsesError,
+    OutageError,
+    Reply,
+    Request,
+)
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 
@@ -85,7 +93,12 @@ def _tools(model_with: ModelFactory, where: str) -> tuple[str, str | None]:
     native = endpoint.kind == "openai" and endpoint.tool_protocol != "text"
     try:
         if native and calls("native"):
-            return "it called the tool", None
+            by_responses = model_with(tool_protocol="native").api == "responses"
+            return "it called the tool" + (", by the Responses API" if by_responses else ""), None
+    except NeedsResponsesError as error:
+        if endpoint.api == "chat":
+            return str(error), f'Remove api = "chat" {where}.'
+        refusal = "the server refuses tools; "
     except (ModelError, OutageError):
         refusal = "the server refuses tools; "
     if not calls("text"):

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,13 +13,15 @@ import numpy as np
 from avatar_engine.core import tokens
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import adapters, responses
+from avatar_engine.models import adapters, completions, responses_api
 from avatar_engine.models.budget import Budget, attempt
 from avatar_engine.models.chat import (
     AdaptedError,
     ChatMessage,
     ContextError,
     ModelError,
+    NeedsResponsesError,
+    NotFoundError,
     OptionError,
     RefusedError,
     Reply,
@@ -33,19 +35,26 @@ from avatar_engine.models.endpoint import Endpoint
 log = logging.getLogger(__name__)
 
 Schema = Mapping[str, Any]
+Reader = Callable[[str, Mapping[str, Any], Request], Reply]
 
 _BATCH_TEXTS, _BATCH_TOKENS, _EMBEDDED_CHARACTERS = 256, 100_000, 2000
 _WITH_TOOLS = ("tool_choice", "parallel_tool_calls")
 
 
 class ServerChat:
-    """A chat model on a server. An option that the server has refused is no longer sent."""
+    """A chat model on a server, by Chat Completions or the Responses API.
+
+    An option or an API that the server has refused is no longer used.
+    """
 
     window = None
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint, self._client = endpoint, Client(endpoint)
         self._refused: set[str] = set()
+        self._left_out: set[str] = set()
+        self._needs_responses = self._lacks_responses = False
+        self._outputs = responses_api.EarlierOutputs()
         self._adapter = adapters.found(endpoint)
         if self._adapter:
             adapters.load_on_server(self._client, endpoint, self._adapter)
@@ -59,23 +68,74 @@ class ServerChat:
         adapters.load_on_server(self._client, self._endpoint, self._adapter)  # after a restart
         raise TransientError(f"{self._client.name} had lost the adapter", wait=0)
 
+    @property
+    def api(self) -> str:
+        return "responses" if self._uses_responses({}) else "chat"
+
+    def carried_tokens(self, request: Request) -> int:
+        """The most hidden reasoning that is sent back with this request."""
+        return self._outputs.tokens(request.messages) if self.api == "responses" else 0
+
+    def _uses_responses(self, options: Mapping[str, Any]) -> bool:
+        """OpenAI has both APIs, so there a request that only Chat Completions can take gets it."""
+        endpoint = self._endpoint
+        if endpoint.api != "auto":
+            return endpoint.api == "responses"
+        if self._lacks_responses:
+            return False
+        return self._needs_responses or (
+            endpoint.at_openai and not responses_api.chat_only({**options, **endpoint.extra})
+        )
+
     def _send(self, request: Request, seconds: float) -> Reply:
-        body = self._body(request)
+        body, by_responses = self._body(request), self._uses_responses(request.options)
         try:
-            content = self._client.post("/chat/completions", body, seconds, request)
-            reply = self._read(content, request)
-        except OptionError as error:
-            self._adapt(body, error)
+            reply = (self._response if by_responses else self._completion)(body, request, seconds)
+        except (NeedsResponsesError, NotFoundError) as error:
+            self._change_api(by_responses, error)
             raise
         if request.schema and "response_format" in body:
             return replace(reply, text=_from_strict(reply.text, request.schema))
         return reply
 
-    def _read(self, content: Mapping[str, Any], request: Request) -> Reply:
+    def _completion(self, body: Mapping[str, Any], request: Request, seconds: float) -> Reply:
+        with self._adapting(body):
+            content = self._client.post("/chat/completions", body, seconds, request)
+            return self._read(completions.read_completion, content, request)
+
+    def _response(self, chat: Mapping[str, Any], request: Request, seconds: float) -> Reply:
+        """`chat` is the body that Chat Completions would get."""
+        asked = {**request.options, **self._endpoint.extra}
+        for option in responses_api.chat_only(asked) - self._left_out:
+            self._left_out.add(option)
+            message = "%s is called by the Responses API, which has no %s, so it is left out."
+            log.warning(message, self._endpoint.model, option)
+        outputs = None if "include" in self._refused else self._outputs
+        body = responses_api.request_body(chat, outputs)
+        with self._adapting({**chat, **body}):
+            content = self._client.post("/responses", body, seconds, request)
+            reply = self._read(responses_api.read_response, content, request)
+        if outputs:
+            outputs.keep(request.messages, reply, content["output"])
+        return responses_api.stopped(reply, chat.get("stop"))
+
+    def _read(self, read: Reader, content: Mapping[str, Any], request: Request) -> Reply:
         try:
-            return responses.read_completion(self._client.name, content, request)
-        except responses.UNKNOWN_FORM:
+            return read(self._client.name, content, request)
+        except completions.UNKNOWN_FORM:
             raise self._client.garbled(content) from None
+
+    def _change_api(self, by_responses: bool, error: ModelError) -> None:
+        """Try the other API, unless the user chose this one or the other has failed already."""
+        if self._endpoint.api != "auto":
+            return
+        if by_responses:
+            self._lacks_responses = True
+        elif isinstance(error, NeedsResponsesError) and not self._lacks_responses:
+            self._needs_responses = True
+        else:
+            return
+        raise AdaptedError(str(error))
 
     def close(self) -> None:
         self._client.close()
@@ -105,13 +165,19 @@ class ServerChat:
         body |= {k: v for k, v in request.options.items() if request.tools or k not in _WITH_TOOLS}
         return {k: v for k, v in body.items() if k not in self._refused} | endpoint.extra
 
-    def _adapt(self, body: Mapping[str, Any], error: OptionError) -> None:
-        for option in error.options:
-            if option in body and option not in self._endpoint.extra:
-                if option not in self._refused and option != "max_tokens":
-                    log.warning("%s refuses %s, so it is left out.", self._endpoint.model, option)
-                self._refused.add(option)
-                raise AdaptedError(str(error))
+    @contextmanager
+    def _adapting(self, body: Mapping[str, Any]) -> Iterator[None]:
+        try:
+            yield
+        except OptionError as error:
+            extra = self._endpoint.extra
+            option = next((o for o in error.options if o in body and o not in extra), None)
+            if option is None:
+                raise
+            if option not in self._refused and option != "max_tokens":
+                log.warning("%s refuses %s, so it is left out.", self._endpoint.model, option)
+            self._refused.add(option)
+            raise AdaptedError(str(error)) from None
 
 
 class ServerEmbedder:
@@ -172,14 +238,14 @@ class ServerEmbedder:
                 f"{self._client.name} gave {count} vectors of {width} numbers for "
                 f"{len(texts)} texts; {len(texts)} of {self._width} finite numbers were expected."
             )
-        read = responses.token_count(content.get("usage"), "prompt_tokens")
+        read = completions.token_count(content.get("usage"), "prompt_tokens")
         read = read or sum(map(tokens.estimate, texts))
         return vectors, Usage(1, read, self._endpoint.cost(read, 0))
 
 
 def _on_the_wire(message: ChatMessage) -> ChatMessage:
     """Some servers refuse an empty text beside tool calls."""
-    if message.get("tool_calls") and not message["content"]:
+    if message.get("tool_calls") and not message.get("content"):
         return {**message, "content": None}
     return message
 

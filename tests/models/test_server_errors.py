@@ -261,12 +261,7 @@ def test_a_prompt_that_is_too_long_tells_the_window(serve, no_waits, said):
 @pytest.mark.parametrize(
     "said",
     [
-        error(
-            400,
-            "Function tools with reasoning_effort are not supported for gpt-5.4 in "
-            "/v1/chat/completions. Please use /v1/responses instead.",
-            param="reasoning_effort",
-        ),
+        error(400, "Function tools with reasoning_effort are not supported for gpt-5.4."),
         error(404, "No endpoints found that support tool use."),
         google(400, "Function calling is not enabled for models/gemma-3-27b-it"),
         error(400, "Unrecognized request argument supplied: tools"),

@@ -1,4 +1,4 @@
-"""Reading a server's response: a chat completion, or an error by one table for every provider.
+"""What a server means by an error or a finish reason, by one table for every provider.
 
 Statuses alone mislead. A model's malformed call can come as a 500, a bad key as a 400, a content
 filter as a 403, and any of them inside a 200.
@@ -7,7 +7,7 @@ filter as a 403, and any of them inside a 200.
 import json
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -19,7 +19,9 @@ from avatar_engine.models.chat import (
     Call,
     ContextError,
     ModelError,
+    NeedsResponsesError,
     NoSystemError,
+    NotFoundError,
     NoToolsError,
     OptionError,
     RateLimitError,
@@ -27,6 +29,7 @@ from avatar_engine.models.chat import (
     Reply,
     Request,
     TransientError,
+    text_of,
 )
 from avatar_engine.models.parsing import called_name
 
@@ -41,6 +44,8 @@ class Meaning(Enum):
     NO_CREDIT = auto()
     BAD_KEY = auto()
     NOT_FOUND = auto()
+    NEEDS_RESPONSES = auto()
+    NO_RESPONSES = auto()
     NO_TOOLS = auto()
     NO_SYSTEM = auto()
     TOO_LONG = auto()
@@ -76,6 +81,7 @@ _ANY = range(200, 600)
 _CLIENT = {200, *range(400, 500)} - {401, 429}
 _SERVER = {200, *range(500, 600)}
 _EITHER = _CLIENT | _SERVER
+_LOST_REASONING = "encrypted[ _]content|items are not persisted|without its required .*item"
 
 _TABLE = (  # the first row that fits decides
     # These come first, since they quote what the model wrote, which could be anything.
@@ -96,6 +102,11 @@ _TABLE = (  # the first row that fits decides
     _Row(Meaning.FILTERED, _EITHER, "^(content_filter|content_policy_violation|invalid_prompt)$"),
     _Row(Meaning.FILTERED, _CLIENT, "content (management|filtering) policy|prohibited_content"),
     _Row(Meaning.FILTERED, _CLIENT, "(input|prompt) was flagged"),  # OpenRouter
+    _Row(Meaning.FILTERED, _EITHER, r"^(bio_policy|\w+_policy_violation)$"),
+    _Row(Meaning.NEEDS_RESPONSES, _CLIENT, "(use|only supported in) (the )?/?v1/responses"),
+    _Row(Meaning.NO_RESPONSES, _CLIENT, "not supported with the Responses API"),
+    _Row(Meaning.NO_RESPONSES, {401, 403}, r"missing scopes:.*api\.responses\.write"),
+    _Row(Meaning.REFUSED, _CLIENT, _LOST_REASONING),
     _Row(Meaning.NO_CREDIT, _ANY, "insufficient_quota|exceeded_current_quota_error"),
     _Row(Meaning.NO_CREDIT, _ANY, "not enough credits|balance is too low|insufficient balance"),
     _Row(Meaning.BAD_KEY, _CLIENT, "api_key_invalid|invalid_api_key|authentication_error"),
@@ -127,7 +138,7 @@ _TABLE = (  # the first row that fits decides
     # An error inside a 200 may have no status to go by.
     _Row(Meaning.NOT_FOUND, {200}, "^unexpected endpoint or method"),  # LM Studio
     _Row(Meaning.RATE_LIMITED, {200}, "^rate_limit|^resource_exhausted$"),
-    _Row(Meaning.REFUSED, {200}, "^invalid_request_error$"),
+    _Row(Meaning.REFUSED, {200}, r"^(invalid_request_error|data_residency_mismatch|\w*image\w*)$"),
 )
 _STATUSES = {
     401: Meaning.BAD_KEY,
@@ -145,13 +156,14 @@ _OPTIONS = {
     "max_tokens": "max_completion_tokens",
     "temperature": _about("temperature"),
     "seed": _about("seed"),
-    "response_format": _about("response[ _]format") + "|json mode is not|for json mode",
+    "response_format": _about(r"(response[ _]|text\.)format") + "|json mode is not|for json mode",
+    "include": f"{_about('include')}|{_LOST_REASONING}",
 }
 _FINISH_REASONS = {
     Meaning.MALFORMED_CALL: "function_call_filter|malformed_|unexpected_tool_call|too_many_tool",
     Meaning.FILTERED: "content_filter|safety|recitation|blocklist|prohibited_content|spii|refusal",
-    Meaning.CUT: "length|max_tokens|model_length|model_context_window_exceeded",
-    Meaning.OUTAGE: "error|abort|insufficient_system_resource",
+    Meaning.CUT: "length|max_tokens|model_length|model_context_window_exceeded|incomplete",
+    Meaning.OUTAGE: "error|abort|insufficient_system_resource|failed|cancelled|queued|in_progress",
 }
 _FINISH_PATTERNS = {meaning: re.compile(each, re.I) for meaning, each in _FINISH_REASONS.items()}
 _ONLY_IN_CHAT = {Meaning.MALFORMED_CALL, Meaning.INVALID_JSON, Meaning.CUT, Meaning.NO_SYSTEM}
@@ -164,90 +176,6 @@ _WAIT = re.compile(
 )
 _QUOTED = re.compile(r"""(?=["'“`]([^"'”`]+?)(?:\.\.\.|…)?["'”`])""")
 _SHORTEST_QUOTE = 3  # words
-
-
-UNKNOWN_FORM = (LookupError, TypeError, AttributeError, ValueError)
-"""What `read_completion` raises for a body that is no chat completion."""
-
-
-def read_completion(name: str, content: Mapping[str, Any], request: Request) -> Reply:
-    choice = content["choices"][0]
-    reasons = [r for key in ("finish_reason", "native_finish_reason") if (r := choice.get(key))]
-    if choice.get("error") and finish_meaning(*reasons) in (None, Meaning.OUTAGE):
-        raise failure(name, ServerError.read(200, json.dumps(choice)), request)
-    message = (choice.get("message") or {}) if reasons else choice["message"]
-    text, thinking = _texts(message.get("content") or message.get("refusal") or "")
-    reasoning = str(message.get("reasoning") or message.get("reasoning_content") or thinking)
-    cut = finish_meaning(*reasons) is Meaning.CUT
-    calls = tuple(_call(call["function"], cut) for call in message.get("tool_calls") or ())
-    return finished(name, _with_usage(Reply(text, calls, reasoning), content), *reasons)
-
-
-def finished(name: str, reply: Reply, *reasons: object) -> Reply:
-    """The reply as its finish reason leaves it. One that the server broke off is an error."""
-    problem = f"{name} ended its reply with {', '.join(map(str, reasons))}"
-    match finish_meaning(*reasons):
-        case Meaning.FILTERED:
-            raise RefusedError(problem, billed=True)
-        case Meaning.OUTAGE:
-            raise TransientError(problem, billed=True)
-        case Meaning.MALFORMED_CALL:
-            return replace(reply, text="", calls=(rejected_call(str(reasons[-1]), reply.text),))
-        case Meaning.CUT:
-            return replace(reply, cut=True)
-    return reply
-
-
-def token_count(usage: object, name: str) -> int | None:
-    number = usage.get(name) if isinstance(usage, dict) else None
-    return number if isinstance(number, int) and number >= 0 else None
-
-
-def _texts(content: Any) -> tuple[str, str]:
-    """The answer and the thinking. Mistral sends both as a list of parts."""
-    if not isinstance(content, list):
-        return str(content), ""
-    text = "".join(part.get("text") or "" for part in content)
-    return text, "".join(_texts(part.get("thinking") or "")[0] for part in content)
-
-
-def _call(function: Mapping[str, Any], cut: bool) -> Call:
-    """No arguments mean an empty object, unless the reply was cut before it came to them."""
-    given = function.get("arguments") or ("" if cut else "{}")
-    arguments = given if isinstance(given, str) else json.dumps(given)
-    return Call(str(function.get("name") or ""), arguments)
-
-
-def _with_usage(reply: Reply, content: Mapping[str, Any]) -> Reply:
-    usage = content.get("usage")
-    if not isinstance(usage, dict):
-        return reply
-    details = usage.get("prompt_tokens_details")
-    prompt, output = token_count(usage, "prompt_tokens"), token_count(usage, "completion_tokens")
-    total = token_count(usage, "total_tokens")
-    cached = (
-        token_count(details, "cached_tokens")
-        or token_count(usage, "prompt_cache_hit_tokens")  # DeepSeek
-        or token_count(usage, "cache_read_input_tokens")  # Anthropic's name, kept by gateways
-        or 0
-    )
-    written = (
-        token_count(details, "cache_write_tokens")
-        or token_count(usage, "cache_write_tokens")
-        or token_count(usage, "cache_creation_input_tokens")
-        or 0
-    )
-    if prompt is not None and prompt < cached + written:  # so they were counted apart
-        prompt += cached + written
-    if prompt and total:  # some servers count thinking in the total alone
-        output = max(output or 0, total - prompt)
-    return replace(
-        reply,
-        prompt_tokens=prompt,
-        output_tokens=output,
-        cached_tokens=cached,
-        cache_write_tokens=written,
-    )
 
 
 @dataclass(frozen=True)
@@ -315,9 +243,13 @@ def failure(
         case Meaning.BAD_KEY:
             return ModelError(f"{problem}. Check the key in {variable}.")
         case Meaning.NOT_FOUND:
-            return ModelError(
+            return NotFoundError(
                 f"{problem}. Check the model's name, and that --base-url ends in /v1."
             )
+        case Meaning.NEEDS_RESPONSES:
+            return NeedsResponsesError(f'{problem}. Use an openai: model with api = "responses".')
+        case Meaning.NO_RESPONSES:
+            return NotFoundError(f'{problem}. Set api = "chat" for its role.')
         case Meaning.NO_TOOLS:
             return NoToolsError(f"{problem}.")
         case Meaning.NO_SYSTEM:
@@ -370,7 +302,7 @@ def _says(pattern: str, wording: str) -> bool:
 
 def _without_quotes(message: str, request: Request | None) -> str:
     """What an error quotes from the prompt is the user's wording, and not the server's."""
-    prompt = "\n".join(m["content"] or "" for m in request.messages) if request else ""
+    prompt = "\n".join(map(text_of, request.messages)) if request else ""
     quotes = [quote for quote in _QUOTED.findall(message) if quote in prompt]
     for quote in [*prompt.splitlines(), *quotes]:
         if len(quote.split()) >= _SHORTEST_QUOTE:
