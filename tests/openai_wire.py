@@ -29,7 +29,10 @@ _ITEMS = {
     "function_call": types.ResponseFunctionToolCallParam,
     "function_call_output": response_input_param.FunctionCallOutput,
 }
-_CHOICES = {"function": types.ToolChoiceFunctionParam, "allowed_tools": types.ToolChoiceAllowedParam}
+_CHOICES = {
+    "function": types.ToolChoiceFunctionParam,
+    "allowed_tools": types.ToolChoiceAllowedParam,
+}
 _USAGE = {
     "input_tokens": 100,
     "input_tokens_details": {"cached_tokens": 60, "cache_write_tokens": 0},
@@ -121,7 +124,9 @@ _adapter = cache(TypeAdapter)
 
 
 def _check_request(asked):
-    assert asked.keys() <= response_create_params.ResponseCreateParamsStreaming.__annotations__.keys()
+    assert (
+        asked.keys() <= response_create_params.ResponseCreateParamsStreaming.__annotations__.keys()
+    )
     assert asked["max_output_tokens"] >= 16
     for item in asked["input"]:
         _check(_ITEMS["written" if item.get("id", "").startswith("msg") else item["type"]], item)

@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
@@ -66,6 +66,8 @@ class Budget:
 
     A call is charged at its most before it is sent, and corrected when it returns. Both entries go
     to the ledger, so a run that is killed with calls in flight still counts them.
+
+    If it is `part_of` a larger budget, each call must fit that too, and is charged to both.
     """
 
     def __init__(self, limits: Limits | None = None, started: float | None = None) -> None:
@@ -75,6 +77,7 @@ class Budget:
         self._held, self._in_flight, self._closed = Limits(0, 0, 0, 0), 0, threading.Event()
         self._spent: dict[str, Usage] = {}
         self._retried: set[str] = set()
+        self.part_of: Budget | None = None
 
     def keep_in(self, path: Path) -> None:
         """Take over the spending in this ledger, and write to it from now on."""
@@ -103,8 +106,21 @@ class Budget:
     def seconds_left(self) -> float:
         return self.limits.seconds - self._held.seconds - self.seconds
 
+    def call(self, role: str, most: Usage) -> AbstractContextManager[Ticket]:
+        return self._shared(self.part_of, role, most) if self.part_of else self._own(role, most)
+
     @contextmanager
-    def call(self, role: str, most: Usage) -> Iterator[Ticket]:
+    def _shared(self, whole: "Budget", role: str, most: Usage) -> Iterator[Ticket]:
+        with whole.call(role, most) as outer:
+            outer.used = Usage()
+            with self._own(role, most) as ticket:
+                try:
+                    yield ticket
+                finally:
+                    outer.used = ticket.used
+
+    @contextmanager
+    def _own(self, role: str, most: Usage) -> Iterator[Ticket]:
         with self._changed:
             while (limit := self._passed(most)) in ("token", "cost") and self._in_flight:
                 self._changed.wait(0.5)  # calls in flight will give back what they did not use

@@ -1,6 +1,6 @@
 """What every back end takes and gives, and the ways in which a call can fail."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -51,6 +51,10 @@ class Request:
 
     `options` are further fields of a chat completion, such as `stop`, `tool_choice` and
     `response_format`, as a user's own agent sent them. Only a server is given them.
+
+    With an `answer_prefix`, even an empty one, the reply's text after that is an actor's answer,
+    and may be streamed. `Model` then fills in `on_text`, which a server's back end calls with the
+    text so far whenever something arrives.
     """
 
     messages: Sequence[ChatMessage]
@@ -64,6 +68,8 @@ class Request:
     openers: tuple[str, ...] = ()
     sure: float = 0.5
     options: Mapping[str, Any] = field(default_factory=dict)
+    answer_prefix: str | None = None
+    on_text: Callable[[str], None] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def of(cls, prompt: str, **options: Any) -> "Request":
@@ -181,6 +187,10 @@ class AdaptedError(OutageError):
 
 class NoToolsError(ModelError):
     """The server takes no native tool calls for this model."""
+
+
+class ToolSchemaError(NoToolsError):
+    """The server objects to one of this request's tools. Other requests' may be taken."""
 
 
 class NeedsResponsesError(NoToolsError):

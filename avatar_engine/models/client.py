@@ -6,7 +6,8 @@ That package is slow to import, so import this module only where a server is abo
 import json
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -17,12 +18,16 @@ from typing import Any
 import httpx2
 import openai
 
-from avatar_engine.core.errors import InputError
+from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.tokens import shorten
 from avatar_engine.models import keys
 from avatar_engine.models.chat import Request, TransientError
+from avatar_engine.models.completions import UNKNOWN_FORM
 from avatar_engine.models.endpoint import OPENAI_URL, Endpoint
 from avatar_engine.models.server_errors import ServerError, failure
+
+Gather = Callable[[Iterable[Mapping[str, Any]]], dict[str, Any] | None]
+"""From a stream's events to the body that they add up to, or to None if they broke off."""
 
 _CONNECT_SECONDS = 10
 _LEFT_OUT = ("Authorization", "x-stainless-retry-count", "x-stainless-read-timeout")
@@ -64,18 +69,25 @@ class _OpenAI(openai.OpenAI):
         return {"Content-Type": "application/json"}
 
     def exchange(self, url: str, body: Mapping[str, Any], seconds: float) -> httpx2.Response:
-        """Post, one request at a time, and give the whole response, whatever its status."""
+        """Post, one request at a time, and give the whole response."""
+        content, options = json.dumps(body).encode(), self._begin(seconds)
+        return self.post(url, cast_to=httpx2.Response, content=content, options=options)
+
+    def events(self, url: str, body: Mapping[str, Any], seconds: float) -> openai.Stream[Any]:
+        """The same, with the response's body left to be read."""
+        return self.post(
+            url,
+            cast_to=object,
+            content=json.dumps(body).encode(),
+            options=self._begin(seconds),
+            stream=True,
+            stream_cls=openai.Stream[object],
+        )
+
+    def _begin(self, seconds: float) -> openai.RequestOptions:
         self._deadline = time.monotonic() + seconds
         timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS))
-        try:
-            return self.post(
-                url,
-                cast_to=httpx2.Response,
-                content=json.dumps(body).encode(),
-                options={"headers": self._own_headers, "timeout": timeout},
-            )
-        except openai.APIStatusError as error:
-            return error.response
+        return {"headers": self._own_headers, "timeout": timeout}
 
     def _limit_body(self, response: httpx2.Response) -> None:
         assert isinstance(response.stream, httpx2.SyncByteStream)
@@ -110,33 +122,73 @@ class Client:
         self, path: str, body: Mapping[str, Any], seconds: float, request: Request | None = None
     ) -> dict[str, Any]:
         """`request` is the chat request that the body stands for."""
-        text = self.post_for_text(path, body, seconds, request)
-        try:
-            content = json.loads(text)
-        except (ValueError, RecursionError):
-            raise self.garbled(text) from None
-        if not isinstance(content, dict) or content.get("error"):
-            raise failure(self.name, ServerError.read(200, text), request, self._variable)
-        return content
+        return self._parsed(self.post_for_text(path, body, seconds, request), request)
 
     def post_for_text(
         self, path: str, body: Mapping[str, Any], seconds: float, request: Request | None = None
     ) -> str:
+        with self._borrowed(request) as client:
+            response = client.exchange(self._url + path, body, seconds)
+        if response.status_code != 200:
+            raise self._refusal(response, request)
+        return _text(response)
+
+    def stream(
+        self, path: str, body: Mapping[str, Any], seconds: float, request: Request, gather: Gather
+    ) -> dict[str, Any]:
+        """As `post`, for a body that asks for a stream. A server may answer it in one piece."""
+        with (
+            self._borrowed(request) as client,
+            client.events(self._url + path, body, seconds) as events,
+        ):
+            if "text/event-stream" not in events.response.headers.get("content-type", ""):
+                return self._parsed(_text(events.response), request)
+            try:
+                content = gather(events)
+            except UNKNOWN_FORM as error:
+                raise self.garbled(error) from None
+        if content is None:
+            raise TransientError(f"{self.name} broke off its reply", billed=True)
+        return self._checked(content, request)
+
+    @contextmanager
+    def _borrowed(self, request: Request | None) -> Iterator[_OpenAI]:
         try:
             client = self._idle.pop()
         except IndexError:
             client = _OpenAI(self._url, self._headers)
         try:
-            response = client.exchange(self._url + path, body, seconds)
-        except openai.APIConnectionError as error:
-            raise self._unanswered(error.__cause__ or error) from None
+            yield client
+        except openai.APIStatusError as error:
+            raise self._refusal(error.response, request) from None
+        except (openai.APIConnectionError, httpx2.RequestError) as error:
+            cause = error.__cause__ if isinstance(error, openai.APIError) else None
+            raise self._unanswered(cause or error) from None
+        except openai.APIError as error:  # an event of a stream
+            raise self._failure({"error": error.body}, request) from None
         finally:
             self._idle.append(client)
-        text = response.content.decode("utf-8", "replace")
-        if response.status_code != 200:
-            refusal = ServerError.read(response.status_code, text, _retry_after(response.headers))
-            raise failure(self.name, refusal, request, self._variable)
-        return text
+
+    def _parsed(self, text: str, request: Request | None) -> dict[str, Any]:
+        try:
+            return self._checked(json.loads(text), request)
+        except (ValueError, RecursionError):
+            raise self.garbled(text) from None
+
+    def _checked(self, content: object, request: Request | None) -> dict[str, Any]:
+        if not isinstance(content, dict) or content.get("error"):
+            raise self._failure(content, request)
+        return content
+
+    def _failure(self, content: object, request: Request | None) -> AvatarError:
+        """For an error inside a 200."""
+        error = ServerError.read(200, json.dumps(content, ensure_ascii=False))
+        return failure(self.name, error, request, self._variable)
+
+    def _refusal(self, response: httpx2.Response, request: Request | None) -> AvatarError:
+        wait = _retry_after(response.headers)
+        error = ServerError.read(response.status_code, _text(response), wait)
+        return failure(self.name, error, request, self._variable)
 
     def garbled(self, body: object) -> TransientError:
         """The error for a body of an unknown form."""
@@ -153,6 +205,10 @@ class Client:
                 f"cannot reach {self.name}: {cause}. Check that the server is running"
             )
         return TransientError(f"{self.name} gave no reply ({type(cause).__name__})", billed=True)
+
+
+def _text(response: httpx2.Response) -> str:
+    return response.read().decode("utf-8", "replace")
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

@@ -1,7 +1,7 @@
-"""Reading a chat completion, as any provider writes it."""
+"""Reading a chat completion, whole or streamed, as any provider writes it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from avatar_engine.models.server_errors import (
     rejected_call,
 )
 
+_ENDING = ("finish_reason", "native_finish_reason", "error")
+
 UNKNOWN_FORM = (LookupError, TypeError, AttributeError, ValueError)
 """What `read_completion` raises for a body that is no chat completion."""
 
@@ -24,12 +26,37 @@ def read_completion(name: str, content: Mapping[str, Any], request: Request) -> 
     if choice.get("error") and finish_meaning(*reasons) in (None, Meaning.OUTAGE):
         raise failure(name, ServerError.read(200, json.dumps(choice)), request)
     message = (choice.get("message") or {}) if reasons else choice["message"]
-    text, thinking = _texts(message.get("content") or message.get("refusal") or "")
-    reasoning = str(message.get("reasoning") or message.get("reasoning_content") or thinking)
+    text, reasoning = _message_texts(message)
     cut = finish_meaning(*reasons) is Meaning.CUT
     calls = tuple(read_call(call["function"], cut) for call in message.get("tool_calls") or ())
     reply = with_usage(Reply(text, calls, reasoning), content.get("usage"))
     return finished(name, reply, *reasons)
+
+
+def gathered(
+    chunks: Iterable[Mapping[str, Any]], on_text: Callable[[str], None]
+) -> dict[str, Any] | None:
+    """The completion that a stream adds up to, or None if that broke off."""
+    text, reasoning, usage, ending = "", "", None, dict[str, Any]()
+    calls: dict[object, dict[str, str]] = {}
+    call_ids: dict[object, object] = {}
+    for chunk in chunks:
+        usage = chunk.get("usage") or usage
+        choice = (chunk.get("choices") or [{}])[0]
+        ending |= {name: choice[name] for name in _ENDING if choice.get(name)}
+        delta = choice.get("delta") or {}
+        said, thought = _message_texts(delta)
+        text, reasoning = text + said, reasoning + thought
+        for piece in delta.get("tool_calls") or ():  # some servers give every call the index 0
+            index, function = piece.get("index"), piece.get("function") or {}
+            call_ids[index] = piece.get("id") or call_ids.get(index)
+            call = calls.setdefault((index, call_ids[index]), {"name": "", "arguments": ""})
+            name, arguments = read_call(function, cut=True)
+            call.update(name=call["name"] or name, arguments=call["arguments"] + arguments)
+        on_text("" if calls else text)
+    tool_calls = [{"function": call} for call in calls.values()]
+    message = {"content": text, "reasoning": reasoning, "tool_calls": tool_calls}
+    return {"choices": [{"message": message, **ending}], "usage": usage} if ending else None
 
 
 def finished(name: str, reply: Reply, *reasons: object) -> Reply:
@@ -50,6 +77,11 @@ def finished(name: str, reply: Reply, *reasons: object) -> Reply:
 def token_count(usage: object, name: str) -> int | None:
     number = usage.get(name) if isinstance(usage, dict) else None
     return number if isinstance(number, int) and number >= 0 else None
+
+
+def _message_texts(message: Mapping[str, Any]) -> tuple[str, str]:
+    text, thinking = _texts(message.get("content") or message.get("refusal") or "")
+    return text, str(message.get("reasoning") or message.get("reasoning_content") or thinking)
 
 
 def _texts(content: Any) -> tuple[str, str]:

@@ -49,11 +49,15 @@ _SHORT = 12
 
 
 class _Form(NamedTuple):
-    """A way of writing a secret. Its `pattern` is tried only on text that holds the `clue`."""
+    """A way of writing a secret. Its `pattern` is tried only on text that holds the `clue`.
+
+    A `phrase` is more than one word in ASCII.
+    """
 
     size: int
     clue: str
     pattern: re.Pattern[str]
+    phrase: bool
 
 
 _lock = threading.Lock()
@@ -91,6 +95,11 @@ def scrub(text: str) -> str:
         if form.clue in text:
             text = form.pattern.sub(rf"\g<before>{STRUCK}", text)
     return encodable(text)
+
+
+def longest_phrase() -> int:
+    """The size of the longest secret whose beginning, unlike a word's, looks like finished text."""
+    return next((form.size for form in _forms if form.phrase), 0)
 
 
 def spells_out_a_secret(source: str) -> bool:
@@ -208,7 +217,8 @@ def _encodings(secret: str) -> Iterator[_Form]:
 
 def _form(secret: str, before: str = "", after: str = "") -> _Form:
     clue = max(re.findall("[A-Za-z0-9]*", secret), key=len)
-    return _Form(len(secret), clue, re.compile(f"(?P<before>{before}){_escaped(secret)}{after}"))
+    pattern = re.compile(f"(?P<before>{before}){_escaped(secret)}{after}")
+    return _Form(len(secret), clue, pattern, not re.fullmatch("[!-~]*", secret))
 
 
 def _escaped(text: str) -> str:

@@ -12,7 +12,7 @@ from functools import partial
 from avatar_engine.core import tokens
 from avatar_engine.core.data import digest
 from avatar_engine.core.usage import Usage
-from avatar_engine.models import adapters, keys, parsing, prompts
+from avatar_engine.models import adapters, keys, parsing, prompts, streaming
 from avatar_engine.models.budget import Budget, attempt
 from avatar_engine.models.chat import (
     Backend,
@@ -24,6 +24,7 @@ from avatar_engine.models.chat import (
     NoToolsError,
     Reply,
     Request,
+    ToolSchemaError,
     TruncatedError,
     text_of,
 )
@@ -100,7 +101,7 @@ class Model:
         self._overrun = 0
         self._truncated_to: set[int] = set()
         self._warned: set[str] = set()
-        self._lock = threading.Lock()
+        self._lock, self._answers = threading.Lock(), streaming.AnswerFilter()
         identifying = {"model", "base_url", "temperature", "max_output_tokens", "extra"}
         identifying |= {"tool_protocol", "json_schema"}
         if endpoint.chat_template_kwargs:
@@ -128,8 +129,14 @@ class Model:
         return digest([self._identity, json.dumps(parts), *request.choices, *opening])
 
     def __call__(self, request: Request) -> Reply:
+        if listener := streaming.listener_of(self):
+            listener.stream.check()
+            if request.answer_prefix is not None:
+                request = replace(request, on_text=self._answers.on_text(listener, request))
         reply = self._cached(request)
         count(reply.usage)
+        if listener:
+            listener.stream.end_turn()
         return reply
 
     def _cached(self, request: Request) -> Reply:
@@ -138,7 +145,8 @@ class Model:
         if (known := self.reply_cache.get(key)) is not None:
             return Reply(known[0], tuple(Call(*call) for call in known[1]), *known[2:])
         parse = parsing.parse_compact if self._compact else parsing.parse
-        reply = parse(self._adapting(request), request.tools)
+        reply = parse(written := self._adapting(request), request.tools)
+        self._answers.note(written, reply)
         reply = replace(
             reply,
             text=keys.scrub(reply.text),
@@ -163,8 +171,10 @@ class Model:
                 raise
             if self.endpoint.tool_protocol == "native":
                 raise ModelError(f'{error} Set tool_protocol = "text" {self._where}.') from None
-            self._native = False
             self._warn("tools", "the server refuses our tool calls, so they are written as text.")
+            if isinstance(error, ToolSchemaError):
+                return self._adapting(as_text(request, self.endpoint))
+            self._native = False
         except ContextError as error:
             if window or not error.window:
                 raise

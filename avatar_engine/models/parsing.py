@@ -415,3 +415,49 @@ def _compact_arguments(text: str, at: int, names: Sequence[str]) -> dict[str, An
             return None
         at, ended = after.end(), after[1].endswith(")")
     return found
+
+
+# A reply that is still being written
+
+_OPENINGS = _SPECIAL_TAGS | _PLAIN_TAGS
+_CLOSING = re.compile("|".join(map(re.escape, _SPECIAL_TAGS.values())))
+_MAYBE_THINKING = re.compile(
+    "|".join([*map(re.escape, _SPECIAL_TAGS), _CLOSING.pattern, r"<[|\uff5c]|◁|</response>"])
+)
+_MAYBE_CALL = re.compile(
+    rf"{_MARK.pattern}|<invoke\s*\Z|(?:```(?:json)?\s*)?(?:\[\s*)?\{{\s*(?:[\"']|\Z)"
+    r"|```(?:json)?\s*(?:\[\s*)?\Z|\[\s*\Z",
+    re.I | re.M,
+)
+
+
+def closes_unopened_thinking(text: str) -> bool:
+    """Whether it is the chat template that opens this model's thinking."""
+    return not text.lstrip().startswith(tuple(_OPENINGS)) and bool(_CLOSING.search(text))
+
+
+def after_thinking(text: str, opened: bool) -> str:
+    """What follows the thinking that a reply begins with, which a template may have `opened`."""
+    text = text.lstrip()
+    if opened:
+        closing = _CLOSING.search(text)
+        text = text[closing.end() :].lstrip() if closing else ""
+    while opening := next((tag for tag in _OPENINGS if text.startswith(tag)), None):
+        text = text.partition(_OPENINGS[opening])[2].lstrip()
+    return text
+
+
+def may_open_with_markup(text: str, known: Parameters) -> bool:
+    """Whether it begins like those forms that can only be told once the reply is whole."""
+    if text.startswith(("analysis", "commentary", "to=", "<response>")):
+        return True
+    return bool(known) and text.removeprefix("[").startswith((*known, "function", "call:"))
+
+
+def markup_start(text: str, known: Parameters, start: int) -> int:
+    """The first place from `start` where thinking or a call may begin, or else the text's end."""
+    marks = [_MAYBE_THINKING.search(text, start)]
+    if known:
+        compact = (found for found in _OPENING.finditer(text, start) if found[1] in known)
+        marks += [_MAYBE_CALL.search(text, start), next(compact, None)]
+    return min((mark.start() for mark in marks if mark), default=len(text))

@@ -5,7 +5,7 @@ the later requests of its conversation.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -124,6 +124,25 @@ def read_response(name: str, content: Mapping[str, Any], request: Request) -> Re
     reply = Reply(text, calls, "\n".join(filter(None, map(_text, thoughts))))
     usage = {_USAGE_NAMES.get(k, k): count for k, count in (content.get("usage") or {}).items()}
     return completions.finished(name, completions.with_usage(reply, usage), *reasons)
+
+
+def gathered(
+    events: Iterable[Mapping[str, Any]], on_text: Callable[[str], None]
+) -> dict[str, Any] | None:
+    """The response that a stream ends with, or None if that broke off."""
+    text, commentary, whole = "", set[str](), None
+    for event in events:
+        match event.get("type"):
+            case "response.output_item.added" if event["item"].get("phase") == "commentary":
+                commentary.add(event["item"]["id"])
+            case "response.output_text.delta" | "response.refusal.delta":
+                text += "" if event.get("item_id") in commentary else event["delta"]
+            case "response.completed" | "response.incomplete" | "response.failed":
+                whole = event["response"]
+            case "error":
+                whole = {"error": event}
+        on_text(text)
+    return whole
 
 
 def stopped(reply: Reply, stop: str | Sequence[str] | None) -> Reply:

@@ -100,7 +100,7 @@ class ServerChat:
 
     def _completion(self, body: Mapping[str, Any], request: Request, seconds: float) -> Reply:
         with self._adapting(body):
-            content = self._client.post("/chat/completions", body, seconds, request)
+            content = self._post("/chat/completions", completions.gathered, body, request, seconds)
             return self._read(completions.read_completion, content, request)
 
     def _response(self, chat: Mapping[str, Any], request: Request, seconds: float) -> Reply:
@@ -113,11 +113,24 @@ class ServerChat:
         outputs = None if "include" in self._refused else self._outputs
         body = responses_api.request_body(chat, outputs)
         with self._adapting({**chat, **body}):
-            content = self._client.post("/responses", body, seconds, request)
+            content = self._post("/responses", responses_api.gathered, body, request, seconds)
             reply = self._read(responses_api.read_response, content, request)
         if outputs:
             outputs.keep(request.messages, reply, content["output"])
         return responses_api.stopped(reply, chat.get("stop"))
+
+    def _post(
+        self,
+        path: str,
+        gathered: Callable[..., dict[str, Any] | None],
+        body: Mapping[str, Any],
+        request: Request,
+        seconds: float,
+    ) -> dict[str, Any]:
+        if not (request.on_text and body.get("stream")):
+            return self._client.post(path, body, seconds, request)
+        gather = partial(gathered, on_text=request.on_text)
+        return self._client.stream(path, body, seconds, request, gather)
 
     def _read(self, read: Reader, content: Mapping[str, Any], request: Request) -> Reply:
         try:
@@ -162,6 +175,8 @@ class ServerChat:
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
             hinted = messages[-1]["content"] + _schema_hint(request.schema)
             messages[-1] = {**messages[-1], "content": hinted}
+        if request.on_text and "stream" not in self._refused:
+            body |= {"stream": True, "stream_options": {"include_usage": True}}
         body |= {k: v for k, v in request.options.items() if request.tools or k not in _WITH_TOOLS}
         return {k: v for k, v in body.items() if k not in self._refused} | endpoint.extra
 

@@ -28,6 +28,7 @@ from avatar_engine.models.chat import (
     RefusedError,
     Reply,
     Request,
+    ToolSchemaError,
     TransientError,
     text_of,
 )
@@ -47,6 +48,7 @@ class Meaning(Enum):
     NEEDS_RESPONSES = auto()
     NO_RESPONSES = auto()
     NO_TOOLS = auto()
+    BAD_TOOL = auto()
     NO_SYSTEM = auto()
     TOO_LONG = auto()
     RATE_LIMITED = auto()
@@ -112,6 +114,7 @@ _TABLE = (  # the first row that fits decides
     _Row(Meaning.BAD_KEY, _CLIENT, "api_key_invalid|invalid_api_key|authentication_error"),
     _Row(Meaning.BAD_KEY, _CLIENT, "(a valid|invalid|incorrect) API key"),  # Gemini, xAI
     _Row(Meaning.BAD_KEY, _CLIENT, "API key (not valid|expired)"),
+    _Row(Meaning.BAD_TOOL, _CLIENT, r"^param=tools\[\d|^invalid_function_parameters$"),
     _Row(Meaning.NO_TOOLS, _EITHER, _about("(tools|tool[ _](use|choice|calling))")),
     _Row(Meaning.NO_TOOLS, _EITHER, _about("function calling")),
     _Row(Meaning.NO_TOOLS, _EITHER, r"function tools with \S+ are not supported"),  # OpenAI
@@ -157,6 +160,8 @@ _OPTIONS = {
     "temperature": _about("temperature"),
     "seed": _about("seed"),
     "response_format": _about(r"(response[ _]|text\.)format") + "|json mode is not|for json mode",
+    "stream_options": _about("stream_options"),
+    "stream": _about("stream(ing)?"),
     "include": f"{_about('include')}|{_LOST_REASONING}",
 }
 _FINISH_REASONS = {
@@ -252,6 +257,8 @@ def failure(
             return NotFoundError(f'{problem}. Set api = "chat" for its role.')
         case Meaning.NO_TOOLS:
             return NoToolsError(f"{problem}.")
+        case Meaning.BAD_TOOL:
+            return ToolSchemaError(f"{problem}.")
         case Meaning.NO_SYSTEM:
             return NoSystemError(problem)
         case Meaning.TOO_LONG:
@@ -283,7 +290,7 @@ def _meaning(error: ServerError, wording: str, request: Request | None) -> Meani
     for meaning, statuses, pattern in _TABLE:
         if meaning in _ONLY_IN_CHAT and request is None:
             continue
-        if meaning is Meaning.NO_TOOLS and not (request and request.tools):
+        if meaning in (Meaning.NO_TOOLS, Meaning.BAD_TOOL) and not (request and request.tools):
             continue
         if error.status in statuses and _says(pattern, wording):
             return meaning

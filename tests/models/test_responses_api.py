@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import avatar_json, model_options, numbered, sql, with_model
+from conftest import numbered, sql, with_model
 from openai_wire import function_call, message, reasoning, response, wire_fixture  # noqa: F401
 from scripted import call, error
 
@@ -12,6 +12,7 @@ from avatar_engine.models.budget import Budget, BudgetError, Limits
 from avatar_engine.models.chat import ContextError, ModelError, OutageError, RefusedError, Request
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.runs.doctor import doctor
 
 FIND = {"name": "find", "description": "Look.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [{"type": "function", "function": FIND}]
@@ -89,7 +90,9 @@ def test_reasoning_goes_only_to_its_own_conversation_and_is_reserved_in_the_budg
 @pytest.mark.parametrize(
     "refusal",
     [
-        error(400, "The encrypted content could not be verified.", code="invalid_encrypted_content"),
+        error(
+            400, "The encrypted content could not be verified.", code="invalid_encrypted_content"
+        ),
         error(404, "Item with id 'rs_1' not found. Items are not persisted when `store` is false."),
         error(400, "Encrypted content is not supported with this model.", param="include"),
     ],
@@ -248,13 +251,12 @@ def test_a_failure_is_retried_only_if_that_can_help(wire, no_waits, said, raised
     assert (caught.type, len(server.requests)) == (raised, attempts)
 
 
-@pytest.mark.slow
 def test_doctor_says_which_api_took_the_call(wire):
     def script(asked):
         if "input" in asked:
             return response(function_call("get_weather", city="Oslo"))
         return USE_RESPONSES if "tools" in asked else '{"sum": 5}'
 
-    checks = avatar_json("doctor", *model_options(wire(script)))["checks"]
-    [tools] = (check for check in checks if check["name"] == "tool calls")
-    assert (tools["status"], tools["found"]) == ("ok", "it called the tool, by the Responses API")
+    checks = doctor(None, model="openai:actor", base_url=wire(script).url)
+    tools = next(check for _, check in checks if check.name == "tool calls")
+    assert (tools.status, tools.found) == ("ok", "it called the tool, by the Responses API")
