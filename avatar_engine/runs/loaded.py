@@ -2,8 +2,8 @@
 
 import secrets
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, redirect_stdout
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 from avatar_engine.config import Settings
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra, suggest
 from avatar_engine.core.example import Example
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.queries import check_length
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
-from avatar_engine.models import keys
+from avatar_engine.models import keys, streaming
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.chat import OutageError, RefusedError
 from avatar_engine.models.registry import ModelRegistry
@@ -30,7 +30,10 @@ from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 from avatar_engine.runs.actors import ActorSource
 from avatar_engine.runs.saved import Function, SavedRun, load_models
 from avatar_engine.runs.settings import for_use, models_for
-from avatar_engine.serving.service import Deployed, Service, remembering
+from avatar_engine.serving.conversation import ChatReply, Conversations, Messages
+from avatar_engine.serving.deployment import Deployed, Deployment, remembering
+from avatar_engine.serving.reloading import forget_modules, reloading_on_signals
+from avatar_engine.serving.service import Service
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.store.spool import Spool
 from avatar_engine.tools.tool import WITHIN, Result, Tool
@@ -50,6 +53,7 @@ class LoadedActor:
     ) -> None:
         self._source, self.actor = source, source.make(context)
         self.policy, self.inputs = self.actor.adapt(policy), inputs
+        self._conversations = Conversations()
 
     @property
     def kb(self) -> KnowledgeBase | None:
@@ -67,7 +71,34 @@ class LoadedActor:
         If a program's `.steps` is empty, nothing matched and the order means nothing. If the
         model's server gives no proper reply, this raises `AvatarError`.
         """
-        [trajectory] = self.ask_many([Example("", query, inputs=inputs or {})], k=k)
+        return self._answered(Example("", query, inputs=inputs or {}), k)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        tools: Sequence[Mapping[str, Any]] = (),
+        on_text: Callable[[str], object] | None = None,
+        k: int = _REPORTED,
+        inputs: Mapping[str, str] | None = None,
+    ) -> ChatReply:
+        """The actor's next turn in a conversation. `messages` and `tools` are in OpenAI's form.
+
+        The reply has `.text`, `.tool_calls` of those tools for you to run, the `.trajectory`, and
+        the `.message` to add to `messages`. `on_text` gets the text in pieces, as it is written.
+        """
+        example = self._conversations.example(messages, tools, inputs or {})
+        stream = streaming.AnswerStream(on_text) if on_text else None
+        with _streaming(self, example, stream) if stream else nullcontext():
+            trajectory = self._answered(example, k)
+        ranked = self.kb if self.actor.ranks else None
+        reply = self._conversations.reply(example, trajectory, ranked, k)
+        if stream:
+            stream.finish(reply.text)
+        return reply
+
+    def _answered(self, example: Example, k: int) -> Trajectory:
+        [trajectory] = self.ask_many([example], k=k)
         if trajectory.status in (*UNSCORED, "exception"):
             raise AvatarError(f"{(trajectory.error or '').rstrip('.')}.")
         return trajectory
@@ -148,7 +179,18 @@ class LoadedActor:
                 f"This actor's inputs are {', '.join(self.inputs)}."
             )
         inputs = {name: example.inputs[name] for name in order or example.inputs}
-        return Example(example.id, example.query, inputs=inputs)
+        return replace(example.without_gold(), inputs=inputs)
+
+
+def _streaming(
+    loaded: LoadedActor, example: Example, stream: streaming.AnswerStream
+) -> AbstractContextManager[None]:
+    """Only an answer in words is a model's own text."""
+    actor, models = loaded.actor, loaded.actor.context.models
+    if actor.ranks or "actor" not in models:
+        return nullcontext()
+    model = models.actor(loaded.policy[ADAPTER])
+    return streaming.listening(streaming.Listener(model, stream, example.caller_tool_names))
 
 
 def load(
@@ -199,30 +241,70 @@ def serve(
     if min(max_queue, max_bytes, max_rate) < 1:
         raise InputError("max_queue, max_bytes and max_rate must be at least 1.")
     key, place = keys.read(app.KEY), Path(store or DEFAULT_STORE).expanduser()
+    admin_key = keys.read(app.ADMIN_KEY)
+    budget = Budget(for_use(config, overrides, saved.settings_for_use()).limits)
+
+    def deploy() -> Deployment:
+        with redirect_stdout(sys.stderr):
+            return _deployment(_reopened(saved), tools, config, overrides, budget, place, max_queue)
+
     with ExitStack() as stack:
         listener = None
         if port is not None or not mcp:
             listener = stack.enter_context(
                 app.listening(host, _PORT if port is None else port, key)
             )
-        with Watcher(True).bars(), redirect_stdout(sys.stderr):
-            actor = load(saved, tools, config, overrides)
-            stack.callback(actor.actor.context.models.close)
-            actor.actor.warm(actor.policy, saved.record.task.sample or "query")
-        budget = actor.actor.context.models.budget
-        spool = Spool(place, _serving_record(saved.record, actor, place), actor.policy, budget)
-        service = Service(_deployed(actor), stack.enter_context(closing(spool)), max_queue)
+        with Watcher(True).bars():
+            service = stack.enter_context(closing(Service(deploy, budget)))
+        stack.enter_context(reloading_on_signals(service))
         if listener is None:
             return mcp_server.over_stdio(service)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        message = f"Serving {spool.record.task.name} at {url}/v1{f' and {url}/mcp' * mcp}"
-        message += f"\nThe routes are at {url}/docs. Requests go to {place} as {spool.record.id}."
+        record = service.current.record
+        message = f"Serving {record.task.name} at {url}/v1{f' and {url}/mcp' * mcp}"
+        message += f"\nThe routes are at {url}/docs. Requests go to {place} as {record.id}."
         console(stderr=True).print(plain(message), soft_wrap=True)
         extra = mcp_server.over_http(service, max_bytes) if mcp else None
-        return app.run(app.application(service, key, max_bytes, max_rate, extra), listener)
+        routes = app.application(service, key, admin_key, max_bytes, max_rate, extra)
+        return app.run(routes, listener)
 
 
-def _deployed(loaded: LoadedActor) -> Deployed:
+def _reopened(first: SavedRun) -> SavedRun:
+    """What is at its path now. A link is followed once, so that moving it disturbs no actor.
+
+    An actor that was given in Python stays, if the run there is one of that actor's.
+    """
+    now = SavedRun(path := first.folder.path.resolve())
+    same_actor = now.record.actor == first.record.actor
+    return SavedRun(replace(first.as_run(), path=path)) if same_actor else now
+
+
+def _deployment(
+    saved: SavedRun,
+    tools: Sequence[Function],
+    config: str | Path | None,
+    overrides: Mapping[str, Any],
+    budget: Budget,
+    store: Path,
+    max_queue: int,
+) -> Deployment:
+    """Loaded and warm, with a run of its own in the store. `budget` is the whole server's."""
+    folder = saved.folder.path
+    source = folder, (folder / "run.json").stat().st_mtime_ns, saved.record.id, saved.policy.id
+    forget_modules(folder)
+    loaded = load(saved, tools, config, overrides)
+    models = loaded.actor.context.models
+    models.budget.part_of = budget
+    try:
+        loaded.actor.warm(loaded.policy, saved.record.task.sample or "query")
+        actor, record = _deployed(loaded, source), _serving_record(saved.record, loaded, store)
+        return Deployment(actor, Spool(store, record, loaded.policy, models.budget), max_queue)
+    except BaseException:
+        models.close()
+        raise
+
+
+def _deployed(loaded: LoadedActor, source: Hashable) -> Deployed:
     """An actor that calls no model is fastest in batches on one thread. Others mostly wait."""
     actor, policy = loaded.actor, loaded.policy
     is_quick = actor.is_deterministic(policy)
@@ -235,7 +317,10 @@ def _deployed(loaded: LoadedActor) -> Deployed:
         ranks=actor.ranks,
         check=loaded.checked,
         ask=remembering(ask) if is_quick else ask,
+        streaming=partial(_streaming, loaded),
         why=partial(actor.explain, policy),
+        close=actor.context.models.close,
+        source=source,
         workers=1 if is_quick else actor.context.models.concurrency,
         batch=_BATCH if is_quick else 1,
     )

@@ -1,4 +1,4 @@
-"""The HTTP server: its own routes, those of OpenAI's API, and the middleware around them.
+"""The HTTP server: its own routes, and the middleware around all of them.
 
 A request passes `MetricsMiddleware`, then `GuardMiddleware`, and then reaches its route.
 """
@@ -6,7 +6,6 @@ A request passes `MetricsMiddleware`, then `GuardMiddleware`, and then reaches i
 import asyncio
 import hmac
 import ipaddress
-import json
 import signal
 import socket
 import threading
@@ -14,11 +13,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Any
 from urllib.parse import urlsplit
 
 import uvicorn
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import (
@@ -29,7 +28,6 @@ from prometheus_client import (
     Histogram,
     generate_latest,
 )
-from pydantic import BaseModel, Field
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -37,31 +35,32 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.types import Message as ASGIMessage
 
+from avatar_engine.core import workers
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
-from avatar_engine.serving.service import (
-    MAX_RESULTS,
-    Answer,
-    Question,
-    Receipt,
-    RequestError,
-    Service,
-    Verdict,
-)
+from avatar_engine.core.record import RunRecord
+from avatar_engine.serving.openai_routes import openai_routes
+from avatar_engine.serving.schemas import Answer, Question, Receipt, RequestError, Verdict
+from avatar_engine.serving.service import Service
 
 _GRACE_SECONDS = 60
 
-KEY = "AVATAR_API_KEY"
+KEY, ADMIN_KEY = "AVATAR_API_KEY", "AVATAR_ADMIN_KEY"
 _BODY_SECONDS = 60
 _PUBLIC_PATHS = ("/health", "/docs", "/openapi.json")
 
 
 def application(
-    service: Service, key: str | None, max_bytes: int, max_rate: int, mcp: Starlette | None = None
+    service: Service,
+    key: str | None,
+    admin_key: str | None,
+    max_bytes: int,
+    max_rate: int,
+    mcp: Starlette | None = None,
 ) -> ASGIApp:
-    record, registry = service.record, CollectorRegistry()
+    registry = CollectorRegistry()
     app = FastAPI(
-        title=f"avatar-engine: {record.task.name}",
+        title=f"avatar-engine: {service.current.record.task.name}",
         version=version("avatar-engine"),
         redoc_url=None,
         lifespan=mcp.router.lifespan_context if mcp else None,
@@ -69,7 +68,7 @@ def application(
             (RequestError, RequestValidationError, HTTPException), _handle_error
         ),
     )
-    app.include_router(_openai_routes(service))
+    app.include_router(openai_routes(service))
     app.router.routes += mcp.routes if mcp else []
 
     @app.post("/v1/ask", response_model_exclude_none=True)
@@ -84,13 +83,28 @@ def application(
 
     @app.get("/health")
     async def health() -> dict[str, str]:
-        return {"status": "ok", "run": record.id, "policy": record.policy_id}
+        return _status(service.current.record)
+
+    @app.post("/admin/reload")
+    async def reload() -> dict[str, str]:
+        """Serve whatever is now at the path that the server was started with."""
+        return _status(await asyncio.wrap_future(workers.started(service.reload)))
+
+    @app.post("/admin/rollback")
+    async def rollback() -> dict[str, str]:
+        """Go back to the actor that was served before the last reload."""
+        return _status(await asyncio.wrap_future(workers.started(service.roll_back)))
 
     @app.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    return MetricsMiddleware(GuardMiddleware(app, key, max_bytes, max_rate), service, registry)
+    guarded = GuardMiddleware(app, key, max_bytes, max_rate, admin_key)
+    return MetricsMiddleware(guarded, service, registry)
+
+
+def _status(record: RunRecord) -> dict[str, str]:
+    return {"status": "ok", "run": record.id, "policy": record.policy_id}
 
 
 def listening(host: str, port: int, key: str | None) -> socket.socket:
@@ -142,108 +156,6 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     return _error_response(error)
 
 
-class Part(BaseModel):
-    type: str
-    text: str = ""
-
-
-class Message(BaseModel):
-    role: str
-    content: str | list[Part] | None = None
-
-
-class StreamOptions(BaseModel):
-    include_usage: bool | None = False
-
-
-class Chat(BaseModel):
-    """The last user message is the query. The policy decides the prompt, tools and sampling."""
-
-    messages: list[Message]
-    model: str | None = None
-    stream: bool | None = False
-    stream_options: StreamOptions | None = None
-    n: Literal[1] | None = 1
-    k: int = Field(default=5, ge=1, le=MAX_RESULTS, description="The nodes to name.")
-    inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
-
-
-def _openai_routes(service: Service) -> APIRouter:
-    router, name = APIRouter(prefix="/v1"), service.record.task.name
-    created = int(service.record.started_at.timestamp())
-    model = {"id": name, "object": "model", "created": created, "owned_by": "avatar-engine"}
-
-    @router.get("/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [model]}
-
-    @router.get("/models/{wanted:path}")
-    async def one_model(wanted: str) -> dict[str, Any]:
-        if wanted != name:
-            raise RequestError(404, "model_not_found", f"the only model is {name}.")
-        return model
-
-    @router.post("/chat/completions")
-    async def chat(request: Chat) -> Response:
-        """Answer a query. A retrieval reply names the top nodes, best first."""
-        answer = await service.ask(
-            Question(query=_query(request), inputs=request.inputs, k=request.k)
-        )
-        head = {"id": answer.id, "created": int(time.time()), "model": name}
-        text = _as_text(answer, service.ranks)
-        if request.stream:
-            include_usage = bool(request.stream_options and request.stream_options.include_usage)
-            events = (f"data: {event}\n\n" for event in _events(head, answer, text, include_usage))
-            return Response("".join(events), media_type="text/event-stream")
-        message = {"role": "assistant", "content": text}
-        choice = {"index": 0, "message": message, "finish_reason": _finish(answer)}
-        completion = {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
-        return JSONResponse(head | completion | {"ids": answer.ids})
-
-    return router
-
-
-def _as_text(answer: Answer, ranks: bool) -> str:
-    if answer.status != "ok":
-        return f"No answer: {answer.error}."
-    if not (ranks and answer.results):
-        return answer.answer
-    lines = (f"{' '.join(r.name.split())} [{r.id}]" for r in answer.results)
-    return "\n".join(f"{rank}. {line}" for rank, line in enumerate(lines, 1))
-
-
-def _query(request: Chat) -> str:
-    message = next((m for m in reversed(request.messages) if m.role == "user"), None)
-    if message is None:
-        raise RequestError(400, "invalid_request", "no message is from the user.")
-    if not isinstance(message.content, list):
-        return message.content or ""
-    if any(part.type != "text" for part in message.content):
-        raise RequestError(400, "invalid_request", "this actor reads only text.")
-    return "\n".join(part.text for part in message.content)
-
-
-def _events(head: dict[str, Any], answer: Answer, text: str, include_usage: bool) -> Iterator[str]:
-    """An actor has no answer until it has finished, so the stream begins only then."""
-    head = head | {"object": "chat.completion.chunk"}
-    lines = ({"content": line} for line in text.splitlines(keepends=True))
-    for delta in ({"role": "assistant", "content": ""}, *lines, {}):
-        choice = {"index": 0, "delta": delta, "finish_reason": None if delta else _finish(answer)}
-        yield json.dumps(head | {"choices": [choice]} | ({} if delta else {"ids": answer.ids}))
-    if include_usage:
-        yield json.dumps(head | {"choices": [], "usage": _usage(answer)})
-    yield "[DONE]"
-
-
-def _finish(answer: Answer) -> str:
-    return "stop" if answer.status == "ok" else "length"
-
-
-def _usage(answer: Answer) -> dict[str, int]:
-    usage = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
-    return usage | {"total_tokens": sum(usage.values())}
-
-
 def _is_loopback(host: str | None) -> bool:
     try:
         return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
@@ -252,18 +164,23 @@ def _is_loopback(host: str | None) -> bool:
 
 
 def _error_response(error: RequestError) -> JSONResponse:
-    """An error in the form of OpenAI's."""
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    body = {"message": str(error), "type": kind, "param": None, "code": error.code}
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     headers |= {"Retry-After": "1"} if error.code in ("queue_full", "rate_limit_exceeded") else {}
-    return JSONResponse({"error": body}, error.status, headers)
+    return JSONResponse(error.body, error.status, headers)
 
 
 class GuardMiddleware:
     """Checks a request before it is parsed: the key, the host, the rate and the size."""
 
-    def __init__(self, app: ASGIApp, key: str | None, max_bytes: int, max_rate: int) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        key: str | None,
+        max_bytes: int,
+        max_rate: int,
+        admin_key: str | None = None,
+    ) -> None:
+        self._admin_key = admin_key
         self._app, self._key, self._max_bytes, self._max_rate = app, key, max_bytes, max_rate
         self._allowed, self._last = float(max_rate), time.monotonic()
 
@@ -286,16 +203,17 @@ class GuardMiddleware:
         return await self._app(scope, again, send)
 
     def _admit(self, path: str, headers: Headers) -> None:
-        if self._key is None:
+        if path.startswith("/admin/"):
+            if self._admin_key is None:
+                raise RequestError(403, "forbidden", f"this route is off. Set {ADMIN_KEY} for it.")
+            _authorize(headers, self._admin_key, ADMIN_KEY)
+        elif self._key is None:
             # Otherwise a web page could reach it, through a name that resolves to this machine.
             places = (f"//{headers.get('host', 'localhost')}", headers.get("origin", "//localhost"))
             if not all(_is_loopback(_host(place)) for place in places):
                 raise RequestError(403, "forbidden", f"to be reached by that name, set {KEY}.")
         elif path not in _PUBLIC_PATHS:
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            right = hmac.compare_digest(given.strip().encode(), self._key.encode())
-            if not right or scheme.lower() != "bearer":
-                raise RequestError(401, "invalid_api_key", "send Authorization: Bearer KEY.")
+            _authorize(headers, self._key, "KEY")
 
     def _count(self) -> None:
         """All clients share one allowance, which holds a second's worth."""
@@ -323,6 +241,12 @@ class GuardMiddleware:
         return bytes(body)
 
 
+def _authorize(headers: Headers, key: str, name: str) -> None:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    if not hmac.compare_digest(given.strip().encode(), key.encode()) or scheme.lower() != "bearer":
+        raise RequestError(401, "invalid_api_key", f"send Authorization: Bearer {name}.")
+
+
 def _host(url: str) -> str | None:
     try:
         return urlsplit(url).hostname
@@ -343,10 +267,10 @@ class MetricsMiddleware:
             "avatar_request_seconds", "Time to reply.", ["route"], registry=registry
         )
         gauges = {
-            "queued": ("Requests waiting for the actor.", service.queue.qsize),
-            "unstored": ("Rows waiting for the store.", lambda: service.spool.waiting),
-            "model_tokens": ("Tokens spent so far.", lambda: service.spool.budget.total.tokens),
-            "model_dollars": ("Money spent so far.", lambda: service.spool.budget.total.cost),
+            "queued": ("Requests waiting for the actor.", lambda: service.queued),
+            "unstored": ("Rows waiting for the store.", lambda: service.unstored),
+            "model_tokens": ("Tokens spent so far.", lambda: service.budget.total.tokens),
+            "model_dollars": ("Money spent so far.", lambda: service.budget.total.cost),
         }
         for name, (meaning, value) in gauges.items():
             Gauge(f"avatar_{name}", meaning, registry=registry).set_function(value)

@@ -12,22 +12,16 @@ from starlette.applications import Starlette
 
 from avatar_engine.core import workers
 from avatar_engine.core.errors import invalid
-from avatar_engine.serving.service import (
-    Answer,
-    Question,
-    Receipt,
-    RequestError,
-    Service,
-    Verdict,
-)
+from avatar_engine.serving.schemas import Answer, Question, Receipt, RequestError, Verdict
+from avatar_engine.serving.service import Service
 
 
 def server(service: Service) -> MCPServer:
-    task = service.record.task
+    task = service.current.record.task
     mcp = MCPServer(task.name, version=version("avatar-engine"), log_level="WARNING")
     description = [
         f"Search {task.name}; the results are best first."
-        if service.ranks
+        if service.current.actor.ranks
         else f"Ask {task.name}.",
         task.description,
     ]
