@@ -115,6 +115,10 @@ def read_response(name: str, content: Mapping[str, Any], request: Request) -> Re
     """Beside a final answer, what the model marked as commentary counts as thinking."""
     items, details = content["output"], content.get("incomplete_details") or {}
     reasons = [reason for reason in (content.get("status"), details.get("reason")) if reason]
+    usage = {_USAGE_NAMES.get(k, k): count for k, count in (content.get("usage") or {}).items()}
+    written = completions.token_count(usage, "completion_tokens") or 0
+    if request.max_tokens and written == max(request.max_tokens, _LEAST_OUTPUT):
+        reasons.append("length")  # Ollama calls such a response completed
     cut = finish_meaning(*reasons) is Meaning.CUT
     calls = tuple(completions.read_call(item, cut) for item in _of_type("function_call", items))
     said, thoughts = _of_type("message", items), _of_type("reasoning", items)
@@ -122,7 +126,6 @@ def read_response(name: str, content: Mapping[str, Any], request: Request) -> Re
         thoughts += [item for item in said if item not in final]
     text = "".join(map(_text, final or said))
     reply = Reply(text, calls, "\n".join(filter(None, map(_text, thoughts))))
-    usage = {_USAGE_NAMES.get(k, k): count for k, count in (content.get("usage") or {}).items()}
     return completions.finished(name, completions.with_usage(reply, usage), *reasons)
 
 

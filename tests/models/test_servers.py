@@ -12,6 +12,12 @@ from pathlib import Path
 import httpx2
 import pytest
 from conftest import SMOL, avatar, avatar_json, downloaded, missing, sql, write_jsonl
+from scripted import call
+
+from avatar_engine.models.chat import Request
+from avatar_engine.models.endpoint import Endpoint
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.models.streaming import AnswerStream, Listener, listening
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("servers")]
 
@@ -58,7 +64,7 @@ def ollama(tmp_path_factory):
         yield url, re.search("^FROM (.*)", shown, re.M)[1]
 
 
-@pytest.fixture(params=["ollama", "llama.cpp"])
+@pytest.fixture(scope="module", params=["ollama", "llama.cpp"])
 def url(request, ollama):
     if request.param == "ollama":
         yield ollama[0]
@@ -93,3 +99,24 @@ def test_doctor_optimize_and_ask(url):
         (True, True)
     ]
     assert avatar("ask", "run", "What is 2 + 2?").stdout.strip()
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_a_conversation_whole_and_streamed(url, api):
+    endpoint = Endpoint(model="openai:smol", base_url=url, api=api, max_output_tokens=16)
+    model, pieces = ModelRegistry({"actor": endpoint})["actor"], []
+    turns = [
+        {"role": "system", "content": "You are a teacher."},
+        {"role": "user", "content": "Hello."},
+        {"role": "assistant", **call("greet")},
+        {"role": "tool", "tool_call_id": "x", "content": "Done."},
+        {"role": "assistant", "content": "Hello. What would you like?"},
+        {"role": "user", "content": "Explain in detail how rain forms, step by step."},
+    ]
+    whole = model(request := Request(turns, answer_prefix=""))
+    with listening(Listener(model, stream := AnswerStream(pieces.append), ())):
+        streamed = model(request)
+    stream.finish(streamed.text)
+    assert ("".join(pieces), len(pieces) > 5) == (streamed.text, True)
+    for reply in (whole, streamed):
+        assert (reply.cut, reply.output_tokens, reply.prompt_tokens > 30) == (True, 16, True)
