@@ -1,6 +1,6 @@
 """`avatar serve` under load on loopback, while `avatar query` reads the same store.
 
-python benchmarks/serving.py TASK RUN [--clients 8] [--seconds 30] [--repeat]
+python benchmarks/serving.py TASK RUN [--clients 8] [--seconds 30] [--repeat] [--reload]
 
 The queries are the task's. Unless they `--repeat`, each gets a number, so that it is new to every
 cache. Beside it are the same actor called in this process, and a route that does nothing.
@@ -11,6 +11,7 @@ import asyncio
 import itertools
 import json
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -69,6 +70,8 @@ def measure(run, queries, store, given):
             def keep_reading():
                 while not done.wait(1):
                     reads.append(read(store))
+                    if given.reload:
+                        server.send_signal(signal.SIGHUP)
 
             (reading := threading.Thread(target=keep_reading)).start()
             rate, times = asyncio.run(
@@ -78,9 +81,11 @@ def measure(run, queries, store, given):
             reading.join()
         finally:
             server.terminate()
+        reloads = server.stderr.read().count("Now serving")
     print(
         f"{given.clients} clients: {rate:.0f} requests a second, median {np.median(times):.0f} ms, "
-        f"p99 {np.quantile(times, 0.99):.0f} ms, with {len(reads)} runs of `avatar query`\n"
+        f"p99 {np.quantile(times, 0.99):.0f} ms, with {len(reads)} runs of `avatar query` "
+        f"and {reloads} reloads\n"
         f"{len(times):,} answered; stored: {read(store)}\n/health: {ceiling:.0f} a second"
     )
     return rate
@@ -93,6 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=30)
     parser.add_argument("--repeat", action="store_true", help="cycle through the test queries")
+    parser.add_argument("--reload", action="store_true", help="reload after each `avatar query`")
     given = parser.parse_args()
     examples = itertools.cycle(ae.load_task(given.task).examples)
     queries = (f"{example.query} {number}" for number, example in enumerate(examples))
