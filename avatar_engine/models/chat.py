@@ -19,7 +19,7 @@ Parameters = Mapping[str, Mapping[str, Any]]
 
 def parameters(tools: Tools) -> Parameters:
     functions = [tool["function"] for tool in tools]
-    return {f["name"]: f.get("parameters", {}).get("properties", {}) for f in functions}
+    return {f["name"]: (f.get("parameters") or {}).get("properties", {}) for f in functions}
 
 
 def text_of(message: ChatMessage) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models.chat import Call, ChatMessage, Parameters, Request, parameters
+from avatar_engine.models.chat import Call, ChatMessage, Parameters, Request, parameters, text_of
 
 
 def render(beside: str, template: str, /, **values: object) -> str:
@@ -83,7 +83,7 @@ def _flattened(request: Request, guide: str, write: Callable[[Call], str], resul
         return request
     messages: list[ChatMessage] = [{"role": "system", "content": guide}]
     for message in request.messages:
-        role, content = message["role"], message["content"] or ""
+        role, content = message["role"], text_of(message)
         if role == "system":
             messages[0] = {"role": role, "content": f"{content}\n\n{guide}"}
             continue

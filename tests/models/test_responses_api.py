@@ -47,6 +47,7 @@ def after_call(query, made="find"):
     return Request([{"role": "user", "content": query}, turn, result], TOOLS)
 
 
+@pytest.mark.slow
 def test_an_agent_moves_to_it_when_told_and_gets_its_reasoning_back(wire):
     def script(asked):
         if "input" not in asked:

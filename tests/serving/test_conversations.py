@@ -27,6 +27,9 @@ LONG = " ".join(f"This is sentence {n} of the answer." for n in range(10))
 PAY = {"type": "function", "function": {"name": "pay", "parameters": {"type": "object"}}}
 
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("conversations")]
+
+
 def user(text):
     return {"role": "user", "content": text}
 
@@ -45,9 +48,6 @@ def shop(tmp_path_factory):
     server.http.close()
     model.shutdown()
     model.server_close()
-
-
-pytestmark = pytest.mark.xdist_group("conversations")
 
 
 @pytest.fixture
@@ -233,7 +233,6 @@ def test_a_marked_answer_and_a_ranking_come_in_one_piece(model, shop, learned):
     assert ranking.text.startswith(f"1. {ae.load_actor(learned).ask('Who wrote Low Tide?').answer}")
 
 
-@pytest.mark.slow
 def test_feedback_on_a_later_turn_does_not_make_it_an_example(model, shop, serving):
     model.script, server = lambda asked: "w1x", serving(shop[1])
     for turns in (
