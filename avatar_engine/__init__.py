@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from avatar_engine.agents.actor import PromptActor
+    from avatar_engine.agents.own.function import Rollout
     from avatar_engine.api import (
         bench,
         distill,
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from avatar_engine.core.policy import Policy, Proposal
     from avatar_engine.core.trajectory import Trajectory
     from avatar_engine.data.task import Task
+    from avatar_engine.gateway.server import LLM
     from avatar_engine.integrations.dspy import DspyOptimizer, dspy_module
     from avatar_engine.integrations.smolagents import supervise
     from avatar_engine.integrations.supervised_loop import Supervisor
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from avatar_engine.tools.mcp_client import mcp_tools
 
 __all__ = [
+    "LLM",
     "Actor",
     "AvatarError",
     "Comparator",
@@ -63,6 +66,7 @@ __all__ = [
     "Policy",
     "PromptActor",
     "Proposal",
+    "Rollout",
     "Rule",
     "Run",
     "SearchContext",
@@ -97,6 +101,7 @@ __all__ = [
 
 _HOMES = {
     "agents.actor": ("PromptActor",),
+    "agents.own.function": ("Rollout",),
     "api": (
         "bench",
         "distill",
@@ -118,6 +123,7 @@ _HOMES = {
     "core.policy": ("Policy", "Proposal"),
     "core.trajectory": ("Trajectory",),
     "data.task": ("Task",),
+    "gateway.server": ("LLM",),
     "integrations.dspy": ("DspyOptimizer", "dspy_module"),
     "integrations.smolagents": ("supervise",),
     "integrations.supervised_loop": ("Supervisor",),

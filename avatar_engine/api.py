@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, Unpack
 
 if TYPE_CHECKING:
+    from avatar_engine.agents.own.function import Texts
     from avatar_engine.data.task import Task
     from avatar_engine.optimizer.bench import Bench
     from avatar_engine.optimizer.comparator import Comparator
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
     from avatar_engine.runs.actors import ActorArgument
     from avatar_engine.runs.loaded import LoadedActor
+    from avatar_engine.runs.own_agents import AgentArgument
     from avatar_engine.runs.saved import Run
     from avatar_engine.train.rewards import Reward
 
@@ -58,6 +60,10 @@ class _ActingOptions(TypedDict, total=False):
     supervise: bool | None
     supervisor: Mapping[str, int] | None
     smart: bool | Table | None
+    agent_command: str | Sequence[str] | None
+    agent_folder: str | None
+    agent_timeout: float | None
+    max_agent_calls: int | None
 
 
 class UseOptions(_ActingOptions, total=False):
@@ -83,6 +89,7 @@ class SearchOptions(_ActingOptions, total=False):
     margin: float | None
     comparator: Literal["evidence", "blind"] | None
     demos: int | None
+    lock: str | Sequence[str] | None
     priors: bool | None
     encoders: Sequence[str] | None
 
@@ -114,6 +121,8 @@ def optimize(
     task: Task | str | Path,
     *,
     actor: ActorArgument | None = None,
+    agent: AgentArgument | None = None,
+    texts: Texts | None = None,
     comparators: Sequence[Comparator | str] | None = None,
     on_event: Callable[[Event], object] | None = None,
     from_run: RunPath | None = None,
@@ -126,15 +135,18 @@ def optimize(
     """Improve an actor on a task, and measure it once on the test split.
 
     `actor` is "program", "agent", or your own subclass of `Actor`; by default the task decides.
+    Or give your own `agent`, a function `agent(example, texts, llm)`, and the `texts` to improve.
     `comparators` replace the actor's own, which "default" among them brings back. `on_event` is
     called with each `Event`. With `from_run`, it starts from that run's or bundle's policy and
     settings, and also learns from the feedback on what it served. On Ctrl-C or a failure it saves
     the best policy so far, then re-raises.
     """
-    from avatar_engine.runs import jobs, start
+    from avatar_engine.runs import actors, jobs, start
 
     options = start.RunOptions(out, store, progress, comparators, on_event)
-    return jobs.optimize(task, actor, from_run, config, settings, options)
+    return jobs.optimize(
+        task, actors.either(actor, agent, texts), from_run, config, settings, options
+    )
 
 
 def resume(
@@ -142,6 +154,7 @@ def resume(
     *,
     task: Task | str | Path | None = None,
     actor: ActorArgument | None = None,
+    agent: AgentArgument | None = None,
     comparators: Sequence[Comparator | str] | None = None,
     on_event: Callable[[Event], object] | None = None,
     reward: Reward | str | None = None,
@@ -153,13 +166,15 @@ def resume(
 ) -> Run:
     """Go on with a stopped run, repeating no paid call. New limits are totals for the whole run.
 
-    Give the `task`, `actor`, `comparators` or `reward` again if the run cannot find them: those
-    that were built in Python, or have moved.
+    Give the `task`, `actor`, `agent`, `comparators` or `reward` again if the run cannot find them:
+    those that were built in Python, or have moved.
     """
-    from avatar_engine.runs import jobs, start
+    from avatar_engine.runs import actors, jobs, start
 
     options = start.RunOptions(None, store, progress, comparators, on_event, reward)
-    return jobs.resume(run, task, actor, clear_cache, config, settings, options)
+    return jobs.resume(
+        run, task, actors.either(actor, agent), clear_cache, config, settings, options
+    )
 
 
 def evolve(
@@ -233,6 +248,8 @@ def estimate(
     task: Task | str | Path,
     *,
     actor: ActorArgument | None = None,
+    agent: AgentArgument | None = None,
+    texts: Texts | None = None,
     from_run: RunPath | None = None,
     config: Place = None,
     **settings: Unpack[TrainingOptions],
@@ -242,9 +259,9 @@ def estimate(
     `likely` assumes 4 epochs of 1.5 proposals and short replies; `high` has every epoch, proposal
     and step used, and every reply at its cap. Neither is a limit: set those with `max_cost` etc.
     """
-    from avatar_engine.runs.estimate import estimate
+    from avatar_engine.runs import actors, estimate
 
-    return estimate(task, actor, from_run, config, settings)
+    return estimate.estimate(task, actors.either(actor, agent, texts), from_run, config, settings)
 
 
 def bench(
@@ -253,6 +270,7 @@ def bench(
     split: str | None = None,
     baselines: Sequence[str] | None = None,
     actor: ActorArgument | None = None,
+    agent: AgentArgument | None = None,
     out: Place = None,
     config: Place = None,
     progress: bool = True,
@@ -263,17 +281,20 @@ def bench(
     The baselines use the first run's metric and models unless `settings` give others. `baselines`
     picks some by name, and the first is then the reference. Each system's rankings are written to
     the folder `out`; on a task with a leaderboard, by default to the first run's `rankings`.
-    `actor` is as in `load_actor`.
+    `actor` and `agent` are as in `load_actor`.
     """
-    from avatar_engine.runs.bench import bench
+    from avatar_engine.runs import actors, bench
 
-    return bench(task, runs, actor, split, baselines, out, config, progress, settings)
+    return bench.bench(
+        task, runs, actors.either(actor, agent), split, baselines, out, config, progress, settings
+    )
 
 
 def load_actor(
     run: RunPath,
     *,
     actor: ActorArgument | None = None,
+    agent: AgentArgument | None = None,
     tools: Tools = (),
     program: Sequence[Table] | None = None,
     config: Place = None,
@@ -281,14 +302,16 @@ def load_actor(
 ) -> LoadedActor:
     """Load the best policy of a run or a bundle. Its folder can be moved.
 
-    Give your own `actor` or `tools` again if the run cannot find them, or to replace them.
+    Give your own `actor`, `agent` or `tools` again if the run cannot find them, or to replace them.
     `program` replaces the policy's signals, as in a bundle's program.py. `settings`, such as
     `model` and `base_url`, override the run's. A program whose task had answers reads them with a
     model.
     """
-    from avatar_engine.runs import loaded, saved
+    from avatar_engine.runs import actors, loaded, saved
 
-    return loaded.load(saved.SavedRun(run, actor), tools, config, settings, program)
+    return loaded.load(
+        saved.SavedRun(run, actors.either(actor, agent)), tools, config, settings, program
+    )
 
 
 def export(
@@ -298,6 +321,7 @@ def export(
     merge: bool = False,
     include: Sequence[str | Path] = (),
     actor: ActorArgument | None = None,
+    agent: AgentArgument | None = None,
     progress: bool = True,
 ) -> Path:
     """Write a run's actor to a new folder that works by itself, wherever it is moved.
@@ -306,9 +330,11 @@ def export(
     folders that your tools or your actor read. The bundle's bundle.json lists its `files`, the
     training `examples` that it holds, and what it still `needs`.
     """
-    from avatar_engine.runs import exporting, saved
+    from avatar_engine.runs import actors, exporting, saved
 
-    return exporting.export(saved.SavedRun(run, actor), folder, merge, include, progress)
+    return exporting.export(
+        saved.SavedRun(run, actors.either(actor, agent)), folder, merge, include, progress
+    )
 
 
 def serve(
@@ -322,6 +348,7 @@ def serve(
     max_bytes: int = 1_000_000,
     max_rate: int = 5000,
     actor: ActorArgument | None = None,
+    agent: AgentArgument | None = None,
     tools: Tools = (),
     config: Place = None,
     **settings: Unpack[UseOptions],
@@ -329,12 +356,12 @@ def serve(
     """Answer requests with a run's or a bundle's actor until SIGTERM or Ctrl-C, and store each.
 
     With `mcp` and no `port`, it speaks MCP on standard input and output; with both, it adds /mcp.
-    `actor`, `tools`, `config` and `settings` are as in `load_actor`.
+    `actor`, `agent`, `tools`, `config` and `settings` are as in `load_actor`.
     """
-    from avatar_engine.runs import loaded, saved
+    from avatar_engine.runs import actors, loaded, saved
 
     loaded.serve(
-        saved.SavedRun(run, actor),
+        saved.SavedRun(run, actors.either(actor, agent)),
         tools,
         config,
         settings,

@@ -1,5 +1,6 @@
 """Every setting of a run. `--config FILE` is a TOML file with these keys."""
 
+import shlex
 from math import inf
 from typing import Any, Literal, get_args
 
@@ -9,7 +10,7 @@ from avatar_engine.core.answers import canonical_metric_name
 from avatar_engine.core.data import Data
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.trajectory import Operation
-from avatar_engine.models import adapters
+from avatar_engine.models import adapters, keys
 from avatar_engine.models.budget import Limits
 from avatar_engine.models.endpoint import MANUAL, Endpoint, check_spec, check_url
 from avatar_engine.supervisor.triggers import Thresholds
@@ -114,6 +115,12 @@ class SearchSettings(Data, frozen=True):
     comparator: Literal["evidence", "blind"] = "evidence"
     max_prompt_tokens: int | None = Field(default=None, ge=1)
     demos: int = Field(default=3, ge=0)
+    lock: tuple[str, ...] = ()
+
+    @field_validator("lock", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: object) -> object:
+        return [given] if isinstance(given, str) else given
 
 
 class BudgetSettings(Data, frozen=True):
@@ -159,6 +166,29 @@ class AgentSettings(Data, frozen=True):
         return {"chains": given} if isinstance(given, bool) else given
 
 
+class OwnAgentSettings(Data, frozen=True):
+    """Of a user's own agent. A command runs in `agent_folder`, which is where it was given."""
+
+    agent_command: str | None = None
+    agent_folder: str | None = None
+    agent_timeout: float = Field(default=120.0, gt=0, le=86_400)
+    max_agent_calls: int = Field(default=100, ge=1)
+
+    @field_validator("agent_command", mode="before")
+    @classmethod
+    def _runnable(cls, given: object) -> object:
+        command = shlex.join(map(str, given)) if isinstance(given, list | tuple) else given
+        if not isinstance(command, str):
+            return command
+        if not (words := shlex.split(command)):
+            raise ValueError("it is empty")
+        if shell := [word for word in words if word in ("|", "||", "&&", ";", "<", ">", "2>&1")]:
+            raise ValueError(f"it runs with no shell, so {shell[0]} means nothing. Use a script")
+        if keys.scrub(command) != command or keys.spells_out_a_secret(command):
+            raise ValueError("it is saved with the run, so put its key in the environment instead")
+        return command
+
+
 class TrainingSettings(Data, frozen=True):
     """docs/training.md describes each. Where one is None, the model and the device decide."""
 
@@ -171,7 +201,13 @@ class TrainingSettings(Data, frozen=True):
 
 
 class Settings(
-    SearchSettings, BudgetSettings, RetrievalSettings, AgentSettings, TrainingSettings, frozen=True
+    SearchSettings,
+    BudgetSettings,
+    RetrievalSettings,
+    AgentSettings,
+    OwnAgentSettings,
+    TrainingSettings,
+    frozen=True,
 ):
     """Every part's settings, and the models. Where one is None, the task or the models decide."""
 

@@ -5,11 +5,12 @@ import logging
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
 
-from avatar_engine.agents import prompt
+from avatar_engine.agents import prompt, texts
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.comparators import rules, thresholds
+from avatar_engine.agents.comparators.deletions import Ablation
 from avatar_engine.agents.comparators.demos import DemoComparator, best_training_rows
-from avatar_engine.agents.comparators.rules import Editor
+from avatar_engine.agents.comparators.editor import Editor, built_in_texts
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.core import tokens
 from avatar_engine.core.errors import InputError
@@ -51,10 +52,27 @@ class PromptActor(Actor):
         return prompt.first_policy(task)
 
     def comparators(self, search: SearchContext) -> Sequence[Comparator]:
-        return [*map(on_failures, self._prompt_comparators(search))]
+        task, settings, models = search.task, self.context.settings, self.context.models
+        editor, recorder = Editor(self.tools, search.guard), search.recorder
+        if settings.comparator == "blind":
+            return [on_failures(rules.UncontrastedComparator(editor, Advisor(models["actor"])))]
+        if settings.student_model:  # demos would only repeat, at a cost, what its weights hold
+            edits: Comparator = rules.CountingComparator(task, editor)
+            if search.advisor:
+                edits = rules.AdvisedComparator(task, editor, search.advisor)
+            can_be_told = search.advisor or not settings.constrained
+            return [on_failures(_sparing(edits, models.budget))] if can_be_told else []
+        ablation = Ablation(editor, lambda policy: {texts.INSTRUCTIONS: task.instructions})
+        recall = partial(best_training_rows, recorder.store, recorder.record, task)
+        demos = DemoComparator(task, editor, settings.demos, recall, recorder.drew_on)
+        return [*rules.editing(search, editor, ablation), on_failures(demos)]
 
     def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
-        return rules.evidence(task, self.tools, epoch)
+        descriptions = {name: tool.description for name, tool in self.tools.items()}
+        return rules.evidence(task, descriptions, epoch)
+
+    def named_texts(self, policy: Policy) -> dict[str, str]:
+        return super().named_texts(policy) | built_in_texts(self.tools, policy)
 
     def texts(self, policy: Policy) -> list[str]:
         """Demos are meant to be training examples, and a program is no prose."""
@@ -68,22 +86,9 @@ class PromptActor(Actor):
         described = {note.name: note.description for note in policy[TOOL_NOTES]}
         schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
         listed = json.dumps(schemas, indent=1, ensure_ascii=False) if schemas else ""
-        return {"prompt.txt": prompt.prompter(policy)(""), "tools.json": listed}
-
-    def _prompt_comparators(self, search: SearchContext) -> list[Comparator]:
-        task, settings, models = search.task, self.context.settings, self.context.models
-        editor, recorder = Editor(self.tools, search.guard), search.recorder
-        if settings.comparator == "blind":
-            return [rules.UncontrastedComparator(editor, Advisor(models["actor"]))]
-        edits: Comparator = rules.CountingComparator(task, editor)
-        if search.advisor:
-            edits = rules.AdvisedComparator(task, editor, search.advisor)
-        if not settings.student_model:
-            recall = partial(best_training_rows, recorder.store, recorder.record, task)
-            return [edits, DemoComparator(task, editor, settings.demos, recall, recorder.drew_on)]
-        # Demos would only repeat, at a cost, what a student's weights hold.
-        can_be_told = search.advisor or not settings.constrained
-        return [_sparing(edits, models.budget)] if can_be_told else []
+        return {"prompt.txt": prompt.prompter(policy)(""), "tools.json": listed} | texts.files(
+            policy
+        )
 
 
 class AgentActor(PromptActor):

@@ -7,6 +7,9 @@ import typer
 from typer import Argument, Option
 
 from avatar_engine.cli.options import (
+    Agent,
+    AgentCommand,
+    AgentTimeout,
     BaseUrl,
     Cache,
     ComparatorModel,
@@ -85,6 +88,16 @@ def optimize(
         str | None,
         Option(metavar="NAME", help="program, agent or FILE.py:CLASS. [default: by the task]"),
     ] = None,
+    agent: Agent = None,
+    agent_command: AgentCommand = None,
+    texts: Annotated[
+        Path | None, Option(metavar="FILE", help="Your agent's texts by name, in JSON.")
+    ] = None,
+    lock: Annotated[
+        list[str] | None,
+        Option(metavar="TEXT", help="A text's name, or a passage, to keep as it is; repeat it."),
+    ] = None,
+    agent_timeout: AgentTimeout = None,
     comparators: Comparators = None,
     metric: Metric = None,
     model: Model = None,
@@ -122,6 +135,9 @@ def resume(
     task: MovedTask = None,
     store: MovedStore = None,
     epochs: Epochs = None,
+    agent: Agent = None,
+    agent_command: AgentCommand = None,
+    agent_timeout: AgentTimeout = None,
     comparators: Comparators = None,
     model: Model = None,
     comparator_model: ComparatorModel = None,
@@ -423,6 +439,7 @@ def show(
         str | None,
         Argument(metavar="[WHAT]", help="A run folder, or a run's, policy's or trajectory's id."),
     ] = None,
+    diff: Annotated[bool, Option("--diff", help="Only how a run changed the texts.")] = False,
     store: StorePath = None,
     json: Json = False,
 ) -> None:

@@ -181,11 +181,13 @@ def synth(
 
 def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -> None:
     from avatar_engine.report import results
+    from avatar_engine.runs.actors import either
     from avatar_engine.runs.estimate import estimate as estimated
 
     with output.kept_clean():
         actor, from_run, config = (settings.pop(n, None) for n in ("actor", "from_run", "config"))
         settings.pop("comparators", None)
+        actor = either(actor, settings.pop("agent", None), settings.pop("texts", None))
         guess = estimated(task, actor, from_run, config, settings, evolving)
     output.show_json(guess) if json else output.show(results.estimate(guess))
 
@@ -320,12 +322,17 @@ def query(
     output.show_json(rows) if json else output.show(views.rows(rows))
 
 
-def show(what: str | None, store: Path | None, json: bool) -> None:
+def show(what: str | None, diff: bool, store: Path | None, json: bool) -> None:
     from avatar_engine.optimizer.run_folder import RunFolder
     from avatar_engine.store import trajectories
 
     value: Any
-    if what is None:
+    if diff:
+        from avatar_engine.runs.store import first_and_last
+
+        before, after = first_and_last(what, store)
+        value, view = {"before": before, "after": after}, views.diff(before, after)
+    elif what is None:
         value = api.open_store(store).query("FROM runs ORDER BY started_at")
         view = views.runs(value)
     elif Path(what).is_dir() or Path(what).name != what:

@@ -102,3 +102,15 @@ Comparators = Annotated[
     list[str] | None,
     Option("--comparator", metavar="FILE.py:NAME", help="Your own; repeat it, or add default."),
 ]
+Agent = Annotated[
+    str | None,
+    Option(metavar="FILE.py[:NAME]", help="Your own agent. [default: the task's agent.py]"),
+]
+AgentCommand = Annotated[
+    str | None,
+    Option(metavar="COMMAND", help='Your own agent, unchanged, such as "node agent.js".'),
+]
+AgentTimeout = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="How long it may go without a model call. [default: 120]"),
+]

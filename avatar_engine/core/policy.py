@@ -167,6 +167,7 @@ class Proposal:
 
     `added` and `removed` say in words what changes. `origin` names the kind of comparator.
     `notes` tell of edits that were left out, for the user and for the comparator's next round.
+    One that `drops_originals` deletes what the user wrote, which being no worse does not justify.
     """
 
     policy: Policy
@@ -176,6 +177,11 @@ class Proposal:
     evidence: Tally | None = None
     origin: str = ""
     notes: tuple[str, ...] = ()
+    drops_originals: bool = False
+
+    @property
+    def is_simpler(self) -> bool:
+        return len(self.removed) > len(self.added) and not self.drops_originals
 
     def from_comparison(self, comparison: str) -> "Proposal":
         """The same proposal, with its new rules noting where they came from."""

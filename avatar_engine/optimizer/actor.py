@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from avatar_engine.config import Settings
@@ -76,6 +77,8 @@ class Actor(ABC):
     """Whether one policy serves both for ranking nodes and for answering in words."""
     scores_nodes = False
     """Whether `explain` gives the parts of any node's score."""
+    has_standard_baselines = True
+    """Whether `bench` sets the built-in agent beside it unasked. Not if it brings its own tools."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -143,6 +146,10 @@ class Actor(ABC):
                 "Remove --supervise, or give the task tools and use --actor agent."
             )
 
+    def prepare(self, task: Task) -> None:
+        """Whatever must be run to know the initial policy. It comes under the run's budget."""
+        return
+
     def initial_policy(self, task: Task) -> Policy:
         """The policy before any learning."""
         return Policy(instructions=task.instructions or None)
@@ -165,6 +172,14 @@ class Actor(ABC):
         for name in policy:
             texts += _strings(policy[name]) if name != "playbook" else []
         return texts
+
+    def named_texts(self, policy: Policy) -> dict[str, str]:
+        """The texts that can be locked, by name."""
+        return {name: policy[name] for name in policy if isinstance(policy[name], str)}
+
+    def code(self) -> Sequence[Callable[..., Any] | Path]:
+        """The user's functions and files that it runs, besides its own methods."""
+        return ()
 
     def prompt_tokens(self, policy: Policy) -> int | None:
         """The size that `max_prompt_tokens` limits. None if no model reads the policy."""

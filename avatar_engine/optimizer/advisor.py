@@ -16,17 +16,41 @@ from avatar_engine.models.parsing import first_object
 
 _LONGEST_PROMPT = 12_000
 _STRINGS = {"type": "array", "items": {"type": "string"}}
+_EDIT = {
+    "type": "object",
+    "properties": {name: {"type": "string"} for name in ("old", "new", "text")},
+    "required": ["old", "new"],
+}
 _SCHEMA = {
     "type": "object",
     "properties": {
         "diagnosis": {"type": "string"},
         "add": _STRINGS,
         "remove": _STRINGS,
+        "edit": {"type": "array", "items": _EDIT},
         "tools": {"type": "object", "additionalProperties": {"type": "string"}},
         "signals": {"type": "array", "items": {"type": "object"}},
     },
     "required": ["diagnosis", "add", "remove"],
 }
+
+
+class Edit(BaseModel, coerce_numbers_to_str=True):
+    """Puts `new` in place of `old` in the named `text`, or else in the only one that has it."""
+
+    old: str
+    new: str
+    text: str | None = None
+
+    @field_validator("old", "new", mode="before")
+    @classmethod
+    def _nothing(cls, value: Any) -> Any:
+        return "" if value is None else value
+
+    @field_validator("text")
+    @classmethod
+    def _unnamed(cls, name: str | None) -> str | None:
+        return name or None
 
 
 class Advice(BaseModel, coerce_numbers_to_str=True):
@@ -35,11 +59,12 @@ class Advice(BaseModel, coerce_numbers_to_str=True):
     diagnosis: str = ""
     add: list[str] = Field(default_factory=list)
     remove: list[str] = Field(default_factory=list)
+    edit: list[Edit] = Field(default_factory=list)
     tools: dict[str, str] = Field(default_factory=dict)
     signals: list[dict[str, Any]] = Field(default_factory=list)
     problem: str | None = None
 
-    @field_validator("add", "remove", "signals", mode="before")
+    @field_validator("add", "remove", "edit", "signals", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return value if isinstance(value, list) else [value]
@@ -58,7 +83,7 @@ class Advice(BaseModel, coerce_numbers_to_str=True):
         if not known:
             raise InputError(f'{source} has no JSON object with "add" or "signals"{_fault(reply)}.')
         odd = [key for key in found if key not in known]
-        if odd and known.keys().isdisjoint(["add", "signals"]):
+        if odd and known.keys().isdisjoint(["add", "edit", "signals"]):
             raise InputError(f'{source} has the unknown key {odd[0]!r}. New rules go under "add".')
         try:
             advice = cls.model_validate({key: value for key, value in known.items() if value})

@@ -4,15 +4,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from avatar_engine.core.errors import AvatarError, InputError, described, suggest, users_frame
+from avatar_engine.core.example import Example
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.record import Comparison
-from avatar_engine.core.trajectory import Case, success_bar
+from avatar_engine.core.trajectory import Case, Trajectory, success_bar
 from avatar_engine.data.task import Task
 from avatar_engine.models.chat import Request
 from avatar_engine.models.model import Model
@@ -44,6 +45,13 @@ class Memory:
         }
 
 
+class Trials(NamedTuple):
+    """The training examples, and a way to run any policy on some of them."""
+
+    examples: Sequence[Example] = ()
+    run: Callable[[Policy, Sequence[Example]], list[Trajectory]] = lambda policy, examples: []
+
+
 @dataclass(frozen=True)
 class Epoch:
     """What a comparator is given. A case is an example and its trajectory.
@@ -59,6 +67,7 @@ class Epoch:
     comments: Sequence[Case] = ()
     model: Model | None = field(default=None, repr=False)
     count_evidence: Callable[["Epoch"], Sequence[str]] = field(default=lambda _: (), repr=False)
+    trials: Trials = field(default=Trials(), repr=False)
 
     @property
     def policy(self) -> Policy:
@@ -86,6 +95,20 @@ class Epoch:
 
     def some(self, cases: Sequence[Case], count: int) -> list[Case]:
         return [cases[n] for n in self.rng.permutation(len(cases))[:count]]
+
+    def can_try(self, example: Example) -> bool:
+        """Whether it is one of the task's training examples, and not a served or logged query."""
+        return self._training.get(example.id) == example
+
+    def trial(self, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:
+        """A policy's scored trajectories on training examples, to try an idea before the gate."""
+        if not all(map(self.can_try, examples)):
+            raise InputError("a comparator can try a policy on training examples alone.")
+        return self.trials.run(policy, examples) if examples else []
+
+    @cached_property
+    def _training(self) -> dict[str, Example]:
+        return {example.id: example for example in self.trials.examples}
 
     def ask(self, prompt: str) -> str:
         """The comparator model's reply, within the run's budget and reply cache."""

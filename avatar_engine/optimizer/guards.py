@@ -1,14 +1,18 @@
-"""What no proposal may do, whoever made it: copy a training example, or outgrow the size limit."""
+"""What no proposal may do, whoever made it: copy a training example, change what is locked, or
+outgrow the size limit."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from typing import Protocol
 
-from avatar_engine.core import answers, text
-from avatar_engine.core.errors import InputError
+from avatar_engine.config import SearchSettings
+from avatar_engine.core import answers, passages, text
+from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.example import Example
 from avatar_engine.core.matching import only_number
 from avatar_engine.core.policy import Policy
+from avatar_engine.core.tokens import shorten
 from avatar_engine.data.task import Task
 from avatar_engine.tools.tool import Tool
 
@@ -19,40 +23,55 @@ _QUOTED_WORDS = 10
 _TELLING_DIGITS = 4
 
 
-class Guard:
-    """`texts` and `prompt_tokens` are the actor's, and `first` is its initial policy.
+class Prose(Protocol):
+    """What the guard reads of an actor."""
 
-    `limit` is the setting `max_prompt_tokens`. `validate` raises for a policy that is a
-    comparator's mistake, and not just a bad proposal.
+    tools: Mapping[str, Tool]
+
+    def texts(self, policy: Policy) -> list[str]: ...
+    def named_texts(self, policy: Policy) -> dict[str, str]: ...
+    def prompt_tokens(self, policy: Policy) -> int | None: ...
+
+
+class Guard:
+    """`first` is the actor's initial policy.
+
+    `validate` raises for a policy that is a comparator's mistake, and not just a bad proposal.
     """
 
     def __init__(
         self,
         task: Task,
+        actor: Prose,
         first: Policy,
-        texts: Callable[[Policy], list[str]],
-        prompt_tokens: Callable[[Policy], int | None],
-        tools: Iterable[Tool],
-        limit: int | None,
+        settings: SearchSettings,
         validate: Callable[[Policy], None] = lambda policy: None,
     ) -> None:
-        self._texts, self.prompt_tokens, self._validate = texts, prompt_tokens, validate
+        self._task, self._actor, self._settings, self._validate = task, actor, settings, validate
+        self.prompt_tokens = actor.prompt_tokens
+        self.start_from(first)
+
+    def start_from(self, first: Policy) -> None:
         size = self.prompt_tokens(first) or 0
-        self.limit = limit or size + LEARNED_TOKENS
+        self.limit = self._settings.max_prompt_tokens or size + LEARNED_TOKENS
         if size > self.limit:
             raise InputError(
                 f"the task's instructions alone have about {size:,} tokens, more than "
                 f"max_prompt_tokens ({self.limit:,}). Raise it, or shorten them."
             )
-        schemas = (str(tool.schema()) for tool in tools)
-        self.leak = LeakGuard(task, " ".join([*self._texts(first), *schemas]))
+        schemas = (str(tool.schema()) for tool in self._actor.tools.values())
+        self.leak = LeakGuard(self._task, " ".join([*self._actor.texts(first), *schemas]))
+        self.locks = Locks(self._settings.lock, self._actor.named_texts(first))
 
     def check(self, candidate: Policy, incumbent: Policy) -> str | None:
-        """Why the candidate is refused, if it is. Only the lines that it adds are read."""
+        """Why the candidate is refused, if it is. Only the sentences that it adds are read."""
         self._validate(candidate)
-        known = {line for text in self._texts(incumbent) for line in text.splitlines()}
-        for written in self._texts(candidate):
-            new = "\n".join(line for line in written.splitlines() if line not in known)
+        actor = self._actor
+        if problem := self.locks(actor.named_texts(incumbent), actor.named_texts(candidate)):
+            return problem
+        known = {each for written in actor.texts(incumbent) for each in passages.sentences(written)}
+        for written in actor.texts(candidate):
+            new = "\n".join(each for each in passages.sentences(written) if each not in known)
             if new and (problem := self.leak(new)):
                 return problem
         grows = (self.prompt_tokens(candidate) or 0) > (self.prompt_tokens(incumbent) or 0)
@@ -62,6 +81,35 @@ class Guard:
         if (size := self.prompt_tokens(policy) or 0) <= self.limit:
             return None
         return f"the prompt would have {size:,} tokens, over the limit of {self.limit:,}"
+
+
+class Locks:
+    """What the user has `locked`: the names of whole texts, and passages. Placeholders are too."""
+
+    def __init__(self, locked: Sequence[str], texts: Mapping[str, str]) -> None:
+        self.names = [each for each in locked if each in texts]
+        self.passages = [each for each in locked if each not in texts]
+        for each in self.passages if texts else ():  # a command's texts are not known at first
+            if not any(passages.occurs(each, written) for written in texts.values()):
+                raise InputError(
+                    f"{shorten(each, 80)!r} cannot be locked: it is no passage of a text, nor the "
+                    f"name of one ({', '.join(texts)}).{suggest(each, texts)}"
+                )
+
+    def __call__(self, before: Mapping[str, str], after: Mapping[str, str]) -> str | None:
+        """The lock that a change breaks, if any."""
+        for name, old in before.items():
+            if (new := after.get(name, "")) == old:
+                continue
+            if name in self.names:
+                return f"the text {name} is locked"
+            for each in self.passages:
+                if passages.occurs(each, old) and not passages.occurs(each, new):
+                    return f'"{shorten(each, 80)}" is locked'
+            kept = Counter(passages.PLACEHOLDER.findall(new))
+            if lost := list(Counter(passages.PLACEHOLDER.findall(old)) - kept):
+                return f"the agent fills in {lost[0]}, which must stay"
+        return None
 
 
 class LeakGuard:

@@ -82,10 +82,8 @@ def play(
     with metered() as meter:
         try:
             result = resolve_async(run(conversation, asked))
-        except Exception as error:
-            if (status := _status(error)) is None:
-                raise
-            result = Trajectory(status=status, error=keys.scrub(described(error))[:500])
+        except Exception as error:  # noqa: BLE001 - it is the user's code
+            result = ended_by(error, Trajectory())
         finally:
             current_conversation.reset(token)
     trajectory, usage = (
@@ -103,6 +101,13 @@ def play(
     if nodes is not None:
         trajectory = _ranked(nodes, trajectory, example, k)
     return _scrubbed(trajectory)
+
+
+def ended_by(error: Exception, trajectory: Trajectory) -> Trajectory:
+    """The trajectory with this error as its outcome. One that ends the whole job is raised."""
+    if (status := _status(error)) is None:
+        raise error
+    return replace(trajectory, status=status, error=keys.scrub(described(error))[:500])
 
 
 def _as_trajectory(result: object, ranks: bool) -> Trajectory:

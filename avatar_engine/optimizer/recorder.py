@@ -43,7 +43,7 @@ class Event:
 class RunRecorder:
     """`policy` is always the one to ship if the run ended now, and is the first thing saved.
 
-    Each of the `listeners` gets every event.
+    Each of the `listeners` gets every event. `files` gives what is saved beside a policy, by name.
     """
 
     def __init__(
@@ -54,7 +54,9 @@ class RunRecorder:
         policy: Policy,
         budget: Budget,
         listeners: Sequence[Callable[[Event], object]],
+        files: Callable[[Policy], Mapping[str, str]],
     ) -> None:
+        self._files, self._filed, self._trials = files, "", set[str]()
         self._folder, self._writer, self._budget = folder, writer, budget
         self._listeners, self.store = listeners, Path(record.store)
         self.record, self.policy = record, policy
@@ -85,6 +87,9 @@ class RunRecorder:
 
     def keeper(self, policy: Policy, split: str) -> Callable[[Example, Trajectory], None]:
         policy_id, epoch = policy.id, self.epoch
+        if split == "train" and self._is_new(policy):  # a comparator tries it
+            self._trials.add(policy_id)
+            self._writer.policy(policy, epoch, "trial", accepted=False, val_score=None)
 
         def keep(example: Example, trajectory: Trajectory) -> None:
             if (
@@ -179,9 +184,17 @@ class RunRecorder:
 
     def save(self, wait: bool = True) -> None:
         self._update(spent={role: used._asdict() for role, used in self._budget.spent.items()})
+        if self._filed != self.policy.id:
+            self._folder.save_files(self._files(self.policy))
+            self._filed = self.policy.id
         self._folder.save(self.record, self.policy)
         self._writer.commit(self.record, wait)
         self._saved_at = time.monotonic()
+
+    def _is_new(self, policy: Policy) -> bool:
+        best = self.checkpoint.best if self.checkpoint else (policy,)
+        known = {*self._trials, *(p.id for p in best), *(c.candidate for c in self.comparisons)}
+        return policy.id not in known
 
     def _close(self, status: str, why: str, test: Outcome | None) -> None:
         if self.record.baseline is None:

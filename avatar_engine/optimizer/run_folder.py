@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -83,7 +83,7 @@ class Checkpoint(Data, frozen=True):
 
 BUNDLE_FORMAT = 3
 MANIFEST = "bundle.json"
-_DISPENSABLE = ("indexes/", "program.py", "prompt.txt", "tools.json")
+_DISPENSABLE = ("indexes/", "program.py", "prompt.txt", "texts.json", "tools.json")
 
 
 class Manifest(Data, frozen=True):
@@ -147,6 +147,11 @@ class RunFolder:
     def save(self, record: RunRecord, policy: Policy) -> None:
         self._replace("policy.json", policy.to_json(indent=1))
         self._replace("run.json", record.model_dump_json(indent=1))
+
+    def save_files(self, files: Mapping[str, str]) -> None:
+        """One with no content is removed."""
+        for name, content in files.items():
+            self._replace(name, content) if content else (self.path / name).unlink(missing_ok=True)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

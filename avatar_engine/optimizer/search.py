@@ -14,7 +14,7 @@ from avatar_engine.core.record import Comparison, Verdict
 from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
-from avatar_engine.optimizer.comparator import Comparator, Epoch, Memory, proposals_of
+from avatar_engine.optimizer.comparator import Comparator, Epoch, Memory, Trials, proposals_of
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.guards import Guard
 from avatar_engine.optimizer.run_folder import Checkpoint
@@ -111,7 +111,7 @@ class Search:
         if guard and (problem := guard.check(candidate, epoch.policy)):
             verdict = gate.refuse(problem)
         else:
-            verdict = gate(candidate, simpler=len(proposal.removed) > len(proposal.added))
+            verdict = gate(candidate, simpler=proposal.is_simpler)
         comparison = Comparison(
             id=name,
             epoch=epoch.number,
@@ -133,7 +133,15 @@ class Search:
         return verdict
 
     def _epoch(self, state: Checkpoint, cases: list[Case]) -> Epoch:
-        return Epoch(state.epoch + 1, cases, Memory(state.best, self._comparisons), self._rng)
+        memory, trials = (
+            Memory(state.best, self._comparisons),
+            Trials(self._task.train, self._trial),
+        )
+        return Epoch(state.epoch + 1, cases, memory, self._rng, trials=trials)
+
+    def _trial(self, policy: Policy, examples: Sequence[Example]) -> list[Trajectory]:
+        self._budget.check_time()
+        return self._rollouts("train", policy, examples)
 
     def _first_checkpoint(self, gate: Gate) -> Checkpoint:
         rng = dict(self._rng.bit_generator.state)

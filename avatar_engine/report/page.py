@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
+from avatar_engine.agents import texts
+from avatar_engine.agents.components import DEMOS, SHOTS, SOURCES, TEXTS, TOOL_NOTES
 from avatar_engine.core.data import encodable
 from avatar_engine.core.playbook import strongest
 from avatar_engine.core.policy import ADAPTER, Component, Policy
@@ -136,6 +137,8 @@ def render(
         policy=policy,
         components={component.name: built_in[component] for component in _SHOWN},
         other_components=others,
+        texts=policy[TEXTS] if policy[SOURCES] else {},
+        diff=[*texts.diff(texts.originals_of(policy), policy[TEXTS])] if policy[SOURCES] else [],
         rules=strongest(policy.playbook, len(policy.playbook)),
         weights={signal.id: signal.weight for signal in built_in[PROGRAM]},
         added=added,

@@ -160,6 +160,8 @@ def details(comparison: Comparison) -> Iterator[Text]:
     shown = _RULES_SHOWN if comparison.verdict.accepted or comparison.prompt_tokens else 1
     for rule in strongest(comparison.added, shown):
         yield plain(f"+ {shorten(str(rule), 300)}", "dim")
+    for rule in comparison.removed[:_RULES_SHOWN] if comparison.prompt_tokens else ():
+        yield plain(f"- {shorten(rule.text, 300)}", "dim")
     for note in comparison.notes[:_NOTES_SHOWN]:
         yield plain(shorten(" ".join(note.split()), 300), "dim")
 

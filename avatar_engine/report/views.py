@@ -12,7 +12,8 @@ from rich import box
 from rich.console import RenderableType
 from rich.table import Column, Table
 
-from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
+from avatar_engine.agents import texts
+from avatar_engine.agents.components import DEMOS, SHOTS, SOURCES, TEXTS, TOOL_NOTES
 from avatar_engine.core.messages import Message
 from avatar_engine.core.playbook import strongest
 from avatar_engine.core.policy import ADAPTER, INSTRUCTIONS, PLAYBOOK, Component, Policy
@@ -94,6 +95,7 @@ def runs(found: Sequence[Mapping[str, Any]]) -> View:
 def split_components(policy: Policy) -> tuple[Policy, dict[str, str]]:
     """The part of a policy that is shown in ways of its own, and each other component as text."""
     known = {component.name for component in _BUILT_IN}
+    known |= {TEXTS.name, SOURCES.name} if policy[SOURCES] else set()
     others = {name: policy[name] for name in policy if name not in known}
     return policy.but(**dict.fromkeys(others)), {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -103,6 +105,9 @@ def split_components(policy: Policy) -> tuple[Policy, dict[str, str]]:
 
 def playbook(policy: Policy, most: int | None = None) -> View:
     """With `most`, only the rules that fixed the most misses, and the start of long values."""
+    if policy[SOURCES]:
+        yield from _texts(policy, whole=most is None)
+        return
     policy_id, (policy, others) = policy.id, split_components(policy)
     weights = {signal.id: signal.weight for signal in policy[PROGRAM]}
     rules = list(policy.playbook)
@@ -133,6 +138,21 @@ def playbook(policy: Policy, most: int | None = None) -> View:
     for signal in policy[PROGRAM] if most is None else ():
         if isinstance(signal.recipe, Code):
             yield plain(f"\n{signal.recipe.source}")
+
+
+def _texts(policy: Policy, whole: bool) -> View:
+    yield plain(f"Policy {policy.id}: {counted(len(policy[TEXTS]), 'text')}", "bold")
+    if not whole:
+        yield from diff(texts.originals_of(policy), policy[TEXTS])
+    for name, text in policy[TEXTS].items() if whole else ():
+        yield plain(f"\n{name}", "bold")
+        yield plain(text)
+
+
+def diff(before: Mapping[str, str], after: Mapping[str, str]) -> View:
+    styles = {"+": "green", "-": "red", "@": "dim"}
+    lines = [plain(line, styles.get(line[:1], "")) for line in texts.diff(before, after)]
+    yield from lines or [plain("No text has changed.")]
 
 
 def run(record: RunRecord, policy: Policy | None) -> View:
@@ -197,6 +217,8 @@ def outcome(record: RunRecord) -> View:
 def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) -> View:
     if (page := Path(folder, "report.html")).is_file():
         yield plain(f"Report: {page}")
+    if has_texts := (file := Path(folder, "texts.json")).is_file():
+        yield plain(f"Texts: {file}")
     bundle, folder = shlex.quote(f"{Path(folder).name}-bundle"), shlex.quote(folder)
     yield plain("\nNext:", "bold")
     if record.status == "waiting":
@@ -214,7 +236,7 @@ def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) ->
     yield plain(f"  avatar bench {shlex.quote(task)} {folder}")
     if record.job == "distill":
         yield plain(f"  avatar rl {folder}")
-    yield plain(f"  avatar show {folder}")
+    yield plain(f"  avatar show {folder}{' --diff' if has_texts else ''}")
     yield plain(f'  avatar query "{sql}"{where}')
     yield plain(f"  avatar export {folder} {bundle}")
 

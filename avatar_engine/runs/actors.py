@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from avatar_engine.agents.actor import AgentActor
-from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
+from avatar_engine.agents.components import DEMOS, SHOTS, SOURCES, TOOL_NOTES, Source
+from avatar_engine.agents.own.command import CommandAgent
+from avatar_engine.agents.own.function import AgentFunction, FunctionAgent, Texts
 from avatar_engine.agents.reader import program_or_reader
 from avatar_engine.config import Settings
 from avatar_engine.core.errors import InputError, suggest
@@ -24,13 +26,19 @@ from avatar_engine.optimizer.comparator import Comparator
 from avatar_engine.optimizer.guards import Guard
 from avatar_engine.retrieval.components import ANSWERED, ENCODER, PROGRAM, SHORTLIST, SHORTLIST_SIZE
 from avatar_engine.retrieval.encoders import Encoders
+from avatar_engine.runs import own_agents
+from avatar_engine.runs.own_agents import AgentArgument, GivenAgent
 from avatar_engine.runs.user_code import absolute, file_of, load, member, reference_to
 from avatar_engine.supervisor.triggers import SUPERVISOR
 
 ActorArgument = str | Actor | ActorFactory
 """The name of a built-in actor, a reference, a class or function that makes an actor, or one."""
 
+Given = ActorArgument | GivenAgent | None
+
 DEFAULT_COMPARATORS = "default"
+COMMAND = "command"
+"""The reference of an agent that is a command. The settings hold that."""
 
 _BUILT_IN: dict[str, ActorFactory] = {
     "program": program_or_reader,
@@ -46,11 +54,39 @@ _ENGINES_OWN = {
 
 @dataclass(frozen=True)
 class ActorSource:
-    """What makes an actor. A built-in one has a `name`, and the user's own a `reference`."""
+    """What makes an actor. A built-in one has a `name`, and the user's own a `reference`.
+
+    `function` is the user's agent, if that is one.
+    """
 
     factory: ActorFactory
     reference: str | None = None
     name: str | None = None
+    function: AgentFunction | None = None
+
+    @classmethod
+    def of_function(
+        cls, function: AgentFunction, reference: str | None, sources: Sequence[Source]
+    ) -> "ActorSource":
+        return cls(partial(FunctionAgent, function, sources), reference, function=function)
+
+    @classmethod
+    def of_command(cls, sources: Sequence[Source]) -> "ActorSource":
+        return cls(partial(CommandAgent, sources), COMMAND)
+
+    @classmethod
+    def again(
+        cls, given: ActorArgument | GivenAgent, record: RunRecord, policy: Policy
+    ) -> "ActorSource":
+        """A run's own actor or agent, given once more."""
+        if record.actor == FunctionAgent.name:
+            agent = (
+                given if isinstance(given, GivenAgent) else GivenAgent(cast(AgentArgument, given))
+            )
+            return cls.of_function(*own_agents.find(agent, policy[SOURCES]))
+        if isinstance(given, GivenAgent) or record.actor_source == COMMAND:
+            raise InputError(f"this run's actor is {record.actor}, and cannot change.")
+        return cls.of(given)
 
     @classmethod
     def of(cls, given: ActorArgument) -> "ActorSource":
@@ -75,14 +111,20 @@ class ActorSource:
         return cls.of(settings.actor or ("agent" if needs_agent else "program"))
 
     @classmethod
-    def saved(cls, record: RunRecord, copied: Path, latest: bool = False) -> "ActorSource":
+    def saved(
+        cls, record: RunRecord, policy: Policy, copied: Path, latest: bool = False
+    ) -> "ActorSource":
         """A run's, from its copy of the user's file; or from the `latest` version of that file."""
         if (reference := record.actor_source) is None:
             return cls.of(record.settings.get("actor") or record.actor)
+        if reference == COMMAND:
+            return cls.of_command(policy[SOURCES])
+        is_function = record.actor == FunctionAgent.name
         if reference.startswith(":"):
+            kind, name = ("agent", reference[1:]) if is_function else ("actor", record.actor)
             raise InputError(
-                f"the actor {record.actor} was given in Python, and cannot be found again. Give it "
-                "as actor=..., or define it in a module of its own before you optimize."
+                f"the {kind} {name} was given in Python, and cannot be found again. Give it "
+                f"as {kind}=..., or define it in a module of its own before you optimize."
             )
         original = file_of(reference)
         exists = bool(original and original.is_absolute() and original.is_file())
@@ -92,8 +134,12 @@ class ActorSource:
             except InputError as error:
                 gone = f" Its folder is gone: copy what the actor needs into {copied.parent}."
                 raise InputError(f"{error}.{'' if exists else gone}") from None
-            return cls._found(member(module, reference), reference)
-        return cls._found(load(reference), reference)
+            found = member(module, reference)
+        else:
+            found = load(reference)
+        if is_function:
+            return cls.of_function(found, reference, policy[SOURCES])
+        return cls._found(found, reference)
 
     @classmethod
     def _found(cls, found: Any, reference: str) -> "ActorSource":
@@ -150,9 +196,8 @@ class ActorSource:
                 ) from None
 
     def guard(self, actor: Actor, task: Task, first: Policy) -> Guard:
-        limit, tools = actor.context.settings.max_prompt_tokens, actor.tools.values()
         self.check(first)
-        return Guard(task, first, actor.texts, actor.prompt_tokens, tools, limit, self.check)
+        return Guard(task, actor, first, actor.context.settings, self.check)
 
     def baselines(self, actor: Actor, task: Task) -> Mapping[str, Policy]:
         found = actor.baselines(task)
@@ -168,6 +213,17 @@ class ActorSource:
         if self.reference is None and record.actor_source is None:
             return self.factory is _BUILT_IN[record.actor]
         return actor.name == record.actor
+
+
+def either(
+    actor: ActorArgument | None, agent: AgentArgument | None, texts: Texts | None = None
+) -> Given:
+    """The one that a public function was given."""
+    if agent is None and texts is None:
+        return actor
+    if actor is not None:
+        raise InputError("give either an actor, or your own agent with its texts; not both.")
+    return GivenAgent(agent, texts)
 
 
 def comparator_from(given: str | Comparator) -> tuple[Comparator | None, str]:

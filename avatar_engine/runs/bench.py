@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from avatar_engine.agents.comparators.baselines import reflexion, without_contrast
-from avatar_engine.agents.comparators.rules import Editor
+from avatar_engine.agents.comparators.editor import Editor
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import LIMITS, Settings
 from avatar_engine.core.errors import AvatarError, InputError, suggest
@@ -30,7 +30,7 @@ from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.retrieval.encoders import NO_MODEL, Encoders
-from avatar_engine.runs.actors import ActorArgument, ActorSource
+from avatar_engine.runs.actors import ActorSource, Given
 from avatar_engine.runs.saved import SavedRun, load_models
 from avatar_engine.runs.settings import for_use, layered, models_for
 from avatar_engine.runs.tasks import TaskArgument, as_task, resolve_metric
@@ -47,7 +47,7 @@ Key = tuple[str, str]
 def bench(
     given: TaskArgument,
     runs: Sequence[str | PathLike[str]],
-    actor: ActorArgument | None,
+    actor: Given,
     split: str | None,
     baselines: Sequence[str] | None,
     out: str | Path | None,
@@ -100,7 +100,15 @@ def bench(
                 f"Choose from {', '.join(offered)}."
             )
         names = list(baselines or offered)
-        reference = names[0] if baselines or task.on_answers else standard.best_program()
+        if (
+            not baselines
+            and first
+            and not (own := loaded[str(first.folder.path)][0]).has_standard_baselines
+        ):
+            names = list(own.baselines(task))
+        reference = (
+            names[0] if baselines or task.on_answers or len(names) == 1 else standard.best_program()
+        )
         systems: dict[Key, System] = {
             ("run", name): partial(_ready, *x) for name, x in loaded.items()
         }

@@ -19,17 +19,17 @@ from avatar_engine.report.results import Estimate, Spending
 from avatar_engine.retrieval.encoders import NO_MODEL
 from avatar_engine.retrieval.signals import WHOLE
 from avatar_engine.runs import students
-from avatar_engine.runs.actors import ActorArgument
+from avatar_engine.runs.actors import Given
 from avatar_engine.runs.saved import SavedRun, choose_actor
 from avatar_engine.runs.settings import layered, models_for, resolve
-from avatar_engine.runs.tasks import TaskArgument, as_task, resolve_metric
+from avatar_engine.runs.tasks import TaskArgument, as_task, resolve_metric, source_of
 
 log = logging.getLogger(__name__)
 
 
 def estimate(
     given: TaskArgument,
-    actor: ActorArgument | None,
+    actor: Given,
     from_run: str | PathLike[str] | None,
     config: str | Path | None,
     overrides: Mapping[str, Any],
@@ -43,14 +43,16 @@ def estimate(
     if evolving:
         settings = students.for_student(task := resolve_metric(task, True), settings, "evolve")
     task, settings = resolve(task, settings if evolving else settings.without_student())
-    source = choose_actor(actor, task, settings, None if evolving else origin)
+    source = choose_actor(
+        actor, task, None if evolving else source_of(given), settings, None if evolving else origin
+    )
     models = models_for(settings, Budget(), judged=task.metric == "judge")
     made = source.for_task(
         task, settings.model_copy(update={"embedding_model": NO_MODEL, "ray": None}), models
     )
     made.check(task)
     if source.reference and "actor" in models:
-        message = "This reckons with %g model calls for each query. See %s.calls_per_episode."
+        message = "This reckons with %g model calls for each query (%s.calls_per_episode)."
         log.warning(message, made.calls_per_episode, made.name)
     likely, high = (
         {

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.agents.held_examples import held_by, with_current_rows
+from avatar_engine.agents.own.command import files_named
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord
@@ -20,7 +21,7 @@ from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.actor import Actor, Context
 from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.runs.actors import ActorSource
+from avatar_engine.runs.actors import COMMAND, ActorSource
 from avatar_engine.runs.saved import SavedRun
 from avatar_engine.runs.settings import layered
 from avatar_engine.runs.tasks import as_task
@@ -112,6 +113,13 @@ def _code_files(
     if file_of(record.actor_source):
         script = source.actor if source.actor.is_file() else actor
         scripts.append((source.actor.name, script, actor.parent if actor else home))
+    if record.actor_source == COMMAND:
+        settings = saved.settings_for_use()
+        home = Path(settings["agent_folder"])
+        files = files_named(shlex.split(settings["agent_command"]), home)
+        for name, file in list(files.items()):
+            beside = tool_files.imported_by(file, file.parent) if file.suffix == ".py" else {}
+            files |= {(Path(name).parent / each).as_posix(): beside[each] for each in beside}
     for name, script, place in scripts:
         if script:
             files |= tool_files.imported_by(script, place) | {name: script}
@@ -140,7 +148,7 @@ def _options(home: Path, names: Sequence[str]) -> str:
 
 
 def _actor_needs(record: RunRecord) -> list[str]:
-    if record.actor_source is None or file_of(record.actor_source):
+    if record.actor_source in (None, COMMAND) or file_of(record.actor_source):
         return []
     module = record.actor_source.rpartition(":")[0]
     return [f"the module {module}" if module else f"the actor {record.actor}, given in Python"]
@@ -159,7 +167,9 @@ def _saved_actor(
     if not (path := draft.path / "tools" / saved.folder.actor.name).is_file():
         return saved.source().make(context)
     with _as_if_alone(path, "the actor's file", home, lacking):
-        actor = ActorSource.saved(bundle.portable_actor(saved.record), path).make(context)
+        actor = ActorSource.saved(bundle.portable_actor(saved.record), saved.policy, path).make(
+            context
+        )
         saved.warn_if_changed(actor)
     return actor
 

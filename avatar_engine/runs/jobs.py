@@ -19,7 +19,7 @@ from avatar_engine.optimizer.search import why_over
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.retrieval.encoders import NO_MODEL
 from avatar_engine.runs import students
-from avatar_engine.runs.actors import ActorArgument, ActorSource
+from avatar_engine.runs.actors import COMMAND, ActorSource, Given
 from avatar_engine.runs.saved import Run, SavedRun, choose_actor
 from avatar_engine.runs.settings import layered, resolve
 from avatar_engine.runs.start import RunOptions, Setup, start
@@ -38,7 +38,7 @@ _FIXED += ["constrained", "smart", "supervised", "supervisor", "student_model"]
 
 def optimize(
     given: TaskArgument,
-    actor: ActorArgument | None,
+    actor: Given,
     from_run: RunPath | None,
     config: Config,
     overrides: Mapping[str, Any],
@@ -53,8 +53,12 @@ def optimize(
     watcher = _watcher(options)
     with watcher.bars():
         task, settings = resolve(as_task(given, settings.metric), settings)
-        source = choose_actor(actor, task, settings, origin)
+        source = choose_actor(actor, task, source_of(given), settings, origin)
         settings = settings.model_copy(update={"actor": source.name})
+        if source.reference != COMMAND:
+            if overrides.get("agent_command"):
+                raise InputError("give either --agent-command or another agent; not both.")
+            settings = settings.model_copy(update={"agent_command": None, "agent_folder": None})
         url = origin.record.base_url if origin else None
         setup = Setup(job, task, settings, source, options, url)
         return start(setup, source_of(given), origin, watcher)
@@ -97,7 +101,7 @@ def train(
 def resume(
     run: RunPath,
     given: TaskArgument | None,
-    actor: ActorArgument | None,
+    actor: Given,
     clear_cache: bool,
     config: Config,
     overrides: Mapping[str, Any],
@@ -150,7 +154,7 @@ def _watcher(options: RunOptions) -> Watcher:
     return Watcher(options.progress)
 
 
-def _naming(actor: ActorArgument | None, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
+def _naming(actor: Given, overrides: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**overrides, "actor": actor} if isinstance(actor, str) else overrides
 
 

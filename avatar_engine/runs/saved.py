@@ -8,6 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from avatar_engine.agents import texts
+from avatar_engine.agents.components import SOURCES
+from avatar_engine.agents.own.function import read_texts
 from avatar_engine.config import LIMITS, Settings
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
@@ -25,7 +28,9 @@ from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.retrieval.components import ENCODER, PROGRAM
 from avatar_engine.retrieval.encoders import SavedEncoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.runs.actors import ActorArgument, ActorSource
+from avatar_engine.runs import own_agents
+from avatar_engine.runs.actors import ActorSource, Given
+from avatar_engine.runs.own_agents import GivenAgent
 from avatar_engine.runs.settings import layered, learned, models_for
 from avatar_engine.runs.store import open_store
 from avatar_engine.runs.user_code import code_version, file_of
@@ -61,17 +66,24 @@ class Run:
         """Either "finished", or "waiting" for a manual comparator's reply."""
         return self.record.status
 
+    @property
+    def texts(self) -> dict[str, str]:
+        """The optimized texts by name, as in texts.json."""
+        return texts.texts_of(self.policy)
+
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return f"<Run {self.path}: {self.record.status}, {len(self.policy.playbook)} rules>"
+        count = len(self.policy[SOURCES])
+        size = f"{count} texts" if count else f"{len(self.policy.playbook)} rules"
+        return f"<Run {self.path}: {self.record.status}, {size}>"
 
 
 class SavedRun:
     """`actor` is for a run whose own actor cannot be found again. A built-in one stays as it is."""
 
-    def __init__(self, run: str | PathLike[str], actor: ActorArgument | None = None) -> None:
+    def __init__(self, run: str | PathLike[str], actor: Given = None) -> None:
         self.folder = RunFolder(Path(run))
         self.record, self.policy = self.folder.record(), self.folder.policy()
         if self.record.job == "compile":
@@ -80,8 +92,12 @@ class SavedRun:
                 "returned, or compile again."
             )
         self._source = run._actor if isinstance(run, Run) else None
+        if self._source and self.policy[SOURCES]:  # the policy knows the texts best
+            function, reference = self._source.function, self._source.reference
+            sources = self.policy[SOURCES]
+            self._source = function and ActorSource.of_function(function, reference, sources)
         if actor is not None and self.record.actor_source:
-            self._source = ActorSource.of(actor)
+            self._source = ActorSource.again(actor, self.record, self.policy)
         self.comparators = run._comparators if isinstance(run, Run) else None
 
     @property
@@ -108,7 +124,9 @@ class SavedRun:
         return Run(self.folder.path, self.record, self.policy, self._source, self.comparators)
 
     def source(self, latest: bool = False) -> ActorSource:
-        return self._source or ActorSource.saved(self.record, self.folder.actor, latest)
+        return self._source or ActorSource.saved(
+            self.record, self.policy, self.folder.actor, latest
+        )
 
     def warn_if_changed(self, actor: Actor) -> None:
         if self.record.actor_version not in (None, code_version(actor)):
@@ -124,9 +142,17 @@ class SavedRun:
         """
         settings = layered(None, {}, self.record.settings).graduated()
         saved = settings.model_dump(exclude=set(LIMITS)) | learned(self.policy)
+        saved |= self._command_folder()
         if merged and self.folder.merged.is_dir():
             saved["model"] = f"{saved['model'].partition(':')[0]}:{self.folder.merged}"
         return saved
+
+    def _command_folder(self) -> dict[str, str]:
+        """A bundle's command runs among the bundle's own files."""
+        if not (self.folder.is_bundle and self.record.settings.get("agent_command")):
+            return {}
+        own = self.folder.tools.parent
+        return {"agent_folder": str((own if own.is_dir() else Path()).resolve())}
 
     def context(self, settings: Settings, tools: Sequence[str | Function]) -> Context:
         """Its own task's, for answering with no task at hand."""
@@ -178,7 +204,7 @@ class SavedRun:
             kept |= {"model": None, "roles": kept["roles"] | {"actor": {}}}
         if self.encoder != self.record.embedding_model:  # the gate chose it
             kept["embedding_model"] = self.encoder
-        return kept | learned(self.policy)
+        return kept | learned(self.policy) | self._command_folder()
 
     def policy_to_inherit(self) -> Policy:
         """Without what the new run's task and settings decide: its encoder, and instructions that
@@ -186,6 +212,14 @@ class SavedRun:
         policy, first = self.policy.but(encoder=None), self.record.task.instructions
         were_learned = first is not None and first != digest([policy.instructions])
         return policy if were_learned or policy[ADAPTER] else policy.but(instructions=None)
+
+    def runs_command(self, settings: Settings) -> bool:
+        return self.record.settings.get("agent_command") == settings.agent_command
+
+    def has_another_actor(self, place: str | None) -> bool:
+        """Whether its actor is any but an agent in that folder, whose texts may be new."""
+        file = file_of(self.record.actor_source)
+        return not (self.policy[SOURCES] and file and str(file.parent) == place)
 
     def test_uses(self, task: TaskInfo) -> int:
         """How often its line of runs has used this task's test split."""
@@ -216,11 +250,22 @@ class SavedRun:
 
 
 def choose_actor(
-    given: ActorArgument | None, task: Task, settings: Settings, origin: SavedRun | None
+    given: Given, task: Task, place: str | None, settings: Settings, origin: SavedRun | None
 ) -> ActorSource:
-    """The one given; or the user's own from the run to start from; or the usual one."""
-    if given is not None:
+    """The one given, or the command, or the agent.py in the task's `place`; or the user's own from
+    the run to start from; or the usual one."""
+    if not isinstance(given, GivenAgent | None):
         return ActorSource.of(given)
+    agent, written = given or GivenAgent(None)
+    if agent is None and settings.agent_command and not settings.actor:
+        saved = origin.policy[SOURCES] if origin and origin.runs_command(settings) else ()
+        return ActorSource.of_command(saved if written is None else read_texts(written))
+    if agent is None and not (settings.actor or (origin and origin.has_another_actor(place))):
+        agent = own_agents.in_folder(place, written is not None)
+    if agent is not None:
+        return ActorSource.of_function(*own_agents.find(GivenAgent(agent, written), ()))
+    if written is not None:
+        raise InputError("texts are those of your own agent. Give --agent or --agent-command too.")
     if origin and origin.record.actor_source and not settings.actor:
         source, file = origin.source(latest=True), file_of(origin.record.actor_source)
         if file and not (file.is_absolute() and file.is_file()):  # its copy is now the original

@@ -33,6 +33,10 @@ def layered(
     values = dict(saved or {})
     for source, layer in ((config, read_toml(Path(config)) if config else {}), ("options", given)):
         values = _merged(values, layer)
+        if layer.get("agent_command") or layer.get("agent_folder"):
+            values["agent_folder"] = str(
+                Path(layer.get("agent_folder") or "").expanduser().resolve()
+            )
         try:
             settings = Settings.model_validate(values)
         except ValidationError as error:

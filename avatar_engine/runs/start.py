@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from avatar_engine.agents import texts
 from avatar_engine.agents.held_examples import with_current_rows
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import Settings
@@ -151,6 +152,7 @@ class Setup:
             self.first,
             self.models.budget,
             [show, *filter(None, [self.options.on_event])],
+            texts.files,
         )
         if resumed:
             recorder.rewind(folder.checkpoint())
@@ -211,6 +213,10 @@ class Setup:
             ).run(self._baselines, seen)
 
     def _baselines(self) -> Mapping[str, Policy]:
+        self.actor.prepare(self.task)
+        if (initial := self.actor.initial_policy(self.task)) != self.initial:
+            self.guard.start_from(initial)
+            self.first = self.actor.adapt(self.first) if self.inherits else initial
         if not (self.inherits or self.settings.student_model):
             return self.source.baselines(self.actor, self.task)
         self.actor.warm(self.first, self.task.train[0].query)  # here, where its progress shows
@@ -238,6 +244,7 @@ class Setup:
         if self.source.reference:
             conditions += [code_version(self.actor), *map(source_version, self.task.tools)]
             conditions += data_versions(self.actor)
+            conditions += filter(None, [self.settings.agent_command])
         conditions += helper_versions([self.task.metric, *self.task.tools])
         return digest(conditions)
 

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 
+from avatar_engine.agents import texts
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord
@@ -43,6 +44,23 @@ def store_of(folder: RunFolder, record: RunRecord) -> Path:
             "one, with --store."
         )
     return path
+
+
+def first_and_last(run: str | None, store: Path | None) -> tuple[dict[str, str], dict[str, str]]:
+    """A run's texts as the user wrote them, and as it ships them."""
+    if run is None:
+        raise InputError("name the run: avatar show RUN --diff.")
+    folder = RunFolder(run)
+    if not folder.path.is_dir() and folder.path.name == run:
+        opened = open_store(store)
+        record = opened.run(opened.run_id(run))
+        folder = RunFolder(record.folder if record and record.folder else run)
+    policy, state = folder.policy(), folder.checkpoint()
+    if originals := texts.originals_of(policy):
+        return originals, texts.texts_of(policy)
+    if folder.is_bundle:
+        raise InputError(f"{run} does not keep its first prompt. Name the run that it came from.")
+    return texts.texts_of(state.best[-1] if state else policy), texts.texts_of(policy)
 
 
 def write_report(

@@ -77,8 +77,9 @@ def _is_under_main_guard(script: str) -> bool:
 
 def code_version(actor: Actor) -> str:
     """A hash of the user's classes behind an actor, and of the modules that they import."""
-    methods = _own_methods(actor)
-    return digest([*map(source_version, methods), *helper_versions(methods)])
+    code = _own_code(actor)
+    own = (digest([c.read_bytes()]) if isinstance(c, Path) else source_version(c) for c in code)
+    return digest([*own, *helper_versions(code)])
 
 
 def helper_versions(functions: Iterable[object]) -> list[str]:
@@ -90,25 +91,27 @@ def helper_versions(functions: Iterable[object]) -> list[str]:
 def data_versions(actor: Actor) -> list[str]:
     """The size and time of each file beside an actor that its code names, and so may read."""
     files = set[Path]()
-    for script, home in _scripts(_own_methods(actor)):
+    for script, home in _scripts(_own_code(actor)):
         names = mentioned_by([script, *_imports(script, home)], home, ())
         files.update(filter(Path.is_file, (home / name for name in names)))
     return [f"{f.name} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in sorted(files)]
 
 
-def _own_methods(actor: Actor) -> list[FunctionType]:
-    return [
+def _own_code(actor: Actor) -> list[object]:
+    methods = [
         member
         for kind in type(actor).__mro__
         if kind.__module__.partition(".")[0] != "avatar_engine"
         for member in vars(kind).values()
         if isinstance(member, FunctionType)
     ]
+    return [*methods, *actor.code()]
 
 
 def _scripts(functions: Iterable[object]) -> set[tuple[Path, Path]]:
     """The file of each, which may be a run's copy, and the folder that it imports from."""
-    found = set[tuple[Path, Path]]()
+    functions = list(functions)
+    found = {(f, f.parent) for f in functions if isinstance(f, Path) and f.suffix == ".py"}
     for function in (inspect.unwrap(each) for each in functions if callable(each)):
         if not isinstance(function, FunctionType) or function.__globals__.get("__package__"):
             continue

@@ -96,11 +96,12 @@ def _portable(record: RunRecord, policy: Policy) -> RunRecord:
         )
         for comparison in record.comparisons
     )
+    places = {"rl": record.settings.get("rl", {}) | {"reward": None}, "agent_folder": None}
     changes = {
         "folder": "",
         "store": "",
         "task": record.task.model_copy(update={"source": None, "sample": ""}),
-        "settings": record.settings | {"rl": record.settings.get("rl", {}) | {"reward": None}},
+        "settings": record.settings | places,
         "policy_id": policy.id,
         "comparisons": comparisons,
         "drawn_on": (),

@@ -133,7 +133,7 @@ def test_utf_8_is_never_taken_for_anything_else(tmp_path_factory, content):
 @pytest.mark.parametrize("pack", [gzip.compress, lzma.compress])
 def test_a_compressed_file_with_a_plain_name_is_refused(pack):
     Path("test.csv").write_bytes(pack(b"query,answer\na,b\n"))
-    with pytest.raises(ae.InputError, match="compressed, unpack it"):
+    with pytest.raises(ae.InputError, match="this file is compressed"):
         ae.load_task(".")
 
 

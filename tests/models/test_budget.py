@@ -378,7 +378,7 @@ def test_resume_refuses_another_task_and_leaves_a_finished_run_alone(serve):
     with pytest.raises(ae.InputError, match="have changed"):
         ae.resume("run", epochs=2, task=numbered(11))
     with pytest.raises(ae.InputError, match="model cannot change"):
-        ae.resume("run", epochs=2, model="openai:other")
+        ae.resume("run", epochs=2, task=numbered(), model="openai:other")
     with pytest.raises(ae.InputError, match="Did you mean 'max_calls'"):
         ae.resume("run", max_call=2)
     assert found(ae.resume("run", epochs=2, task=numbered())) == pytest.approx(0.7)

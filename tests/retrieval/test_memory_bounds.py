@@ -40,8 +40,7 @@ def test_long_queries_are_not_kept(learned, pool):
     recipes = [{"tool": "match", "method": method} for method in ("bm25", "phrase", "vector")]
     recipes.append({"tool": "code", "summary": "s", "source": "def score(q, c): return {}"})
     signals = [{"recipe": recipe, "weight": 1} for recipe in recipes]
-    policy = ae.load_actor(learned, program=signals).policy
-    policy = policy.but(shortlist=learned.policy[PROGRAM], shortlist_size=5)
+    policy = ae.Policy(program=signals, shortlist=learned.policy[PROGRAM], shortlist_size=5)
     actor = Ranker(ae.load_task("starter").kb.embedded_by(Lengths()), pool=pool)
     rng = random.Random(pool)
 

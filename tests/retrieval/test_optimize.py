@@ -265,9 +265,9 @@ def test_a_chosen_embedding_model_that_cannot_be_had_is_named(tmp_path):
 def test_during_a_run_the_store_answers_and_ctrl_c_keeps_the_best_policy(task):
     # The metric stalls at the first training query after an accepted epoch.
     (task / "tools.py").write_text(
-        "import pathlib, time\n"
+        "import json, pathlib, time\n"
         "def metric(example, answer):\n"
-        "    if 'parent' in pathlib.Path('run/policy.json').read_text():\n"
+        "    if json.loads(pathlib.Path('run/policy.json').read_text())['parent']:\n"
         "        pathlib.Path('stalled').touch()\n"
         "        time.sleep(120)\n"
         "    return answer[0] in example.answer_ids\n"

@@ -482,7 +482,7 @@ def test_a_vllm_student_that_is_its_own_judge_needs_one_engine():
     [
         ({"student": None}, "--student hf:"),
         ({"student": "openai:x"}, "weights must be at hand"),
-        ({"actor": "program"}, "is an agent"),
+        ({"actor": "program"}, "is the built-in agent"),
         ({"reward": "nowhere.py"}, "there is no file"),
         ({"rl": {"sigma_cals": 1}}, "sigma_calls"),
         ({"train": {"log_with": ["mlflow"]}}, "tensorboard"),

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from avatar_engine.agents.comparators.rules import Editor, UncontrastedComparator
+from avatar_engine.agents.comparators.editor import Editor
+from avatar_engine.agents.comparators.rules import UncontrastedComparator
 from avatar_engine.config import SearchSettings
 from avatar_engine.core.example import Example
 from avatar_engine.core.playbook import Rule

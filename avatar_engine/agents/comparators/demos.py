@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from avatar_engine.agents.comparators.rules import Editor
+from avatar_engine.agents.comparators.editor import Editor
 from avatar_engine.agents.components import DEMOS, Demo, Move
 from avatar_engine.agents.held_examples import is_right
 from avatar_engine.agents.prompt import DEMO_CHARACTERS, size

@@ -2,23 +2,22 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from functools import partial
 
+from avatar_engine.agents.comparators import blame
+from avatar_engine.agents.comparators.deletions import Ablation, Pruning
+from avatar_engine.agents.comparators.editor import Editor
 from avatar_engine.agents.comparators.findings import Findings
-from avatar_engine.agents.components import TOOL_NOTES, ToolNote
-from avatar_engine.agents.prompt import size
 from avatar_engine.core import answers
 from avatar_engine.core.playbook import Rule
-from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.policy import Proposal
 from avatar_engine.core.tokens import shorten
 from avatar_engine.data.task import Task
 from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advice, Advisor
-from avatar_engine.optimizer.comparator import Epoch
-from avatar_engine.optimizer.guards import Guard
+from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext, on_failures
 from avatar_engine.retrieval.components import advice_in
-from avatar_engine.tools.tool import Tool
 
 _RULES_AT_ONCE = 3
 _ALONE = 2
@@ -28,60 +27,13 @@ _LAYOUTS = ((8, 12_000, 600), (8, 1500, 400), (5, 800, 250), (3, 400, 150), (1, 
 """Cases on each side, and the characters of a query and of an observation, from most to least."""
 
 
-@dataclass(frozen=True)
-class Editor:
-    """It leaves out the edits that the guard would refuse. An edit is taken whole or not at all."""
-
-    tools: Mapping[str, Tool]
-    guard: Guard
-
-    def __call__(
-        self,
-        policy: Policy,
-        diagnosis: str,
-        origin: str,
-        add: Sequence[Rule] = (),
-        remove: Sequence[str] = (),
-        describe: Mapping[str, str] | None = None,
-        notes: Sequence[str] = (),
-    ) -> Proposal:
-        """A rule to remove is given by its id or its text."""
-        remarks, added = list(notes), []
-        gone = {key for name in remove for key in (name.strip("[] "), Rule.saying(name).id)}
-        removed = tuple(rule for rule in advice_in(policy) if rule.id in gone)
-        if len(removed) < len(set(remove)):
-            remarks.append("Some ids to remove were not those of rules.")
-        draft = policy.but(playbook=tuple(r for r in policy.playbook if r not in removed) or None)
-
-        def take(changed: Policy, rule: Rule, written: str) -> Policy:
-            if problem := self.guard.leak(written) or self.guard.oversize(changed):
-                remarks.append(f'Refused "{shorten(rule.text, 120)}": {problem}.')
-                return draft
-            added.append(rule)
-            return changed
-
-        for name, written in (describe or {}).items():
-            if name not in self.tools:
-                remarks.append(f"There is no tool {shorten(name, 60)!r} to describe.")
-            elif written.strip() and written != self.description(draft, name):
-                others = [note for note in draft[TOOL_NOTES] if note.name != name]
-                changed = draft.but(tools=(*others, ToolNote(name=name, description=written)))
-                draft = take(changed, Rule.saying(f"Describe `{name}` as: {written}"), written)
-        for rule in add:
-            if rule.text and rule.id not in {other.id for other in draft.playbook}:
-                draft = take(draft.but(playbook=(*draft.playbook, rule)), rule, rule.text)
-        return Proposal(
-            policy=draft,
-            diagnosis=diagnosis,
-            added=tuple(added),
-            removed=removed,
-            origin=origin,
-            notes=tuple(remarks),
-        )
-
-    def description(self, policy: Policy, name: str) -> str:
-        notes = (note.description for note in policy[TOOL_NOTES] if note.name == name)
-        return next(notes, self.tools[name].description)
+def editing(search: SearchContext, editor: Editor, ablation: Ablation) -> list[Comparator]:
+    """What edits texts, in turn. A sentence that does harm goes before a rule can outweigh it."""
+    if search.advisor:
+        edits: list[Comparator] = [AdvisedComparator(search.task, editor, search.advisor), ablation]
+    else:
+        edits = [ablation, CountingComparator(search.task, editor)]
+    return [*map(on_failures, edits), Pruning(editor)]
 
 
 class CountingComparator:
@@ -94,17 +46,17 @@ class CountingComparator:
         findings, taken = self._findings(epoch), self._taken(epoch)
         diagnosis = " ".join([_missed(epoch), *findings.summary()])
         if len(rules := findings.best(taken, _RULES_AT_ONCE)) > 1:
-            yield self._editor(epoch.policy, diagnosis, "evidence", rules)
+            yield self._editor(epoch, diagnosis, "evidence", rules)
         for _ in range(_ALONE):
             if rules := findings.best(taken, 1):
                 taken.add(rules[0].id)
-                yield self._editor(epoch.policy, diagnosis, "evidence", rules)
+                yield self._editor(epoch, diagnosis, "evidence", rules)
 
     def _findings(self, epoch: Epoch) -> Findings:
-        return _findings(self._task, self._editor.tools, epoch)
+        return _findings(self._task, self._editor.descriptions(epoch), epoch)
 
     def _taken(self, epoch: Epoch) -> set[str]:
-        return epoch.memory.failed() | {rule.id for rule in epoch.policy.playbook}
+        return epoch.memory.failed() | self._editor.said(epoch.policy)
 
 
 class AdvisedComparator(CountingComparator):
@@ -128,6 +80,7 @@ class AdvisedComparator(CountingComparator):
         bad = [case for case in scored if not case[1].succeeded(epoch.bar)][:most]
         good = [case for case in scored if case[1].succeeded(epoch.bar)][::-1][:most]
         nodes = self._task.kb.nodes if self._task.kb else None
+        counts = [_missed(epoch), *findings.summary(), *blame.summary(epoch)]
         for cases, max_query_chars, max_chars in _LAYOUTS:
             yield render(
                 __file__,
@@ -135,10 +88,13 @@ class AdvisedComparator(CountingComparator):
                 task=self._task,
                 policy=policy,
                 rules=advice_in(policy),
-                size=size(policy),
+                size=self._editor.guard.prompt_tokens(policy),
+                locks=self._editor.guard.locks,
+                texts={} if self._editor.has_playbook else self._editor.texts(policy),
+                read_by_steps=partial(blame.read_by_steps, policy),
                 limit=self._editor.guard.limit,
-                tools=_tools(self._editor, epoch),
-                counts=[_missed(epoch), *findings.summary(), *_comments(epoch, cases, max_chars)],
+                tools=self._editor.tools_shown(epoch),
+                counts=[*counts, *_comments(epoch, cases, max_chars)],
                 findings=findings.best(self._taken(epoch), _FINDINGS_SHOWN),
                 sides={"Successes": good[:cases], "Failures": bad[:cases]},
                 names=lambda ids: (
@@ -168,7 +124,7 @@ class UncontrastedComparator:
                 "revise",
                 policy=epoch.policy,
                 rules=advice_in(epoch.policy),
-                tools=_tools(self._editor, epoch),
+                tools=self._editor.tools_shown(epoch),
                 queries=[example.prompt for example, _ in shown[:cases]],
                 errors=errors.most_common(cases),
                 max_chars=max_chars,
@@ -178,34 +134,28 @@ class UncontrastedComparator:
         yield edited(self._editor, epoch, self._advisor(epoch.number, prompts), "blind")
 
 
-def evidence(task: Task, tools: Mapping[str, Tool], epoch: Epoch) -> list[str]:
-    findings = _findings(task, tools, epoch)
+def evidence(task: Task, descriptions: Mapping[str, str], epoch: Epoch) -> list[str]:
+    """`descriptions` are those of the tools."""
+    findings = _findings(task, descriptions, epoch)
     rules = findings.best(set(), _FINDINGS_SHOWN)
-    return [_missed(epoch), *findings.summary(), *map(str, rules)]
+    return [_missed(epoch), *findings.summary(), *blame.summary(epoch), *map(str, rules)]
 
 
-def _findings(task: Task, tools: Mapping[str, Tool], epoch: Epoch) -> Findings:
-    descriptions = {name: tool.description for name, tool in tools.items()}
+def _findings(task: Task, descriptions: Mapping[str, str], epoch: Epoch) -> Findings:
     return Findings(epoch.cases, descriptions, bool(task.on_answers and answers.labels(task.train)))
 
 
 def edited(editor: Editor, epoch: Epoch, advice: Advice, origin: str) -> Proposal:
-    rules = [Rule.saying(written) for written in advice.add]
-    notes = [f"No edit: {advice.problem}"] if advice.problem else []
-    return editor(epoch.policy, advice.diagnosis, origin, rules, advice.remove, advice.tools, notes)
-
-
-def _tools(editor: Editor, epoch: Epoch) -> Sequence[tuple[str, str, str]]:
-    return [
-        (name, json.dumps(_parameters(tool)), editor.description(epoch.policy, name))
-        for name, tool in editor.tools.items()
-    ]
-
-
-def _parameters(tool: Tool) -> dict[str, object]:
-    return tool.parameters["properties"] | {
-        k: v for k, v in tool.parameters.items() if k == "$defs"
-    }
+    return editor(
+        epoch,
+        advice.diagnosis,
+        origin,
+        add=[Rule.saying(written) for written in advice.add],
+        remove=advice.remove,
+        describe=advice.tools,
+        edits=advice.edit,
+        notes=[f"No edit: {advice.problem}"] if advice.problem else [],
+    )
 
 
 def _comments(epoch: Epoch, cases: int, max_chars: int) -> Iterator[str]:

@@ -1,0 +1,216 @@
+"""What a function and a command share as actors: their texts, their episodes and how they learn."""
+
+import logging
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from avatar_engine.agents import texts
+from avatar_engine.agents.comparators import blame, rules
+from avatar_engine.agents.comparators.deletions import Ablation
+from avatar_engine.agents.comparators.editor import TextsEditor
+from avatar_engine.agents.components import SOURCES, TEXTS, Source
+from avatar_engine.agents.own import discovery
+from avatar_engine.core import tokens
+from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.trajectory import UNSCORED, Trajectory
+from avatar_engine.data.task import Task
+from avatar_engine.gateway import server
+from avatar_engine.gateway.chat_api import Asked, RequestError
+from avatar_engine.gateway.server import LLM
+from avatar_engine.gateway.session import Session, TooManyCallsError, Upstream
+from avatar_engine.models import keys
+from avatar_engine.models.chat import RefusedError
+from avatar_engine.models.model import count
+from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context, in_order
+from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext
+from avatar_engine.optimizer.own_episode import ended_by
+
+log = logging.getLogger(__name__)
+
+_TRIAL, _LONGEST_TRIAL = 8, 104
+"""The training queries that the agent is first tried on; and at most, while a text is unseen."""
+
+
+class AgentError(Exception):
+    """The agent did not finish an episode. It costs that episode alone."""
+
+
+class Watch:
+    """Tells whoever waits for an agent when to give it up."""
+
+    def __init__(self, session: Session | None, seconds: float) -> None:
+        self._session, self._seconds, self._started = session, seconds, time.monotonic()
+
+    def check(self) -> None:
+        if self._session and self._session.failure:
+            raise AgentError
+        idle = self._session.idle_seconds if self._session else time.monotonic() - self._started
+        if idle > self._seconds:
+            raise AgentError(
+                f"for {self._seconds:g} s it gave no answer, and made no call through the "
+                "gateway. If it needs longer, raise agent_timeout"
+            )
+
+
+class OwnAgent(Actor):
+    """Its policy has the `texts`, and their `sources`: what each was at the start."""
+
+    needs_answers = False
+    has_standard_baselines = False
+    calls_per_episode = 3
+
+    def __init__(self, context: Context, sources: Sequence[Source]) -> None:
+        super().__init__(context)
+        self.sources = tuple(sources)
+        self._watched: list[tuple[Example, Sequence[Asked]]] | None = None
+
+    @property
+    @abstractmethod
+    def uses_gateway(self) -> bool: ...
+
+    @abstractmethod
+    def act(self, policy: Policy, example: Example, llm: LLM | None, watch: Watch) -> Trajectory:
+        """Run the agent once. Raises `AgentError` if it does not finish."""
+
+    def swap(self, policy: Policy) -> Callable[[Asked], Asked]:
+        """What the gateway does to each request."""
+        return lambda asked: asked
+
+    # Acting
+
+    def run(self, policy: Policy, example: Example) -> Trajectory:
+        settings = self.context.settings
+        if not self.uses_gateway:
+            return self._attempt(policy, example, None, Watch(None, settings.agent_timeout))
+        seed = f"{settings.seed} {example.id}" if example.id else None
+        session = Session(self._upstream, seed, settings.max_agent_calls, self.swap(policy))
+        try:
+            with server.opened(session) as llm:
+                ended = self._attempt(policy, example, llm, Watch(session, settings.agent_timeout))
+        finally:
+            count(session.usage)
+        if self._watched is not None:
+            self._watched.append((example, session.requests))
+        messages = ended.messages or tuple(session.transcript.messages)
+        ended = replace(ended, messages=messages, output_tokens=session.output_tokens)
+        return _with_cause(ended, session)
+
+    @cached_property
+    def _upstream(self) -> Upstream:
+        self.require_model()
+        return Upstream(self.context.models, self.context.settings.roles.actor.max_output_tokens)
+
+    def _attempt(
+        self, policy: Policy, example: Example, llm: LLM | None, watch: Watch
+    ) -> Trajectory:
+        try:
+            return self.act(policy, example, llm, watch)
+        except AgentError as error:
+            return Trajectory(status="exception", error=keys.scrub(str(error))[:800])
+
+    def require_model(self) -> None:
+        if self.uses_gateway and "actor" not in self.context.models:
+            raise InputError(f"the gateway needs a model to pass calls on to. {NEEDS_MODEL}")
+
+    # Learning
+
+    def check(self, task: Task) -> None:
+        self.require_model()
+        if self.context.settings.supervised or self.context.settings.comparator == "blind":
+            raise InputError("the supervisor and the blind comparator are for the built-in agent.")
+
+    def prepare(self, task: Task) -> None:
+        """Try the agent, to find its texts or to see that it sends them.
+
+        The reply cache keeps these calls for the first epoch.
+        """
+        if not self.uses_gateway:
+            return
+        self._watched = watched = list[tuple[Example, Sequence[Asked]]]()
+        try:
+            for first in range(0, min(len(task.train), _LONGEST_TRIAL), _TRIAL):
+                self._try(task, task.train[first : first + _TRIAL])
+                watched.sort(key=lambda seen: seen[0].id)
+                self.sources = self.sources or discovery.discover(watched)
+                requests = [asked for _, own in watched for asked in own]
+                self.sources, unseen = discovery.traced(self.sources, requests)
+                if not (unseen := [n for n in unseen if n not in self.context.settings.lock]):
+                    return
+        finally:
+            self._watched = None
+        raise InputError(
+            f"the text {unseen[0]!r} is in none of the agent's requests on {len(watched)} training "
+            "queries, so changing it could do nothing. Have the agent send it, remove it, or keep "
+            f"it as it is with --lock {unseen[0]}."
+        )
+
+    def _try(self, task: Task, examples: Sequence[Example]) -> None:
+        ended = list(in_order(self.run_many(self.initial_policy(task), examples)))
+        if any(requests for _, requests in self._watched or ()):
+            return
+        if all(each.status in UNSCORED for each in ended):
+            raise AvatarError(f"the agent met an outage on every query: {ended[0].error}")
+        if all(each.status != "ok" for each in ended):
+            raise InputError(f"the agent failed on every query: {ended[0].error}")
+        raise InputError(
+            "the agent answered with no call through the gateway, so its texts were in no request. "
+            "Give its client the address and key of the gateway: llm.base_url and llm.api_key in a "
+            "function, or OPENAI_BASE_URL and OPENAI_API_KEY in a command."
+        )
+
+    def initial_policy(self, task: Task) -> Policy:
+        originals = {source.name: source.original for source in self.sources}
+        return Policy(texts=originals, text_sources=self.sources)
+
+    def baselines(self, task: Task) -> Mapping[str, Policy]:
+        return {"original texts": self.initial_policy(task)}
+
+    def adapt(self, policy: Policy) -> Policy:
+        """A learned text is dropped if the user has since written another in its source's place."""
+        learned = policy[TEXTS]
+        earlier = {source.name: source.original for source in policy[SOURCES]}
+
+        def kept(source: Source) -> str:
+            text = learned.get(source.name, source.original)
+            if earlier.get(source.name, source.original) == source.original:
+                return text
+            if text not in (source.original, earlier[source.name]):
+                log.warning("The text %s has changed, so it starts afresh.", source.name)
+            return source.original
+
+        adapted = {source.name: kept(source) for source in self.sources}
+        return policy.but(texts=adapted, text_sources=self.sources) if self.sources else policy
+
+    def comparators(self, search: SearchContext) -> Sequence[Comparator]:
+        editor = TextsEditor(search.guard)
+        return rules.editing(search, editor, Ablation(editor, texts.originals_of, blame.read_by))
+
+    def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
+        return rules.evidence(task, blame.tools_called(epoch), epoch)
+
+    def named_texts(self, policy: Policy) -> dict[str, str]:
+        return dict(policy[TEXTS])
+
+    def texts(self, policy: Policy) -> list[str]:
+        return list(policy[TEXTS].values())
+
+    def prompt_tokens(self, policy: Policy) -> int:
+        return tokens.estimate("\n".join(self.texts(policy)))
+
+    def files(self, policy: Policy) -> dict[str, str]:
+        return texts.files(policy)
+
+
+def _with_cause(ended: Trajectory, session: Session) -> Trajectory:
+    """The gateway knows best what failed. An agent's apology for an outage is no answer."""
+    error = session.failure
+    if error is None and (ended.status != "ok" or isinstance(session.refusal, RefusedError)):
+        error = session.refusal
+    if isinstance(error, RequestError | TooManyCallsError):
+        return replace(ended, status="exception", error=str(error))
+    return ended_by(error, ended) if error else ended

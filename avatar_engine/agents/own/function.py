@@ -1,0 +1,120 @@
+"""A user's agent as a Python function: `agent(example, texts, llm)`."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import wait
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import to_json
+
+from avatar_engine.agents.components import TEXTS, Source
+from avatar_engine.agents.own.actor import AgentError, OwnAgent, Watch
+from avatar_engine.core import workers
+from avatar_engine.core.errors import InputError, described
+from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Message
+from avatar_engine.core.policy import Policy
+from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.gateway.server import LLM
+from avatar_engine.gateway.transcript import with_faults
+from avatar_engine.optimizer.actor import Context
+from avatar_engine.optimizer.own_episode import ended_by
+from avatar_engine.tools.tool import resolve_async
+
+AgentFunction = Callable[..., Any]
+Texts = Mapping[str, str | Path] | str | Path
+"""Each text or its file, by name; or a JSON file of names and texts."""
+
+_FORM = "Write it as agent(example, texts, llm), where llm is optional."
+_POLL_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """An agent's answer, with its transcript as OpenAI's dicts or as `Message`s."""
+
+    answer: Any
+    messages: Sequence[Message | Mapping[str, Any]] = ()
+
+
+class FunctionAgent(OwnAgent):
+    name = "agent-function"
+
+    def __init__(
+        self, function: AgentFunction, sources: Sequence[Source], context: Context
+    ) -> None:
+        super().__init__(context, sources)
+        self._function = function
+        try:
+            self._parameters = inspect.signature(function).parameters
+        except (TypeError, ValueError):
+            raise InputError(f"{function!r} is not an agent. {_FORM}") from None
+        others = list(self._parameters.values())[2:]
+        unknown = [p.name for p in others if p.default is p.empty and p.name != "llm"]
+        if len(self._parameters) < 2 or unknown:
+            raise InputError(f"the agent takes ({', '.join(self._parameters)}). {_FORM}")
+
+    @property
+    def uses_gateway(self) -> bool:
+        llm = self._parameters.get("llm")
+        return bool(llm and (llm.default is llm.empty or "actor" in self.context.models))
+
+    def code(self) -> Sequence[Callable[..., Any] | Path]:
+        return [self._function]
+
+    def act(self, policy: Policy, example: Example, llm: LLM | None, watch: Watch) -> Trajectory:
+        """A thread cannot be killed: one that is given up runs on, but its key no longer works."""
+        arguments, more = (example, dict(policy[TEXTS])), {"llm": llm} if llm else {}
+        running = workers.started(lambda: resolve_async(self._function(*arguments, **more)))
+        while not wait([running], _POLL_SECONDS).done:
+            watch.check()
+        match running.exception():
+            case None:
+                return self._trajectory(running.result())
+            case Exception() as error:
+                return ended_by(error, Trajectory())
+            case error:
+                raise AgentError(described(error))
+
+    def _trajectory(self, result: object) -> Trajectory:
+        rollout = result if isinstance(result, Rollout) else Rollout(result)
+        answer, messages = rollout.answer, with_faults(rollout.messages)
+        if answer is None:
+            return Trajectory(messages=messages, status="exception", error="it returned None")
+        if self.ranks:
+            if not isinstance(answer, list | tuple):
+                raise InputError("this task ranks nodes, so the agent must return a list of ids.")
+            return Trajectory(ids=tuple(answer), messages=messages)
+        return Trajectory(answer=(text := _as_text(answer)), reply=text, messages=messages)
+
+
+def _as_text(answer: object) -> str:
+    if isinstance(answer, str | int | float):
+        return str(answer)
+    try:
+        return to_json(answer).decode()
+    except ValueError:
+        raise InputError(
+            f"the agent returned a {type(answer).__name__}. Return its answer as a string or as "
+            "JSON data, or a Rollout(answer, messages)."
+        ) from None
+
+
+def read_texts(given: Texts) -> tuple[Source, ...]:
+    try:
+        if isinstance(given, str | Path):
+            given = json.loads(Path(given).expanduser().read_bytes())
+        if isinstance(given, Mapping):
+            given = {
+                name: text.read_text(encoding="utf-8-sig") if isinstance(text, Path) else text
+                for name, text in given.items()
+            }
+    except (OSError, ValueError) as error:
+        raise InputError(f"the texts cannot be read: {error}.") from None
+    pairs = list(given.items()) if isinstance(given, Mapping) else []
+    if not (pairs and all(isinstance(part, str) for pair in pairs for part in pair)):
+        raise InputError('the texts must be strings by name, such as {"system": "Be brief."}.')
+    return tuple(Source(name=name, original=str(text)) for name, text in pairs)

@@ -1,0 +1,1 @@
+"""The gateway: an OpenAI-compatible address through which a user's own agent calls its model."""
