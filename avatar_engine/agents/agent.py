@@ -3,10 +3,11 @@
 import copy
 import zlib
 from collections.abc import Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
-from avatar_engine.agents import history, prompt
+from avatar_engine.agents import history, prompt, worlds
 from avatar_engine.agents.browsing import ConstrainedMoves, RankedIds, ResultLabels
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.agents.hook import Hook
@@ -27,6 +28,8 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.trajectory import RANKED, Trajectory
+from avatar_engine.data import environment
+from avatar_engine.models.chat import OutageError
 from avatar_engine.models.model import Model
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
@@ -39,7 +42,10 @@ _BATCH, _SHORT_BATCH = 32, 128
 
 
 class Agent:
-    """Given the knowledge base that it `retrieves` from, its answers become ranked ids."""
+    """Given the knowledge base that it `retrieves` from, its answers become ranked ids.
+
+    Each episode gets a new instance of the `environment` class, and its tools beside the `tools`.
+    """
 
     def __init__(
         self,
@@ -47,27 +53,34 @@ class Agent:
         tools: Sequence[Tool],
         settings: Settings,
         retrieves: KnowledgeBase | None = None,
+        environment: type | None = None,
     ) -> None:
         self.tools = {tool.name: tool for tool in tools}
         self.built_in = {name for name, tool in self.tools.items() if not tool.own}
-        self._models, self.settings = models, settings
+        self._models, self.settings, self._environment = models, settings, environment
         self.browser = Browser(retrieves) if retrieves else None
         self.moves = ConstrainedMoves(self.browser, self.built_in) if self.browser else None
 
     def __call__(
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
     ) -> Generator[Trajectory, None, None]:
-        return self.play(self.episodes(policy, examples), k)
+        """For use: the caller is the user, and nothing is scored."""
+        whole = partial(self._whole, policy, k, False)
+        at_once = self.at_once(self._models["actor"]) if examples else 1
+        return workers.each(whole, self.episodes(policy, examples), at_once)
 
     def as_completed(
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED
     ) -> Generator[tuple[int, Trajectory], None, None]:
-        """For episodes that are to be scored. These end at an outage, and are tried again."""
+        """For episodes that are to be scored. These end at an outage, and are tried again.
+
+        The example's user talks back, and an environment scores its end state.
+        """
         episodes = self.episodes(policy, examples)
         for episode in episodes:
             episode.ends_at_outage = True
         at_once = self.at_once(self._models["actor"])
-        return workers.as_completed(partial(self._finished, None, k), episodes, at_once)
+        return workers.as_completed(partial(self._whole, policy, k, True), episodes, at_once)
 
     def play(
         self, episodes: Sequence[Episode], k: int = RANKED, model: Model | None = None
@@ -76,6 +89,22 @@ class Agent:
         live = any(episode.status is None for episode in episodes)
         at_once = self.at_once(model or self._models["actor"]) if live else 1
         return workers.each(partial(self._finished, model, k), episodes, at_once)
+
+    def _whole(self, policy: Policy, k: int, scored: bool, episode: Episode) -> Trajectory:
+        """The episode from start to end, in a world of its own if there is an environment."""
+        kind, example = self._environment, episode.example
+        seconds = self.settings.tool_timeout
+        trajectory = Trajectory(query=example.prompt)
+        try:
+            with environment.opened(kind, example, seconds) if kind else nullcontext() as world:
+                if world:
+                    worlds.enter(episode, world, _descriptions(policy))
+                if scored:
+                    episode.hooks.append(worlds.TalkingUser(world, self._models.get("user")))
+                trajectory = self._finished(None, k, episode)
+                return world.score(trajectory) if world and scored else trajectory
+        except OutageError as error:
+            return replace(trajectory, status="outage", error=str(error))
 
     def _finished(self, model: Model | None, k: int, episode: Episode) -> Trajectory:
         if episode.status is None:
@@ -95,7 +124,7 @@ class Agent:
     def episodes(self, policy: Policy, examples: Sequence[Example]) -> list[Episode]:
         """An example with an id gets a seed of its own; one without is sampled afresh each time."""
         prompter, settings, hooks = prompt.prompter(policy), self.settings, self._hooks(policy)
-        described = {note.name: note.description for note in policy[TOOL_NOTES]}
+        described = _descriptions(policy)
         schemas = {name: tool.schema(described.get(name)) for name, tool in self.tools.items()}
 
         def episode(example: Example) -> Episode:
@@ -155,6 +184,10 @@ class Agent:
         verifier = partial(verify, model, read_only, self.settings) if model and read_only else None
         max_chars = self.settings.max_observation
         return StepSupervisor(thresholds, model, verifier, max_chars, frozenset(read_only))
+
+
+def _descriptions(policy: Policy) -> dict[str, str]:
+    return {note.name: note.description for note in policy[TOOL_NOTES]}
 
 
 @dataclass

@@ -36,6 +36,10 @@ class Hook:
         """The result to show to the model. `output` is what the tool gave."""
         return result
 
+    def after_answer(self, episode: "Episode") -> str | None:
+        """The user's next turn, if the episode is to go on after a reply with no call."""
+        return None
+
     def finish(self, episode: "Episode", trajectory: Trajectory) -> Trajectory:
         """The trajectory to give back."""
         return trajectory

@@ -107,27 +107,35 @@ class Episode:
         if handed := [call for call, problem in parsed if call.name in theirs and not problem]:
             # Its other calls are not made: the caller's history would hold no trace of them.
             self.messages.append(_assistant(reply, handed))
-            self._end("ok", None)
+            self.end("ok", None)
         elif reply.text and not reply.calls:
-            self.messages.append(_assistant(reply))
-            self._end("ok", "the output cap cut the reply short" if reply.cut else None)
+            self._answer(reply)
         elif not reply.calls:
             self._ask_again(reply)
         elif self.last_chance:
             error = f"there was no answer after {self.settings.max_steps} steps"
             if (last := self.steps[-1]).error:
                 error += f", the last of which gave: {shorten(last.given, 200)}"
-            self._end("step_limit", error)
+            self.end("step_limit", error)
         else:
             self._call_tools(reply, parsed)
         self.warn_if_last_chance()
+
+    def _answer(self, reply: Reply) -> None:
+        """It ends the episode, unless the user talks back. Then the step limit starts again."""
+        self.messages.append(_assistant(reply))
+        if said := next(filter(None, (hook.after_answer(self) for hook in self.hooks)), None):
+            self.messages.append(Message("user", said))
+            self.earlier_turns = self.turns
+        else:
+            self.end("ok", "the output cap cut the reply short" if reply.cut else None)
 
     def _ask_again(self, reply: Reply) -> None:
         """The reply had neither an answer nor a call. A second such in a row ends the episode."""
         again = any(result.error == "format" for result in self.messages[-1].results)
         if again or self.last_chance:
             cause = "; the output cap was spent on thinking" if reply.cut else ""
-            self._end("format_error", f"the reply had no answer and no tool call{cause}")
+            self.end("format_error", f"the reply had no answer and no tool call{cause}")
         self.messages.append(_assistant(replace(reply, text=NO_REPLY)))
         self.messages.append(Message("user", ToolResult(_NO_ANSWER, error="format")))
 
@@ -148,7 +156,9 @@ class Episode:
             result = self.window.cut(result, has_label=bool(output.ids))
             self.messages.append(Message("tool", result))
             if result.error == "outage" and self.ends_at_outage:
-                return self._end("outage", result.text)
+                self.end("outage", result.text)
+            if self.status:
+                break
 
     def _call(self, call: ToolCall) -> Result:
         if call.name not in self.tools:
@@ -165,7 +175,7 @@ class Episode:
             last = self.messages[-1]
             self.messages[-1] = replace(last, content=(*last.content, Text(LAST_CHANCE)))
 
-    def _end(self, status: Status, error: str | None) -> None:
+    def end(self, status: Status, error: str | None) -> None:
         self.status, self.error = status, error
 
     @contextmanager
@@ -177,9 +187,9 @@ class Episode:
                 yield
             except ContextError as error:
                 dropped = isinstance(error, TruncatedError)
-                self._end("truncated" if dropped else "context_error", str(error))
+                self.end("truncated" if dropped else "context_error", str(error))
             except OutageError as error:
-                self._end("refused" if isinstance(error, RefusedError) else "outage", str(error))
+                self.end("refused" if isinstance(error, RefusedError) else "outage", str(error))
         self.usage = self.usage.plus(meter.usage)
         self.seconds += time.perf_counter() - started
 

@@ -7,6 +7,7 @@ from functools import partial
 from avatar_engine.agents import history, prompt
 from avatar_engine.agents.actor import PromptActor, require_model
 from avatar_engine.agents.agent import Agent
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import Policy, Proposal
@@ -49,6 +50,10 @@ class Reader(PromptActor):
         return numbered(self._read(policy, examples, k))
 
     def check(self, task: Task) -> None:
+        if task.is_interactive:
+            raise InputError(
+                "a reader answers once, with no environment or user. Use --actor agent."
+            )
         require_model(self.context)
         super().check(task)
 

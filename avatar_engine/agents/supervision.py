@@ -71,11 +71,16 @@ class Supervision(Hook):
     def after_call(
         self, episode: Episode, call: ToolCall, output: Result, result: ToolResult
     ) -> ToolResult:
-        if (tool := episode.tools.get(call.name)) and tool.own and not tool.delegates:
+        tool, supervisor = episode.tools.get(call.name), self.supervisor
+        if tool and tool.own and not tool.delegates:
             result = replace(result, text=shorten(result.text, MOST_READ))
+        if tool and tool.has_state and not (is_read_only(tool) or result.error):
+            # The same call with the same result may well have done something new.
+            thresholds = supervisor.thresholds.model_copy(update={"window": 0, "interval": 0})
+            supervisor = replace(supervisor, thresholds=thresholds)
         exchange = next(each for each in exchanges(episode.messages) if each.call is call)
         exchange.result = result
-        step = self.supervisor(self.caller.context_of(episode), exchange.as_step())
+        step = supervisor(self.caller.context_of(episode), exchange.as_step())
         return replace(
             result, text=step.observation, original=step.original, interventions=step.interventions
         )

@@ -14,6 +14,9 @@ from avatar_engine.core.matching import last_number, unfenced, unwrapped
 from avatar_engine.core.metrics import rank_metric
 
 JUDGE = "judge"
+ENVIRONMENT = "environment"
+WITHOUT_ANSWERS = (ENVIRONMENT,)
+"""The metrics under which an example needs no answer."""
 REPORTED = ("exact_match", "f1")
 AnswerMetric = Callable[[Example, str], float]
 
@@ -65,7 +68,7 @@ def canonical_metric_name(name: str) -> str:
     if colon and kind.lower() == "f1" and label.strip():
         return f"f1:{label.strip()}"
     plain = re.sub(r"[ -]", "_", name.strip().lower())
-    if (plain := _OTHER_NAMES.get(plain, plain)) in (*_METRICS, JUDGE):
+    if (plain := _OTHER_NAMES.get(plain, plain)) in (*_METRICS, JUDGE, *WITHOUT_ANSWERS):
         return plain
     try:
         rank_metric(name := name.strip().lower())
@@ -78,7 +81,13 @@ def canonical_metric_name(name: str) -> str:
 
 
 def is_answer_metric(name: str) -> bool:
-    return name in (*_METRICS, JUDGE) or name.startswith("f1:")
+    """Whether it is for an actor that answers in words, and not with ranked ids."""
+    return compares_words(name) or name in (JUDGE, *WITHOUT_ANSWERS)
+
+
+def compares_words(name: object) -> bool:
+    """Whether it is one that `answer_metric` gives."""
+    return isinstance(name, str) and (name in _METRICS or name.startswith("f1:"))
 
 
 def is_corpus_level(name: str) -> bool:

@@ -28,6 +28,9 @@ class Example:
     `messages` is the whole conversation so far, which can be given as OpenAI's dicts too. It may
     end in tool results, and `query` is its last user turn. `caller_tools` are OpenAI's schemas of
     tools that the caller runs: an episode that calls one ends, with the call unanswered.
+
+    A task sets `scenario` where the same query can pose different problems, as it can in an
+    environment. Examples that differ in it are not repeats of each other.
     """
 
     id: str
@@ -42,6 +45,7 @@ class Example:
     group: str | None = None
     messages: tuple[Message, ...] = ()
     caller_tools: tuple[Mapping[str, Any], ...] = ()
+    scenario: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         ids = [self.answer_ids] if isinstance(self.answer_ids, str | int) else self.answer_ids

@@ -55,9 +55,15 @@ def _feeds(step: Step, later: str) -> bool:
     return any(repr(node) in later for node in re.findall(r"^\[(.+?)\]", step.observation, re.M))
 
 
-def labelled(example: Example, trajectory: Trajectory, answer: str, has_tools: bool) -> Trajectory:
-    """`answer` is as the model wrote it. The trajectory gets the pattern of its first flaw."""
-    flaws: dict[int, Pattern] = dict.fromkeys(redundant(trajectory.steps, answer), "redundant_call")
+def labelled(
+    example: Example, trajectory: Trajectory, answer: str, has_tools: bool, has_state: bool = False
+) -> Trajectory:
+    """`answer` is as the model wrote it. The trajectory gets the pattern of its first flaw.
+
+    In a world that `has_state`, a repeated call may be needed, even if its result is the same.
+    """
+    repeats = {} if has_state else redundant(trajectory.steps, answer)
+    flaws: dict[int, Pattern] = dict.fromkeys(repeats, "redundant_call")
     flaws |= {n: "aborted_execution" for n, step in enumerate(trajectory.steps) if step.error}
     ending: Pattern | None = None
     if trajectory.score is not None and not trajectory.succeeded() and trajectory.status == "ok":

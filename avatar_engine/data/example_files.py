@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from avatar_engine.core.answers import is_answer_metric
+from avatar_engine.core.answers import WITHOUT_ANSWERS, is_answer_metric
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
 from avatar_engine.data import chats, choices, formats, judgements
@@ -107,7 +107,7 @@ def read_splits(
     folder: Path,
     config: TaskConfig,
     nodes: References | None,
-    has_own_metric: bool = False,
+    needs_answers: bool = True,
 ) -> ExampleFiles:
     """The tables are read together, so that what is settled for one split holds for them all."""
     task_parts, tables, used = (
@@ -128,7 +128,7 @@ def read_splits(
         )
         log.warning(message, splits[next(filter(used.get, used))].files[0], " and ".join(names))
 
-    tables = _with_labels(tables, splits, has_own_metric)
+    tables = _with_labels(tables, splits, needs_answers)
     if nodes and not (config.columns.answer or (config.metric and is_answer_metric(config.metric))):
         ranks = config.metric is not None
         tables = {name: judgements.with_answer_ids(r, nodes, ranks) for name, r in tables.items()}
@@ -222,13 +222,13 @@ def _converted(rows: list[Row], names: Sequence[str], task_parts: TaskParts) -> 
 
 
 def _with_labels(
-    tables: Mapping[str, list[Row]], splits: Mapping[str, Split], has_own_metric: bool
+    tables: Mapping[str, list[Row]], splits: Mapping[str, Split], needs_answers: bool
 ) -> dict[str, list[Row]]:
     """Without a split whose labels are hidden: any figure on it would be 0."""
     kept: dict[str, list[Row]] = {}
     for name, rows in tables.items():
         others = [row for earlier in kept.values() for row in earlier]
-        why, path = _why_hidden(rows, others, not has_own_metric), splits[name].files[0]
+        why, path = _why_hidden(rows, others, needs_answers), splits[name].files[0]
         if why and others:
             effect = (
                 "there will be no test figure" if name == "test" else "train is divided instead"
@@ -277,7 +277,8 @@ def _examples(
             group=row.text(GROUP),
         )
         file.located.append((row.where, example))
-    if 0 < len(blank) <= _MOST_BLANK * len(rows):  # any more, and the check of the task says so
+    are_few = 0 < len(blank) <= _MOST_BLANK * len(rows)  # of more, the check of the task speaks
+    if are_few and config.metric not in WITHOUT_ANSWERS:
         log.warning("%s: a row with no answer is left out (%d in this file).", blank[0], len(blank))
         file.located = [(where, e) for where, e in file.located if where not in blank]
     if any(example.grades for _, example in file.located):

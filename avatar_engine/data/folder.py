@@ -12,17 +12,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.core.answers import is_answer_metric
+from avatar_engine.core.answers import ENVIRONMENT, WITHOUT_ANSWERS, is_answer_metric
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
-from avatar_engine.data import judgements, workbooks
+from avatar_engine.data import environment, judgements, workbooks
 from avatar_engine.data.config import read_config
 from avatar_engine.data.example_files import Split, read_splits, single
 from avatar_engine.data.knowledge_files import has_knowledge, knowledge_tables, read_knowledge
-from avatar_engine.data.own_code import read_tools, run_module
+from avatar_engine.data.own_code import OwnCode, read_tools, run_module
 from avatar_engine.data.rows import References
 from avatar_engine.data.table import SUFFIXES, find_file, find_table, name_unread
-from avatar_engine.data.task import Task, asks_for_answers, check_examples, split_off
+from avatar_engine.data.task import (
+    Task,
+    asks_for_answers,
+    check_examples,
+    split_off,
+    with_scenarios,
+)
 from avatar_engine.data.text_files import kind_of, unpacked_name
 from avatar_engine.models.cache import cached
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
@@ -107,9 +113,13 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     tables = [file for split in paths.values() for file in split.files]
     if tables != [place]:
         _name_others(place, [*tables, *knowledge_tables(home)], runs_code)
-    tools, own = read_tools(code) if runs_code else ([], None)
+    tools, own, world = read_tools(code) if runs_code else OwnCode()
+    chosen = metric_name or own or config.metric
+    if environment.defines(world, "score"):
+        metric_name = ENVIRONMENT
     config = config.model_copy(update={"metric": metric_name or config.metric})
-    found = read_splits(paths, folder, config, References(kb.nodes) if kb else None, bool(own))
+    needs_answers = not (own or config.metric in WITHOUT_ANSWERS)
+    found = read_splits(paths, folder, config, References(kb.nodes) if kb else None, needs_answers)
     files = found.splits
     if kb is None and any(file.ranks_nodes for file in files.values()):
         kb = read_knowledge(folder, config)  # which says what is missing
@@ -121,13 +131,16 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
 
     examples = [example for file in files.values() for _, example in file.located]
     ranks = files[first].ranks_nodes
-    if not own and not any(e.answer or e.answer_ids for _, e in files[first].located) and not ranks:
+    is_labelled = ranks or any(e.answer or e.answer_ids for _, e in files[first].located)
+    if needs_answers and not is_labelled:
         message = (
             f"{tables[0]}: there is no 'answer' or 'answer_ids' column. Give each query its "
             "answer, or the ids of the nodes that answer it, or name that column under [columns] "
             "in task.toml."
         )
-        if kb is None:
+        if world:
+            message += " Or give the Environment a method score."
+        elif kb is None:
             message += " The table to search must be called nodes."
         raise InputError(message)
     held_out = [e for split, file in files.items() if split != "train" for _, e in file.located]
@@ -143,7 +156,7 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
             file.located = judgements.merged(file.located)
     splits = {split: [e for _, e in file.located] for split, file in files.items()}
     if is_one_table:
-        splits["test"], splits["train"] = split_off(splits["train"], 0.2)
+        splits["test"], splits["train"] = split_off(with_scenarios(splits["train"], world), 0.2)
     own_names = {tool.__name__ for tool in tools}
     implied = [name for name in found.tools if name not in own_names]
     return Task(
@@ -151,8 +164,9 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         train=splits.get("train", ()),
         val=splits.get("val", ()),
         test=splits.get("test", ()),
-        metric=metric,
+        metric=chosen if metric == ENVIRONMENT else metric,  # so that it is warned of
         tools=(*(config.tools or implied), *tools),
+        environment=world,
         on_answers=on_answers,
         **about,
     )

@@ -1,9 +1,10 @@
-"""A user's own Python: running a file, and calling a task's metric.
+"""A user's own Python: running a file, reading tools.py, and calling a task's metric.
 
 It is trusted like any script that the user runs. It can import the modules beside it, and does not
 see another task's of the same name.
 """
 
+import inspect
 import logging
 import math
 import signal
@@ -11,12 +12,13 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from importlib import invalidate_caches
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
@@ -60,18 +62,36 @@ def run_module(path: Path, home: Path | None = None) -> Any:
     return module
 
 
-def read_tools(
-    path: Path, home: Path | None = None
-) -> tuple[list[Callable[..., Any]], UserMetric | None]:
-    """The tools that it defines or exports, each as a function, and its `metric`."""
+class OwnCode(NamedTuple):
+    """What tools.py defines or exports. Each of the `tools` is a function."""
+
+    tools: Sequence[Callable[..., Any]] = ()
+    metric: UserMetric | None = None
+    environment: type | None = None
+
+
+def read_tools(path: Path, home: Path | None = None) -> OwnCode:
     module = run_module(path, home)
     try:
         tools = [tool.function for tool in tools_in(module, path)]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if not tools and not hasattr(module, "metric"):
+    code = OwnCode(tools, getattr(module, "metric", None), _environment_in(module))
+    if not any(code):
         log.warning("%s gives no tools. To use imported functions, name them in __all__.", path)
-    return tools, getattr(module, "metric", None)
+    return code
+
+
+def _environment_in(module: Any) -> type | None:
+    """Libraries have classes of this name too, so one from elsewhere must be in `__all__`."""
+    kind = getattr(module, "Environment", None)
+    if not inspect.isclass(kind) or issubclass(kind, Enum):
+        return None
+    source = kind.__module__
+    is_own = source == module.__name__ or is_beside(
+        source.partition(".")[0], Path(module.__file__).parent
+    )
+    return kind if is_own or "Environment" in getattr(module, "__all__", ()) else None
 
 
 @contextmanager
@@ -181,6 +201,11 @@ def call_metric(
             ) from error
 
     result = with_timeout(seconds, f"on example {example.id!r}, your metric", call)
+    return score_and_feedback(result, "your metric", example)
+
+
+def score_and_feedback(result: Any, source: str, example: Example) -> tuple[float, str | None]:
+    """From what the user's code returned: a score, that and feedback, or a dict of the two."""
     try:
         if isinstance(result, dict):
             value, feedback = result.get("score"), result.get("feedback")
@@ -191,7 +216,7 @@ def call_metric(
         score = math.nan
     if not 0 <= score <= 1:
         raise InputError(
-            f"your metric returned {keys.scrub(repr(result))} on example {example.id!r}. "
+            f"{source} returned {keys.scrub(repr(result))} on example {example.id!r}. "
             "Return a number from 0 to 1, or that and a feedback text."
         )
     return score, keys.scrub(str(feedback)) if feedback else None

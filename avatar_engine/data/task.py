@@ -6,18 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from avatar_engine.core import answers, matching
+from avatar_engine.core.answers import ENVIRONMENT, WITHOUT_ANSWERS
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError, suggest
-from avatar_engine.core.example import Example
+from avatar_engine.core.example import GROUP, Example
 from avatar_engine.core.matching import only_number
 from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.queries import as_typed, check_length, units
 from avatar_engine.core.trajectory import UNSCORED, Trajectory
+from avatar_engine.data import environment, user
+from avatar_engine.data.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.data.own_code import METRIC_SECONDS, UserMetric, call_metric
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.knowledge.nodes import Nodes
@@ -27,6 +31,8 @@ from avatar_engine.tools.tool import Tool
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
+_USUAL_USER_TURNS = 2
+_KNOWN_COLUMNS = (CHAIN, GROUP, MISSING, PERSONA, user.TURNS, user.BRIEF)
 
 Located = tuple[str, Example]
 """An example, with where it came from."""
@@ -48,7 +54,8 @@ class Task:
 
     `metric` is a name such as "recall@5" or "f1", or a function of an example and the answer that
     returns a score from 0 to 1, or a score and feedback. `tools` are your own typed functions and
-    the names of built-in tools.
+    the names of built-in tools. `environment` is a class of which each episode gets a new instance:
+    its methods are tools too, and its `score`, if it has one, takes the metric's place.
 
     `on_answers` says whether the metric gets the answer in words or the ranked ids. It follows from
     the metric or the examples. If they have both answers and ids, it is true when there is a model.
@@ -61,6 +68,7 @@ class Task:
     metric: str | UserMetric | None = None
     metric_timeout: float = METRIC_SECONDS
     tools: Sequence[str | Callable[..., Any]] = ()
+    environment: type | None = None
     name: str = "task"
     description: str = ""
     instructions: str = ""
@@ -77,6 +85,9 @@ class Task:
             raise InputError("a task's splits are lists of Example(id, query, answer_ids, answer).")
         if not 0 < self.metric_timeout <= 86_400:
             raise InputError("metric_timeout must be above 0 seconds, and at most 86400.")
+        if self.environment is not None:
+            environment.check_class(self.environment)
+        self._set(**{s: with_scenarios(self.split(s), self.environment) for s in SPLITS})
         self._settle_metric()
         check_examples(
             {s: [(f"{s}[{n}]", e) for n, e in enumerate(self.split(s))] for s in SPLITS},
@@ -123,6 +134,47 @@ class Task:
         return [*(name for name in usual if name not in own), *self.tools]
 
     @cached_property
+    def environment_tools(self) -> list[Tool]:
+        """The ones that its environment offers. They are to be described, not called."""
+        if self.environment is None:
+            return []
+        tools = environment.known_tools(self.environment, self.train or self.test)
+        _check_distinct([*self._tool_names, *(tool.name for tool in tools)])
+        return tools
+
+    @cached_property
+    def has_user(self) -> bool:
+        """Whether a user talks back."""
+        in_rows = (user.script_of(e) or user.brief_of(e) for e in self.examples)
+        return environment.defines(self.environment, "reply") or any(in_rows)
+
+    @property
+    def is_interactive(self) -> bool:
+        """Whether an episode needs more than its query: an environment, or a user."""
+        return self.environment is not None or self.has_user
+
+    @property
+    def needs_user_model(self) -> bool:
+        speaks = environment.defines(self.environment, "reply")
+        return not speaks and any(map(user.brief_of, self.examples))
+
+    def user_turns(self, limit: int, high: bool) -> float:
+        """How often the user talks back in an episode, for an estimate: likely, or `high`."""
+        open_ended = limit if high else min(limit, _USUAL_USER_TURNS)
+        if environment.defines(self.environment, "reply"):
+            return open_ended
+        return fmean(
+            max(len(user.script_of(e)), open_ended if user.brief_of(e) else 0) for e in self.train
+        )
+
+    @property
+    def unread_columns(self) -> list[str]:
+        """Those that reach neither the actor, the metric nor the environment."""
+        if callable(self.metric) or self.environment:
+            return []
+        return [name for name in self.train[0].meta if name not in _KNOWN_COLUMNS]
+
+    @cached_property
     def lookalike_labels(self) -> tuple[str, ...]:
         """Class labels that only their exact spelling tells apart."""
         return tuple(answers.lookalike_labels(self.examples)) if self.on_answers else ()
@@ -134,8 +186,7 @@ class Task:
     def fingerprint(self) -> str:
         """Saved runs hold this, so the way that it is made must never change."""
         rows = (
-            json.dumps([split, e.id, e.query, dict(e.inputs), e.answers, e.answer_ids])
-            + "".join(e.conversation_key)
+            json.dumps([split, e.id, e.query, dict(e.inputs), e.answers, e.answer_ids]) + e.scenario
             for split in SPLITS
             for e in self.split(split)
         )
@@ -150,7 +201,17 @@ class Task:
         return splits[name]
 
     def judge(self, example: Example, trajectory: Trajectory) -> Trajectory:
-        """For any metric but a model's judgement. An episode that gave no answer scores 0."""
+        """For any metric but a model's judgement. An episode that gave no answer scores 0.
+
+        A score that the environment gave is kept.
+        """
+        if self.metric == ENVIRONMENT and trajectory.status not in UNSCORED:
+            if trajectory.score is not None:
+                return trajectory
+            if trajectory.status == "ok":
+                raise InputError(
+                    f"{self.name} is scored by its environment, and this actor does not act in it."
+                )
         if trajectory.status != "ok":
             return replace(trajectory, score=None if trajectory.status in UNSCORED else 0.0)
         feedback = None
@@ -179,6 +240,12 @@ class Task:
             object.__setattr__(self, name, value)
 
     def _settle_metric(self) -> None:
+        if environment.defines(self.environment, "score"):
+            if self.metric not in (None, ENVIRONMENT):
+                log.warning("The environment has a score, so the metric is not used.")
+            self._set(metric=ENVIRONMENT)
+        elif self.metric == ENVIRONMENT:
+            raise InputError("the metric environment needs an environment with a method score.")
         if isinstance(self.metric, str):
             self._set(metric=(name := answers.canonical_metric_name(self.metric)))
             self._set(on_answers=answers.is_answer_metric(name))
@@ -210,9 +277,11 @@ class Task:
         if isinstance(self.tools, str) or callable(self.tools):
             raise InputError("tools must be a list of functions and names of built-in tools.")
         toolbox.check_names((t for t in self.tools if isinstance(t, str)), self.kb is not None)
-        names = Counter(t if isinstance(t, str) else Tool(t).name for t in self.tools)
-        if twice := [name for name, count in names.items() if count > 1]:
-            raise InputError(f"two tools are called {twice[0]}. Rename or remove one.")
+        _check_distinct(self._tool_names)
+
+    @property
+    def _tool_names(self) -> list[str]:
+        return [tool if isinstance(tool, str) else Tool(tool).name for tool in self.tools]
 
     def _check_classes(self) -> None:
         labels = answers.labels([*self.train, *self.val]) if self.on_answers else []
@@ -232,10 +301,32 @@ class Task:
                 )
 
 
+def _check_distinct(tools: Sequence[str]) -> None:
+    if twice := [name for name, count in Counter(tools).items() if count > 1]:
+        raise InputError(f"two tools are called {twice[0]}. Rename or remove one.")
+
+
+def with_scenarios(examples: Sequence[Example], kind: type | None) -> Sequence[Example]:
+    """The same query is another problem with other later turns, or in another row's world."""
+
+    def scenario(example: Example) -> str:
+        talk = (user.TURNS, user.BRIEF)
+        columns = {k: example.meta[k] for k in sorted(example.meta, key=str) if kind or k in talk}
+        if not (columns or example.conversation_key):
+            return ""
+        row = json.dumps(columns, skipkeys=True, default=lambda value: type(value).__name__)
+        return digest([row, *example.conversation_key])
+
+    found = [scenario(example) for example in examples]
+    if all(new == example.scenario for new, example in zip(found, examples, strict=True)):
+        return examples
+    return [replace(example, scenario=new) for new, example in zip(found, examples, strict=True)]
+
+
 def split_off(examples: Sequence[Example], share: float) -> tuple[list[Example], list[Example]]:
     """Take a share of the units by a hash of their queries, so that row order does not matter."""
     pairs = list(zip(units(examples).tolist(), examples, strict=True))
-    ordered = sorted(pairs, key=lambda pair: digest([as_typed(pair[1])]))
+    ordered = sorted(pairs, key=lambda pair: digest([as_typed(pair[1]) + pair[1].scenario]))
     order = list(dict.fromkeys(unit for unit, _ in ordered))
     taken = set(order[: max(1, round(share * len(order)))])
     return (
@@ -273,7 +364,7 @@ def check_examples(
             check_length(example, f"{where}: ")
             if not all(example.grades.get(node, 1) > 0 for node in example.answer_ids):
                 raise InputError(f"{where}: a grade must be above 0. Leave out the other nodes.")
-            if on_answers and not callable(metric):
+            if on_answers and not callable(metric) and metric not in WITHOUT_ANSWERS:
                 _check_answer(where, example, metric)
             found_by_answer = split == "train" and splits.get("val") and example.answer
             if on_answers is False and not example.answer_ids and not found_by_answer:

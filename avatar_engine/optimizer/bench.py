@@ -22,6 +22,7 @@ Results = Mapping[str, Sequence[Trajectory]]
 
 NO_TOOLS = "no-tools"
 _SUPPORT = "recall@5"
+_NOT_IN_WORDS = ("numeric", "choice", *answers.WITHOUT_ANSWERS)
 
 
 class System(Data, frozen=True):
@@ -163,7 +164,7 @@ def _per_query(
     if not task.on_answers:
         ranks = [t.ranks or (UNRANKED,) for t in trajectories]  # an outage leaves none
         values = {m: [*map(metrics.rank_metric(m), ranks)] for m in metrics.REPORTED}
-    elif task.metric not in ("numeric", "choice") and all(e.answer for e in examples):
+    elif task.metric not in _NOT_IN_WORDS and all(e.answer for e in examples):
         for name in answers.REPORTED[: 1 if answers.labels(task.train) else None]:
             metric = task.answer_metric(name)
             values[name] = [

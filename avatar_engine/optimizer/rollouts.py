@@ -20,6 +20,7 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.core.trajectory import RANKED, SavedTrajectory, Trajectory
+from avatar_engine.data import environment
 from avatar_engine.data.task import Task
 from avatar_engine.models.chat import OutageError
 from avatar_engine.models.jsonl import ReplyCache
@@ -106,6 +107,9 @@ def rollout(
                             advance(1)
                         if attempts.hopeless():
                             break
+    except KeyboardInterrupt:
+        environment.close_all()
+        raise
     finally:
         for n, trajectory in attempts.history():
             keep(examples[n], trajectory)
@@ -237,7 +241,9 @@ def _scored(
             trajectory.steps and trajectory.status != "ok"
         ):  # an agent's
             answer = final_answer(trajectory.reply or "")
-            trajectory = patterns.labelled(example, trajectory, answer, bool(task.tools or task.kb))
+            has_state = task.environment is not None
+            has_tools = bool(task.tools or task.kb or has_state)
+            trajectory = patterns.labelled(example, trajectory, answer, has_tools, has_state)
         return n, trajectory
 
     if task.metric != JUDGE or models is None:

@@ -74,7 +74,7 @@ def task_of(record: RunRecord, given: Task | str | Path | None, metric: str | No
     except InputError as error:
         raise InputError(f"{error} If the task has moved, name it with --task.") from None
     source = source_of(given) if given else record.task.source
-    has_code = record.task.own_tools or record.task.metric == "metric"
+    has_code = record.task.own_tools or record.task.metric in ("metric", "environment")
     if has_code and source and Path(source).is_file():
         raise InputError(
             f"this run uses tools.py, which is run only if its folder is named. Put examples = "

@@ -34,11 +34,15 @@ class _Adapted(NamedTuple):
 
 
 def described(
-    function: Function, name: str, description: str | None, schema: Mapping[str, Any]
+    function: Function,
+    name: str,
+    description: str | None,
+    schema: Mapping[str, Any],
+    check: bool = False,
 ) -> Function:
-    """Make a function of keyword arguments stand for a tool that checks them itself."""
+    """Make a function of keyword arguments stand for a tool. Without `check`, it checks them."""
     return _function(
-        _Adapted(name, description, parameters.of_schema(schema, False), function, function)
+        _Adapted(name, description, parameters.of_schema(schema, check), function, function)
     )
 
 

@@ -5,14 +5,16 @@ Any failure of a call becomes an observation for the model.
 
 import ast
 import asyncio
+import copy
 import inspect
 import logging
 import re
 import threading
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterator, Mapping
+from concurrent.futures import Future
 from functools import cache, partial
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from pydantic import PydanticUserError, ValidationError
@@ -30,6 +32,9 @@ log = logging.getLogger(__name__)
 
 WITHIN = "_avatar_within"
 """The attribute by which a function is known to be an actor."""
+
+Start = Callable[[Callable[[], Any]], Future[Any]]
+"""Starts work on some other thread."""
 
 _lock = threading.Lock()
 
@@ -51,11 +56,14 @@ class Tool:
     """A function, or another framework's tool.
 
     A user's tool is `own`. It runs under a time limit, and `version` follows its source. One that
-    `delegates` to an actor runs like a built-in one: its models have their own limits.
+    `delegates` to an actor runs like a built-in one: its models have their own limits. One that
+    `has_state` belongs to an environment: the same call again may do or give something else.
     """
 
     def __init__(self, function: Any, own: bool = False, delegates: bool = False) -> None:
-        self.own, self.delegates, self._warned = own, delegates, False
+        self.own, self.delegates, self.has_state = own, delegates, False
+        self._start: Start = workers.started
+        self._warned: set[str] = set()
         try:
             self.function: Callable[..., Any] = frameworks.as_function(function)
             named = self.function.func if isinstance(self.function, partial) else self.function
@@ -77,6 +85,18 @@ class Tool:
         self.original = getattr(named, frameworks.ORIGINAL, named)
         self.version = source_version(self.original) if own else ""
 
+    def calling(self, function: Callable[..., Any]) -> "Tool":
+        """The same tool on another function with the same parameters, such as a bound method."""
+        tool = copy.copy(self)
+        tool.function = tool.original = function
+        return tool
+
+    def run_by(self, start: Start, warned: set[str]) -> "Tool":
+        """As an environment's. `warned` names the tools whose failure has been logged."""
+        tool = copy.copy(self)
+        tool.has_state, tool._start, tool._warned = True, start, warned
+        return tool
+
     def schema(self, description: str | None = None) -> dict[str, Any]:
         about = {"name": self.name, "description": description or self.description}
         return {"type": "function", "function": about | {"parameters": self.parameters}}
@@ -97,7 +117,7 @@ class Tool:
 
     def _timed(self, given: Mapping[str, Any], seconds: float) -> Result:
         """A thread cannot be killed: a plain function that overruns is left to finish unheard."""
-        running = workers.started(lambda: _result(resolve_async(self.function(**given), seconds)))
+        running = self._start(lambda: _result(resolve_async(self.function(**given), seconds)))
         try:
             if (error := running.exception(seconds)) is None:
                 return running.result()
@@ -111,8 +131,8 @@ class Tool:
                 return Result(message, "outage")
             result = Result(message, "exception")
         with _lock:
-            if not self._warned:
-                self._warned = True
+            if self.name not in self._warned:
+                self._warned.add(self.name)
                 log.warning(
                     "%s failed, and the model was told. %s%s",
                     self.name,
@@ -138,6 +158,13 @@ def source_version(function: Any) -> str:
         return digest([source.read_bytes()])
     constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
     return digest([code.co_code, *code.co_names, repr(constants)])
+
+
+def methods_of(kind: type) -> list[FunctionType]:
+    """The functions that a user's class is made of, its bases' included."""
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    functions = (getattr(member, "__func__", getattr(member, "fget", member)) for member in members)
+    return [function for function in functions if isinstance(function, FunctionType)]
 
 
 def _check_named(name: str, description: str, given: Any) -> None:

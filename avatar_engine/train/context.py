@@ -10,6 +10,7 @@ import numpy as np
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.loop import Episode
 from avatar_engine.config import TrainingSettings
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
@@ -20,6 +21,16 @@ from avatar_engine.optimizer.recorder import RunRecorder
 from avatar_engine.optimizer.rollouts import rollout
 from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.train.dataset import Pool
+
+
+def check_trainable(task: Task) -> None:
+    """Training forks episodes and edits their steps, which no world or user could follow."""
+    if task.is_interactive:
+        has = "an environment" if task.environment else "a user who talks back"
+        raise InputError(
+            f"{task.name} has {has}, and no student can be trained on such a task. "
+            "Use avatar optimize, which learns a prompt."
+        )
 
 
 @dataclass(frozen=True)
