@@ -53,6 +53,7 @@ class _ActingOptions(TypedDict, total=False):
     passages: int | None
     ray: str | None
     max_steps: int | None
+    max_user_turns: int | None
     tool_timeout: float | None
     max_observation: int | None
     max_prompt_tokens: int | None

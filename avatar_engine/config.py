@@ -153,6 +153,7 @@ class AgentSettings(Data, frozen=True):
     """Of the built-in agent's loop and its hooks."""
 
     max_steps: int = Field(default=8, ge=1)
+    max_user_turns: int = Field(default=10, ge=0)
     tool_timeout: float = Field(default=30.0, gt=0, le=86_400)
     max_observation: int = Field(default=4000, ge=100)
     constrained: bool | None = None

@@ -14,11 +14,11 @@ from avatar_engine.agents.comparators.editor import Editor, built_in_texts
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.core import tokens
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.example import GROUP, Example
+from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.trajectory import RANKED, Trajectory
 from avatar_engine.core.usage import Load, Workload
-from avatar_engine.data.chains import CHAIN, MISSING, PERSONA
+from avatar_engine.data import user
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context, Numbered, numbered
@@ -63,6 +63,8 @@ class PromptActor(Actor):
             can_be_told = search.advisor or not settings.constrained
             return [on_failures(_sparing(edits, models.budget))] if can_be_told else []
         ablation = Ablation(editor, lambda policy: {texts.INSTRUCTIONS: task.instructions})
+        if task.has_user:  # a demo has one query, and would act on what was said later
+            return rules.editing(search, editor, ablation)
         recall = partial(best_training_rows, recorder.store, recorder.record, task)
         demos = DemoComparator(task, editor, settings.demos, recall, recorder.drew_on)
         return [*rules.editing(search, editor, ablation), on_failures(demos)]
@@ -86,9 +88,8 @@ class PromptActor(Actor):
         described = {note.name: note.description for note in policy[TOOL_NOTES]}
         schemas = [tool.schema(described.get(name)) for name, tool in self.tools.items()]
         listed = json.dumps(schemas, indent=1, ensure_ascii=False) if schemas else ""
-        return {"prompt.txt": prompt.prompter(policy)(""), "tools.json": listed} | texts.files(
-            policy
-        )
+        readable = {"prompt.txt": prompt.prompter(policy)(""), "tools.json": listed}
+        return readable | texts.files(policy)
 
 
 class AgentActor(PromptActor):
@@ -103,8 +104,9 @@ class AgentActor(PromptActor):
             kb = context.kb if context.tools else context.encoders.kb(None)
         brief = bool(settings.constrained)
         tools = toolbox.for_agent(context.tools, kb, models, settings.reranker, brief)
-        self.agent = Agent(models, tools, settings, None if context.on_answers else kb)
-        self.tools, self._kb = self.agent.tools, kb
+        retrieves, self._kb = None if context.on_answers else kb, kb
+        self.agent = Agent(models, tools, settings, retrieves, context.environment)
+        self.tools = {tool.name: tool for tool in context.environment_tools} | self.agent.tools
 
     def run(self, policy: Policy, example: Example) -> Trajectory:
         return next(self.agent(policy, [example]))
@@ -118,6 +120,8 @@ class AgentActor(PromptActor):
 
     def check(self, task: Task) -> None:
         require_model(self.context)
+        if task.needs_user_model and "user" not in self.context.models:
+            raise InputError(user.NEEDS_MODEL)
         if self.tools:
             warn_of_unseen_columns(task)
         else:
@@ -140,6 +144,8 @@ class AgentActor(PromptActor):
         first = work.query_tokens + prompt.size(self.initial_policy(task)) + work.learned_tokens
         first += 16 + sum(tokens.estimate(json.dumps(t.schema())) for t in self.tools.values())
         turns = (settings.max_steps + 1 if work.high else 3) if self.tools else 1
+        user_turns = task.user_turns(settings.max_user_turns, work.high)
+        turns = round(turns * (1 + user_turns))
         observation = settings.max_observation / 4 if work.high else 250
         history = (turns - 1) / 2 * (min(work.output_tokens("actor", 80), 200) + observation)
         loads = {"actor": work.calls("actor", work.rollouts * turns, first + history, 80)}
@@ -147,7 +153,7 @@ class AgentActor(PromptActor):
             calls = work.rollouts * (turns - 1) * (1 if work.high else 0.25)
             loads["supervisor"] = work.calls("supervisor", calls, observation + 800, 200)
         if "user" in models:
-            calls = work.rollouts * (turns - 1 if work.high else 1)
+            calls = work.rollouts * (turns - 1 if work.high else 1 + user_turns)
             loads["user"] = work.calls("user", calls, work.query_tokens + 200, 40)
         if "embedding" in models and self._kb and work.high:  # each search embeds its query alone
             loads["embedding"] = Load(work.texts_to_embed, 0, 0)
@@ -169,8 +175,7 @@ def require_model(context: Context) -> None:
 
 
 def warn_of_unseen_columns(task: Task) -> None:
-    columns = [] if callable(task.metric) else list(task.train[0].meta)
-    if unseen := [name for name in columns if name not in (CHAIN, GROUP, MISSING, PERSONA)]:
+    if unseen := task.unread_columns:
         message = "The model is not shown these columns: %s. See inputs in task.toml."
         log.warning(message, ", ".join(unseen))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from avatar_engine.agents.components import DEMOS, SHOTS, Demo
 from avatar_engine.agents.prompt import DEMO_CHARACTERS
-from avatar_engine.core.answers import JUDGE
+from avatar_engine.core.answers import compares_words
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.queries import query_key, same_query
@@ -45,7 +45,7 @@ def is_right(task: Task, example: Example, answer: str) -> bool:
 
     A judge or the user's metric may cost money or read a tool's state, and is not asked.
     """
-    if not (task.on_answers and example.answer) or callable(task.metric) or task.metric == JUDGE:
+    if not (example.answer and compares_words(task.metric)):
         return True
     return task.answer_metric(task.metric_name)(example, answer) >= GOOD
 

@@ -249,7 +249,11 @@ def doctor(
 def init(
     folder: Annotated[Path, Argument(metavar="[FOLDER]", help="A new folder.")] = Path("my-task"),
     example: Annotated[
-        str, Option(metavar="NAME", help="starter (retrieval), trivia (QA) or shop (own tools).")
+        str,
+        Option(
+            metavar="NAME",
+            help="starter (retrieval), trivia (QA), shop (own tools) or hotel (an environment).",
+        ),
     ] = "starter",
     json: Json = False,
 ) -> None:

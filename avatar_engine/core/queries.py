@@ -36,7 +36,7 @@ _remembered = memoized(same_query, 16 * MB, getsizeof)
 
 def query_key(example: Example) -> str:
     """Two examples with the same key ask the same thing."""
-    return _remembered(example.text)
+    return _remembered(example.text) + example.scenario
 
 
 def as_typed(example: Example) -> str:

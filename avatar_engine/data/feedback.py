@@ -84,7 +84,9 @@ def _refuted(example: Example, trajectory: Trajectory) -> bool:
 
 
 def _fits(task: Task, example: Example) -> bool:
-    """A metric that reads further columns cannot score a served query."""
+    """A metric that reads further columns cannot score a served query, nor can a world be made."""
+    if task.environment:
+        return False
     if not _has_answer(example) or (callable(task.metric) and task.train[0].meta):
         return False
     try:

@@ -39,7 +39,8 @@ class Context:
 
     `on_answers` says whether an answer in words is wanted, or ranked ids. `tools` are the task's
     functions and the names of its built-in tools. `reading` is what to tell a model that answers
-    from a saved program's passages.
+    from a saved program's passages. `environment` is the task's class of that name, for
+    `data.environment.opened`, and `environment_tools` describe what it offers.
     """
 
     task_name: str
@@ -49,6 +50,8 @@ class Context:
     tools: Sequence[str | Callable[..., Any]] = ()
     encoders: Encoders | None = None
     reading: str | None = None
+    environment: type | None = None
+    environment_tools: Sequence[Tool] = ()
 
     @property
     def kb(self) -> KnowledgeBase | None:

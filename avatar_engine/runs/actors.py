@@ -107,7 +107,8 @@ class ActorSource:
     @classmethod
     def usual(cls, task: Task, settings: Settings) -> "ActorSource":
         """The one that the settings name, or else the built-in one that suits the task."""
-        needs_agent = task.kb is None or (task.tools and settings.actor_model)
+        has_tools = task.tools and settings.actor_model
+        needs_agent = task.kb is None or has_tools or task.is_interactive
         return cls.of(settings.actor or ("agent" if needs_agent else "program"))
 
     @classmethod
@@ -158,9 +159,8 @@ class ActorSource:
             encoders = Encoders(task.kb, models, settings.embedding_model, settings.ray)
         # The built-in agent also gets the usual tools for a knowledge base.
         tools, on_answers = task.tools if self.reference else task.agent_tools, task.on_answers
-        return self.make(
-            Context(task.name, settings, models, bool(on_answers), (*tools,), encoders, reading)
-        )
+        usual = task.name, settings, models, bool(on_answers), (*tools,), encoders, reading
+        return self.make(Context(*usual, task.environment, task.environment_tools))
 
     def make(self, context: Context) -> Actor:
         hint = "Give a subclass of avatar_engine.Actor that has a method run(policy, example)."

@@ -162,17 +162,16 @@ class Baselines:
         prompted = any(actor.prompt_tokens(policy) is not None for actor, policy in loaded)
         if not ("actor" in self._models and (named_model or prompted or task.on_answers)):
             return found
-        reader: dict[str, System] = (
-            {"bm25+reader": self._reader} if task.kb and task.on_answers else {}
-        )
+        reads = task.kb and task.on_answers and not task.is_interactive
+        reader: dict[str, System] = {"bm25+reader": self._reader} if reads else {}
         if not (task.tools or any(actor.tools for actor, _ in loaded)):
             found |= reader
-        if task.agent_tools:
+        if task.agent_tools or task.environment:
             found["react"] = self._react
             found |= {"react+supervisor": self._supervised} if self._settings.supervised else {}
         if self._settings.constrained:  # the others need a model that can write freely
             return found
-        found[NO_TOOLS] = self._no_tools
+        found |= {} if task.environment else {NO_TOOLS: self._no_tools}
         found |= {"reflexion": self._reflexion, "avatar-c": self._blind} if task.train else {}
         return found | reader
 

@@ -2,11 +2,10 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from avatar_engine.agents.held_examples import held_by, with_current_rows
 from avatar_engine.agents.own.command import files_named
@@ -15,7 +14,7 @@ from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.data import own_code
 from avatar_engine.data.folder import tools_file
-from avatar_engine.data.own_code import read_tools
+from avatar_engine.data.own_code import OwnCode, read_tools
 from avatar_engine.models import cache, checksums, keys
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.actor import Actor, Context
@@ -47,9 +46,11 @@ def export(
         policy = Policy.from_data(keys.scrub_data(policy.to_data()))
         home, files, lacking = _code_files(saved, include)
         bundle.copy(files, draft.path / "tools")
-        own = {Tool(t).name: t for t in _saved_tools(draft.path / "tools", home, lacking)}
+        code = _saved_tools(draft.path / "tools", home, lacking)
+        own = {Tool(t).name: t for t in code.tools}
         needs = [*map(_need, lacking), *_actor_needs(record)]
-        if absent := [name for name in record.task.own_tools if name not in own]:
+        absent = [name for name in record.task.own_tools if name not in own]
+        if absent and not code.environment:
             needs.append(f"the tools that were given in Python: {', '.join(absent)}")
         tools = [own.get(name, name) for name in record.task.tools if name not in absent]
         context = saved.context(layered(None, {}, saved.settings_for_use()), tools)
@@ -154,11 +155,11 @@ def _actor_needs(record: RunRecord) -> list[str]:
     return [f"the module {module}" if module else f"the actor {record.actor}, given in Python"]
 
 
-def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> list[Callable[..., Any]]:
+def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> OwnCode:
     if not (path := folder / "tools.py").is_file():
-        return []
+        return OwnCode()
     with _as_if_alone(path, "tools.py", home, lacking):
-        return read_tools(path)[0]
+        return read_tools(path)
 
 
 def _saved_actor(

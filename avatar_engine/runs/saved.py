@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,9 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import Outcome, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
+from avatar_engine.data.environment import declared_tools
 from avatar_engine.data.folder import tools_file
-from avatar_engine.data.own_code import read_tools
+from avatar_engine.data.own_code import OwnCode, read_tools
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.registry import ModelRegistry
@@ -155,13 +157,20 @@ class SavedRun:
         return {"agent_folder": str((own if own.is_dir() else Path()).resolve())}
 
     def context(self, settings: Settings, tools: Sequence[str | Function]) -> Context:
-        """Its own task's, for answering with no task at hand."""
+        """Its own task's, for answering with no task at hand.
+
+        Its environment is used only if some of the run's tools are not among these.
+        """
         task = self.record.task
         models = models_for(settings.deployed(), Budget(settings.limits), self.record.base_url)
         models.adapters = self.folder.adapters
         encoders = self.encoders(self.folder.knowledge(), models, settings) if task.nodes else None
+        usual = task.name, settings, models, task.on_answers, (*tools,), encoders, task.reading
+        lacking = set(task.own_tools) - {Tool(t).name for t in tools if not isinstance(t, str)}
+        if not (lacking and (kind := self._code.environment)):
+            return Context(*usual)
         return Context(
-            task.name, settings, models, task.on_answers, (*tools,), encoders, task.reading
+            *usual, kind, [t for t in declared_tools(kind).values() if t.name in lacking]
         )
 
     def encoders(
@@ -170,22 +179,29 @@ class SavedRun:
         return SavedEncoders(kb, models, self.encoder, self.folder.embedding, settings.ray)
 
     def tools(self, given: Sequence[Function]) -> list[str | Function]:
-        """The run's copy of tools.py runs as if in the task's folder, if that is still there."""
+        """Those given, and the others from tools.py. Its environment brings its own."""
         task, own = self.record.task, {Tool(tool).name: tool for tool in given}
-        if set(task.own_tools) - set(own) and (file := self.tools_file):
-            original = tools_file(task.source)
-            try:
-                saved, _ = read_tools(file, original.parent if original else None)
-            except InputError as error:
-                gone = f" The task's folder is gone: copy what tools.py needs into {file.parent}."
-                raise InputError(f"{error}.{'' if original else gone}") from None
-            own = {Tool(tool).name: tool for tool in saved} | own
-        if missing := [name for name in task.own_tools if name not in own]:
+        if set(task.own_tools) - set(own):
+            own = {Tool(tool).name: tool for tool in self._code.tools} | own
+        missing = [name for name in task.own_tools if name not in own]
+        if missing and not self._code.environment:
             raise InputError(
                 f"this run's agent needs tools that were given in Python: {', '.join(missing)}. "
                 f"Use load_actor(run, tools=[...]), or put them in {self.folder.tools}."
             )
-        return [own.get(name, name) for name in task.tools]
+        return [own.get(name, name) for name in task.tools if name not in missing]
+
+    @cached_property
+    def _code(self) -> OwnCode:
+        """The run's copy of tools.py runs as if in the task's folder, if that is still there."""
+        if not (file := self.tools_file):
+            return OwnCode()
+        original = tools_file(self.record.task.source)
+        try:
+            return read_tools(file, original.parent if original else None)
+        except InputError as error:
+            gone = f" The task's folder is gone: copy what tools.py needs into {file.parent}."
+            raise InputError(f"{error}.{'' if original else gone}") from None
 
     # Starting a new run from it
 

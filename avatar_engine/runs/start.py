@@ -47,7 +47,13 @@ from avatar_engine.runs.actors import ActorSource, comparators_from
 from avatar_engine.runs.saved import Run, SavedRun
 from avatar_engine.runs.settings import models_for
 from avatar_engine.runs.store import write_report
-from avatar_engine.runs.user_code import code_version, data_versions, file_of, helper_versions
+from avatar_engine.runs.user_code import (
+    code_version,
+    data_versions,
+    environment_versions,
+    file_of,
+    helper_versions,
+)
 from avatar_engine.serving.tool_files import check_no_keys
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
@@ -246,6 +252,10 @@ class Setup:
             conditions += data_versions(self.actor)
             conditions += filter(None, [self.settings.agent_command])
         conditions += helper_versions([self.task.metric, *self.task.tools])
+        if self.task.environment:
+            conditions += environment_versions(self.task.environment)
+        if self.task.has_user:
+            conditions.append(str(self.settings.max_user_turns))
         return digest(conditions)
 
     def _load_models(self) -> None:
@@ -299,6 +309,7 @@ class Setup:
         tools = self.actor.context.tools if self.actor.tools or self.source.reference else ()
         if not task.on_answers and all(example.answer for example in task.examples):
             reading = first_policy(replace(task, metric="exact_match"), passages=True).instructions
+        in_world = [tool.name for tool in task.environment_tools]
         return TaskInfo(
             name=task.name,
             description=task.description,
@@ -312,8 +323,8 @@ class Setup:
             on_answers=bool(task.on_answers),
             source=source,
             fingerprint=task.fingerprint,
-            tools=tuple(tool if isinstance(tool, str) else Tool(tool).name for tool in tools),
-            own_tools=tuple(Tool(tool).name for tool in tools if not isinstance(tool, str)),
+            tools=(*(t if isinstance(t, str) else Tool(t).name for t in tools), *in_world),
+            own_tools=(*(Tool(t).name for t in tools if not isinstance(t, str)), *in_world),
             reading=reading,
             test_split=digest(sorted(set(map(query_key, task.test)))),
             lookalike_labels=task.lookalike_labels,

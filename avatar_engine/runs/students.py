@@ -35,7 +35,7 @@ from avatar_engine.runs.store import store_of
 from avatar_engine.runs.tasks import resolve_metric, task_of
 from avatar_engine.store.reader import DEFAULT_STORE
 from avatar_engine.train import dataset, rewards
-from avatar_engine.train.context import TrainingContext
+from avatar_engine.train.context import TrainingContext, check_trainable
 from avatar_engine.train.dataset import Pool, Stored
 
 log = logging.getLogger(__name__)
@@ -80,6 +80,7 @@ def own_reward(
 
 def for_student(task: Task, settings: Settings, job: Job) -> Settings:
     """Fill in whatever the user left to the engine. The run saves the result."""
+    check_trainable(task)
     spec = settings.student_model
     if spec is None:
         raise InputError(f"name the model to train, {_NEEDS_STUDENT}.")
@@ -211,6 +212,7 @@ def export_dataset(
         )
     settings = layered(None, {"supervise": False}, record.settings).graduated()
     loaded = resolve_metric(task_of(record, task, settings.metric), record.task.on_answers)
+    check_trainable(loaded)
     with closing(models_for(settings, Budget(), record.base_url)) as models:
         encoders = Encoders(loaded.kb, models, NO_MODEL) if loaded.kb else None
         on_answers, tools = record.task.on_answers, loaded.agent_tools

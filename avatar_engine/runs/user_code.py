@@ -19,7 +19,7 @@ from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.data.own_code import run_module
 from avatar_engine.optimizer.actor import Actor
 from avatar_engine.serving.tool_files import imported_by, mentioned_by
-from avatar_engine.tools.tool import source_version
+from avatar_engine.tools.tool import methods_of, source_version
 
 
 def reference_to(thing: Any) -> str:
@@ -90,8 +90,18 @@ def helper_versions(functions: Iterable[object]) -> list[str]:
 
 def data_versions(actor: Actor) -> list[str]:
     """The size and time of each file beside an actor that its code names, and so may read."""
+    return _data_versions(_own_code(actor))
+
+
+def environment_versions(kind: type) -> list[str]:
+    """Of its code, of the modules that this imports, and of the files that it names."""
+    methods = methods_of(kind)
+    return [*map(source_version, methods), *helper_versions(methods), *_data_versions(methods)]
+
+
+def _data_versions(functions: Iterable[object]) -> list[str]:
     files = set[Path]()
-    for script, home in _scripts(_own_code(actor)):
+    for script, home in _scripts(functions):
         names = mentioned_by([script, *_imports(script, home)], home, ())
         files.update(filter(Path.is_file, (home / name for name in names)))
     return [f"{f.name} {f.stat().st_size} {f.stat().st_mtime_ns}" for f in sorted(files)]

@@ -263,7 +263,7 @@ class FeedbackScorer:
 
     def __init__(self, task: TaskInfo, kb: KnowledgeBase | None, ranks: bool) -> None:
         self._kb, self._browser = kb, Browser(kb) if kb and ranks else None
-        named = task.metric not in ("metric", answers.JUDGE)
+        named = task.metric not in ("metric", answers.JUDGE, *answers.WITHOUT_ANSWERS)
         self._rank_metric = rank_metric(task.metric if named and ranks else "hit@1")
         self._answer_metric = answers.answer_metric(
             task.metric if named and task.on_answers else "exact_match", task.lookalike_labels
