@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from typing import Any
 
 from avatar_engine.core import tokens
@@ -89,7 +90,8 @@ class Upstream:
 class Session:
     """`seed` makes each call a sample of its own, and the same one when the run is resumed.
 
-    `swap` changes each request on its way. `requests` are as the agent sent them.
+    `swap` changes each request on its way, and any `history` is put after its system prompt.
+    `requests` are as the agent sent them.
 
     `failure` ends the episode, whatever the agent makes of it: the budget is spent, or the model's
     server is down. An agent may get over a `refusal`, say with a shorter prompt.
@@ -106,6 +108,7 @@ class Session:
         self.model_name = upstream.name
         self.transcript, self.usage, self.output_tokens = Transcript(), Usage(), 0
         self.requests: list[Asked] = []
+        self.history: Sequence[ChatMessage] = ()
         self.responses: dict[str, Sequence[ChatMessage]] = {}
         self.failure: Exception | None = None
         self.refusal: Exception | None = None
@@ -113,12 +116,18 @@ class Session:
         self._under_way, self._last_call = 0, time.monotonic()
 
     @property
+    def is_busy(self) -> bool:
+        return self._under_way > 0
+
+    @property
     def idle_seconds(self) -> float:
         """How long the agent has gone without a call under way."""
-        return 0.0 if self._under_way else time.monotonic() - self._last_call
+        return 0.0 if self.is_busy else time.monotonic() - self._last_call
 
     def chat(self, given: Asked) -> Answered:
         asked = self._swap(given)
+        system = [*takewhile(lambda message: message["role"] == "system", asked.messages)]
+        asked = replace(asked, messages=[*system, *self.history, *asked.messages[len(system) :]])
         # Ids and samples do not follow the prompts, so that two policies differ in those alone.
         mark = digest([json.dumps([m for m in given.messages if m["role"] != "system"])])
         with self._calling():

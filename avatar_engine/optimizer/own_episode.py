@@ -78,7 +78,7 @@ def play(
         Conversation(f"{seed} {example.id}" if example.id else None),
     )
     token = current_conversation.set(conversation)
-    asked = Example(example.id, example.query, inputs=example.inputs)
+    asked = example.without_gold()
     with metered() as meter:
         try:
             result = resolve_async(run(conversation, asked))

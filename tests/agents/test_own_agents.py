@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import sqlite3
 import sys
 import time
 from pathlib import Path
@@ -361,6 +362,46 @@ def test_an_agent_that_hangs_or_loops_is_given_up(serve, agent):
         "SELECT error FROM trajectories WHERE error NOTNULL ORDER BY example_id"
     )
     assert "raise agent_timeout" in hang and "more than 5 model calls" in loop
+
+
+class Counter:
+    def __init__(self, example):
+        self.db, self.wanted = sqlite3.connect(":memory:"), example.meta["wanted"]
+        self.db.execute("CREATE TABLE marks (n)")
+
+    def mark(self) -> None:
+        """Make a mark."""
+        self.db.execute("INSERT INTO marks VALUES (1)")
+
+    def score(self, trajectory):
+        return self.db.execute("SELECT count(*) FROM marks").fetchone()[0] == self.wanted
+
+
+def talks(**more):
+    meta = {"user_turns": ["Again.", "Once more."], "wanted": 3}
+    rows = [ae.Example(n, f"Mark {n}.", answer="5", meta=meta) for n in range(4)]
+    return ae.Task(train=rows[:2], val=rows[2:], **more)
+
+
+def test_a_function_acts_in_each_episodes_environment_and_hears_each_turn():
+    def marker(example, texts, environment):
+        assert not example.meta
+        environment.mark()
+        return f"{example.query} {len(example.messages)}"
+
+    task = talks(environment=Counter)
+    assert ae.optimize(task, agent=marker, texts={"a": "b"}, epochs=0).record.val == 1
+    assert sql("SELECT DISTINCT answer FROM trajectories") == [("Once more. 5",)]
+    with pytest.raises(ae.InputError, match="llm, environment"):
+        ae.optimize(task, agent=lambda example, texts: "", texts={"a": "b"})
+
+
+def test_a_command_is_given_the_earlier_turns_by_the_gateway(serve):
+    Path("script.py").write_text(AGENT)
+    server = serve(lambda asked: str(len(asked["messages"]) - 1))
+    assert optimized(talks(), server, agent_command=COMMAND, epochs=0).record.val == 1
+    said = [message["content"] for message in server.requests[-1]["messages"][2:]]
+    assert said == ["1", "Again.", "3", "Once more."]
 
 
 EXAMPLES = ROOT / "examples" / "own_agents"

@@ -1,11 +1,9 @@
 """What a function and a command share as actors: their texts, their episodes and how they learn."""
 
 import logging
-import time
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Generator, Mapping, Sequence
+from functools import cached_property, partial
 
 from avatar_engine.agents import texts
 from avatar_engine.agents.comparators import blame, rules
@@ -13,48 +11,25 @@ from avatar_engine.agents.comparators.deletions import Ablation
 from avatar_engine.agents.comparators.editor import TextsEditor
 from avatar_engine.agents.components import SOURCES, TEXTS, Source
 from avatar_engine.agents.own import discovery
-from avatar_engine.core import tokens
+from avatar_engine.agents.own.episode import Episode, Turn
+from avatar_engine.core import tokens, workers
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.messages import Message, to_openai
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.trajectory import UNSCORED, Trajectory
+from avatar_engine.core.trajectory import RANKED, UNSCORED, Trajectory
+from avatar_engine.data import user
 from avatar_engine.data.task import Task
-from avatar_engine.gateway import server
-from avatar_engine.gateway.chat_api import Asked, RequestError
-from avatar_engine.gateway.server import LLM
-from avatar_engine.gateway.session import Session, TooManyCallsError, Upstream
-from avatar_engine.models import keys
-from avatar_engine.models.chat import RefusedError
-from avatar_engine.models.model import count
-from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context, in_order
+from avatar_engine.gateway.chat_api import Asked
+from avatar_engine.gateway.session import Session, Upstream
+from avatar_engine.optimizer import own_episode
+from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context, Numbered, in_order
 from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext
-from avatar_engine.optimizer.own_episode import ended_by
 
 log = logging.getLogger(__name__)
 
 _TRIAL, _LONGEST_TRIAL = 8, 104
 """The training queries that the agent is first tried on; and at most, while a text is unseen."""
-
-
-class AgentError(Exception):
-    """The agent did not finish an episode. It costs that episode alone."""
-
-
-class Watch:
-    """Tells whoever waits for an agent when to give it up."""
-
-    def __init__(self, session: Session | None, seconds: float) -> None:
-        self._session, self._seconds, self._started = session, seconds, time.monotonic()
-
-    def check(self) -> None:
-        if self._session and self._session.failure:
-            raise AgentError
-        idle = self._session.idle_seconds if self._session else time.monotonic() - self._started
-        if idle > self._seconds:
-            raise AgentError(
-                f"for {self._seconds:g} s it gave no answer, and made no call through the "
-                "gateway. If it needs longer, raise agent_timeout"
-            )
 
 
 class OwnAgent(Actor):
@@ -63,6 +38,8 @@ class OwnAgent(Actor):
     needs_answers = False
     has_standard_baselines = False
     calls_per_episode = 3
+    reads_history = True
+    """If not, it is given a conversation's last turn, and the gateway adds the earlier ones."""
 
     def __init__(self, context: Context, sources: Sequence[Source]) -> None:
         super().__init__(context)
@@ -74,44 +51,52 @@ class OwnAgent(Actor):
     def uses_gateway(self) -> bool: ...
 
     @abstractmethod
-    def act(self, policy: Policy, example: Example, llm: LLM | None, watch: Watch) -> Trajectory:
-        """Run the agent once. Raises `AgentError` if it does not finish."""
+    def act(self, policy: Policy, turn: Turn) -> Trajectory:
+        """Run the agent for one answer. Raises `AgentError` if it does not finish."""
 
-    def swap(self, policy: Policy) -> Callable[[Asked], Asked]:
-        """What the gateway does to each request."""
-        return lambda asked: asked
+    def swap(self, policy: Policy, asked: Asked) -> Asked:
+        """What the gateway makes of each request."""
+        return asked
 
     # Acting
 
     def run(self, policy: Policy, example: Example) -> Trajectory:
-        settings = self.context.settings
-        if not self.uses_gateway:
-            return self._attempt(policy, example, None, Watch(None, settings.agent_timeout))
-        seed = f"{settings.seed} {example.id}" if example.id else None
-        session = Session(self._upstream, seed, settings.max_agent_calls, self.swap(policy))
-        try:
-            with server.opened(session) as llm:
-                ended = self._attempt(policy, example, llm, Watch(session, settings.agent_timeout))
-        finally:
-            count(session.usage)
-        if self._watched is not None:
+        return next(in_order(self.run_many(policy, [example])))
+
+    def run_many(
+        self, policy: Policy, examples: Sequence[Example], k: int = RANKED, scored: bool = False
+    ) -> Generator[Numbered, None, None]:
+        context = self.context
+        nodes = context.encoders.nodes if self.ranks and context.encoders else None
+
+        def play(example: Example) -> Trajectory:
+            def run(*_: object) -> Trajectory:  # its environment gets the example whole
+                return self._episode(policy, example, scored)
+
+            return own_episode.play(run, context.settings.seed, nodes, k, example)
+
+        return workers.as_completed(play, examples, context.models.concurrency)
+
+    def _episode(self, policy: Policy, example: Example, scored: bool) -> Trajectory:
+        settings, session = self.context.settings, None
+        if self.uses_gateway:
+            seed = f"{settings.seed} {example.id}" if example.id else None
+            swap = partial(self.swap, policy)
+            session = Session(self._upstream, seed, settings.max_agent_calls, swap)
+        if session and self._watched is not None:
             self._watched.append((example, session.requests))
-        messages = ended.messages or tuple(session.transcript.messages)
-        ended = replace(ended, messages=messages, output_tokens=session.output_tokens)
-        return _with_cause(ended, session)
+
+        def act(turn: Turn) -> Trajectory:
+            if session and not self.reads_history:
+                session.history = to_openai(_spoken(turn.example.messages)[:-1])
+            return self.act(policy, turn)
+
+        return Episode(act, self.context, example, session, scored).run()
 
     @cached_property
     def _upstream(self) -> Upstream:
         self.require_model()
         return Upstream(self.context.models, self.context.settings.roles.actor.max_output_tokens)
-
-    def _attempt(
-        self, policy: Policy, example: Example, llm: LLM | None, watch: Watch
-    ) -> Trajectory:
-        try:
-            return self.act(policy, example, llm, watch)
-        except AgentError as error:
-            return Trajectory(status="exception", error=keys.scrub(str(error))[:800])
 
     def require_model(self) -> None:
         if self.uses_gateway and "actor" not in self.context.models:
@@ -121,6 +106,8 @@ class OwnAgent(Actor):
 
     def check(self, task: Task) -> None:
         self.require_model()
+        if task.needs_user_model and "user" not in self.context.models:
+            raise InputError(user.NEEDS_MODEL)
         if self.context.settings.supervised or self.context.settings.comparator == "blind":
             raise InputError("the supervisor and the blind comparator are for the built-in agent.")
 
@@ -150,7 +137,7 @@ class OwnAgent(Actor):
         )
 
     def _try(self, task: Task, examples: Sequence[Example]) -> None:
-        ended = list(in_order(self.run_many(self.initial_policy(task), examples)))
+        ended = list(in_order(self.run_many(self.initial_policy(task), examples, scored=True)))
         if any(requests for _, requests in self._watched or ()):
             return
         if all(each.status in UNSCORED for each in ended):
@@ -206,11 +193,8 @@ class OwnAgent(Actor):
         return texts.files(policy)
 
 
-def _with_cause(ended: Trajectory, session: Session) -> Trajectory:
-    """The gateway knows best what failed. An agent's apology for an outage is no answer."""
-    error = session.failure
-    if error is None and (ended.status != "ok" or isinstance(session.refusal, RefusedError)):
-        error = session.refusal
-    if isinstance(error, RequestError | TooManyCallsError):
-        return replace(ended, status="exception", error=str(error))
-    return ended_by(error, ended) if error else ended
+def _spoken(messages: Sequence[Message]) -> list[Message]:
+    """Up to the user's last turn, without tool calls and their results."""
+    spoken = [m for m in messages if m.role != "system" and not (m.calls or m.results)]
+    last = max((n for n, message in enumerate(spoken) if message.role == "user"), default=0)
+    return spoken[: last + 1]

@@ -8,17 +8,17 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 from avatar_engine.agents.components import SOURCES, TEXTS, Source
 from avatar_engine.agents.own import discovery
-from avatar_engine.agents.own.actor import AgentError, OwnAgent, Watch
+from avatar_engine.agents.own.actor import OwnAgent
+from avatar_engine.agents.own.episode import AgentError, Turn
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.data.task import Task
 from avatar_engine.gateway.chat_api import Asked
 from avatar_engine.gateway.server import LLM
 from avatar_engine.models.endpoint import Endpoint
@@ -34,7 +34,7 @@ _running: set[subprocess.Popen[bytes]] = set()
 
 class CommandAgent(OwnAgent):
     name = "agent-command"
-    uses_gateway = True
+    uses_gateway, reads_history = True, False
 
     def __init__(self, sources: Sequence[Source], context: Context) -> None:
         super().__init__(context, sources)
@@ -52,11 +52,20 @@ class CommandAgent(OwnAgent):
     def needs(self, policy: Policy) -> list[str]:
         return [f"what the command `{shlex.join(self._arguments)}` runs and imports"]
 
-    def swap(self, policy: Policy) -> Callable[[Asked], Asked]:
-        return partial(discovery.swapped, policy[SOURCES], policy[TEXTS])
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if task.environment_tools:
+            raise InputError(
+                "a command cannot call the tools of this task's environment. Give the agent as a "
+                "function: agent(example, texts, llm, environment)."
+            )
 
-    def act(self, policy: Policy, example: Example, llm: LLM | None, watch: Watch) -> Trajectory:
+    def swap(self, policy: Policy, asked: Asked) -> Asked:
+        return discovery.swapped(policy[SOURCES], policy[TEXTS], asked)
+
+    def act(self, policy: Policy, turn: Turn) -> Trajectory:
         """Its streams are files, so that it never waits for them to be read."""
+        example, llm = turn.example, turn.llm
         assert llm is not None
         with ExitStack() as stack:
             query, output, errors = (
@@ -66,7 +75,7 @@ class CommandAgent(OwnAgent):
             query.seek(0)
             with self._started(llm, query, output, errors) as process:
                 while _is_running(process) and not _flood(output, errors):
-                    watch.check()
+                    turn.check()
             if flood := _flood(output, errors):
                 raise AgentError(flood)
             if process.returncode:

@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,13 @@ from typing import Any
 from pydantic_core import to_json
 
 from avatar_engine.agents.components import TEXTS, Source
-from avatar_engine.agents.own.actor import AgentError, OwnAgent, Watch
-from avatar_engine.core import workers
+from avatar_engine.agents.own.actor import OwnAgent
+from avatar_engine.agents.own.episode import AgentError, Turn
 from avatar_engine.core.errors import InputError, described
-from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import Trajectory
-from avatar_engine.gateway.server import LLM
+from avatar_engine.data.task import Task
 from avatar_engine.gateway.transcript import with_faults
 from avatar_engine.optimizer.actor import Context
 from avatar_engine.optimizer.own_episode import ended_by
@@ -29,7 +27,7 @@ Texts = Mapping[str, str | Path] | str | Path
 """Each text or its file, by name; or a JSON file of names and texts."""
 
 _FORM = "Write it as agent(example, texts, llm), where llm is optional."
-_POLL_SECONDS = 0.1
+_OPTIONAL = ("llm", "environment")
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class FunctionAgent(OwnAgent):
         except (TypeError, ValueError):
             raise InputError(f"{function!r} is not an agent. {_FORM}") from None
         others = list(self._parameters.values())[2:]
-        unknown = [p.name for p in others if p.default is p.empty and p.name != "llm"]
+        unknown = [p.name for p in others if p.default is p.empty and p.name not in _OPTIONAL]
         if len(self._parameters) < 2 or unknown:
             raise InputError(f"the agent takes ({', '.join(self._parameters)}). {_FORM}")
 
@@ -65,19 +63,25 @@ class FunctionAgent(OwnAgent):
     def code(self) -> Sequence[Callable[..., Any] | Path]:
         return [self._function]
 
-    def act(self, policy: Policy, example: Example, llm: LLM | None, watch: Watch) -> Trajectory:
-        """A thread cannot be killed: one that is given up runs on, but its key no longer works."""
-        arguments, more = (example, dict(policy[TEXTS])), {"llm": llm} if llm else {}
-        running = workers.started(lambda: resolve_async(self._function(*arguments, **more)))
-        while not wait([running], _POLL_SECONDS).done:
-            watch.check()
-        match running.exception():
-            case None:
-                return self._trajectory(running.result())
-            case Exception() as error:
-                return ended_by(error, Trajectory())
-            case error:
-                raise AgentError(described(error))
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if task.environment_tools and "environment" not in self._parameters:
+            raise InputError(
+                "this task's tools are its environment's methods. To be given each episode's "
+                "instance, write agent(example, texts, llm, environment)."
+            )
+
+    def act(self, policy: Policy, turn: Turn) -> Trajectory:
+        more: dict[str, Any] = {"llm": turn.llm} if turn.llm else {}
+        if "environment" in self._parameters:
+            more["environment"] = turn.environment
+        try:
+            result = resolve_async(self._function(turn.example, dict(policy[TEXTS]), **more))
+        except SystemExit as error:
+            raise AgentError(described(error)) from None
+        except Exception as error:  # noqa: BLE001 - it is the user's code
+            return ended_by(error, Trajectory())
+        return self._trajectory(result)
 
     def _trajectory(self, result: object) -> Trajectory:
         rollout = result if isinstance(result, Rollout) else Rollout(result)
