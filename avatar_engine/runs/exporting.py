@@ -2,25 +2,25 @@
 
 import logging
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from avatar_engine.agents.held_examples import held_by, with_current_rows
+from avatar_engine.agents.own.command import files_named
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.data import own_code
 from avatar_engine.data.folder import tools_file
-from avatar_engine.data.own_code import read_tools
+from avatar_engine.data.own_code import OwnCode, read_tools
 from avatar_engine.models import cache, checksums, keys
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.actor import Actor, Context
 from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.runs.actors import ActorSource
+from avatar_engine.runs.actors import COMMAND, ActorSource
 from avatar_engine.runs.saved import SavedRun
 from avatar_engine.runs.settings import layered
 from avatar_engine.runs.tasks import as_task
@@ -46,9 +46,11 @@ def export(
         policy = Policy.from_data(keys.scrub_data(policy.to_data()))
         home, files, lacking = _code_files(saved, include)
         bundle.copy(files, draft.path / "tools")
-        own = {Tool(t).name: t for t in _saved_tools(draft.path / "tools", home, lacking)}
+        code = _saved_tools(draft.path / "tools", home, lacking)
+        own = {Tool(t).name: t for t in code.tools}
         needs = [*map(_need, lacking), *_actor_needs(record)]
-        if absent := [name for name in record.task.own_tools if name not in own]:
+        absent = [name for name in record.task.own_tools if name not in own]
+        if absent and not code.environment:
             needs.append(f"the tools that were given in Python: {', '.join(absent)}")
         tools = [own.get(name, name) for name in record.task.tools if name not in absent]
         context = saved.context(layered(None, {}, saved.settings_for_use()), tools)
@@ -112,6 +114,13 @@ def _code_files(
     if file_of(record.actor_source):
         script = source.actor if source.actor.is_file() else actor
         scripts.append((source.actor.name, script, actor.parent if actor else home))
+    if record.actor_source == COMMAND:
+        settings = saved.settings_for_use()
+        home = Path(settings["agent_folder"])
+        files = files_named(shlex.split(settings["agent_command"]), home)
+        for name, file in list(files.items()):
+            beside = tool_files.imported_by(file, file.parent) if file.suffix == ".py" else {}
+            files |= {(Path(name).parent / each).as_posix(): beside[each] for each in beside}
     for name, script, place in scripts:
         if script:
             files |= tool_files.imported_by(script, place) | {name: script}
@@ -140,17 +149,17 @@ def _options(home: Path, names: Sequence[str]) -> str:
 
 
 def _actor_needs(record: RunRecord) -> list[str]:
-    if record.actor_source is None or file_of(record.actor_source):
+    if record.actor_source in (None, COMMAND) or file_of(record.actor_source):
         return []
     module = record.actor_source.rpartition(":")[0]
     return [f"the module {module}" if module else f"the actor {record.actor}, given in Python"]
 
 
-def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> list[Callable[..., Any]]:
+def _saved_tools(folder: Path, home: Path, lacking: Sequence[str]) -> OwnCode:
     if not (path := folder / "tools.py").is_file():
-        return []
+        return OwnCode()
     with _as_if_alone(path, "tools.py", home, lacking):
-        return read_tools(path)[0]
+        return read_tools(path)
 
 
 def _saved_actor(
@@ -159,7 +168,9 @@ def _saved_actor(
     if not (path := draft.path / "tools" / saved.folder.actor.name).is_file():
         return saved.source().make(context)
     with _as_if_alone(path, "the actor's file", home, lacking):
-        actor = ActorSource.saved(bundle.portable_actor(saved.record), path).make(context)
+        actor = ActorSource.saved(bundle.portable_actor(saved.record), saved.policy, path).make(
+            context
+        )
         saved.warn_if_changed(actor)
     return actor
 

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from avatar_engine.agents import texts
 from avatar_engine.agents.held_examples import with_current_rows
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import Settings
@@ -46,7 +47,13 @@ from avatar_engine.runs.actors import ActorSource, comparators_from
 from avatar_engine.runs.saved import Run, SavedRun
 from avatar_engine.runs.settings import models_for
 from avatar_engine.runs.store import write_report
-from avatar_engine.runs.user_code import code_version, data_versions, file_of, helper_versions
+from avatar_engine.runs.user_code import (
+    code_version,
+    data_versions,
+    environment_versions,
+    file_of,
+    helper_versions,
+)
 from avatar_engine.serving.tool_files import check_no_keys
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
@@ -151,6 +158,7 @@ class Setup:
             self.first,
             self.models.budget,
             [show, *filter(None, [self.options.on_event])],
+            texts.files,
         )
         if resumed:
             recorder.rewind(folder.checkpoint())
@@ -211,6 +219,10 @@ class Setup:
             ).run(self._baselines, seen)
 
     def _baselines(self) -> Mapping[str, Policy]:
+        self.actor.prepare(self.task)
+        if (initial := self.actor.initial_policy(self.task)) != self.initial:
+            self.guard.start_from(initial)
+            self.first = self.actor.adapt(self.first) if self.inherits else initial
         if not (self.inherits or self.settings.student_model):
             return self.source.baselines(self.actor, self.task)
         self.actor.warm(self.first, self.task.train[0].query)  # here, where its progress shows
@@ -238,7 +250,12 @@ class Setup:
         if self.source.reference:
             conditions += [code_version(self.actor), *map(source_version, self.task.tools)]
             conditions += data_versions(self.actor)
+            conditions += filter(None, [self.settings.agent_command])
         conditions += helper_versions([self.task.metric, *self.task.tools])
+        if self.task.environment:
+            conditions += environment_versions(self.task.environment)
+        if self.task.has_user:
+            conditions.append(str(self.settings.max_user_turns))
         return digest(conditions)
 
     def _load_models(self) -> None:
@@ -292,6 +309,7 @@ class Setup:
         tools = self.actor.context.tools if self.actor.tools or self.source.reference else ()
         if not task.on_answers and all(example.answer for example in task.examples):
             reading = first_policy(replace(task, metric="exact_match"), passages=True).instructions
+        in_world = [tool.name for tool in task.environment_tools]
         return TaskInfo(
             name=task.name,
             description=task.description,
@@ -305,8 +323,8 @@ class Setup:
             on_answers=bool(task.on_answers),
             source=source,
             fingerprint=task.fingerprint,
-            tools=tuple(tool if isinstance(tool, str) else Tool(tool).name for tool in tools),
-            own_tools=tuple(Tool(tool).name for tool in tools if not isinstance(tool, str)),
+            tools=(*(t if isinstance(t, str) else Tool(t).name for t in tools), *in_world),
+            own_tools=(*(Tool(t).name for t in tools if not isinstance(t, str)), *in_world),
             reading=reading,
             test_split=digest(sorted(set(map(query_key, task.test)))),
             lookalike_labels=task.lookalike_labels,
