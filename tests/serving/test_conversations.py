@@ -245,3 +245,48 @@ def test_feedback_on_a_later_turn_does_not_make_it_an_example(model, shop, servi
     task = Path(shop[1]).parent.parent / "items"
     fates = ae.optimize(task, from_run=shop[1], epochs=0).record.feedback
     assert (fates.pop("shown to the comparator"), sum(fates.values())) == (1, 1)
+
+
+COUNTER = """
+class Environment:
+    def __init__(self, example):
+        self.count = 0
+
+    def add(self) -> int:
+        "Add one."
+        self.count += 1
+        return self.count
+
+    def reply(self, message):
+        return "Again." if self.count < 2 else None
+
+    def score(self, trajectory):
+        return self.count == 2
+"""
+
+
+def test_each_request_gets_a_new_environment_and_the_caller_is_the_user(model, serving):
+    def script(asked):
+        last = asked["messages"][-1]
+        return f"It is {last['content']}." if last["role"] == "tool" else call("add")
+
+    model.script = script
+    ((folder := numbered_folder(2, 2)) / "tools.py").write_text(COUNTER)
+    server = serving(bundle := ae.export(with_model(folder, model, epochs=0), "bundle"))
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        for ask in (whole, streamed):
+            assert ask(client.chat.completions, [user("Add.")]).message.content == "It is 1."
+    reply = server.post("ask", query="Add.")
+    assert server.post("feedback", id=reply["id"], answer="It is 1.")["score"] == 1
+    server.stop()
+    assert ae.load_actor(bundle).chat([user("Add.")]).text == "It is 1."
+
+
+def test_a_users_own_actor_gets_the_conversation():
+    class Counting(ae.Actor):
+        def run(self, policy, example):
+            return f"{len(example.messages)} messages"
+
+    run = ae.optimize(numbered_folder(2, 2), actor=Counting, epochs=0, progress=False)
+    turns = [user("Hi"), {"role": "assistant", "content": "Hello."}, user("How many?")]
+    assert ae.load_actor(run).chat(turns).text == "3 messages"
