@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, ByteCache
@@ -72,8 +73,7 @@ class Conversations:
         """An actor that ranks the nodes of a knowledge base names the best `k`, a line each."""
         if trajectory.status != "ok":
             return ChatReply(f"No answer: {trajectory.error}.", (), trajectory)
-        last = trajectory.messages[-1].calls if trajectory.messages else []
-        theirs = [call for call in last if call.name in example.caller_tool_names]
+        theirs = _calls_for_caller(example, trajectory)
         if calls := tuple(replace(call, id=_new_id()) for call in theirs):
             self._steps.put(calls[0].id, _own_steps(example, trajectory))
             said = trajectory.messages[-1].text if ranked else trajectory.answer
@@ -84,6 +84,19 @@ class Conversations:
 
     def _steps_before(self, turn: Message) -> list[Message]:
         return [step for call in turn.calls for step in self._steps.get(call.id) or ()]
+
+
+def group_of(example: Example, trajectory: Trajectory) -> str | None:
+    """The same for each turn of a conversation. None for a query that stands by itself."""
+    turns = [turn for turn in example.messages if turn.role != "system"]
+    if len(turns) <= 1 and not _calls_for_caller(example, trajectory):
+        return None
+    return digest([turns[0].text if turns else example.query])
+
+
+def _calls_for_caller(example: Example, trajectory: Trajectory) -> list[ToolCall]:
+    last = trajectory.messages[-1].calls if trajectory.messages else []
+    return [call for call in last if call.name in example.caller_tool_names]
 
 
 def _turns(given: Messages) -> list[Message]:

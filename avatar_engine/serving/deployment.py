@@ -18,6 +18,7 @@ from avatar_engine.core.memo import MB, ByteCache, text_bytes
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Step, Trajectory
 from avatar_engine.models.streaming import AnswerStream
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.serving.conversation import group_of
 from avatar_engine.serving.feedback import FeedbackScorer
 from avatar_engine.serving.schemas import Answer, Call, Reason, RequestError, Result, request_error
 from avatar_engine.store.spool import Served, Spool
@@ -126,7 +127,8 @@ class Deployment:
         ids = trajectory.ids[: job.k]
         results = self._results(job.example.text, ids, job.explain)
         kept = replace(trajectory, ids=trajectory.ids[:RANKED])
-        self.spool.add(Served(replace(job.example, id=job.id), kept, job.at))
+        example = replace(job.example, id=job.id, group=group_of(job.example, trajectory))
+        self.spool.add(Served(example, kept, job.at))
         self._recent.put(
             job.id, Trajectory("", kept.ids, trajectory.answer, status=trajectory.status)
         )

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -290,3 +292,30 @@ def test_a_users_own_actor_gets_the_conversation():
     run = ae.optimize(numbered_folder(2, 2), actor=Counting, epochs=0, progress=False)
     turns = [user("Hi"), {"role": "assistant", "content": "Hello."}, user("How many?")]
     assert ae.load_actor(run).chat(turns).text == "3 messages"
+
+
+AGENT = """
+from openai import OpenAI
+
+TEXTS = {"system": "Be kind."}
+
+def agent(example, texts, llm):
+    turns = [{"role": "system", "content": texts["system"]}]
+    turns += [{"role": each.role, "content": each.text} for each in example.messages]
+    turns += [] if example.messages else [{"role": "user", "content": example.query}]
+    client = OpenAI(base_url=llm.base_url, api_key=llm.api_key)
+    reply = client.chat.completions.create(model=llm.model, messages=turns)
+    return reply.choices[0].message.content
+"""
+
+
+def test_a_users_own_agent_is_served_and_reloaded(model, serving):
+    model.script = lambda asked: f"{len(asked['messages'])} messages"
+    ((folder := numbered_folder(2, 2)) / "agent.py").write_text(AGENT)
+    server = serving(ae.export(with_model(folder, model, epochs=0), "bundle"))
+    os.kill(server.process.pid, signal.SIGHUP)
+    until(lambda: "Now serving" in server.said)
+    turns = [user("Hi"), {"role": "assistant", "content": "Hello."}, user("How many?")]
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        assert streamed(client.chat.completions, turns).message.content == "4 messages"
+    server.stop()
