@@ -15,7 +15,10 @@ from avatar_engine.core.metrics import rank_metric
 
 JUDGE = "judge"
 ENVIRONMENT = "environment"
-WITHOUT_ANSWERS = (ENVIRONMENT,)
+TOOL_CALLS = "tool_calls"
+JSON_SCHEMA = "json_schema"
+RUBRIC = "rubric"
+WITHOUT_ANSWERS = (ENVIRONMENT, TOOL_CALLS, JSON_SCHEMA, RUBRIC)
 """The metrics under which an example needs no answer."""
 REPORTED = ("exact_match", "f1")
 AnswerMetric = Callable[[Example, str], float]
@@ -75,7 +78,7 @@ def canonical_metric_name(name: str) -> str:
     except InputError as error:
         raise InputError(
             f"{error} For answers in words, use exact_match, f1, numeric, choice, judge, "
-            "macro_f1, f1:LABEL, squad_em or squad_f1."
+            "macro_f1, f1:LABEL, squad_em, squad_f1, tool_calls, json_schema or rubric."
         ) from None
     return name
 

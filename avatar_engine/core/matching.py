@@ -105,7 +105,7 @@ def same(answer: str, right: str) -> bool:
     if right[:1] in ("{", "[") and (wanted := _json(right)) is not None:
         given = fields(answer) if isinstance(wanted, dict) else _json(unwrapped(answer))
         if given is not None:
-            return _same_value(given, wanted)
+            return same_value(given, wanted)
     return normal(answer) == normal(right)
 
 
@@ -142,13 +142,14 @@ def _json(text: str) -> Any:
         return None
 
 
-def _same_value(given: Any, right: Any) -> bool:
+def same_value(given: Any, right: Any) -> bool:
+    """Of two JSON values."""
     if isinstance(right, dict):
         same_keys = isinstance(given, dict) and given.keys() == right.keys()
-        return same_keys and all(_same_value(given[key], right[key]) for key in right)
+        return same_keys and all(same_value(given[key], right[key]) for key in right)
     if isinstance(right, list):
         same_size = isinstance(given, list) and len(given) == len(right)
-        return same_size and all(map(_same_value, given, right))
+        return same_size and all(map(same_value, given, right))
     if given is None or right is None:
         return given is right
     return same(str(given), str(right))

@@ -71,6 +71,12 @@ class TaskConfig(Data, frozen=True):
     instructions: str = ""
     metric: str | None = None
     metric_timeout: float = METRIC_SECONDS
+    rubric: str | tuple[str, ...] | dict[str, str] = ()
+    json_schema: str | dict[str, Any] | None = None
+    ordered_calls: bool = False
+    free_tools: tuple[str, ...] = ()
+    token_price: float = Field(default=0, ge=0)
+    time_price: float = Field(default=0, ge=0)
     synthetic: bool = False
     embedding_model: str | None = None
     examples: str | None = None
@@ -121,6 +127,23 @@ def read_config(folder: Path) -> TaskConfig:
     if config.embedding_model and (model := folder / config.embedding_model).is_dir():
         return config.model_copy(update={"embedding_model": str(model.resolve())})
     return config
+
+
+def read_schema(config: TaskConfig, folder: Path) -> Any:
+    """`json_schema` is a table, or names a JSON file in the task's folder."""
+    if not isinstance(config.json_schema, str):
+        return config.json_schema
+    path = folder / config.json_schema
+    if not path.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{folder / 'task.toml'}: json_schema must name a file in this folder.")
+    try:
+        return json.loads(read_text(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: this is not valid JSON: {error}.") from None
 
 
 def write_config(folder: Path, **settings: object) -> None:

@@ -12,11 +12,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.core.answers import ENVIRONMENT, WITHOUT_ANSWERS, is_answer_metric
+from avatar_engine.core.answers import ENVIRONMENT, TOOL_CALLS, WITHOUT_ANSWERS, is_answer_metric
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
+from avatar_engine.core.tool_calls import EXPECTED
 from avatar_engine.data import environment, judgements, workbooks
-from avatar_engine.data.config import read_config
+from avatar_engine.data.config import read_config, read_schema
 from avatar_engine.data.example_files import Split, read_splits, single
 from avatar_engine.data.knowledge_files import has_knowledge, knowledge_tables, read_knowledge
 from avatar_engine.data.own_code import OwnCode, read_tools, run_module
@@ -26,6 +27,7 @@ from avatar_engine.data.task import (
     Task,
     asks_for_answers,
     check_examples,
+    implied_metric,
     split_off,
     with_scenarios,
 )
@@ -41,6 +43,7 @@ _HOME = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.pare
 
 
 _ABOUT = {"description", "instructions", "synthetic", "embedding_model", "metric_timeout"}
+_ABOUT |= {"rubric", "ordered_calls", "free_tools", "token_price", "time_price"}
 
 _NAMES = {"train": ["train"], "val": ["val", "validation", "valid", "dev"], "test": ["test"]}
 _SHARD = re.compile(r"(.+?)-(\d{5})-of-(\d{5})(?:-\w+)?")
@@ -114,10 +117,12 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     if tables != [place]:
         _name_others(place, [*tables, *knowledge_tables(home)], runs_code)
     tools, own, world = read_tools(code) if runs_code else OwnCode()
+    about["json_schema"] = read_schema(config, folder)
     chosen = metric_name or own or config.metric
     if environment.defines(world, "score"):
         metric_name = ENVIRONMENT
-    config = config.model_copy(update={"metric": metric_name or config.metric})
+    named = metric_name or config.metric or implied_metric(config.rubric, about["json_schema"])
+    config = config.model_copy(update={"metric": named})
     needs_answers = not (own or config.metric in WITHOUT_ANSWERS)
     found = read_splits(paths, folder, config, References(kb.nodes) if kb else None, needs_answers)
     files = found.splits
@@ -132,7 +137,9 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     examples = [example for file in files.values() for _, example in file.located]
     ranks = files[first].ranks_nodes
     is_labelled = ranks or any(e.answer or e.answer_ids for _, e in files[first].located)
-    if needs_answers and not is_labelled:
+    if not (metric or is_labelled) and any(EXPECTED in example.meta for example in examples):
+        metric = TOOL_CALLS
+    elif needs_answers and not is_labelled:
         message = (
             f"{tables[0]}: there is no 'answer' or 'answer_ids' column. Give each query its "
             "answer, or the ids of the nodes that answer it, or name that column under [columns] "

@@ -24,13 +24,15 @@ from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models import keys
 from avatar_engine.models.chat import OutageError
 from avatar_engine.tools.tool import is_outage, resolve_async, tools_in
 
 log = logging.getLogger(__name__)
 
-UserMetric = Callable[[Example, Any], Any]
+UserMetric = Callable[..., Any]
+"""Of an example and the answer, and perhaps of the trajectory too."""
 
 METRIC_SECONDS = 120.0
 
@@ -181,13 +183,17 @@ def with_timeout(seconds: float, what: str, call: Callable[[], Any]) -> Any:
 
 
 def call_metric(
-    metric: UserMetric, example: Example, answer: Any, seconds: float
+    metric: UserMetric, example: Example, answer: Any, trajectory: Trajectory, seconds: float
 ) -> tuple[float, str | None]:
     """Its score and feedback. Raises `OutageError` if a service behind it is down."""
+    third = _trajectory_parameter(metric)
+    by_name = third is not None and third.kind is not third.POSITIONAL_ONLY
+    more = [trajectory] if third and not by_name else []
+    named = {third.name: trajectory} if third and by_name else {}
 
     def call() -> Any:
         try:
-            return resolve_async(metric(example, answer))
+            return resolve_async(metric(example, answer, *more, **named))
         except (Exception, SystemExit) as error:
             raised = f"your metric raised {type(error).__name__} on example {example.id!r}"
             message = keys.scrub(f"{raised}: {error}")
@@ -197,11 +203,22 @@ def call_metric(
             frame = frames[min(1, len(frames) - 1)]
             raise InputError(
                 f"{frame.filename}, line {frame.lineno}: {message}. It was called as "
-                f"metric(example, {shorten(keys.scrub(repr(answer)), 200)})."
+                f"metric(example, {shorten(keys.scrub(repr(answer)), 200)}"
+                f"{', trajectory' if third else ''})."
             ) from error
 
     result = with_timeout(seconds, f"on example {example.id!r}, your metric", call)
     return score_and_feedback(result, "your metric", example)
+
+
+def _trajectory_parameter(metric: UserMetric) -> inspect.Parameter | None:
+    """A further parameter that has no default, or that is called `trajectory`."""
+    try:
+        further = list(inspect.signature(metric).parameters.values())[2:]
+    except (TypeError, ValueError):
+        return None
+    single = (each for each in further if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return next((p for p in single if p.default is p.empty or p.name == "trajectory"), None)
 
 
 def score_and_feedback(result: Any, source: str, example: Example) -> tuple[float, str | None]:

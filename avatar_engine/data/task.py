@@ -2,25 +2,34 @@
 
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from avatar_engine.core import answers, matching
-from avatar_engine.core.answers import ENVIRONMENT, WITHOUT_ANSWERS
+from avatar_engine.core import answers, matching, tool_calls
+from avatar_engine.core.answers import (
+    ENVIRONMENT,
+    JSON_SCHEMA,
+    JUDGE,
+    RUBRIC,
+    TOOL_CALLS,
+    WITHOUT_ANSWERS,
+)
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.example import GROUP, Example
 from avatar_engine.core.matching import only_number
 from avatar_engine.core.metrics import rank_metric
+from avatar_engine.core.price import Price
 from avatar_engine.core.queries import as_typed, check_length, units
 from avatar_engine.core.trajectory import UNSCORED, Trajectory
-from avatar_engine.data import environment, user
+from avatar_engine.data import environment, scoring, user
 from avatar_engine.data.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.data.own_code import METRIC_SECONDS, UserMetric, call_metric
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
@@ -28,11 +37,15 @@ from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.retrieval.tools import toolbox
 from avatar_engine.tools.tool import Tool
 
+if TYPE_CHECKING:
+    from avatar_engine.core.json_fields import FieldScorer
+
 log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 _USUAL_USER_TURNS = 2
 _KNOWN_COLUMNS = (CHAIN, GROUP, MISSING, PERSONA, user.TURNS, user.BRIEF)
+_METRIC_COLUMNS = {TOOL_CALLS: [tool_calls.EXPECTED], RUBRIC: [scoring.RATED, scoring.RATING]}
 
 Located = tuple[str, Example]
 """An example, with where it came from."""
@@ -52,10 +65,15 @@ class Task:
     only `test` can be benchmarked, but not learned from. A query or a group that is in two splits
     stays in the later one alone.
 
-    `metric` is a name such as "recall@5" or "f1", or a function of an example and the answer that
-    returns a score from 0 to 1, or a score and feedback. `tools` are your own typed functions and
-    the names of built-in tools. `environment` is a class of which each episode gets a new instance:
-    its methods are tools too, and its `score`, if it has one, takes the metric's place.
+    `metric` is a name such as "recall@5" or "f1", or a function of an example, the answer and
+    perhaps the trajectory, that returns a score from 0 to 1, or a score and feedback. A `rubric` or
+    a `json_schema` implies the metric of that name. `ordered_calls` and `free_tools` are for the
+    metric "tool_calls". `token_price` is the score that 1,000 tokens of an episode are worth, and
+    `time_price` that of a second: they decide between policies, and change no score.
+
+    `tools` are your own typed functions and the names of built-in tools. `environment` is a class
+    of which each episode gets a new instance: its methods are tools too, and its `score`, if it has
+    one, takes the metric's place.
 
     `on_answers` says whether the metric gets the answer in words or the ranked ids. It follows from
     the metric or the examples. If they have both answers and ids, it is true when there is a model.
@@ -67,6 +85,12 @@ class Task:
     kb: KnowledgeBase | None = None
     metric: str | UserMetric | None = None
     metric_timeout: float = METRIC_SECONDS
+    rubric: scoring.Rubric = ()
+    json_schema: Mapping[str, Any] | type | None = None
+    ordered_calls: bool = False
+    free_tools: Sequence[str] = ()
+    token_price: float = 0.0
+    time_price: float = 0.0
     tools: Sequence[str | Callable[..., Any]] = ()
     environment: type | None = None
     name: str = "task"
@@ -85,6 +109,8 @@ class Task:
             raise InputError("a task's splits are lists of Example(id, query, answer_ids, answer).")
         if not 0 < self.metric_timeout <= 86_400:
             raise InputError("metric_timeout must be above 0 seconds, and at most 86400.")
+        if not all(isinstance(p, int | float) and 0 <= p < math.inf for p in astuple(self.price)):
+            raise InputError("token_price and time_price must be numbers, and not negative.")
         if self.environment is not None:
             environment.check_class(self.environment)
         self._set(**{s: with_scenarios(self.split(s), self.environment) for s in SPLITS})
@@ -106,6 +132,7 @@ class Task:
             )
         self._check_tools()
         self._check_classes()
+        self._check_metric_settings()
 
     def __repr__(self) -> str:
         sizes = ", ".join(f"{len(self.split(split))} {split}" for split in SPLITS)
@@ -118,6 +145,34 @@ class Task:
     @property
     def metric_name(self) -> str:
         return "metric" if callable(self.metric) else self.metric or "hit@1"
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether a model gives the scores."""
+        return self.metric in (JUDGE, RUBRIC)
+
+    @property
+    def price(self) -> Price:
+        return Price(self.token_price, self.time_price)
+
+    @property
+    def criteria(self) -> dict[str, str]:
+        return scoring.criteria_of(self.rubric)
+
+    @cached_property
+    def field_scorer(self) -> "FieldScorer":
+        from avatar_engine.core.json_fields import FieldScorer  # slow to import
+
+        return FieldScorer(self.json_schema)
+
+    @property
+    def metric_settings(self) -> list[str]:
+        """What a built-in metric's scores depend on besides its name, as parts of a hash."""
+        if self.metric == TOOL_CALLS:
+            return [str(self.ordered_calls), *sorted(self.free_tools)]
+        if self.metric == RUBRIC:
+            return [self.description, json.dumps(self.criteria)]
+        return [self.field_scorer.text] if self.metric == JSON_SCHEMA else []
 
     @property
     def rank_metric_name(self) -> str:
@@ -172,7 +227,8 @@ class Task:
         """Those that reach neither the actor, the metric nor the environment."""
         if callable(self.metric) or self.environment:
             return []
-        return [name for name in self.train[0].meta if name not in _KNOWN_COLUMNS]
+        known = [*_KNOWN_COLUMNS, *_METRIC_COLUMNS.get(self.metric_name, ())]
+        return [name for name in self.train[0].meta if name not in known]
 
     @cached_property
     def lookalike_labels(self) -> tuple[str, ...]:
@@ -214,15 +270,22 @@ class Task:
                 )
         if trajectory.status != "ok":
             return replace(trajectory, score=None if trajectory.status in UNSCORED else 0.0)
-        feedback = None
+        feedback, parts = None, trajectory.parts
         if callable(self.metric):
             given = trajectory.answer if self.on_answers else list(trajectory.ids)
-            score, feedback = call_metric(self.metric, example, given, self.metric_timeout)
+            seconds = self.metric_timeout
+            score, feedback = call_metric(self.metric, example, given, trajectory, seconds)
+        elif self.metric == TOOL_CALLS:
+            score, feedback = tool_calls.score(
+                example, scoring.calls_of(example), trajectory, self.ordered_calls, self.free_tools
+            )
+        elif self.metric == JSON_SCHEMA:
+            score, feedback, parts = self.field_scorer(example, trajectory.answer)
         elif self.on_answers:
             score = self.answer_metric(self.metric_name)(example, trajectory.answer)
         else:
             score = rank_metric(self.metric_name, trajectory.grades)(trajectory.ranks)
-        return replace(trajectory, score=score, feedback=feedback)
+        return replace(trajectory, score=score, feedback=feedback, parts=parts)
 
     def values(self, examples: Sequence[Example], trajectories: Sequence[Trajectory]) -> Array:
         """A value per example, whose mean is the metric; NaN where there is no score."""
@@ -246,6 +309,9 @@ class Task:
             self._set(metric=ENVIRONMENT)
         elif self.metric == ENVIRONMENT:
             raise InputError("the metric environment needs an environment with a method score.")
+        elif self.metric is None:
+            unanswered = () if any(e.answer for e in self.examples) else self.examples
+            self._set(metric=implied_metric(self.rubric, self.json_schema, unanswered))
         if isinstance(self.metric, str):
             self._set(metric=(name := answers.canonical_metric_name(self.metric)))
             self._set(on_answers=answers.is_answer_metric(name))
@@ -283,6 +349,18 @@ class Task:
     def _tool_names(self) -> list[str]:
         return [tool if isinstance(tool, str) else Tool(tool).name for tool in self.tools]
 
+    def _check_metric_settings(self) -> None:
+        if isinstance(self.free_tools, str):
+            raise InputError("free_tools must be a list of the names of tools.")
+        if self.metric == RUBRIC:
+            scoring.criteria_of(self.rubric)
+        for example in self.examples if self.metric == JSON_SCHEMA else ():
+            scorer = self.field_scorer
+            try:
+                scorer.check(example)
+            except InputError as error:
+                raise InputError(f"example {example.id!r}: {error}") from None
+
     def _check_classes(self) -> None:
         labels = answers.labels([*self.train, *self.val]) if self.on_answers else []
         if self.metric == "f1" and labels:
@@ -299,6 +377,17 @@ class Task:
                     f"no validation example has the answer {label!r}, so its F1 cannot be "
                     f"measured.{suggest(label, known)}"
                 )
+
+
+def implied_metric(
+    rubric: scoring.Rubric, json_schema: object, unanswered: Sequence[Example] = ()
+) -> str | None:
+    """The one that a task's other settings or columns are for, if it names none."""
+    if rubric and json_schema is not None:
+        raise InputError("there is both a rubric and a json_schema. Say which is the metric.")
+    if rubric or json_schema is not None:
+        return RUBRIC if rubric else JSON_SCHEMA
+    return TOOL_CALLS if any(tool_calls.EXPECTED in e.meta for e in unanswered) else None
 
 
 def _check_distinct(tools: Sequence[str]) -> None:
@@ -366,6 +455,7 @@ def check_examples(
                 raise InputError(f"{where}: a grade must be above 0. Leave out the other nodes.")
             if on_answers and not callable(metric) and metric not in WITHOUT_ANSWERS:
                 _check_answer(where, example, metric)
+            _check_columns(where, example, metric)
             found_by_answer = split == "train" and splits.get("val") and example.answer
             if on_answers is False and not example.answer_ids and not found_by_answer:
                 raise InputError(f"{where}: answer_ids must list at least one node's id.")
@@ -380,6 +470,16 @@ def check_examples(
                         f"{where}: the answer {answer!r} is of a type that is not among the "
                         "candidates. Add its type to them, or remove the answer."
                     )
+
+
+def _check_columns(where: str, example: Example, metric: object) -> None:
+    try:
+        if metric == TOOL_CALLS:
+            scoring.calls_of(example)
+        elif metric == RUBRIC:
+            scoring.rating_of(example)
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from None
 
 
 def _check_answer(where: str, example: Example, metric: str | None) -> None:

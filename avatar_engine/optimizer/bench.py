@@ -1,5 +1,6 @@
 """Comparing systems on the same queries: a benchmark, and the test at the end of a run."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from functools import reduce
 
@@ -18,6 +19,8 @@ from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.optimizer.gate import Run
 
+log = logging.getLogger(__name__)
+
 Results = Mapping[str, Sequence[Trajectory]]
 
 NO_TOOLS = "no-tools"
@@ -28,9 +31,10 @@ _NOT_IN_WORDS = ("numeric", "choice", *answers.WITHOUT_ANSWERS)
 class System(Data, frozen=True):
     """`metrics` are fractions. `gains` are over the reference, which has none itself.
 
-    `tokens`, `model_calls` and `tool_calls` are means per query. `unscored` queries met an outage
-    or were refused; where the reference has a score for one, it counts as a miss. `failures`
-    counts the episodes that went wrong. Only a system in which a model answers has `behaviour`.
+    `tokens`, `model_calls` and `tool_calls` are means per query, as are `seconds` if time has a
+    price. `unscored` queries met an outage or were refused; where the reference has a score for
+    one, it counts as a miss. `failures` counts the episodes that went wrong. Only a system in which
+    a model answers has `behaviour`.
 
     `tokens` include the supervisor's, which are also given as `supervisor_tokens`. `overuse` is the
     share of queries on which it called a tool although `no-tools` got them right.
@@ -49,6 +53,7 @@ class System(Data, frozen=True):
     supervisor_tokens: float = 0.0
     overuse: float | None = None
     failures: Failures = Failures()
+    seconds: float | None = None
 
 
 class Bench(Data, frozen=True):
@@ -100,7 +105,7 @@ def compare(
         return System(
             name=name,
             baseline=baseline,
-            metrics=measured | _parts(scored),
+            metrics=measured | {n: x for n, x in _parts(scored).items() if n not in measured},
             gains=changes,
             failures=reduce(Failures.plus, trajectories, Failures()),
             tokens=float(np.mean([t.usage.tokens for t in scored])),
@@ -114,6 +119,7 @@ def compare(
             tokens_per_correct=spent / right if spent and right else None,
             supervisor_tokens=watching / len(scored),
             overuse=patterns.overuse(trajectories, unaided) if unaided else None,
+            seconds=float(np.mean([t.seconds for t in scored])) if task.time_price else None,
         )
 
     return Bench(
@@ -172,9 +178,18 @@ def _per_query(
             ]
     if task.on_answers and all(t.ranks for t in trajectories):
         values[_SUPPORT] = [metrics.rank_metric(_SUPPORT)(t.ranks) for t in trajectories]
+    for name in _part_names(task):  # an episode that gave no answer has none of them right
+        values[name] = [t.parts.get(name, t.score or 0.0) for t in trajectories]
     own = task.values(examples, trajectories)
     gaps = np.where(np.isnan(own), np.nan, 0)
     return {name: gaps + each for name, each in values.items()} | {task.metric_name: own}
+
+
+def _part_names(task: Task) -> list[str]:
+    """The parts of a score that every query has."""
+    if task.metric == answers.RUBRIC and len(task.criteria) > 1:
+        return list(task.criteria)
+    return task.field_scorer.names if task.metric == answers.JSON_SCHEMA else []
 
 
 def final_test(
@@ -197,6 +212,8 @@ def final_test(
     ):
         cause = next(t.error for each in results.values() for t in each if t.score is None)
         raise AvatarError(f"no test query could be scored: {cause}")
+    if task.price:
+        log.warning("Cost on the test split: %s.", task.price.change(paired.before, paired.after))
     beyond = sorted(set(range(len(task.test))) - set(some))
     examples = [*paired.examples, *(task.test[n] for n in beyond)]
     after = [*paired.after, *(results[last][n] for n in beyond)]

@@ -9,9 +9,10 @@ from avatar_engine.core import failures, stats
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
+from avatar_engine.core.price import FREE, Price
 from avatar_engine.core.queries import units
 from avatar_engine.core.record import Selection, Verdict
-from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.trajectory import UNSCORED, Trajectory
 
 Run = Callable[[Policy, Sequence[Example]], list[Trajectory]]
 Values = Callable[[Sequence[Example], Sequence[Trajectory]], Array]
@@ -33,6 +34,9 @@ class Gate:
 
     It lets small gains through, so that the search can build on them. `selection` then says
     whether they add up to more than luck. `tries` has what each candidate gained on each unit.
+
+    With a `price`, it decides by the score less what was spent. The scores that it reports are
+    still the metric's alone.
     """
 
     def __init__(
@@ -42,9 +46,10 @@ class Gate:
         examples: Sequence[Example],
         start: Policy,
         margin: float,
+        price: Price = FREE,
     ) -> None:
         self._run, self._values, self._examples, self._margin = run, values, examples, margin
-        self._units = units(examples)
+        self._units, self._price = units(examples), price
         self.start, self._at_start = start, run(start, examples)
         self.incumbent, self.trajectories = start, self._at_start
         self.tries: list[tuple[float, ...]] = []
@@ -52,6 +57,12 @@ class Gate:
     @property
     def score(self) -> float:
         return float(self._pairs(self._at_start, self.trajectories).after.mean())
+
+    @property
+    def net_score(self) -> float:
+        """The incumbent's score, less the price of what it spends."""
+        scored = [each for each in self.trajectories if each.score is not None]
+        return self.score - float(self._price.of(scored).mean()) if self._price else self.score
 
     @property
     def start_score(self) -> float:
@@ -96,8 +107,9 @@ class Gate:
         lead = stats.z_score(pairs.by_unit(self._units.max() + 1))
         lucky = stats.null_z_scores(np.array(self.tries))
         p_value = float(np.mean(lucky >= lead - 1e-4))
-        no_worse = pairs.after.sum() >= pairs.before.sum() - 1e-9
-        shipped = no_worse and (p_value < _LUCK or pairs.saving(_PROVEN_SAVING) is not None)
+        shipped = not pairs.is_worse and (
+            p_value < _LUCK or pairs.saving(_PROVEN_SAVING) is not None
+        )
         more = None
         if not shipped and lead > 0:
             needed = max(float(np.quantile(lucky, 1 - _LUCK)), lead) + _POWER
@@ -124,31 +136,44 @@ class Gate:
 
         def verdict(accepted: bool, reason: str) -> Verdict:
             means = {"before": float(pairs.before.mean()), "after": float(pairs.after.mean())}
+            if self._price:
+                reason += f"; {self._price.change(self.trajectories[: len(after)], after)}"
             return Verdict(accepted=accepted, reason=reason, examples=len(after), **means)
 
         if len(after) < len(self._examples):
             clear = gain < -_CLEAR_LOSS * error
             return verdict(False, "clearly worse, so dropped early") if clear else None
-        if pairs.after.sum() < pairs.before.sum() - 1e-9:
-            return verdict(False, "a lower score")
+        if pairs.is_worse:
+            return verdict(False, "worse for its cost" if self._price else "a lower score")
         if gain > self._margin * error + 1e-9:
-            return verdict(True, "better")
+            return verdict(True, "better for its cost" if self._price else "better")
         if gain >= -1e-12 and (saving := "rules" if simpler else pairs.saving(_CLEAR_SAVING)):
             return verdict(True, f"no worse, with fewer {saving}")
         return verdict(False, "no gain beyond noise")
 
     def _pairs(self, old: Sequence[Trajectory], new: Sequence[Trajectory]) -> "_Pairs":
         paired = failures.paired(self._examples[: len(new)], old[: len(new)], new)
-        return _Pairs(paired, self._values, self._units[paired.positions])
+        return _Pairs(paired, self._values, self._units[paired.positions], self._price)
 
 
 class _Pairs:
-    """Two policies on the same examples. `gains` are in credit: the score plus nearness."""
+    """Two policies on the same examples. `gains` are in credit: the score plus nearness, less the
+    price of what was spent."""
 
-    def __init__(self, paired: failures.Paired, values: Values, units: Array) -> None:
+    def __init__(self, paired: failures.Paired, values: Values, units: Array, price: Price) -> None:
         self._old, self._new, self.units = paired.before, paired.after, units
         self.before, self.after = (values(paired.examples, side) for side in (self._old, self._new))
         self.gains = self.after + _nearness(self._new) - self.before - _nearness(self._old)
+        saved = self._saved(price) if price else np.zeros(len(self.gains))
+        self.gains += saved
+        self.is_worse = bool(self.after.sum() + saved.sum() < self.before.sum() - 1e-9)
+
+    def _saved(self, price: Price) -> Array:
+        """An episode that was cut off saved nothing, and nor did a policy that always fails."""
+        saved = price.of(self._old) - price.of(self._new)
+        both = zip(self._old, self._new, strict=True)
+        saved[[old.status in UNSCORED or new.status in UNSCORED for old, new in both]] = 0
+        return saved if any(t.score for t in self._new) else np.minimum(saved, 0)
 
     def by_unit(self, count: int) -> Array:
         return np.bincount(self.units, self.gains, count)

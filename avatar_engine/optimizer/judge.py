@@ -38,7 +38,7 @@ def judged(model: Model, task: Task, example: Example, trajectory: Trajectory) -
             asked=[step for step in trajectory.steps if step.tool == "ask_user" and not step.error],
             reply=trajectory.reply or trajectory.answer,
         )
-        return _asked(model, prompt, _INTENTION, partial(_intention, details), trajectory)
+        return ask_judge(model, prompt, _INTENTION, partial(_intention, details), trajectory)
     given = final_answer(trajectory.answer)
     but_for_case = given.casefold() in (right.casefold() for right in example.answers)
     if but_for_case and task.answer_metric("exact_match")(example, given):
@@ -51,16 +51,17 @@ def judged(model: Model, task: Task, example: Example, trajectory: Trajectory) -
         rights=example.answers,
         answer=trajectory.answer,
     )
-    return _asked(model, prompt, _CORRECT, _correctness, trajectory)
+    return ask_judge(model, prompt, _CORRECT, _correctness, trajectory)
 
 
-def _asked(
+def ask_judge(
     model: Model,
     prompt: str,
     fields: Mapping[str, object],
     read: Callable[[Verdict], Scores | None],
     trajectory: Trajectory,
 ) -> Trajectory:
+    """The trajectory with the scores that `read` finds in a reply with these JSON `fields`."""
     properties = {"reason": {"type": "string"}, **fields}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     try:
@@ -90,8 +91,12 @@ def _details(given: object) -> list[tuple[object, object]]:
     ]
 
 
+def yes_or_no(said: object) -> float | None:
+    return _VERDICTS.get(str(said).lower())
+
+
 def _correctness(verdict: Verdict) -> Scores | None:
-    score = _VERDICTS.get(str(verdict.get("correct")).lower())
+    score = yes_or_no(verdict.get("correct"))
     return None if score is None else (score, {})
 
 

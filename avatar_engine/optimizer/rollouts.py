@@ -13,7 +13,7 @@ from itertools import islice
 from pydantic import TypeAdapter
 
 from avatar_engine.core import failures, patterns, workers
-from avatar_engine.core.answers import JUDGE, final_answer
+from avatar_engine.core.answers import RUBRIC, final_answer
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
@@ -27,6 +27,7 @@ from avatar_engine.models.jsonl import ReplyCache
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Actor, Numbered
 from avatar_engine.optimizer.judge import judged
+from avatar_engine.optimizer.rubric import graded
 
 log = logging.getLogger(__name__)
 
@@ -231,8 +232,9 @@ def _scored(
         n, trajectory = numbered
         example, trajectory = examples[n], failures.attributed(trajectory)
         try:
-            if task.metric == JUDGE and models and trajectory.status == "ok":
-                trajectory = judged(models["judge"], task, example, trajectory)
+            if task.is_judged and models and trajectory.status == "ok":
+                judge = graded if task.metric == RUBRIC else judged
+                trajectory = judge(models["judge"], task, example, trajectory)
             else:
                 trajectory = task.judge(example, trajectory)
         except OutageError as error:
@@ -246,7 +248,7 @@ def _scored(
             trajectory = patterns.labelled(example, trajectory, answer, has_tools, has_state)
         return n, trajectory
 
-    if task.metric != JUDGE or models is None:
+    if not task.is_judged or models is None:
         yield from map(score, acted)
         return
     while batch := list(islice(acted, 4 * models.concurrency)):
