@@ -24,6 +24,7 @@ from avatar_engine.agents.window import Window
 from avatar_engine.config import Settings
 from avatar_engine.core import workers
 from avatar_engine.core.answers import asks_for_mark, final_answer
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import ADAPTER, Policy
@@ -39,6 +40,10 @@ from avatar_engine.supervisor.triggers import SUPERVISOR
 from avatar_engine.tools.tool import Tool
 
 _BATCH, _SHORT_BATCH = 32, 128
+_NO_ROW = (
+    "A query that is asked has no row, so example.meta is empty. Give the environment defaults, "
+    "or use your real tools: load_actor(run, tools=[...])."
+)
 
 
 class Agent:
@@ -105,6 +110,10 @@ class Agent:
                 return world.score(trajectory) if world and scored else trajectory
         except OutageError as error:
             return replace(trajectory, status="outage", error=str(error))
+        except InputError as error:
+            if scored or not isinstance(error.__cause__, LookupError):
+                raise
+            raise InputError(f"{error}. {_NO_ROW}") from None
 
     def _finished(self, model: Model | None, k: int, episode: Episode) -> Trajectory:
         if episode.status is None:

@@ -201,7 +201,8 @@ class World:
         try:
             return running.result() if running else work()
         except (Exception, SystemExit) as error:
-            message = f"{what} failed on example {self._example.id!r}: {described(error)}"
+            where = f" on example {self._example.id!r}" if self._example.id else ""
+            message = f"{what} failed{where}: {described(error)}"
             raise (OutageError if is_outage(error) else InputError)(keys.scrub(message)) from error
 
 

@@ -352,6 +352,9 @@ class Task:
     def _check_metric_settings(self) -> None:
         if isinstance(self.free_tools, str):
             raise InputError("free_tools must be a list of the names of tools.")
+        known = self._tool_names if self.free_tools and not self.environment else []
+        for name in (name for name in self.free_tools if known and name not in known):
+            log.warning("free_tools names %r, which is no tool.%s", name, suggest(name, known))
         if self.metric == RUBRIC:
             scoring.criteria_of(self.rubric)
         for example in self.examples if self.metric == JSON_SCHEMA else ():

@@ -315,6 +315,14 @@ def test_the_example_is_optimized_benchmarked_exported_and_asked(serve):
     assert "no student can be trained" in refused.stderr
 
 
+def test_an_environment_that_needs_its_row_says_so_when_it_is_asked(serve):
+    write_jsonl(Path("task/train.jsonl"), [{"query": n, "word": n, "notes": []} for n in "ab"])
+    Path("task/tools.py").write_text(NOTEBOOK)
+    run = with_model("task", serve(lambda asked: "Done."), epochs=0)
+    with pytest.raises(ae.InputError, match=r"KeyError: 'word'.*example.meta is empty"):
+        ae.load_actor(run).ask("Hello.")
+
+
 def test_a_librarys_class_of_that_name_is_no_environment():
     write_jsonl(Path("task/train.jsonl"), [{"query": f"q{n}", "answer": "a"} for n in range(4)])
     Path("task/tools.py").write_text("from jinja2 import Environment\ndef metric(e, a): return 1")
