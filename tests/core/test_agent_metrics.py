@@ -7,12 +7,13 @@ from itertools import permutations
 from pathlib import Path
 
 import numpy as np
+import openai
 import pydantic
 import pytest
 from conftest import numbered, sql, with_model, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
-from scripted import call
+from scripted import advice, call
 
 import avatar_engine as ae
 from avatar_engine.core.price import Price
@@ -112,6 +113,22 @@ def test_expected_calls_come_from_a_table_and_a_failed_call_does_not_count(serve
         Path("task/val.csv").write_text(f"query,expected_calls\nSend.,[]\nHello.,{cell}\n")
         with pytest.raises(ae.InputError, match=f"val.csv, line 3: expected_calls.*{told}"):
             ae.load_task("task")
+
+
+def test_the_calls_of_a_users_own_agent_are_scored_too(serve):
+    def agent(example, texts, llm):
+        messages = [{"role": "system", "content": texts["system"]}]
+        messages.append({"role": "user", "content": example.query})
+        tools = [{"type": "function", "function": {"name": "pay"}}]
+        client = openai.OpenAI(base_url=llm.base_url, api_key=llm.api_key)
+        client.chat.completions.create(model=llm.model, messages=messages, tools=tools)
+        return "Paid."
+
+    expected = {"expected_calls": [{"name": "pay", "arguments": {"amount": 5}}, "thank"]}
+    task = ae.Task(train=[ae.Example(n, f"Pay bill {n}.", meta=expected) for n in range(2)])
+    server = serve(lambda asked: call("pay", amount=5))
+    run = with_model(task, server, agent=agent, texts={"system": "You pay bills."}, epochs=0)
+    assert run.record.val == pytest.approx(2 / 3)
 
 
 SCHEMA = {
@@ -285,6 +302,19 @@ def test_a_slightly_worse_but_much_faster_policy_ships_only_if_time_has_a_price(
     run = optimized(time_price=0.05)
     assert (run.policy.instructions, run.record.val) == ("Hurry.", 0.95)
     assert "Cost on the test split: 9 → 1 s a query." in caplog.text
+
+
+def test_with_a_price_the_comparator_is_asked_although_nothing_fails(serve):
+    def script(asked):
+        if asked["model"] == "coach":
+            return advice("Be short.")
+        usage = {"prompt_tokens": 50, "completion_tokens": 5 if "Be short" in asked.system else 500}
+        return {"content": f"Answer: w{asked.number}x", "usage": usage}
+
+    task = numbered(2, 6, token_price=0.02)
+    run = with_model(task, serve(script), comparator_model="openai:coach", epochs=1)
+    assert ([rule.text for rule in run.policy.playbook], run.record.val) == (["Be short."], 1)
+    assert run.record.comparisons[0].verdict.reason.endswith("550 → 55 tokens a query")
 
 
 def test_with_a_price_on_time_no_reply_is_replayed(serve):
