@@ -153,7 +153,9 @@ class AgentActor(PromptActor):
             calls = work.rollouts * (turns - 1) * (1 if work.high else 0.25)
             loads["supervisor"] = work.calls("supervisor", calls, observation + 800, 200)
         if "user" in models:
-            calls = work.rollouts * (turns - 1 if work.high else 1 + user_turns)
+            calls = work.rollouts * (turns - 1 if work.high else 1)
+            if task.needs_user_model and "ask_user" not in self.tools:
+                calls = work.rollouts * (1 + user_turns)
             loads["user"] = work.calls("user", calls, work.query_tokens + 200, 40)
         if "embedding" in models and self._kb and work.high:  # each search embeds its query alone
             loads["embedding"] = Load(work.texts_to_embed, 0, 0)

@@ -44,7 +44,7 @@ Model = Annotated[
 ComparatorModel = Annotated[
     str | None, Option(metavar="SPEC", help="A model, or manual. [default: none; it counts]")
 ]
-JudgeModel = Annotated[str | None, Option(metavar="SPEC", help="The model for the metric judge.")]
+JudgeModel = Annotated[str | None, Option(metavar="SPEC", help="The model for judge or rubric.")]
 BaseUrl = Annotated[
     str | None,
     Option(metavar="URL", help="The server of openai: models, such as http://localhost:11434/v1."),

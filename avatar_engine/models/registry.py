@@ -37,6 +37,7 @@ class ModelRegistry:
         self.endpoints, self.concurrency = endpoints, concurrency or 8
         self.budget, self.reply_cache = budget or Budget(), ReplyCache()
         self.adapters = Path("adapters")
+        self.timed: set[str] = set()  # the roles whose time counts, which a replay would falsify
         self._models: dict[str, Model] = {}
         self._backends: dict[str, Backend] = {}
         self._rerankers: dict[str, Reranker] = {}
@@ -60,7 +61,7 @@ class ModelRegistry:
     def variant(self, role: str, *, cached: bool = True, **changes: object) -> Model:
         """The role's model with other settings of its endpoint."""
         endpoint = self.endpoints[role].model_copy(update=changes)
-        reply_cache = self.reply_cache if cached else ReplyCache()
+        reply_cache = self.reply_cache if cached and role not in self.timed else ReplyCache()
         return Model(role, endpoint, self._backend(endpoint), self.budget, reply_cache)
 
     def actor(self, adapter: Adapter | None) -> Model:

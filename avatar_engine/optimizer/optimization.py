@@ -92,7 +92,7 @@ class Optimization(Search):
         gates = {name: self._gate(policy) for name, policy in baselines.items()}
         for gate in gates.values():
             check_set_up(gate.trajectories)
-        best = max(gates, key=lambda name: gates[name].score)
+        best = max(gates, key=lambda name: gates[name].net_score)
         self._recorder.start(best, baselines, {name: gate.score for name, gate in gates.items()})
         changes = {"pending": self._due(0), "pace": dict(self._planner.seconds)}
         state = self._first_checkpoint(gates[best]).model_copy(update=changes)

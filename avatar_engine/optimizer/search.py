@@ -57,7 +57,7 @@ class Search:
     def best(self, baselines: Iterable[Policy], seconds: float = math.inf) -> Gate:
         """The gate with the best policy found. After one epoch, none starts past `seconds`."""
         deadline = self._budget.seconds + seconds
-        gate = max(map(self._gate, baselines), key=lambda gate: gate.score)
+        gate = max(map(self._gate, baselines), key=lambda gate: gate.net_score)
         self._improve(self._first_checkpoint(gate), gate, deadline)
         return gate
 
@@ -149,7 +149,9 @@ class Search:
 
     def _gate(self, start: Policy) -> Gate:
         run = partial(self._rollouts, "val")
-        return Gate(run, self._task.values, self._val, start, self._settings.margin)
+        return Gate(
+            run, self._task.values, self._val, start, self._settings.margin, self._task.price
+        )
 
     def _sample(self) -> list[Example]:
         return self._shuffled(self._task.train)[: self._settings.sample]

@@ -16,6 +16,7 @@ _COSTS: dict[str, Callable[[System], str]] = {
     "the supervisor's": lambda x: f"{x.supervisor_tokens:,.0f}" if x.supervisor_tokens else "",
     "per correct": lambda x: f"{x.tokens_per_correct:,.0f}" if x.tokens_per_correct else "",
     "tool calls": lambda x: f"{x.tool_calls:.1f}",
+    "seconds": lambda x: "" if x.seconds is None else f"{x.seconds:.3g}",
     "overuse": lambda x: "" if x.overuse is None else percent(x.overuse),
 }
 

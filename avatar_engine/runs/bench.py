@@ -78,7 +78,7 @@ def bench(
         embedding = settings.embedding_model or task.embedding_model
         settings = settings.model_copy(update={"embedding_model": embedding})
         url = first.record.base_url if first else None
-        models = models_for(settings, budget, url, judged=task.metric == "judge")
+        models = models_for(settings, budget, url, judged=task.is_judged)
         stack.callback(models.close)
 
         standard = Baselines(task, settings, models)

@@ -46,7 +46,7 @@ def estimate(
     source = choose_actor(
         actor, task, None if evolving else source_of(given), settings, None if evolving else origin
     )
-    models = models_for(settings, Budget(), judged=task.metric == "judge")
+    models = models_for(settings, Budget(), judged=task.is_judged)
     made = source.for_task(
         task, settings.model_copy(update={"embedding_model": NO_MODEL, "ray": None}), models
     )

@@ -79,8 +79,8 @@ def resolve(task: Task, settings: Settings) -> tuple[Task, Settings]:
         raise InputError("the blind comparator takes no model. Remove one of the two settings.")
     if settings.ray and task.kb is None:
         log.warning("--ray is not used: it shares out work on a knowledge base, and there is none.")
-    if settings.judge_model and task.metric != "judge":
-        log.warning("--judge-model is not used, as the metric is not judge.")
+    if settings.judge_model and not task.is_judged:
+        log.warning("--judge-model is not used, as the metric is not judge or rubric.")
     if task.lookalike_labels:
         log.warning(
             "These labels differ only in their spelling, and count as different classes: %s. "

@@ -39,6 +39,7 @@ from avatar_engine.optimizer.optimization import Optimization, Trainer
 from avatar_engine.optimizer.planner import warn_if_too_small
 from avatar_engine.optimizer.recorder import Event, RunRecorder
 from avatar_engine.optimizer.rollouts import SavedEpisodes, evaluate
+from avatar_engine.optimizer.rubric import report_agreement
 from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
@@ -95,7 +96,8 @@ class Setup:
     ) -> None:
         self.job, self.task, self.source, self.options = job, task, source, options
         budget = Budget(settings.limits, options.started)
-        self.models = models_for(settings, budget, saved_url, judged=task.metric == "judge")
+        self.models = models_for(settings, budget, saved_url, judged=task.is_judged)
+        self.models.timed = {"actor"} if task.time_price else set()
         self.actor = source.for_task(task, settings, self.models)
         self.actor.check(task)
         self.settings = settings.model_copy(
@@ -219,6 +221,7 @@ class Setup:
             ).run(self._baselines, seen)
 
     def _baselines(self) -> Mapping[str, Policy]:
+        report_agreement(self.task, self.models)  # within the budget, before anything else
         self.actor.prepare(self.task)
         if (initial := self.actor.initial_policy(self.task)) != self.initial:
             self.guard.start_from(initial)
@@ -243,6 +246,7 @@ class Setup:
         metric = self.task.metric
         conditions = [limits]
         conditions += [metric if isinstance(metric, str) else source_version(metric)]
+        conditions += self.task.metric_settings
         conditions += [tool.version for tool in self.actor.tools.values()]
         for role, endpoint in sorted(self.models.endpoints.items()):
             if role not in ("comparator", "teacher"):
@@ -263,7 +267,7 @@ class Setup:
         for role, endpoint in self.models.endpoints.items():
             if role != "embedding" and endpoint.model != MANUAL:
                 self.models[role]
-        if self.task.metric == "judge" and "judge" not in self.models:
+        if self.task.is_judged and "judge" not in self.models:
             raise InputError(f"the metric is a model's judgement. {NEEDS_MODEL}")
         if self.settings.reranker:
             self.models.reranker(self.settings.reranker)

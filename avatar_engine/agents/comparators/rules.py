@@ -33,7 +33,9 @@ def editing(search: SearchContext, editor: Editor, ablation: Ablation) -> list[C
         edits: list[Comparator] = [AdvisedComparator(search.task, editor, search.advisor), ablation]
     else:
         edits = [ablation, CountingComparator(search.task, editor)]
-    return [*map(on_failures, edits), Pruning(editor)]
+    if not search.task.price:  # with one, a success can be bettered too
+        edits = [*map(on_failures, edits)]
+    return [*edits, Pruning(editor)]
 
 
 class CountingComparator:
