@@ -43,7 +43,7 @@ def busy_workers(pid):
         try:
             for child in file.read_text().split():
                 title = Path(f"/proc/{child}/cmdline").read_bytes()
-                found += [int(child)] * title.startswith(b"ray::work") + busy_workers(child)
+                found += [int(child)] * title.startswith(b"ray::_run_job") + busy_workers(child)
         except OSError:
             continue
     return found
