@@ -30,7 +30,7 @@ from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.trajectory import RANKED, Trajectory
 from avatar_engine.data import environment
-from avatar_engine.models.chat import OutageError
+from avatar_engine.models.chat import OutageError, Request
 from avatar_engine.models.model import Model
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
@@ -206,9 +206,18 @@ class FinalAnswer(Hook):
     instructions: str
     trained: bool
 
+    def _is_marked(self, episode: Episode) -> bool:
+        return self.trained or asks_for_mark(f"{self.instructions}\n{episode.example.prompt}")
+
+    def before_model(self, episode: Episode, request: Request) -> Request:
+        """A marked answer is known only once the reply is whole. Any other can be streamed."""
+        if self._is_marked(episode):
+            return request
+        return replace(request, answer_prefix="Answer:" if episode.window.shows_demos else "")
+
     def finish(self, episode: Episode, trajectory: Trajectory) -> Trajectory:
         answer = trajectory.answer
-        if self.trained or asks_for_mark(f"{self.instructions}\n{trajectory.query}"):
+        if self._is_marked(episode):
             answer = final_answer(answer)
         elif episode.window.shows_demos:  # whose replies all open with the mark
             answer = answer.removeprefix("Answer:").strip()

@@ -64,8 +64,11 @@ def _latest(task: Task, served: Sequence[Case]) -> Iterable[Case]:
 
 
 def _answered(task: Task, example: Example, trajectory: Trajectory) -> Example:
-    """A full score says that the served answer was right."""
-    if _refuted(example, trajectory):
+    """A full score says that the served answer was right.
+
+    A served query has a group if it is part of a conversation, without which no answer holds.
+    """
+    if _refuted(example, trajectory) or example.group:
         return replace(example, answer=None, answer_ids=())
     if trajectory.score != 1 or _has_answer(example):
         return example
