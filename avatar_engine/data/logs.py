@@ -1,31 +1,33 @@
-"""Other agents' logs: finding their files, telling them apart, and reading ReAct's plain text."""
+"""Other agents' logs: finding their files, and telling their forms apart."""
 
-import json
-import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from avatar_engine.core.answers import answer_metric
-from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.example import Example
-from avatar_engine.core.messages import Fault
-from avatar_engine.core.trajectory import Step, Trajectory, dialogue_of, transcript
-from avatar_engine.data import conversations
-from avatar_engine.data.conversations import Logged, failed
-from avatar_engine.data.rows import NoColumnError
-from avatar_engine.data.table import name_unread
-from avatar_engine.data.text_files import read_text, unpacked_name
-from avatar_engine.models import keys
-
-log = logging.getLogger(__name__)
+from avatar_engine.core.trajectory import dialogue_of
+from avatar_engine.core.usage import Usage
+from avatar_engine.data import conversations, inspect_logs
+from avatar_engine.data.logged import BadRows, Logged, RewardRange
+from avatar_engine.data.react import read_react
+from avatar_engine.data.rows import NoColumnError, Records
+from avatar_engine.data.table import name_unread, stream_table
+from avatar_engine.data.text_files import json_records, read_text, unpacked_name
+from avatar_engine.data.traces import collection
+from avatar_engine.data.traces.collection import TraceCollection, Unscored
+from avatar_engine.data.traces.scores import reward_name, with_reward
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _TEXT = (".txt", ".log")
 _TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 _ROTATION = re.compile(r"(?<=[a-z])[-._]\d[-\d._t:]*$")  # as in a.log.1 and a.log-20240131
+_OF_TRACES = ("trace_id", "traceId", "run_type", "run_id")
+_COLUMNS = (*conversations.MESSAGES, *conversations.REQUESTS, *_OF_TRACES)
+"""A table of logs has one of these."""
+_JSON_START = re.compile(r"\s*(\[\s*)?\{")
 
 # Stores know a log by a hash of these fields, so the lists must never change.
 _EXAMPLE = "id query answer_ids answer inputs aliases meta"
@@ -39,50 +41,128 @@ _STEP = (
 )
 
 
-def read_logs(paths: Sequence[Path], rewards: tuple[float, float]) -> dict[Path, list[Logged]]:
-    """The trajectories of each file that has any. Every other file is named."""
-    read: dict[Path, list[Logged]] = {}
-    others = []
+def read_logs(
+    paths: Sequence[Path], rewards: RewardRange, score: str | None = None
+) -> dict[Path, list[Logged]]:
+    """The trajectories of each file that has any. Every other file, and each bad row, is named.
+
+    `score` names the one of a trace's scores that is its reward.
+    """
+    reader, others, empty = _Reader(rewards), list[Path](), list[Path]()
+    kinds = (*_JSON, *_TEXT, *_TABLES, inspect_logs.SUFFIX)
     for path in paths:
-        if not path.is_dir():
-            read[path] = read_log(path, rewards)
-            continue
-        for file in _within(path):
-            if file.name.startswith(".") or not file.is_file():
+        for file in _within(path) if path.is_dir() else [path]:
+            if file != path and (
+                file.name[0] == "." or not file.is_file() or _kind(file) not in kinds
+            ):
                 others.append(file)
-            elif _kind(file) in (*_JSON, *_TEXT):
-                read[file] = read_log(file, rewards)
-            elif _kind(file) in _TABLES:
-                try:
-                    read[file] = read_log(file, rewards)
-                except NoColumnError:
-                    read[file] = []
-            else:
-                others.append(file)
+                continue
+            try:
+                empty += [] if reader.read(file) else [file]
+            except NoColumnError:
+                if file == path:
+                    raise
+                empty.append(file)
     name_unread(others, "To import one of these, name it in the command.")
-    name_unread([file for file in read if not read[file]], "No trajectory was found there.")
-    return {file: logs for file, logs in read.items() if logs}
+    name_unread(empty, "No trajectory was found there.")
+    return reader.finish(score)
 
 
-def read_log(file: Path, rewards: tuple[float, float]) -> list[Logged]:
-    if _kind(file) in _TABLES:
-        return list(conversations.read_rows(file, rewards))
+def read_log(file: Path, rewards: RewardRange) -> list[Logged]:
+    return read_logs([file], rewards).get(file, [])
+
+
+class _Reader:
+    """A trace's spans and scores may be in several files, so traces are put together last."""
+
+    def __init__(self, rewards: RewardRange) -> None:
+        self._rewards, self._bad = rewards, BadRows()
+        self._traces, self._samples = TraceCollection(self._bad), list[Unscored]()
+        self._logs: dict[Path, list[Logged]] = {}
+
+    def read(self, file: Path) -> bool:
+        """Returns whether the file has any rows."""
+        self._logs[file] = []
+        if _kind(file) in _TABLES:
+            return self._read_rows(file, _table_rows(file))
+        if _kind(file) == inspect_logs.SUFFIX:
+            return self._read_rows(file, inspect_logs.archived_samples(file))
+        try:
+            text = read_text(file, may_be_torn=True)
+        except OSError as error:
+            raise InputError(f"{file}: {error.strerror or error}.") from None
+        text = _printed_spans(text) or text
+        if _kind(file) in _JSON or _JSON_START.match(text):
+            return self._read_rows(file, json_records(file, text, may_be_torn=True))
+        self._logs[file] += read_react(file, text)
+        return bool(self._logs[file])
+
+    def _read_rows(self, file: Path, rows: Records) -> bool:
+        """A file in which no row is of a known form is no log."""
+        earlier, count, known = len(self._bad.problems), 0, 0
+        for where, row in rows:
+            count += 1
+            with self._bad.at(where):
+                is_trace = collection.recognises(row)
+                known += is_trace or inspect_logs.is_log(row) or conversations.is_conversation(row)
+                self._traces.add(file, where, row) if is_trace else self._add(file, where, row)
+        if count and not known:
+            problem = self._bad.problems[earlier]
+            del self._bad.problems[earlier:]
+            raise NoColumnError(problem)
+        return bool(count)
+
+    def _add(self, file: Path, where: str, row: Mapping[str, Any]) -> None:
+        if inspect_logs.is_log(row):
+            for number, sample in enumerate(row["samples"], 1):
+                with self._bad.at(place := f"{file}, sample {number}"):
+                    self._add(file, place, sample)
+        elif inspect_logs.is_sample(row):
+            scores = [*inspect_logs.scores_of(row)]
+            self._samples.append(Unscored(file, where, inspect_logs.read_sample(row), scores))
+        else:
+            self._logs[file].append(conversations.read_row(where, row, self._rewards))
+
+    def finish(self, score: str | None) -> dict[Path, list[Logged]]:
+        found = [*self._samples, *self._traces.trajectories()]
+        name = reward_name((x for each in found for x in each.scores), self._rewards, score)
+        logs = defaultdict(list, self._logs)
+        for file, where, logged, scores in found:
+            logs[file].append(with_reward(where, logged, scores, name, self._rewards))
+        if self._bad.problems and not any(logs.values()):
+            raise InputError(self._bad.problems[0])
+        self._bad.report()
+        return {file: own for file, own in logs.items() if own}
+
+
+def _table_rows(file: Path) -> Records:
     try:
-        text = read_text(file, may_be_torn=True)
-    except OSError as error:
-        raise InputError(f"{file}: {error.strerror or error}.") from None
-    if _kind(file) in _JSON or re.match(r"\s*(\[\s*)?\{", text):
-        return list(conversations.read(file, text, rewards))
-    return list(read_react(file, text))
+        for row in stream_table(file, {"log": _COLUMNS}, ["log"]):
+            yield row.where, {**row.extra, **{row.names[k]: v for k, v in row.values.items()}}
+    except NoColumnError:
+        problem = f"{file}: there is no 'messages' column. {conversations.FORM}"
+        raise NoColumnError(problem) from None
+
+
+def _printed_spans(text: str) -> str:
+    """What a console exporter printed, with blank lines for whatever else its program did."""
+    if '\n    "context": {\n        "trace_id": "0x' not in text:
+        return ""
+    kept, is_inside = [], False
+    for line in text.split("\n"):
+        is_inside = line == "{" or (is_inside and line.startswith((" ", "}")))
+        kept.append(line if is_inside else "")
+        is_inside = is_inside and not line.startswith("}")
+    return "\n".join(kept)
 
 
 def identity(logged: Logged) -> str:
     """The text by whose hash a store tells that it has this trajectory already.
 
     It must never change. So it has users' later turns inside the thoughts and the reply, where
-    stores of format 1 kept them.
+    stores of format 1 kept them, and no counts of tokens.
     """
-    trajectory = logged.trajectory
+    trajectory = replace(logged.trajectory, usage=Usage(), output_tokens=0)
     *thoughts, ending = dialogue_of(trajectory.messages, last_thinking=True)
     steps = [
         _written("Step", step, _STEP, thought=repr(thought))
@@ -115,101 +195,3 @@ def _within(folder: Path) -> Iterator[Path]:
 
 def _kind(file: Path) -> str:
     return Path(_ROTATION.sub("", unpacked_name(file).name.lower())).suffix
-
-
-_MARK = re.compile(
-    r"^[ \t]*(?:(Question|Thought|Action Input|Action|Observation|Final Answer|Correct answer)"
-    r"(?: \d+)?:|-+ BEGIN (CORRECT|INCORRECT|HALTED) AGENTS -+|BEGIN TRIAL|Trial summary:"
-    r"|> (?:Finished|Entering new) .*chain)",
-    re.M | re.I,
-)
-_RULE = re.compile(r"^[-=*#_]{5,}[ \t]*$", re.M)
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_CALL = re.compile(r"([\w-]+)\[(.*)\]", re.S)
-_VERDICT = re.compile(r"Answer is (IN)?CORRECT", re.I)
-_REFLECTIONS = "You have attempted to answer"  # Reflexion adds its notes to the question
-
-Line = tuple[str, str]
-"""Its kind, such as "thought", and its text."""
-
-
-def read_react(path: Path, content: str) -> Iterator[Logged]:
-    """A log of Questions, each followed by lines of Thought, Action and Observation.
-
-    The score is that of the section, of the last observation, or of the correct answer.
-    """
-    content = _COLOUR.sub("", content).replace("\xa0", " ")
-    marks, section, runs = list(_MARK.finditer(content)), "", list[tuple[str, list[Line]]]()
-    for mark, end in zip(marks, [*(m.start() for m in marks[1:]), None], strict=False):
-        kind, section = (mark[1] or "").lower(), (mark[2] or section).lower()
-        if kind == "question":
-            runs.append((section, []))
-        if kind and runs:
-            text = _RULE.sub("", content[mark.end() : end]).strip()
-            runs[-1][1].append((kind, keys.scrub(text)))
-    if content.strip() and not runs:
-        raise InputError(
-            f"{path}: this is neither JSON nor a ReAct log, as no line starts with 'Question:'."
-        )
-    acted = [run for run in runs if any(k in ("action", "final answer") for k, _ in run[1])]
-    if len(acted) < len(runs):
-        message = "%s: %d of %d questions have no action or answer, and are left out."
-        log.warning(message, path, len(runs) - len(acted), len(runs))
-    yield from (_react_run(*run) for run in acted)
-
-
-def _react_run(section: str, lines: Sequence[Line]) -> Logged:
-    query = lines[0][1].partition(_REFLECTIONS)[0].strip()
-    steps, thought, answer, expected, score = list[Step](), "", None, None, None
-    for kind, text in lines[1:]:
-        call = _CALL.fullmatch(text) if kind == "action" else None
-        if kind == "thought":
-            thought = text
-        elif kind == "correct answer":
-            expected = text
-        elif kind == "final answer" or (call and call[1].lower() == "finish"):
-            answer = call[2] if call else text
-        elif kind == "action":
-            steps.append(_step(thought, text, call))
-            thought = ""
-        elif answer is not None and (verdict := _VERDICT.match(text)):
-            score = float(not verdict[1])
-        elif answer is None and steps and kind == "action input":
-            steps[-1] = replace(steps[-1], arguments=_arguments(text))
-        elif answer is None and steps:
-            steps[-1] = replace(steps[-1], observation=text, error=_fault(steps[-1], text))
-    example = Example(digest([query])[:12], query, answer=expected or None)
-    if section:
-        score = float(section == "correct")
-    elif score is None and expected:
-        score = answer_metric("exact_match")(example, answer or "")
-    reply = None if answer is None else f"{thought}\n{answer}".strip()
-    trajectory = Trajectory(
-        query, (), answer or "", transcript(query, steps, reply), score=score, reply=reply
-    )
-    if answer is None:
-        trajectory = replace(trajectory, status="step_limit", error="it gave no answer")
-    return Logged(example, trajectory)
-
-
-def _step(thought: str, action: str, call: re.Match[str] | None) -> Step:
-    if call:
-        return Step(thought, call[1], {"input": call[2]}, "")
-    if re.fullmatch(r"[\w-]+( [\w-]+){0,3}", action):
-        return Step(thought, action, {}, "")
-    return Step(thought, "", {}, "", error="malformed", raw=action)
-
-
-def _fault(step: Step, observation: str) -> Fault | None:
-    if observation.startswith("Invalid Action"):
-        return "malformed"
-    return step.error or ("exception" if failed(observation) else None)
-
-
-def _arguments(given: str) -> dict[str, object]:
-    try:
-        parsed = json.loads(given)
-        json.dumps(parsed, allow_nan=False, ensure_ascii=False).encode()
-    except (ValueError, RecursionError):
-        parsed = None
-    return parsed if isinstance(parsed, dict) else {"input": given}

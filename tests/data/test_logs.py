@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import random
+import re
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,7 +16,8 @@ from scripted import advice, call
 import avatar_engine as ae
 from avatar_engine.core.data import digest
 from avatar_engine.data import conversations
-from avatar_engine.data.logs import identity, read_react
+from avatar_engine.data.logs import identity, read_log
+from avatar_engine.data.react import read_react
 
 REACT = """Question: Who built it?
 Thought 1: Look.
@@ -153,6 +155,49 @@ FORMS = {
         {"type": "tool", "content": "wet", "tool_call_id": "a", "status": "success"},
         {"type": "ai", "content": "Yes.", "tool_calls": []},
     ],
+    "constructors": [
+        {"lc": 1, "type": "constructor", "id": ["langchain", "schema", name], "kwargs": fields}
+        for name, fields in {
+            "HumanMessage": {"content": "Rain?"},
+            "AIMessageChunk": {
+                "content": "Look.",
+                "tool_calls": [{"id": "a", "name": "sky", "args": WHERE, "type": "tool_call"}],
+            },
+            "ToolMessage": {"content": "wet", "tool_call_id": "a"},
+            "AIMessage": {"content": "Yes.", "type": "ai"},
+        }.items()
+    ],
+    "opentelemetry": [
+        {"role": "user", "parts": [{"type": "text", "content": "Rain?"}]},
+        {
+            "role": "assistant",
+            "parts": [
+                {"type": "reasoning", "content": "Look."},
+                {"type": "tool_call", "id": "a", "name": "sky", "arguments": WHERE},
+            ],
+        },
+        {"role": "tool", "parts": [{"type": "tool_call_response", "id": "a", "response": "wet"}]},
+        {"role": "assistant", "parts": [{"type": "text", "content": "Yes."}]},
+    ],
+    "gemini": [
+        {"role": "user", "parts": [{"text": "Rain?"}]},
+        {
+            "role": "model",
+            "parts": [{"text": "Look."}, {"functionCall": {"name": "sky", "args": WHERE}}],
+        },
+        {"role": "user", "parts": [{"functionResponse": {"name": "sky", "response": "wet"}}]},
+        {"role": "model", "parts": [{"text": "Yes."}]},
+    ],
+    "hermes": [
+        {"from": "human", "value": "Rain?"},
+        {
+            "from": "gpt",
+            "value": 'Look.\n<tool_call>\n{"name": "sky", "arguments": {"city": "Oslo"}}\n'
+            "</tool_call>",
+        },
+        {"from": "tool", "value": "<tool_response>\nwet\n</tool_response>"},
+        {"from": "gpt", "value": "Yes."},
+    ],
     "sharegpt": [
         {"from": "human", "value": "Rain?"},
         {"from": "gpt", "value": "Look."},
@@ -166,7 +211,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_other_libraries_messages_are_read_alike(form):
     row = {"system": "Be brief.", "messages": FORMS[form], "metadata": {"score": "PASS"}}
-    [(_, done, instructions)] = conversations.read(Path("f"), json.dumps(row), (1, 5))
+    [(_, done, instructions, *_)] = conversations.read(Path("f"), json.dumps(row), (1, 5))
     assert (instructions, done.query, done.answer, done.score) == ("Be brief.", "Rain?", "Yes.", 1)
     steps = [(s.thought, s.tool, s.arguments, s.observation, s.error) for s in done.steps]
     assert steps == [("Look.", "sky", WHERE, "wet", None)]
@@ -197,7 +242,7 @@ def test_a_reply_that_is_logged_apart_is_read_once(response):
     asked = [{"role": "user", "content": "Rain?"}]
     for messages in (asked, [*asked, {"role": "assistant", "content": "Yes."}]):
         row = json.dumps({"request": {"messages": messages}, "response": response})
-        [(_, done, _)] = conversations.read(Path("f"), row, (0, 1))
+        [(_, done, *_)] = conversations.read(Path("f"), row, (0, 1))
         assert (done.query, done.answer, done.reply) == ("Rain?", "Yes.", "Yes.")
 
 
@@ -248,11 +293,8 @@ def test_react_logs_are_stored():
     ("name", "content", "said"),
     [
         ("bad.jsonl", '{"reward": 1}', "line 1: there is no 'messages'"),
-        ("bad.jsonl", '\n{"messages": [{"content": "a"}]}', "line 2: .*one has no 'role'"),
-        ("bad.json", '[{"messages": [{"role": "user"}], "reward": "good"}]', "not a number"),
         ("bad.csv", "talk,reward\nHi,1", "no 'messages' column. Give each"),
         ("bad.csv", "messages,reward\n,1", r"line 2: there is no 'messages' \(found: reward\)"),
-        ("bad.csv", 'messages;reward\n"[{""role"": ""user""}]";1,000', "not a number"),
         ("bad.txt", REACT + "\0", r"line \d+: there is a NUL"),
         ("bad.json", "[{", "not valid JSON"),
         ("bad.txt", "Some notes", "neither JSON nor a ReAct log"),
@@ -266,9 +308,100 @@ def test_one_bad_file_stops_the_whole_import(name, content, said):
     assert not Path("stores").exists()
 
 
+def test_a_bad_row_is_named_and_the_rest_is_read(caplog):
+    rows = [
+        conversation("a", [], 1),
+        {"messages": [{"content": "no role"}]},
+        conversation("b", [], "1,000"),
+        {"messages": [ASKED, {"role": "assistant", "tool_calls": [{"id": "x"}]}]},
+        {"note": "hello"},
+        [1, 2],
+        conversation("c", [], 0),
+    ]
+    write_jsonl(Path("log.jsonl"), rows)
+    assert [each.example.query for each in read_log(Path("log.jsonl"), (0, 1))] == ["a", "c"]
+    reasons = ["needs a role", "not a number", "has no name", "no 'messages'", "a JSON object"]
+    for number, reason in enumerate(reasons, 2):
+        assert re.search(f"line {number}: .*{reason}", caplog.text)
+    write_jsonl(Path("log.jsonl"), rows[1:3])
+    with pytest.raises(ae.InputError, match=r"line 1: .*needs a role"):
+        ae.import_logs("log.jsonl")
+
+
+def read_row(row):
+    [logged] = conversations.read(Path("f"), json.dumps(row), (0, 1))
+    return logged.trajectory
+
+
+def calls_of(trajectory):
+    return [(s.tool, s.arguments, s.observation, s.error) for s in trajectory.steps]
+
+
+def test_calls_that_the_server_ran_are_steps():
+    found = [{"type": "web_search_result", "title": "Wet", "url": "u"}]
+    blocks = [
+        {"type": "server_tool_use", "id": "a", "name": "web_search", "input": WHERE},
+        {"type": "web_search_tool_result", "tool_use_id": "a", "content": found},
+        {"type": "mcp_tool_use", "id": "b", "name": "sky", "server_name": "s", "input": {}},
+        {"type": "mcp_tool_result", "tool_use_id": "b", "is_error": True, "content": "down"},
+        {"type": "text", "text": "Yes."},
+    ]
+    done = read_row({"messages": [ASKED, {"role": "assistant", "content": blocks}]})
+    assert done.answer == "Yes."
+    assert calls_of(done) == [
+        ("web_search", WHERE, json.dumps(found), None),
+        ("sky", {}, "down", "exception"),
+    ]
+
+    action = {"type": "search", "query": "rain"}
+    items = [
+        {"type": "web_search_call", "id": "a", "status": "completed", "action": action},
+        {"type": "mcp_call", "id": "b", "name": "sky", "arguments": "{}", "output": "wet"},
+        FORMS["responses"][-1],
+    ]
+    response = {"output": items, "usage": {"input_tokens": 30, "output_tokens": 4}}
+    done = read_row({"instructions": "Be brief.", "input": "Rain?", "response": response})
+    assert (done.query, done.answer, done.messages[0].text) == ("Rain?", "Yes.", "Be brief.")
+    assert calls_of(done) == [("web_search", action, "completed", None), ("sky", {}, "wet", None)]
+    assert (done.usage.tokens, done.output_tokens) == (34, 4)
+
+
+def test_the_agents_sdks_report_of_an_exception_is_a_failed_call():
+    said = "An error occurred while running the tool. Please try again. Error: no sky"
+    row = json.loads(json.dumps({"input": FORMS["responses"]}).replace("wet", said))
+    assert calls_of(read_row(row)) == [("sky", WHERE, said, "exception")]
+
+
+def test_inputs_and_outputs_are_a_query_and_its_answer():
+    done = read_row({"inputs": {"question": "Rain?"}, "outputs": {"answer": "Yes."}})
+    assert (done.query, done.answer) == ("Rain?", "Yes.")
+    state = {"messages": FORMS["constructors"]}
+    done = read_row({"inputs": {"messages": [["user", "Rain?"]]}, "outputs": state})
+    assert [message.role[0] for message in done.messages] == [*"uata"]
+
+
+def test_what_is_of_an_unknown_form_is_kept_whole(monkeypatch):
+    monkeypatch.setenv("SKY_API_KEY", key := "sk-4fQ9xT2mZ7bL0pWc")
+    odd = [
+        {"type": "hologram", "frames": ["one"]},
+        {"role": "narrator", "content": "two"},
+        {"type": "future_item", "payload": f"three {key}"},
+        {"role": "assistant", "utterance": {"words": "four"}},
+    ]
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA"}}
+    asked = {"role": "user", "content": [{"type": "text", "text": "Rain?"}, image, odd[0]]}
+    reply = {"role": "assistant", "content": [{"type": "text", "text": "Yes."}, odd[0]]}
+    done = read_row({"messages": [asked, *odd[1:], reply]})
+    assert (done.query, done.answer) == ("Rain?", "Yes.")
+    assert ae.Image("data:image/png;base64,AA") in done.messages[0].content
+    said = " ".join(message.text for message in done.messages)
+    assert all(word in said for word in ('"one"', '"two"', '"three [key]"', '"four"'))
+
+
 WORDS = ["role", "user", "assistant", "tool", "content", "tool_calls", "function", "name", "type"]
 WORDS += ["tool_use", "tool_result", "thinking", "function_call", "from", "value", "data"]
-WORDS += ["choices", "message", "output"]
+WORDS += ["choices", "message", "output", "parts", "constructor", "kwargs", "id", "args", "image"]
+WORDS += ["web_search_call", "generations", "<tool_call>{</tool_call>", "<tool_response>"]
 VALUES = st.recursive(
     st.none() | st.floats() | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner),

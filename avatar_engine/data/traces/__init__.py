@@ -1,0 +1,1 @@
+"""Traces: the exports of tracing tools as spans and scores, and each trace as a trajectory."""
