@@ -21,6 +21,8 @@ from avatar_engine.optimizer.rollouts import SavedEpisodes, check_set_up, rollou
 from avatar_engine.optimizer.run_folder import CHECKPOINT_FORMAT, Checkpoint
 from avatar_engine.optimizer.search import Search, why_over
 
+_UNTESTED = "Untested suggestion: the actor was never run with it."
+
 
 class Trainer(Protocol):
     """What changes the weights, between epochs."""
@@ -42,7 +44,9 @@ class Optimization(Search):
     it through the epoch that was under way without paying again.
 
     `feedback` has served trajectories. Those that became training examples get up to half of each
-    sample. Those that have only a score join the first epoch's cases.
+    sample. Those that have only a score join the first live epoch's cases.
+
+    With `logs`, the first epoch is made of those cases, and runs no training query.
     """
 
     def __init__(
@@ -54,11 +58,13 @@ class Optimization(Search):
         saved: SavedEpisodes,
         feedback: Sequence[Case] = (),
         trainer: Trainer | None = None,
+        logs: Sequence[Case] = (),
     ) -> None:
         task, self._recorder, self._models = search.task, search.recorder, actor.context.models
         budget = self._models.budget
         super().__init__(task, self._run, comparators, settings, budget, search.guard)
         self._actor, self._saved, self._feedback, self._trainer = actor, saved, feedback, trainer
+        self._logs = logs
         self._val = self._shuffled(task.val)[: settings.val_sample]
         self._comparisons = list(self._recorder.comparisons)
         is_trained = trainer.is_trained if trainer else None
@@ -130,7 +136,10 @@ class Optimization(Search):
             state = self._train(state, gate)
         else:
             self._recorder.epoch = state.epoch + 1
-            state = super()._advance(state, gate)
+            advance = (
+                self._learn_from_logs if self._is_logged(state.epoch + 1) else super()._advance
+            )
+            state = advance(state, gate)
             changes = {"pending": self._due(state.epoch), "ended": None} if self._trainer else {}
         changes |= {"tries": tuple(gate.tries), "selection": self._recorder.record.selection}
         state = state.model_copy(update=changes | {"pace": dict(self._planner.seconds)})
@@ -138,6 +147,18 @@ class Optimization(Search):
         if not is_stage:
             self._recorder.announce("epoch")
         return state
+
+    def _is_logged(self, epoch: int) -> bool:
+        return bool(self._logs) and epoch == 1
+
+    def _learn_from_logs(self, state: Checkpoint, gate: Gate) -> Checkpoint:
+        """Whatever comes of it, the search goes on: live episodes may show what the logs do not."""
+        self._budget.check_time()
+        epoch = self._epoch(state, list(self._logs))
+        self._try_proposals(epoch, gate)
+        best = state.best if gate.incumbent is epoch.policy else (gate.incumbent, *state.best)
+        changes = {"epoch": epoch.number, "best": best, "val": gate.score}
+        return state.model_copy(update=changes | {"rng": dict(self._rng.bit_generator.state)})
 
     def _train(self, state: Checkpoint, gate: Gate) -> Checkpoint:
         """Weights that have been paid for get their verdict, even out of the test's time."""
@@ -157,11 +178,16 @@ class Optimization(Search):
         if epoch.cases:  # a stage of training has none
             self._planner.hold_for_test(gate, proposal.policy)
         verdict = super()._compare(name, epoch, proposal, gate)
+        if self._is_logged(epoch.number) and epoch.cases:
+            notes = [f"Proposed from {len(epoch.cases):,} logged trajectories.", *proposal.notes]
+            if not (verdict.examples or proposal.policy.same_as(epoch.policy)):
+                notes.insert(1, _UNTESTED)
+            self._comparisons[-1] = self._comparisons[-1].model_copy(update={"notes": (*notes,)})
         self._recorder.compared(proposal.policy, self._comparisons[-1], gate)
         return verdict
 
     def _epoch(self, state: Checkpoint, cases: list[Case]) -> Epoch:
-        if state.epoch == 0:
+        if state.epoch == (1 if self._logs else 0):
             cases += [case for case in self._feedback if not (case[0].answer or case[0].answer_ids)]
         endpoint = self._models.endpoints.get("comparator")
         return replace(

@@ -98,17 +98,18 @@ def diagnosis(result: Diagnosis) -> View:
         f"{result.successes:,} succeeded.\n"
         "Findings are made on half of the tasks, and checked on the other half."
     )
-    yield plain("\nThese held:" if result.findings else "\nNo finding held.", "bold")
+    held = "These held in the logs, and are untested suggestions:"
+    yield plain(f"\n{held if result.findings else 'No finding held.'}", "bold")
     yield from (line for finding in result.findings for line in _lines(finding))
     if result.unconfirmed:
         yield plain("\nThese did not, and may be chance:", "bold")
         yield from (line for finding in result.unconfirmed for line in _lines(finding))
     if result.faults:
-        yield plain("\nFaults that recur among the failures:", "bold")
+        yield plain("\nUntested suggestions, from faults that recur among the failures:", "bold")
     for fault in result.faults:
         yield plain(f"- {fault.text} ({fault.misses} failures, such as {fault.example})")
     if result.opinion is not None:
-        yield plain("\nThe model's reading, which is not checked:", "bold")
+        yield plain("\nThe model's reading, and its untested suggestions:", "bold")
         yield plain("\n".join([result.opinion, *(f"- {rule}" for rule in result.suggestions)]))
     if result.findings or result.unconfirmed:
         yield plain(
@@ -116,6 +117,11 @@ def diagnosis(result: Diagnosis) -> View:
             "not show\nwithin tasks, it may only mark the easy ones. `avatar show ID` prints a "
             "trajectory.",
             "dim",
+        )
+    if result.findings or result.unconfirmed or result.faults or result.suggestions:
+        yield plain(
+            "\nThe agent was not run with any of these. To put what the logs suggest to the "
+            "test:\n  avatar optimize TASK --logs NAME"
         )
 
 

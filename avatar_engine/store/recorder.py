@@ -19,6 +19,7 @@ from avatar_engine.core.record import Comparison, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import LIVE, Place, Step, Trajectory, exchanges
 from avatar_engine.store.connection import reading, writing
 
+_OF_A_TRAJECTORY = ("_trajectories", "_steps", "_parts", "_interventions")
 _LONG_TEXT = 200
 """A text of so many characters, such as a system prompt, is stored once for each run."""
 
@@ -60,6 +61,7 @@ class Recorder:
         self._scored: set[tuple[str, str, str]] = set()
         self._text_ids: dict[str, str] = {}
         self._feedback: dict[str, dict[str, Any]] = {}
+        self._replaced: list[int] = []
 
     def policy(
         self, policy: Policy, epoch: int, origin: str, accepted: bool, val_score: float | None
@@ -254,6 +256,10 @@ class Recorder:
         known |= {name: value for name, value in asdict(given).items() if value is not None}
         known |= {"rank": given.rank} if given.expected_ids else {}
 
+    def replaces(self, trajectory_id: int) -> None:
+        """The next `commit` deletes this trajectory, of whichever run."""
+        self._replaced.append(trajectory_id)
+
     def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
         """Say where stored trajectories first went wrong: each one's id, step and pattern."""
         if not flaws:
@@ -305,6 +311,9 @@ class Recorder:
         batches = {table: pa.Table.from_pylist(batch) for table, batch in rows.items() if batch}
         with writing(self._path, wait, merge) as db:
             db.execute("DELETE FROM _runs WHERE run_id = ?", [self._run_id])
+            for table in _OF_A_TRAJECTORY if self._replaced else ():
+                chosen = "trajectory_id IN (SELECT unnest(?::BIGINT[]))"
+                db.execute(f"DELETE FROM {table} WHERE {chosen}", [self._replaced])
             for table, batch in batches.items():
                 _insert(db, table, batch)
             added = len(rows.get("_trajectories", ()))
@@ -316,6 +325,7 @@ class Recorder:
             self._rows.clear()  # still inside, where Ctrl-C is held back
             self._text_ids.clear()
             self._feedback.clear()
+            self._replaced.clear()
 
     def _add(self, table: str, **row: Any) -> None:
         self._rows[table].append({"run_id": self._run_id, **row})

@@ -27,6 +27,7 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.core.trajectory import GOOD, Case, ScorePart, Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.store.connection import reading
+from avatar_engine.store.reader import Store
 
 Row = dict[str, Any]
 
@@ -322,3 +323,51 @@ def served(path: Path, request_id: str) -> StoredTrajectory | None:
 def with_feedback(path: Path, run: RunRecord) -> list[StoredTrajectory]:
     """What was served by this run or by those that it came from, and got feedback; oldest first."""
     return _select(path, _WITH_FEEDBACK, [[run.id, run.parent, run.continues]], _SERVED_CHARS)
+
+
+_MOST_SCORED, _SCORED_CHARS = 3000, 4000
+_SCORED = """
+SELECT trajectory_id FROM (FROM trajectories WHERE {where}
+) JOIN runs USING (run_id)
+WHERE list_contains($1, run_id) AND split <> 'test' AND score IS NOT NULL AND operation IS NULL
+ORDER BY hash(if(job = 'import', example_id, query)), trajectory_id LIMIT $2
+"""
+
+
+def scored(
+    store: Store, run_ids: Sequence[str], where: str | None = None
+) -> list[StoredTrajectory]:
+    """A sample of these runs' scored trajectories, none of the test split, oldest first.
+
+    `where` is a user's condition on the view `trajectories`.
+    """
+    found = store.query(_SCORED.replace("{where}", where or "true"), [[*run_ids], _MOST_SCORED])
+    return read(store.path, sorted(row["trajectory_id"] for row in found), _SCORED_CHARS)
+
+
+class StoredTrace(NamedTuple):
+    """What tells whether a trace has changed since it was imported."""
+
+    id: int
+    run_id: str
+    task: str
+    size: tuple[int, int]
+    score: float | None
+    feedback: str | None
+
+
+_TRACES = """
+SELECT example_id, trajectory_id, run_id, task, [tool_calls, model_calls], score, feedback
+FROM _trajectories JOIN runs USING (run_id)
+WHERE job = 'import' AND example_group IS NOT NULL AND example_id IN (SELECT unnest(?::VARCHAR[]))
+"""
+
+
+def traces(path: Path, trace_ids: Sequence[str]) -> dict[str, StoredTrace]:
+    """Those that were imported, by their own ids. `size` counts tool calls and model calls."""
+    with reading(path) as db:
+        rows = db.execute(_TRACES, [[*trace_ids]]).fetchall()
+    return {
+        trace: StoredTrace(id, run, task, tuple(size), score, feedback)
+        for trace, id, run, task, size, score, feedback in rows
+    }

@@ -6,7 +6,7 @@ The comparator's findings are made on half of the tasks, and checked on the othe
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,17 @@ from avatar_engine.agents.comparators.habits import ANY_TOOL, Habit, habits, rec
 from avatar_engine.core import stats
 from avatar_engine.core.data import Array, Data, digest
 from avatar_engine.core.playbook import Contrast
+from avatar_engine.core.queries import same_query
 from avatar_engine.core.trajectory import Case, Trajectory, success_bar
 from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advisor
+from avatar_engine.store import trajectories
+from avatar_engine.store.reader import Store
 
+Untested = Literal["untested suggestion"]
+"""The status of a rule that no agent has been run with."""
+
+_LEAST_TASKS = 6
 _MAX_FINDINGS = 5
 _MIN_TASKS = 3
 _MAX_CORRELATION = 0.7  # a correlation
@@ -43,6 +50,7 @@ class Checked(Data, frozen=True):
     """
 
     text: str
+    status: Untested = "untested suggestion"
     found: Contrast
     checked: Contrast | None = None
     gap: stats.Difference | None = None
@@ -56,6 +64,7 @@ class Fault(Data, frozen=True):
     """It is wrong on its face, and was seen in so many `misses`, such as the `example`."""
 
     text: str
+    status: Untested = "untested suggestion"
     misses: int
     example: int
 
@@ -63,9 +72,11 @@ class Fault(Data, frozen=True):
 class Diagnosis(Data, frozen=True):
     """`findings` held on the second half, and the `unconfirmed` ones did not.
 
-    `opinion` and `suggestions` are a model's, if one was asked. They are not checked.
+    `opinion` and `suggestions` are a model's, if one was asked. They are not checked. All of it
+    is read from the trajectories, and none of it was tried on the agent, as `status` says.
     """
 
+    status: Untested = "untested suggestion"
     runs: tuple[str, ...] = ()
     trajectories: int
     tasks: int
@@ -94,6 +105,34 @@ class _Half:
         """The sides, unless either has too few tasks to say anything."""
         sides = self.sides(finding)
         return sides if all(len(set(self.groups[s])) >= _MIN_TASKS for s in sides) else None
+
+
+def stored_rows(store: Store, run_ids: Sequence[str], where: str | None = None) -> list[Row]:
+    """A log can repeat a run word for word, which is no further evidence and is left out."""
+    imports = {row["run_id"] for row in store.query("SELECT run_id FROM runs WHERE job = 'import'")}
+    distinct = {}
+    for stored in trajectories.scored(store, run_ids, where):
+        example, trajectory = stored.case
+        task = example.group or (
+            example.id if stored.run_id in imports else same_query(example.query)
+        )
+        calls = [(s.tool, s.arguments, s.raw, s.observation, s.error) for s in trajectory.steps]
+        words = trajectory.query, trajectory.dialogue, trajectory.reply
+        key = repr((task, words, calls, trajectory.ids, trajectory.score))
+        distinct[key] = Row(stored.id, task, stored.case)
+    return list(distinct.values())
+
+
+def why_impossible(rows: Sequence[Row], source: str) -> str | None:
+    """Why these rows allow no diagnosis, if so."""
+    if (tasks := len({row.task for row in rows})) < _LEAST_TASKS:
+        return (
+            f"a diagnosis needs scored trajectories of at least {_LEAST_TASKS} tasks, and there "
+            f"are {tasks} in {source}. Test queries and those with no reward do not count."
+        )
+    if len(scores := {row.case[1].score for row in rows}) == 1:
+        return f"every score is {scores.pop():g}, so there is nothing to contrast."
+    return None
 
 
 def diagnose(rows: Sequence[Row], advisor: Advisor | None = None, seed: int = 0) -> Diagnosis:
