@@ -119,12 +119,12 @@ def _name(call: Mapping[str, Any]) -> Any:
 def call_of(given: Mapping[str, Any]) -> ToolCall:
     inner = first(given, "function", "custom")
     function = inner if isinstance(inner, dict) else given
+    id = as_written(first(given, *_CALL_IDS))
     if not (name := _name(function)):
-        raise ValueError("a tool call has no name")
+        return ToolCall("", {}, id, raw=as_written(given))
     arguments = first(function, "arguments", "args", "input", "server_tool_call") or {}
     if given.get("type") in ("custom", "custom_tool_call"):  # it takes free text
         arguments = {"input": arguments}
-    id = as_written(first(given, *_CALL_IDS))
     call = parse_call(as_written(name), as_written(arguments), id)
     if call.raw is not None:
         return call
@@ -133,6 +133,9 @@ def call_of(given: Mapping[str, Any]) -> ToolCall:
 
 def result_of(about: Mapping[str, Any], content: Any) -> list[Part]:
     """The result, and then any images in it. `about` has the call's id and any mark of failure."""
+    if isinstance(content, dict) and content.keys() == {"type", "value"} and "toolCallId" in about:
+        about = {**about, "is_error": str(content["type"]).startswith("error")}
+        content = content["value"]  # the Vercel AI SDK wraps it
     parts = parts_of(content)
     is_blocks = isinstance(content, list) and all(isinstance(block, dict) for block in content)
     if parts and all(type(part) in (Text, Image) for part in parts) and is_blocks:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import secrets
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -166,7 +165,8 @@ def _import(store: Store, task: str, file: Path, logs: Sequence[Logged]) -> dict
         return _summary(file, run, logs, is_new=False)
     if len(new) < len(logs):
         log.warning("%s: %d were stored before.", file, len(logs) - len(new))
-    mark = marks[-1] if talks[old:] else secrets.token_hex(6)
+    versions = (f"{each.example.id} {known.get(each.example.id)}" for each in new_traces)
+    mark = marks[-1] if talks[old:] else digest(versions)[:12]
     recorder = Recorder(store.path, run_id := f"{slug(file.stem)}-{mark}")
     policies = {each.instructions: "" for each in new}
     for instructions in policies:

@@ -27,6 +27,7 @@ LogNames = str | PathLike[str] | Sequence[str | PathLike[str]]
 """The names of imported logs, or stored runs' ids or folders."""
 
 _MOST_CASES = 1000
+_EXPECTED = "Expected: "
 
 
 def logged_cases(logs: LogNames | None, store: Path, task: Task, actor: Actor) -> list[Case]:
@@ -40,7 +41,10 @@ def logged_cases(logs: LogNames | None, store: Path, task: Task, actor: Actor) -
     opened = open_store(store)
     ids = run_ids(opened, [logs] if isinstance(logs, str | PathLike) else logs, WATCHING)
     rows = diagnosis.stored_rows(opened, ids)
-    cases = [(replace(r.case[0], id=f"log:{r.id}", group=r.task), r.case[1]) for r in rows]
+    cases = [
+        (replace(example, id=f"log:{id}", group=example.group or attempted), trajectory)
+        for id, attempted, (example, trajectory) in rows
+    ]
     hidden = touches_held_out(cases, task.train, [*task.val, *task.test])
     kept = [case for case, is_hidden in zip(cases, hidden, strict=True) if not is_hidden]
     if not kept:
@@ -62,9 +66,6 @@ def _with_example(case: Case, own: Example | None) -> Case:
     remarks = filter(None, [trajectory.feedback, example.answer and _EXPECTED + example.answer])
     bare = replace(example, answer=None, answer_ids=())
     return bare, replace(trajectory, feedback="\n".join(remarks) or None)
-
-
-_EXPECTED = "Expected: "
 
 
 def guarded_examples(cases: Sequence[Case]) -> list[Example]:

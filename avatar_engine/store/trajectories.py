@@ -329,8 +329,10 @@ _MOST_SCORED, _SCORED_CHARS = 3000, 4000
 _SCORED = """
 SELECT trajectory_id FROM (FROM trajectories WHERE {where}
 ) JOIN runs USING (run_id)
+JOIN (SELECT trajectory_id, example_group FROM _trajectories) USING (trajectory_id)
 WHERE list_contains($1, run_id) AND split <> 'test' AND score IS NOT NULL AND operation IS NULL
-ORDER BY hash(if(job = 'import', example_id, query)), trajectory_id LIMIT $2
+ORDER BY hash(if(job = 'import', coalesce(example_group, example_id), query)), trajectory_id
+LIMIT $2
 """
 
 

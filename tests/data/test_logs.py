@@ -313,14 +313,14 @@ def test_a_bad_row_is_named_and_the_rest_is_read(caplog):
         conversation("a", [], 1),
         {"messages": [{"content": "no role"}]},
         conversation("b", [], "1,000"),
-        {"messages": [ASKED, {"role": "assistant", "tool_calls": [{"id": "x"}]}]},
+        {"messages": [ASKED, {"role": "assistant", "tool_calls": 7}]},
         {"note": "hello"},
         [1, 2],
         conversation("c", [], 0),
     ]
     write_jsonl(Path("log.jsonl"), rows)
     assert [each.example.query for each in read_log(Path("log.jsonl"), (0, 1))] == ["a", "c"]
-    reasons = ["needs a role", "not a number", "has no name", "no 'messages'", "a JSON object"]
+    reasons = ["needs a role", "not a number", "cannot be read", "no 'messages'", "a JSON object"]
     for number, reason in enumerate(reasons, 2):
         assert re.search(f"line {number}: .*{reason}", caplog.text)
     write_jsonl(Path("log.jsonl"), rows[1:3])

@@ -325,9 +325,9 @@ def test_side_calls_and_called_agents_stay_apart_from_the_conversation():
     [logged] = read(
         batch(
             span(0, {}),
-            span(1, guard),
-            span(2, chat(*TURNS[0])),
-            span(3, chat(*TURNS[0]), parent="3"),  # a second instrumentation of the same call
+            span(1, chat(*TURNS[0])),
+            span(2, chat(*TURNS[0]), parent="2"),  # a second instrumentation of the same call
+            span(3, guard),
             span(4, tool()),
             span(5, inner, parent="5"),
             span(6, chat(*TURNS[1])),

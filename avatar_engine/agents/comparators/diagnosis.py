@@ -110,12 +110,15 @@ class _Half:
 def stored_rows(store: Store, run_ids: Sequence[str], where: str | None = None) -> list[Row]:
     """A log can repeat a run word for word, which is no further evidence and is left out."""
     imports = {row["run_id"] for row in store.query("SELECT run_id FROM runs WHERE job = 'import'")}
-    distinct = {}
-    for stored in trajectories.scored(store, run_ids, where):
+    found, distinct = trajectories.scored(store, run_ids, where), {}
+    sizes = Counter(stored.example.group for stored in found)
+    for stored in found:
         example, trajectory = stored.case
-        task = example.group or (
-            example.id if stored.run_id in imports else same_query(example.query)
-        )
+        task = example.group or same_query(example.query)
+        if stored.run_id in imports and example.group is None:
+            task = example.id
+        elif stored.run_id in imports and sizes[example.group] == 1:
+            task = same_query(example.query)  # some frameworks give every request a session
         calls = [(s.tool, s.arguments, s.raw, s.observation, s.error) for s in trajectory.steps]
         words = trajectory.query, trajectory.dialogue, trajectory.reply
         key = repr((task, words, calls, trajectory.ids, trajectory.score))

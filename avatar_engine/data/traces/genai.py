@@ -84,6 +84,8 @@ def span_of(raw: RawSpan, events: Sequence[Event]) -> Span:
     kind = _KINDS.get(operation, "agent" if operation else "other")
     if not operation and (asked or "gen_ai.tool.name" in given):
         kind = "model" if asked else "tool"
+    if raw.span.name.startswith("handoff to "):  # OpenInference's note on a call that was made
+        kind = "other"
     tokens = Tokens(count(first(given, *_READ)), count(first(given, *_WRITTEN)))
     name = first(given, *_TOOL_NAME) if kind == "tool" else given.get("gen_ai.agent.name")
     return replace(

@@ -14,6 +14,8 @@ _CONTENTS = ("input", "output", "metadata", "traceinput", "traceoutput")
 
 def recognises(given: Mapping[str, Any]) -> bool:
     row = folded(given)
+    if isinstance(row.get("trace"), dict) and "observations" in row:  # as the web page saves one
+        return _is_trace(folded(row["trace"]))
     if isinstance(page := first(row, "data", "observations"), list) and "id" not in row:
         return any(isinstance(each, dict) and recognises(each) for each in page[:1])
     return _is_observation(row) or _is_score(row) or _is_trace(row)

@@ -43,7 +43,7 @@ def with_reward(
     values = (_value(f"{where}, score {name!r}", x, rewards) for x in scores if x.name == name)
     known = [value for value in values if value is not None]
     remarks = [f"{x.name}: {x.value}" for x in scores if _is_category(x)]
-    remarks += [score.comment for score in scores if score.comment]
+    remarks += [str(score.comment) for score in scores if score.comment]
     feedback = as_written("\n".join(dict.fromkeys(remarks))) or None
     trajectory = replace(
         logged.trajectory, score=fmean(known) if known else None, feedback=feedback

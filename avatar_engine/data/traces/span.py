@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from avatar_engine.core.errors import InputError
 from avatar_engine.data.logged import Tokens
 
 Kind = Literal["model", "tool", "agent", "other"]
@@ -69,7 +70,13 @@ def seconds_of(moment: Any) -> float:
         while seconds > 1e11:
             seconds /= 1000
         return seconds
-    parsed = moment if isinstance(moment, datetime) else datetime.fromisoformat(moment)
+    try:
+        parsed = datetime.fromisoformat(str(moment))
+    except ValueError:
+        raise InputError(
+            f"the time {str(moment)[:40]!r} is not written like 2025-01-31T09:30:00. Import the "
+            "file as it was exported."
+        ) from None
     return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
 
 

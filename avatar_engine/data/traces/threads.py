@@ -7,10 +7,16 @@ continues none, such as a guardrail's or another agent's, begins a thread of its
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from heapq import nlargest
 from itertools import dropwhile
 
 from avatar_engine.core.messages import Message, ToolCall, ToolResult
 from avatar_engine.core.trajectory import Exchange, exchanges
+
+Key = tuple[str, str]
+
+_OPEN_THREADS = 50  # the latest, of a batch job's many
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,14 @@ class ModelCall:
     start: float
     asked: Sequence[Message]
     replied: Sequence[Message]
+
+    @cached_property
+    def asked_keys(self) -> list[Key]:
+        return [*map(_key, _spoken(self.asked))]
+
+    @cached_property
+    def replied_keys(self) -> list[Key]:
+        return [*map(_key, self.replied)]
 
 
 @dataclass(frozen=True)
@@ -46,11 +60,12 @@ class Thread:
 def threads_of(calls: Sequence[ModelCall]) -> list[Thread]:
     threads: list[Thread] = []
     for call in calls:
-        for thread in reversed(threads):
+        recent = nlargest(_OPEN_THREADS, reversed(threads), key=lambda thread: thread.last.start)
+        for thread in sorted(recent, key=lambda t: not _echoes(call, t.last)):
             if (new := _added(thread.last, call)) is not None:
                 known = {message.text for message in thread.messages if message.role == "system"}
                 system = [m for m in call.asked if m.role == "system" and m.text not in known]
-                thread.add([*system, *new, *call.replied], call.start)
+                thread.add([*new, *system, *call.replied], call.start)
                 thread.last = call
                 break
         else:
@@ -59,19 +74,24 @@ def threads_of(calls: Sequence[ModelCall]) -> list[Thread]:
     return threads
 
 
+def _echoes(call: ModelCall, earlier: ModelCall) -> bool:
+    """Several threads may have begun with one query. The reply in the history tells them apart."""
+    return bool(earlier.replied) and earlier.replied_keys[-1] in call.asked_keys
+
+
 def _added(earlier: ModelCall, call: ModelCall) -> Sequence[Message] | None:
     """The messages that a call adds to an earlier one and its reply; None if it is no sequel."""
     before, asked = _spoken(earlier.asked), _spoken(call.asked)
-    old, new = [*map(_key, before)], [*map(_key, asked)]
-    replied = [*map(_key, earlier.replied)]
+    old, new, replied = earlier.asked_keys, call.asked_keys, earlier.replied_keys
     if old == new:  # another try, unless another prompt is put to the same question
         return [] if _system(earlier) == _system(call) else None
-    if old and old == new[: len(old)]:
+    is_related = _system(earlier) == _system(call) or _echoes(call, earlier) or not replied
+    if old and old == new[: len(old)] and is_related:
         rest = asked[len(old) :]
         if not replied:
             return rest
         return [*dropwhile(lambda m: m.role == "assistant" or _key(m) in replied, rest)]
-    if replied and replied[-1] in new:  # the history was shortened, or rewritten
+    if _echoes(call, earlier):  # the history was shortened, or rewritten
         return asked[len(new) - new[::-1].index(replied[-1]) :]
     awaited = {each.id for message in earlier.replied for each in message.calls} - {""}
     if asked and any(result.call_id in awaited for result in asked[0].results):
@@ -92,7 +112,7 @@ def _system(call: ModelCall) -> list[str]:
     return [message.text for message in call.asked if message.role == "system"]
 
 
-def _key(message: Message) -> tuple[str, str]:
+def _key(message: Message) -> Key:
     """Equal for a reply and for its copy in a later request, which may lack its thinking."""
     calls = [(call.id, call.name, call.arguments) for call in message.calls]
     return message.role, json.dumps(calls, sort_keys=True) if calls else message.text.strip()

@@ -10,6 +10,7 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message, ToolResult, call_id
 from avatar_engine.core.queries import same_query
+from avatar_engine.core.tokens import shorten
 from avatar_engine.core.usage import Usage
 from avatar_engine.data.logged import Logged, system_prompt, trajectory_of, user_turns, words_of
 from avatar_engine.data.logged_messages import (
@@ -51,7 +52,8 @@ class Trace:
     def logged(self) -> Logged:
         main, messages = self._transcript(None)
         if main is None:
-            raise InputError(_NO_CONTENT)
+            error = shorten(as_written(self._first("error")), 200)
+            raise InputError(f"it failed before it had messages: {error}" if error else _NO_CONTENT)
         models = self._models(self._below(None, into_tools=True))
         counted = models or [span for span in [self.root] if span and any(span.tokens)]
         spent = sum(sum(span.tokens) for span in counted), sum(span.cost for span in counted)
@@ -63,6 +65,7 @@ class Trace:
             trajectory,
             query=self._query(main) or trajectory.query,
             answer=self._answer(main) or trajectory.answer,
+            reply=trajectory.reply or self._answer(main),
             messages=messages,
             status="exception" if error else "ok",
             error=error or None,
@@ -80,10 +83,17 @@ class Trace:
         )
         offered = (tool for span in self._spans for tool in _tools(span))
         tools = [*{tool["function"]["name"]: tool for tool in offered}.values()]
-        return Logged(example, trajectory, system_prompt(history), tools, main.history, True)
+        return Logged(
+            example,
+            trajectory,
+            system_prompt(main.last.asked) or system_prompt(history),
+            tools,
+            main.history,
+            True,
+        )
 
     def _root(self, parent: str | None) -> Span | None:
-        """The outermost span that has an input, and all the work inside it."""
+        """The outermost span that has an input, or else an output, and all the work inside it."""
         working = [
             span
             for span in self._children[parent]
@@ -91,7 +101,8 @@ class Trace:
         ]
         if len(working) != 1 or working[0].kind in ("model", "tool"):
             return None
-        return working[0] if working[0].input else self._root(working[0].id)
+        [span] = working
+        return span if span.input else self._root(span.id) or (span if span.output else None)
 
     def _first(self, field: str) -> Any:
         return next(filter(None, (getattr(span, field) for span in self._spans)), None)
