@@ -44,7 +44,7 @@ Model = Annotated[
 ComparatorModel = Annotated[
     str | None, Option(metavar="SPEC", help="A model, or manual. [default: none; it counts]")
 ]
-JudgeModel = Annotated[str | None, Option(metavar="SPEC", help="The model for the metric judge.")]
+JudgeModel = Annotated[str | None, Option(metavar="SPEC", help="The model for judge or rubric.")]
 BaseUrl = Annotated[
     str | None,
     Option(metavar="URL", help="The server of openai: models, such as http://localhost:11434/v1."),
@@ -101,4 +101,16 @@ Ray = Annotated[
 Comparators = Annotated[
     list[str] | None,
     Option("--comparator", metavar="FILE.py:NAME", help="Your own; repeat it, or add default."),
+]
+Agent = Annotated[
+    str | None,
+    Option(metavar="FILE.py[:NAME]", help="Your own agent. [default: the task's agent.py]"),
+]
+AgentCommand = Annotated[
+    str | None,
+    Option(metavar="COMMAND", help='Your own agent, unchanged, such as "node agent.js".'),
+]
+AgentTimeout = Annotated[
+    float | None,
+    Option(metavar="SECONDS", help="How long it may go without a model call. [default: 120]"),
 ]

@@ -14,6 +14,12 @@ from avatar_engine.core.matching import last_number, unfenced, unwrapped
 from avatar_engine.core.metrics import rank_metric
 
 JUDGE = "judge"
+ENVIRONMENT = "environment"
+TOOL_CALLS = "tool_calls"
+JSON_SCHEMA = "json_schema"
+RUBRIC = "rubric"
+WITHOUT_ANSWERS = (ENVIRONMENT, TOOL_CALLS, JSON_SCHEMA, RUBRIC)
+"""The metrics under which an example needs no answer."""
 REPORTED = ("exact_match", "f1")
 AnswerMetric = Callable[[Example, str], float]
 
@@ -65,20 +71,26 @@ def canonical_metric_name(name: str) -> str:
     if colon and kind.lower() == "f1" and label.strip():
         return f"f1:{label.strip()}"
     plain = re.sub(r"[ -]", "_", name.strip().lower())
-    if (plain := _OTHER_NAMES.get(plain, plain)) in (*_METRICS, JUDGE):
+    if (plain := _OTHER_NAMES.get(plain, plain)) in (*_METRICS, JUDGE, *WITHOUT_ANSWERS):
         return plain
     try:
         rank_metric(name := name.strip().lower())
     except InputError as error:
         raise InputError(
             f"{error} For answers in words, use exact_match, f1, numeric, choice, judge, "
-            "macro_f1, f1:LABEL, squad_em or squad_f1."
+            "macro_f1, f1:LABEL, squad_em, squad_f1, tool_calls, json_schema or rubric."
         ) from None
     return name
 
 
 def is_answer_metric(name: str) -> bool:
-    return name in (*_METRICS, JUDGE) or name.startswith("f1:")
+    """Whether it is for an actor that answers in words, and not with ranked ids."""
+    return compares_words(name) or name in (JUDGE, *WITHOUT_ANSWERS)
+
+
+def compares_words(name: object) -> bool:
+    """Whether it is one that `answer_metric` gives."""
+    return isinstance(name, str) and (name in _METRICS or name.startswith("f1:"))
 
 
 def is_corpus_level(name: str) -> bool:

@@ -1,9 +1,10 @@
-"""A user's own Python: running a file, and calling a task's metric.
+"""A user's own Python: running a file, reading tools.py, and calling a task's metric.
 
 It is trusted like any script that the user runs. It can import the modules beside it, and does not
 see another task's of the same name.
 """
 
+import inspect
 import logging
 import math
 import signal
@@ -11,24 +12,27 @@ import sys
 import threading
 import traceback
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 from importlib import invalidate_caches
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models import keys
 from avatar_engine.models.chat import OutageError
 from avatar_engine.tools.tool import is_outage, resolve_async, tools_in
 
 log = logging.getLogger(__name__)
 
-UserMetric = Callable[[Example, Any], Any]
+UserMetric = Callable[..., Any]
+"""Of an example and the answer, and perhaps of the trajectory too."""
 
 METRIC_SECONDS = 120.0
 
@@ -60,18 +64,36 @@ def run_module(path: Path, home: Path | None = None) -> Any:
     return module
 
 
-def read_tools(
-    path: Path, home: Path | None = None
-) -> tuple[list[Callable[..., Any]], UserMetric | None]:
-    """The tools that it defines or exports, each as a function, and its `metric`."""
+class OwnCode(NamedTuple):
+    """What tools.py defines or exports. Each of the `tools` is a function."""
+
+    tools: Sequence[Callable[..., Any]] = ()
+    metric: UserMetric | None = None
+    environment: type | None = None
+
+
+def read_tools(path: Path, home: Path | None = None) -> OwnCode:
     module = run_module(path, home)
     try:
         tools = [tool.function for tool in tools_in(module, path)]
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if not tools and not hasattr(module, "metric"):
+    code = OwnCode(tools, getattr(module, "metric", None), _environment_in(module))
+    if not any(code):
         log.warning("%s gives no tools. To use imported functions, name them in __all__.", path)
-    return tools, getattr(module, "metric", None)
+    return code
+
+
+def _environment_in(module: Any) -> type | None:
+    """Libraries have classes of this name too, so one from elsewhere must be in `__all__`."""
+    kind = getattr(module, "Environment", None)
+    if not inspect.isclass(kind) or issubclass(kind, Enum):
+        return None
+    source = kind.__module__
+    is_own = source == module.__name__ or is_beside(
+        source.partition(".")[0], Path(module.__file__).parent
+    )
+    return kind if is_own or "Environment" in getattr(module, "__all__", ()) else None
 
 
 @contextmanager
@@ -161,13 +183,17 @@ def with_timeout(seconds: float, what: str, call: Callable[[], Any]) -> Any:
 
 
 def call_metric(
-    metric: UserMetric, example: Example, answer: Any, seconds: float
+    metric: UserMetric, example: Example, answer: Any, trajectory: Trajectory, seconds: float
 ) -> tuple[float, str | None]:
     """Its score and feedback. Raises `OutageError` if a service behind it is down."""
+    third = _trajectory_parameter(metric)
+    by_name = third is not None and third.kind is not third.POSITIONAL_ONLY
+    more = [trajectory] if third and not by_name else []
+    named = {third.name: trajectory} if third and by_name else {}
 
     def call() -> Any:
         try:
-            return resolve_async(metric(example, answer))
+            return resolve_async(metric(example, answer, *more, **named))
         except (Exception, SystemExit) as error:
             raised = f"your metric raised {type(error).__name__} on example {example.id!r}"
             message = keys.scrub(f"{raised}: {error}")
@@ -177,10 +203,26 @@ def call_metric(
             frame = frames[min(1, len(frames) - 1)]
             raise InputError(
                 f"{frame.filename}, line {frame.lineno}: {message}. It was called as "
-                f"metric(example, {shorten(keys.scrub(repr(answer)), 200)})."
+                f"metric(example, {shorten(keys.scrub(repr(answer)), 200)}"
+                f"{', trajectory' if third else ''})."
             ) from error
 
     result = with_timeout(seconds, f"on example {example.id!r}, your metric", call)
+    return score_and_feedback(result, "your metric", example)
+
+
+def _trajectory_parameter(metric: UserMetric) -> inspect.Parameter | None:
+    """A further parameter that has no default, or that is called `trajectory`."""
+    try:
+        further = list(inspect.signature(metric).parameters.values())[2:]
+    except (TypeError, ValueError):
+        return None
+    single = (each for each in further if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    return next((p for p in single if p.default is p.empty or p.name == "trajectory"), None)
+
+
+def score_and_feedback(result: Any, source: str, example: Example) -> tuple[float, str | None]:
+    """From what the user's code returned: a score, that and feedback, or a dict of the two."""
     try:
         if isinstance(result, dict):
             value, feedback = result.get("score"), result.get("feedback")
@@ -191,7 +233,7 @@ def call_metric(
         score = math.nan
     if not 0 <= score <= 1:
         raise InputError(
-            f"your metric returned {keys.scrub(repr(result))} on example {example.id!r}. "
+            f"{source} returned {keys.scrub(repr(result))} on example {example.id!r}. "
             "Return a number from 0 to 1, or that and a feedback text."
         )
     return score, keys.scrub(str(feedback)) if feedback else None

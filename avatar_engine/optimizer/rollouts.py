@@ -13,19 +13,21 @@ from itertools import islice
 from pydantic import TypeAdapter
 
 from avatar_engine.core import failures, patterns, workers
-from avatar_engine.core.answers import JUDGE, final_answer
+from avatar_engine.core.answers import RUBRIC, final_answer
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.core.trajectory import RANKED, SavedTrajectory, Trajectory
+from avatar_engine.data import environment
 from avatar_engine.data.task import Task
 from avatar_engine.models.chat import OutageError
 from avatar_engine.models.jsonl import ReplyCache
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Actor, Numbered
 from avatar_engine.optimizer.judge import judged
+from avatar_engine.optimizer.rubric import graded
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +69,8 @@ class SavedEpisodes:
     def _key(self, example: Example) -> str:
         scored_by = [example.answers, example.answer_ids, dict(example.grades), dict(example.meta)]
         row = json.dumps(scored_by, skipkeys=True, default=lambda value: type(value).__name__)
-        return f"episode {digest([*self._conditions, example.id, example.prompt, row])}"
+        asked = [example.id, example.prompt, row, *example.conversation_key]
+        return f"episode {digest([*self._conditions, *asked])}"
 
 
 def rollout(
@@ -105,6 +108,9 @@ def rollout(
                             advance(1)
                         if attempts.hopeless():
                             break
+    except KeyboardInterrupt:
+        environment.close_all()
+        raise
     finally:
         for n, trajectory in attempts.history():
             keep(examples[n], trajectory)
@@ -226,8 +232,9 @@ def _scored(
         n, trajectory = numbered
         example, trajectory = examples[n], failures.attributed(trajectory)
         try:
-            if task.metric == JUDGE and models and trajectory.status == "ok":
-                trajectory = judged(models["judge"], task, example, trajectory)
+            if task.is_judged and models and trajectory.status == "ok":
+                judge = graded if task.metric == RUBRIC else judged
+                trajectory = judge(models["judge"], task, example, trajectory)
             else:
                 trajectory = task.judge(example, trajectory)
         except OutageError as error:
@@ -236,10 +243,12 @@ def _scored(
             trajectory.steps and trajectory.status != "ok"
         ):  # an agent's
             answer = final_answer(trajectory.reply or "")
-            trajectory = patterns.labelled(example, trajectory, answer, bool(task.tools or task.kb))
+            has_state = task.environment is not None
+            has_tools = bool(task.tools or task.kb or has_state)
+            trajectory = patterns.labelled(example, trajectory, answer, has_tools, has_state)
         return n, trajectory
 
-    if task.metric != JUDGE or models is None:
+    if not task.is_judged or models is None:
         yield from map(score, acted)
         return
     while batch := list(islice(acted, 4 * models.concurrency)):

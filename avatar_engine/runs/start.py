@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pydantic_core import to_json
 
+from avatar_engine.agents import texts
 from avatar_engine.agents.held_examples import with_current_rows
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import Settings
@@ -38,6 +39,7 @@ from avatar_engine.optimizer.optimization import Optimization, Trainer
 from avatar_engine.optimizer.planner import warn_if_too_small
 from avatar_engine.optimizer.recorder import Event, RunRecorder
 from avatar_engine.optimizer.rollouts import SavedEpisodes, evaluate
+from avatar_engine.optimizer.rubric import report_agreement
 from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
@@ -46,7 +48,13 @@ from avatar_engine.runs.actors import ActorSource, comparators_from
 from avatar_engine.runs.saved import Run, SavedRun
 from avatar_engine.runs.settings import models_for
 from avatar_engine.runs.store import write_report
-from avatar_engine.runs.user_code import code_version, data_versions, file_of, helper_versions
+from avatar_engine.runs.user_code import (
+    code_version,
+    data_versions,
+    environment_versions,
+    file_of,
+    helper_versions,
+)
 from avatar_engine.serving.tool_files import check_no_keys
 from avatar_engine.store.connection import prepare
 from avatar_engine.store.reader import DEFAULT_STORE
@@ -88,7 +96,8 @@ class Setup:
     ) -> None:
         self.job, self.task, self.source, self.options = job, task, source, options
         budget = Budget(settings.limits, options.started)
-        self.models = models_for(settings, budget, saved_url, judged=task.metric == "judge")
+        self.models = models_for(settings, budget, saved_url, judged=task.is_judged)
+        self.models.timed = {"actor"} if task.time_price else set()
         self.actor = source.for_task(task, settings, self.models)
         self.actor.check(task)
         self.settings = settings.model_copy(
@@ -151,6 +160,7 @@ class Setup:
             self.first,
             self.models.budget,
             [show, *filter(None, [self.options.on_event])],
+            texts.files,
         )
         if resumed:
             recorder.rewind(folder.checkpoint())
@@ -211,6 +221,11 @@ class Setup:
             ).run(self._baselines, seen)
 
     def _baselines(self) -> Mapping[str, Policy]:
+        report_agreement(self.task, self.models)  # within the budget, before anything else
+        self.actor.prepare(self.task)
+        if (initial := self.actor.initial_policy(self.task)) != self.initial:
+            self.guard.start_from(initial)
+            self.first = self.actor.adapt(self.first) if self.inherits else initial
         if not (self.inherits or self.settings.student_model):
             return self.source.baselines(self.actor, self.task)
         self.actor.warm(self.first, self.task.train[0].query)  # here, where its progress shows
@@ -231,6 +246,7 @@ class Setup:
         metric = self.task.metric
         conditions = [limits]
         conditions += [metric if isinstance(metric, str) else source_version(metric)]
+        conditions += self.task.metric_settings
         conditions += [tool.version for tool in self.actor.tools.values()]
         for role, endpoint in sorted(self.models.endpoints.items()):
             if role not in ("comparator", "teacher"):
@@ -238,7 +254,12 @@ class Setup:
         if self.source.reference:
             conditions += [code_version(self.actor), *map(source_version, self.task.tools)]
             conditions += data_versions(self.actor)
+            conditions += filter(None, [self.settings.agent_command])
         conditions += helper_versions([self.task.metric, *self.task.tools])
+        if self.task.environment:
+            conditions += environment_versions(self.task.environment)
+        if self.task.has_user:
+            conditions.append(str(self.settings.max_user_turns))
         return digest(conditions)
 
     def _load_models(self) -> None:
@@ -246,7 +267,7 @@ class Setup:
         for role, endpoint in self.models.endpoints.items():
             if role != "embedding" and endpoint.model != MANUAL:
                 self.models[role]
-        if self.task.metric == "judge" and "judge" not in self.models:
+        if self.task.is_judged and "judge" not in self.models:
             raise InputError(f"the metric is a model's judgement. {NEEDS_MODEL}")
         if self.settings.reranker:
             self.models.reranker(self.settings.reranker)
@@ -292,6 +313,7 @@ class Setup:
         tools = self.actor.context.tools if self.actor.tools or self.source.reference else ()
         if not task.on_answers and all(example.answer for example in task.examples):
             reading = first_policy(replace(task, metric="exact_match"), passages=True).instructions
+        in_world = [tool.name for tool in task.environment_tools]
         return TaskInfo(
             name=task.name,
             description=task.description,
@@ -305,8 +327,8 @@ class Setup:
             on_answers=bool(task.on_answers),
             source=source,
             fingerprint=task.fingerprint,
-            tools=tuple(tool if isinstance(tool, str) else Tool(tool).name for tool in tools),
-            own_tools=tuple(Tool(tool).name for tool in tools if not isinstance(tool, str)),
+            tools=(*(t if isinstance(t, str) else Tool(t).name for t in tools), *in_world),
+            own_tools=(*(Tool(t).name for t in tools if not isinstance(t, str)), *in_world),
             reading=reading,
             test_split=digest(sorted(set(map(query_key, task.test)))),
             lookalike_labels=task.lookalike_labels,
