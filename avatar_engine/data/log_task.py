@@ -7,24 +7,28 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from avatar_engine.core.answers import JUDGE, final_answer
+from avatar_engine.core.answers import JUDGE, RUBRIC, TOOL_CALLS, final_answer
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
 from avatar_engine.core.queries import QUERY_CHARACTERS, query_key, units
+from avatar_engine.core.tool_calls import EXPECTED
 from avatar_engine.core.trajectory import steps_of, success_bar
 from avatar_engine.data.config import write_config
 from avatar_engine.data.folder import new_folder
 from avatar_engine.data.logged import Logged, user_turns, words_of
 from avatar_engine.data.logged_messages import ToolSchema
 from avatar_engine.data.task import split_off
+from avatar_engine.data.user import TURNS
 
-CALLS, TURNS = "expected_calls", "user_turns"
-TOOL_CALLS, RUBRIC = "tool_calls", "rubric"
 UNSOLVED, TOOLS = Path("from-logs", "unsolved.jsonl"), Path("from-logs", "tools.json")
 
 _LEAST_UNITS = 3  # one for each split
 _SHORT_ANSWER = 5  # words
 _MOSTLY = 0.9
+_FIRST_RUBRIC = (
+    "It does all that the user asked for.",
+    "It claims nothing that the query or the results of its tools contradict.",
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,14 @@ class LogTask:
         with new_folder(folder):
             for split, examples in self.splits.items():
                 _write_rows(folder / f"{split}.jsonl", examples)
-            write_config(folder, metric=self.metric, format="plain", instructions=self.instructions)
+            rubric = _FIRST_RUBRIC if self.metric == RUBRIC else ()
+            write_config(
+                folder,
+                metric=self.metric,
+                rubric=rubric,
+                format="plain",
+                instructions=self.instructions,
+            )
             if self.unsolved or self.tools:
                 (folder / UNSOLVED).parent.mkdir()
             if self.unsolved:
@@ -106,7 +117,7 @@ def _example(logged: Logged, bar: float) -> Example:
         calls = {
             repr((s.tool, s.arguments)): {"name": s.tool, "arguments": s.arguments} for s in steps
         }
-        meta[CALLS] = [*calls.values()]
+        meta[EXPECTED] = [*calls.values()]
     if not logged.is_trace and (turns := user_turns(trajectory.messages)[1:]):
         meta[TURNS] = turns
     return Example(
@@ -134,7 +145,7 @@ def _metric(answers: Sequence[str]) -> str:
 
 def _can_score(metric: str, example: Example) -> bool:
     return metric == RUBRIC or (
-        CALLS in example.meta if metric == TOOL_CALLS else bool(example.answer)
+        EXPECTED in example.meta if metric == TOOL_CALLS else bool(example.answer)
     )
 
 

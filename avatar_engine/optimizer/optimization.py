@@ -14,7 +14,7 @@ from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.endpoint import MANUAL
 from avatar_engine.optimizer.actor import Actor
 from avatar_engine.optimizer.bench import final_test
-from avatar_engine.optimizer.comparator import Comparator, Epoch, Memory, SearchContext
+from avatar_engine.optimizer.comparator import Comparator, Epoch, Memory, SearchContext, Trials
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.planner import BudgetPlanner
 from avatar_engine.optimizer.rollouts import SavedEpisodes, check_set_up, rollout
@@ -64,7 +64,7 @@ class Optimization(Search):
         budget = self._models.budget
         super().__init__(task, self._run, comparators, settings, budget, search.guard)
         self._actor, self._saved, self._feedback, self._trainer = actor, saved, feedback, trainer
-        self._logs = logs
+        self._logs, self._first_live = logs, 2 if logs else 1
         self._val = self._shuffled(task.val)[: settings.val_sample]
         self._comparisons = list(self._recorder.comparisons)
         is_trained = trainer.is_trained if trainer else None
@@ -149,12 +149,12 @@ class Optimization(Search):
         return state
 
     def _is_logged(self, epoch: int) -> bool:
-        return bool(self._logs) and epoch == 1
+        return 0 < epoch < self._first_live
 
     def _learn_from_logs(self, state: Checkpoint, gate: Gate) -> Checkpoint:
         """Whatever comes of it, the search goes on: live episodes may show what the logs do not."""
         self._budget.check_time()
-        epoch = self._epoch(state, list(self._logs))
+        epoch = replace(self._epoch(state, list(self._logs)), trials=Trials())
         self._try_proposals(epoch, gate)
         best = state.best if gate.incumbent is epoch.policy else (gate.incumbent, *state.best)
         changes = {"epoch": epoch.number, "best": best, "val": gate.score}
@@ -187,13 +187,14 @@ class Optimization(Search):
         return verdict
 
     def _epoch(self, state: Checkpoint, cases: list[Case]) -> Epoch:
-        if state.epoch == (1 if self._logs else 0):
+        if state.epoch + 1 == self._first_live:
             cases += [case for case in self._feedback if not (case[0].answer or case[0].answer_ids)]
         endpoint = self._models.endpoints.get("comparator")
         return replace(
             super()._epoch(state, cases),
             comments=[case for case in self._feedback if case[1].feedback],
             model=self._models["comparator"] if endpoint and endpoint.model != MANUAL else None,
+            first_live=self._first_live,
             count_evidence=partial(self._actor.evidence, self._task),
         )
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from avatar_engine.core.answers import RUBRIC, TOOL_CALLS
 from avatar_engine.core.data import Data
-from avatar_engine.data.log_task import RUBRIC, TOOL_CALLS, TOOLS, UNSOLVED
+from avatar_engine.data.log_task import TOOLS, UNSOLVED
 from avatar_engine.report.terminal import plain
 from avatar_engine.report.views import View
 
@@ -62,7 +63,7 @@ def _task_notes(task: TaskFolder) -> Iterator[str]:
     sizes = ", ".join(f"{count:,} {split}" for split, count in task.examples.items())
     yield f"\nWrote a task to {folder}: {sizes} queries, scored by {task.metric}."
     if task.metric == RUBRIC:
-        yield f"- Say what makes an answer good: write the rubric in {folder / 'task.toml'}."
+        yield f"- Say what makes an answer good: edit the rubric in {folder / 'task.toml'}."
     else:
         what = "expected calls" if task.metric == TOOL_CALLS else "answers"
         yield f"- Check the {what}: unless the logs gave the right ones, they are the agent's own."

@@ -19,7 +19,7 @@ from avatar_engine.core.policy import Policy
 from avatar_engine.core.record import RunRecord, TaskInfo
 from avatar_engine.core.trajectory import LIVE, Trajectory, success_bar
 from avatar_engine.data.log_export import OPENAI, TRL, fine_tuning_rows
-from avatar_engine.data.log_task import RUBRIC, TOOL_CALLS, LogTask, task_from
+from avatar_engine.data.log_task import LogTask, task_from
 from avatar_engine.data.logged import Logged
 from avatar_engine.data.logs import identity, read_logs
 from avatar_engine.models import keys
@@ -111,7 +111,7 @@ def _task_options(task: Place, metric: str | None) -> tuple[Path | None, str | N
             raise InputError("--metric is that of a task to write. Add --task FOLDER.")
         return None, None
     check_unused(folder := Path(task).expanduser(), "--task")
-    if metric is None or metric in (RUBRIC, TOOL_CALLS):
+    if metric is None:
         return folder, metric
     if not is_answer_metric(metric := canonical_metric_name(metric)):
         raise InputError(f"{metric} scores rankings, which logs lack. Give a metric for answers.")

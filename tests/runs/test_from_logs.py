@@ -1,7 +1,6 @@
 """From logs to a task, to a search's first proposals, and to rows for fine-tuning."""
 
 import json
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -67,11 +66,23 @@ def test_unscored_traces_become_a_task_for_a_rubric_with_their_conversations():
     runs = [run | {"extra": {"metadata": {"thread_id": run["id"]}}} for run in runs]
     write_jsonl(Path("runs.jsonl"), runs)
     ae.import_logs("runs.jsonl", task="chats", export="chat.jsonl", export_all=True)
-    assert tomllib.loads(Path("chats/task.toml").read_text())["metric"] == "rubric"
+    assert ae.load_task("chats").metric == "rubric"
     [row] = rows_of("chats/train.jsonl")
     assert row["query"] == f"User: Hi\n\nAssistant: Hello\n\nUser: {row['group']}"
     [exported] = rows_of("chat.jsonl")
     assert [message.get("weight") for message in exported["messages"]] == [None, 0, None, None]
+
+
+def test_a_task_can_expect_the_calls_of_the_successes():
+    logs = [
+        talk(f"Item {n}?", "", int(n < 4), "Go on", results=["found"] * (n % 2)) for n in range(5)
+    ]
+    write_jsonl(Path("log.jsonl"), logs)
+    ae.import_logs("log.jsonl", task="items", metric="tool_calls")
+    task, did = ae.load_task("items"), ae.Trajectory(messages=logs[1]["messages"])
+    scores = {e.query: task.judge(e, did).score for e in task.examples}
+    assert scores == {f"Item {n}?": n % 2 for n in range(4)}
+    assert task.train[0].meta["user_turns"] == ["Go on"]
 
 
 def test_only_rows_that_a_trainer_can_use_are_exported():
