@@ -127,6 +127,7 @@ def optimize(
     comparators: Sequence[Comparator | str] | None = None,
     on_event: Callable[[Event], object] | None = None,
     from_run: RunPath | None = None,
+    logs: RunPath | Sequence[RunPath] | None = None,
     out: Place = None,
     store: Place = None,
     config: Place = None,
@@ -140,11 +141,12 @@ def optimize(
     `comparators` replace the actor's own, which "default" among them brings back. `on_event` is
     called with each `Event`. With `from_run`, it starts from that run's or bundle's policy and
     settings, and also learns from the feedback on what it served. On Ctrl-C or a failure it saves
-    the best policy so far, then re-raises.
+    the best policy so far, then re-raises. `logs` names imported logs or stored runs, whose
+    trajectories make the first epoch.
     """
     from avatar_engine.runs import actors, jobs, start
 
-    options = start.RunOptions(out, store, progress, comparators, on_event)
+    options = start.RunOptions(out, store, progress, comparators, on_event, logs=logs)
     return jobs.optimize(
         task, actors.either(actor, agent, texts), from_run, config, settings, options
     )

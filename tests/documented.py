@@ -73,6 +73,6 @@ class Reader:
 
 def write_logs():
     """The reader's own conversations."""
-    talk = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-    rows = ({"messages": talk, "reward": n % 2, "task_id": n} for n in range(40))
+    talks = ([["user", f"Hi {n}"], ["assistant", "Hello"]] for n in range(40))
+    rows = ({"messages": talk, "reward": n % 2, "task_id": n} for n, talk in enumerate(talks))
     write_jsonl(Path("conversations.jsonl"), rows)

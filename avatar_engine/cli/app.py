@@ -80,6 +80,10 @@ def _options(
 def optimize(
     task: TaskName,
     from_run: FromRun = None,
+    logs: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="Imported logs, or a run's id, to learn from first."),
+    ] = None,
     out: Out = None,
     store: StorePath = None,
     epochs: Epochs = None,
@@ -473,10 +477,26 @@ def import_logs(
     reward_range: Annotated[
         tuple[float, float] | None, Option(metavar="LOW HIGH", help="[default: 0 1]")
     ] = None,
+    score: Annotated[
+        str | None, Option(metavar="NAME", help="The traces' score that is the reward.")
+    ] = None,
+    task: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Also write them as a task, to a new folder.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="That task's. [default: by its answers]")
+    ] = None,
+    export: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write the successes for fine-tuning.")
+    ] = None,
+    export_all: Annotated[bool, Option("--export-all", help="Export the others too.")] = False,
+    export_format: Annotated[
+        str | None, Option(metavar="NAME", help="openai or trl. [default: openai]")
+    ] = None,
     store: StorePath = None,
     json: Json = False,
 ) -> None:
-    """Store another agent's logs: conversations with rewards, or ReAct text."""
+    """Store another agent's traces or conversations, and make a task or training rows."""
     dispatch("import_logs", locals())
 
 

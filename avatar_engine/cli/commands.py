@@ -187,6 +187,7 @@ def _estimate(task: str, settings: dict[str, Any], evolving: bool, json: bool) -
     with output.kept_clean():
         actor, from_run, config = (settings.pop(n, None) for n in ("actor", "from_run", "config"))
         settings.pop("comparators", None)
+        settings.pop("logs", None)
         actor = either(actor, settings.pop("agent", None), settings.pop("texts", None))
         guess = estimated(task, actor, from_run, config, settings, evolving)
     output.show_json(guess) if json else output.show(results.estimate(guess))
@@ -361,16 +362,13 @@ def report(run: str, out: Path | None, store: Path | None, json: bool) -> None:
 
 
 def import_logs(paths: list[Path], store: Path | None, json: bool, **options: Any) -> None:
-    found = api.import_logs(*paths, store=store, **options)
-    lines = [
-        f"{row['file']}: {row['trajectories']:,} trajectories, {row['successes']:,} successes, "
-        f"{'stored' if row['new'] else 'already stored'} as {row['run_id']}"
-        for row in found
-    ]
-    where = f" --store {shlex.quote(str(store))}" if store else ""
-    task, run = shlex.quote(str(found[-1]["task"])), found[-1]["run_id"]
-    then = (f"diagnose {task}", f"query failures {run}", f"report {run}")
-    _say("\n".join([*lines, "\nNext:", *(f"  avatar {each}{where}" for each in then)]), found, json)
+    from avatar_engine.report import imports
+    from avatar_engine.runs import logs
+
+    result = logs.imported(paths, store=store, **options)
+    if json:
+        return output.show_json(result if result.task or result.export else result.runs)
+    output.show(imports.imported(result, store))
 
 
 def diagnose(runs: list[str] | None, json: bool, **options: Any) -> None:

@@ -44,8 +44,8 @@ log = logging.getLogger(__name__)
 
 SPLITS = ("train", "val", "test")
 _USUAL_USER_TURNS = 2
-_KNOWN_COLUMNS = (CHAIN, GROUP, MISSING, PERSONA, user.TURNS, user.BRIEF)
-_METRIC_COLUMNS = {TOOL_CALLS: [tool_calls.EXPECTED], RUBRIC: [scoring.RATED, scoring.RATING]}
+_KNOWN_COLUMNS = (CHAIN, GROUP, MISSING, PERSONA, user.TURNS, user.BRIEF, tool_calls.EXPECTED)
+_METRIC_COLUMNS = {RUBRIC: [scoring.RATED, scoring.RATING]}
 
 Located = tuple[str, Example]
 """An example, with where it came from."""

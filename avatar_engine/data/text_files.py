@@ -151,7 +151,11 @@ def json_records(path: Path, content: str, may_be_torn: bool = False) -> Records
             position = following.start() if following else len(content)
             continue
         if not isinstance(record, dict):
-            raise InputError(f'{where}: a row must be a JSON object, such as {{"id": "a"}}.')
+            torn.append(f'{where}: a row must be a JSON object, such as {{"id": "a"}}.')
+            if not may_be_torn:
+                raise InputError(torn[-1])
+            position = skip(skip(position) + content.startswith(",", skip(position)))
+            continue
         if position - start > ROW_CHARACTERS:
             raise too_long(where)
         brackets = content.count("[", start, position) + content.count("{", start, position)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from avatar_engine.core.messages import Message, Part, Thinking, ToolResult, from_openai
-from avatar_engine.data.conversations import failed
+from avatar_engine.data.logged_parts import failed
 from avatar_engine.gateway.chat_api import Answered
 from avatar_engine.models.chat import ChatMessage
 

@@ -57,7 +57,8 @@ class Epoch:
     """What a comparator is given. A case is an example and its trajectory.
 
     Every case comes from the training split. One with no score is on neither side. `comments` are
-    served queries, none of them held out, on whose answers users commented.
+    served queries, none of them held out, on whose answers users commented. An epoch before the
+    `first_live` one is made of logged cases instead, none of them held out.
     """
 
     number: int
@@ -68,6 +69,7 @@ class Epoch:
     model: Model | None = field(default=None, repr=False)
     count_evidence: Callable[["Epoch"], Sequence[str]] = field(default=lambda _: (), repr=False)
     trials: Trials = field(default=Trials(), repr=False)
+    first_live: int = 1
 
     @property
     def policy(self) -> Policy:

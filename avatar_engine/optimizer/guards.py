@@ -49,7 +49,13 @@ class Guard:
     ) -> None:
         self._task, self._actor, self._settings, self._validate = task, actor, settings, validate
         self.prompt_tokens = actor.prompt_tokens
+        self._logged: Sequence[Example] = ()
         self.start_from(first)
+
+    def cover(self, logged: Sequence[Example]) -> None:
+        """Guard these as it does the training examples."""
+        self._logged = logged
+        self.leak.cover(logged)
 
     def start_from(self, first: Policy) -> None:
         size = self.prompt_tokens(first) or 0
@@ -61,6 +67,7 @@ class Guard:
             )
         schemas = (str(tool.schema()) for tool in self._actor.tools.values())
         self.leak = LeakGuard(self._task, " ".join([*self._actor.texts(first), *schemas]))
+        self.leak.cover(self._logged)
         self.locks = Locks(self._settings.lock, self._actor.named_texts(first))
 
     def check(self, candidate: Policy, incumbent: Policy) -> str | None:
@@ -115,16 +122,21 @@ class Locks:
 class LeakGuard:
     """Class labels are no secret. Nor is what is in `public` text, such as tool descriptions."""
 
-    def __init__(self, task: Task, public: str = "") -> None:
-        self._task = task
+    def __init__(self, task: Task, public: str = "", examples: Sequence[Example] = ()) -> None:
+        self._task, self._examples = task, examples or task.train
+        self._further: LeakGuard | None = None
         self._public = _padded(f"{task.description} {task.instructions} {public}")
         self._labels = set(map(_padded, answers.labels(task.train)))
+
+    def cover(self, examples: Sequence[Example]) -> None:
+        """Guard these too. What is rare among them is counted apart."""
+        self._further = LeakGuard(self._task, self._public, examples) if examples else None
 
     def __call__(self, written: str) -> str | None:
         """What the text copies, if anything."""
         padded, words = _padded(written), set(text.words(written))
         quoted = {run for run in _runs(text.words(written)) if 0 < self._run_counts[run] <= _RARE}
-        for example in self._task.train:
+        for example in self._examples:
             if quoted and not quoted.isdisjoint(_runs(text.words(example.text))):
                 return f"it quotes training example {example.id}"
             ids = () if self._task.on_answers else example.answer_ids
@@ -138,7 +150,7 @@ class LeakGuard:
                     clues = (self._clues(example, known) & words) - set(key.split())
                     if clues or (not known and _telling(answer, written)):
                         return f"it gives the answer of training example {example.id}"
-        return None
+        return self._further(written) if self._further else None
 
     def _answers(self, example: Example) -> list[str]:
         if self._task.on_answers or self._task.kb is None:
@@ -160,11 +172,11 @@ class LeakGuard:
 
     @cached_property
     def _word_counts(self) -> Counter[str]:
-        return Counter(word for e in self._task.train for word in set(text.words(e.text)))
+        return Counter(word for e in self._examples for word in set(text.words(e.text)))
 
     @cached_property
     def _run_counts(self) -> Counter[int]:
-        return Counter(run for e in self._task.train for run in _runs(text.words(e.text)))
+        return Counter(run for e in self._examples for run in _runs(text.words(e.text)))
 
 
 def _telling(answer: str, written: str) -> bool:

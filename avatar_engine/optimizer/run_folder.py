@@ -28,7 +28,7 @@ Saved = TypeVar("Saved")
 RUNS = Path("runs")
 _LOCK = ".lock"
 _FIRST = ["knowledge", "adapters", "training", "policy.json", "seen.json", "feedback.json"]
-_FIRST += ["tools.py", "_actor.py", "run.json"]
+_FIRST += ["logs.json", "tools.py", "_actor.py", "run.json"]
 """What a run writes before it begins. Until then, its run.json is empty."""
 
 
@@ -201,7 +201,18 @@ class RunFolder:
 
     def feedback(self) -> list[Case]:
         """What was said of served trajectories when the run began."""
-        if not (path := self.path / "feedback.json").exists():
+        return self._cases("feedback.json")
+
+    def save_logs(self, cases: list[Case]) -> None:
+        if cases:
+            self._replace("logs.json", TypeAdapter(list[Case]).dump_json(cases).decode())
+
+    def logs(self) -> list[Case]:
+        """The logged cases that make the run's first epoch."""
+        return self._cases("logs.json")
+
+    def _cases(self, name: str) -> list[Case]:
+        if not (path := self.path / name).exists():
             return []
         try:
             return TypeAdapter(list[tuple[Example, SavedTrajectory]]).validate_json(

@@ -24,6 +24,7 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import success_bar
 from avatar_engine.report import views
+from avatar_engine.report.suggestions import untested_suggestions
 from avatar_engine.report.terminal import change, percent
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.store import trajectories
@@ -146,6 +147,7 @@ def render(
         training=list(_training(log)),
         costs=store.query("cost", [record.id]) if store else [],
         browser=_browser(store, record) if store else None,
+        suggestions=untested_suggestions(record, store),
         frame=_FRAME,
         style=(_TEMPLATES / "page.css").read_text(encoding="utf-8"),
         script=script,

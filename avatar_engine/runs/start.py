@@ -43,7 +43,7 @@ from avatar_engine.optimizer.rubric import report_agreement
 from avatar_engine.optimizer.run_folder import RunFolder, slug
 from avatar_engine.report import rankings
 from avatar_engine.report.terminal import Watcher
-from avatar_engine.runs import students
+from avatar_engine.runs import seeding, students
 from avatar_engine.runs.actors import ActorSource, comparators_from
 from avatar_engine.runs.saved import Run, SavedRun
 from avatar_engine.runs.settings import models_for
@@ -79,6 +79,7 @@ class RunOptions:
     comparators: Sequence[str | Comparator] | None = None
     on_event: Callable[[Event], object] | None = None
     reward: Reward | str | None = None
+    logs: seeding.LogNames | None = None
     started: float = field(default_factory=time.monotonic)
 
 
@@ -214,10 +215,12 @@ class Setup:
             training = students.training(
                 task, self.actor.context, self.settings, folder, recorder, self.reward
             )
+        if logs := folder.logs():
+            self.guard.cover(seeding.guarded_examples(logs))
         with training as trainer:
             saved = SavedEpisodes(self.models.reply_cache, self._conditions())
             Optimization(
-                self.actor, comparators, self.settings, search, saved, self.feedback, trainer
+                self.actor, comparators, self.settings, search, saved, self.feedback, trainer, logs
             ).run(self._baselines, seen)
 
     def _baselines(self) -> Mapping[str, Policy]:
@@ -348,6 +351,7 @@ def start(setup: Setup, source: str | None, origin: SavedRun | None, watcher: Wa
             students.check(setup.settings, setup.models)
         else:
             warn_if_too_small(setup.task, setup.actor, setup.first, setup.settings)
+        logs = seeding.logged_cases(setup.options.logs, store, setup.task, setup.actor)
         prepare(store)  # a store that cannot be used should stop the run before it exists
         with RunFolder.create(setup.options.out, setup.task.name) as folder:
             record, task = setup.record(source, folder, store), setup.task
@@ -356,7 +360,9 @@ def start(setup: Setup, source: str | None, origin: SavedRun | None, watcher: Wa
                 about["base_url"] = record.base_url or origin.record.base_url
                 origin.hand_down(folder, training)
             record = record.model_copy(update=about)
-            folder.save_task(task.kb, [*task.train, *task.val], origin.folder if origin else None)
+            seen = [*task.train, *task.val, *(example for example, _ in logs)]
+            folder.save_task(task.kb, seen, origin.folder if origin else None)
+            folder.save_logs(logs)
             folder.save_feedback(served)
             folder.save(record, setup.first)
         with folder.exclusive():

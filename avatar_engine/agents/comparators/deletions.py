@@ -70,7 +70,7 @@ class Ablation:
         ]
         comparisons = epoch.memory.comparisons
         deleted = [c.epoch for c in comparisons if c.origin == ABLATION and c.verdict.accepted]
-        turn = max(0, epoch.number - 1 - max(deleted, default=0))
+        turn = max(0, epoch.number - max([epoch.first_live, *(number + 1 for number in deleted)]))
         batches = math.ceil(len(sentences) / _SENTENCES_PER_EPOCH)
         if turn >= _ROUNDS * batches:
             return ()
