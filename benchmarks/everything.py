@@ -20,6 +20,7 @@ import avatar_engine as ae
 
 BENCHMARKS = {
     "rollouts": "rollouts.py",
+    "gateway": "gateway.py",
     "gepa": "versus_gepa.py machinery",
     "metrics": "evaluator.py",
     "finetuning": "finetuning.py {folder}/generated/two-conditions",

@@ -55,6 +55,8 @@ class Reader:
             if kind == "sh":
                 for line in re.split(r"\n| && ", block.replace("\\\n", "").strip()):
                     self._run(line)
+            elif saved := re.match(r"# (?!tools)([\w/-]+\.py)\n", block):  # a file to save
+                Path(saved[1]).write_text(block)
             else:
                 exec(block, self.names)
 

@@ -1,6 +1,7 @@
 """The docs' code and commands run, and their links lead somewhere."""
 
 import re
+import sys
 from pathlib import Path
 
 import documented
@@ -29,6 +30,7 @@ def scripted_model(asked):
 @pytest.fixture
 def reader(model, serve, serving, monkeypatch):
     stand_ins = {MODEL_URL: serve(scripted_model).url}
+    stand_ins['"python '] = f'"{sys.executable} '
     stand_ins["**ollama)"] = "**ollama, cache=False)"  # DSPy's cache is in the user's home
     yield (reader := documented.Reader(stand_ins, serving, monkeypatch))
     if "dspy" in reader.names:

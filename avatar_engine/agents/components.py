@@ -29,16 +29,6 @@ class ToolNote(Data, frozen=True):
     description: str
 
 
-class Source(Data, frozen=True):
-    """A text of a user's own agent as the user wrote it, and the tool that it describes, if any."""
-
-    name: str
-    original: str
-    tool: str | None = None
-
-
-TEXTS = Component[dict[str, str]]("texts", TypeAdapter(dict[str, str]), {})
-SOURCES = Component[tuple[Source, ...]]("text_sources", TypeAdapter(tuple[Source, ...]), ())
 TOOL_NOTES = Component[tuple[ToolNote, ...]]("tools", TypeAdapter(tuple[ToolNote, ...]), ())
 DEMOS = Component[tuple[Demo, ...]]("demos", TypeAdapter(tuple[Demo, ...]), ())
 SHOTS = Component("shots", TypeAdapter(int), 0)

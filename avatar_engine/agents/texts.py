@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from difflib import unified_diff
 
 from avatar_engine.agents import prompt
-from avatar_engine.agents.components import SOURCES, TEXTS, TOOL_NOTES
+from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.core import passages
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import SOURCES, TEXTS, Policy
 from avatar_engine.models import keys
 
 INSTRUCTIONS = "instructions"

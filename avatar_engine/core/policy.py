@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar, overload
 from pydantic import Field, GetCoreSchemaHandler, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, core_schema, to_json
 
+from avatar_engine.core import passages
 from avatar_engine.core.data import Data, digest
 from avatar_engine.core.errors import InputError, invalid, suggest
 from avatar_engine.core.playbook import Rule, Tally
@@ -39,6 +40,16 @@ class Adapter(Data, frozen=True):
     indicators: bool = False
 
 
+class Source(Data, frozen=True):
+    """A text of a user's own agent as the user wrote it, and the tool that it describes, if any."""
+
+    name: str
+    original: str
+    tool: str | None = None
+
+
+TEXTS = Component[dict[str, str]]("texts", TypeAdapter(dict[str, str]), {})
+SOURCES = Component[tuple[Source, ...]]("text_sources", TypeAdapter(tuple[Source, ...]), ())
 PLAYBOOK = Component[tuple[Rule, ...]]("playbook", TypeAdapter(tuple[Rule, ...]), ())
 INSTRUCTIONS = Component("instructions", TypeAdapter(str), "")
 ADAPTER = Component[Adapter | None]("adapter", TypeAdapter(Adapter | None), None)
@@ -102,8 +113,16 @@ class Policy:
         return self._with(dict(sorted((kept | _encoded(changes)).items())), self.parent)
 
     def with_rule(self, text: str) -> "Policy":
-        """A copy with one more rule in its playbook, which a `PromptActor` shows to its model."""
+        """A copy with one more rule in its playbook, which a `PromptActor` shows to its model.
+
+        A user's own agent has no playbook, so there it is a line at the end of the first prompt.
+        """
         rule = Rule.saying(text)
+        if sources := self[SOURCES]:
+            name = min(sources, key=lambda source: source.tool is not None).name
+            if passages.occurs(rule.text, written := self[TEXTS][name]):
+                return self
+            return self.but(texts=self[TEXTS] | {name: passages.appended(written, rule.text)})
         known = any(rule.id == other.id for other in self.playbook)
         return self if known else self.but(playbook=(*self.playbook, rule))
 

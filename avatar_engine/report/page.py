@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import jinja2
 
 from avatar_engine.agents import texts
-from avatar_engine.agents.components import DEMOS, SHOTS, SOURCES, TEXTS, TOOL_NOTES
+from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
 from avatar_engine.core.data import encodable
 from avatar_engine.core.playbook import strongest
-from avatar_engine.core.policy import ADAPTER, Component, Policy
+from avatar_engine.core.policy import ADAPTER, SOURCES, TEXTS, Component, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import success_bar

@@ -13,10 +13,18 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 
 from avatar_engine.agents import texts
-from avatar_engine.agents.components import DEMOS, SHOTS, SOURCES, TEXTS, TOOL_NOTES
+from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
 from avatar_engine.core.messages import Message
 from avatar_engine.core.playbook import strongest
-from avatar_engine.core.policy import ADAPTER, INSTRUCTIONS, PLAYBOOK, Component, Policy
+from avatar_engine.core.policy import (
+    ADAPTER,
+    INSTRUCTIONS,
+    PLAYBOOK,
+    SOURCES,
+    TEXTS,
+    Component,
+    Policy,
+)
 from avatar_engine.core.record import WATCHING, Failures, RunRecord
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.tokens import shorten

@@ -10,13 +10,21 @@ from pathlib import Path
 from typing import Any, cast
 
 from avatar_engine.agents.actor import AgentActor
-from avatar_engine.agents.components import DEMOS, SHOTS, SOURCES, TOOL_NOTES, Source
+from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
 from avatar_engine.agents.own.command import CommandAgent
 from avatar_engine.agents.own.function import AgentFunction, FunctionAgent, Texts
 from avatar_engine.agents.reader import program_or_reader
 from avatar_engine.config import Settings
 from avatar_engine.core.errors import InputError, suggest
-from avatar_engine.core.policy import ADAPTER, INSTRUCTIONS, PLAYBOOK, Component, Policy
+from avatar_engine.core.policy import (
+    ADAPTER,
+    INSTRUCTIONS,
+    PLAYBOOK,
+    SOURCES,
+    Component,
+    Policy,
+    Source,
+)
 from avatar_engine.core.record import RunRecord
 from avatar_engine.data.own_code import run_module
 from avatar_engine.data.task import Task

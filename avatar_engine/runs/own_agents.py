@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from avatar_engine.agents.components import Source
 from avatar_engine.agents.own.function import AgentFunction, Texts, read_texts
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.policy import Source
 from avatar_engine.data.own_code import run_module
 from avatar_engine.runs.user_code import absolute, file_of, load, member, reference_to
 

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from avatar_engine.agents import texts
-from avatar_engine.agents.components import SOURCES
 from avatar_engine.agents.own.function import read_texts
 from avatar_engine.config import LIMITS, Settings
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.policy import ADAPTER, Policy
+from avatar_engine.core.policy import ADAPTER, SOURCES, Policy
 from avatar_engine.core.record import Outcome, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
 from avatar_engine.data.environment import declared_tools

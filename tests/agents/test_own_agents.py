@@ -160,6 +160,19 @@ def test_a_new_rule_goes_to_the_text_that_the_failing_step_read(serve, agent):
     assert "`clerk` was read by the failing step of 4 misses" in prompt
 
 
+def test_a_comparator_of_ones_own_adds_a_rule_and_tries_it_on_training_examples(serve, agent):
+    def own(epoch):
+        longer = epoch.policy.with_rule("Plan well.")
+        assert [each.score for each in epoch.trial(longer, [epoch.positives[0][0]])] == [1]
+        with pytest.raises(ae.InputError, match="training examples alone"):
+            epoch.trial(longer, task.val)
+        yield longer.with_rule("Plan well.")
+
+    server, task = serve(obedient), numbered(4, 4)
+    optimized(task, server, agent=agent, texts=TEXTS, comparators=[own], epochs=1)
+    assert sum(asked.system == f"{TEXTS['planner']}\nPlan well." for asked in server.requests) == 5
+
+
 @pytest.mark.parametrize("lock", ["clerk", "Never look up", [HARMFUL, "planner"]])
 def test_what_is_locked_stays_whoever_proposes(serve, agent, lock):
     def own(epoch):

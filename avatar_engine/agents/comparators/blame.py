@@ -4,10 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
-from avatar_engine.agents.components import SOURCES, TEXTS
 from avatar_engine.core import passages
 from avatar_engine.core.playbook import Rule
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import SOURCES, TEXTS, Policy
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.optimizer.comparator import Epoch
 

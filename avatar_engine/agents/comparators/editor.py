@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from avatar_engine.agents.comparators import blame
-from avatar_engine.agents.components import SOURCES, TEXTS, TOOL_NOTES, ToolNote
+from avatar_engine.agents.components import TOOL_NOTES, ToolNote
 from avatar_engine.agents.texts import INSTRUCTIONS
 from avatar_engine.core import passages
 from avatar_engine.core.errors import suggest
 from avatar_engine.core.playbook import Rule
-from avatar_engine.core.policy import Policy, Proposal
+from avatar_engine.core.policy import SOURCES, TEXTS, Policy, Proposal
 from avatar_engine.core.tokens import shorten
 from avatar_engine.optimizer.advisor import Edit
 from avatar_engine.optimizer.comparator import Epoch

@@ -9,14 +9,13 @@ from avatar_engine.agents import texts
 from avatar_engine.agents.comparators import blame, rules
 from avatar_engine.agents.comparators.deletions import Ablation
 from avatar_engine.agents.comparators.editor import TextsEditor
-from avatar_engine.agents.components import SOURCES, TEXTS, Source
 from avatar_engine.agents.own import discovery
 from avatar_engine.agents.own.episode import Episode, Turn
 from avatar_engine.core import tokens, workers
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message, to_openai
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import SOURCES, TEXTS, Policy, Source
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Trajectory
 from avatar_engine.data import user
 from avatar_engine.data.task import Task

@@ -11,12 +11,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from avatar_engine.agents.components import SOURCES, TEXTS, Source
 from avatar_engine.agents.own import discovery
 from avatar_engine.agents.own.actor import OwnAgent
 from avatar_engine.agents.own.episode import AgentError, Turn
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import SOURCES, TEXTS, Policy, Source
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.gateway.chat_api import Asked

@@ -8,10 +8,10 @@ from difflib import SequenceMatcher
 from itertools import count
 from typing import Any
 
-from avatar_engine.agents.components import Source
 from avatar_engine.core import passages
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.policy import Source
 from avatar_engine.gateway.chat_api import Asked
 from avatar_engine.models import keys
 

@@ -9,12 +9,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from avatar_engine.agents.components import TEXTS, Source
 from avatar_engine.agents.own.actor import OwnAgent
 from avatar_engine.agents.own.episode import AgentError, Turn
 from avatar_engine.core.errors import InputError, described
 from avatar_engine.core.messages import Message
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import TEXTS, Policy, Source
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.gateway.transcript import with_faults
