@@ -10,13 +10,20 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-PLACEHOLDER = re.compile(r"\{\{ *[\w.]+ *\}\}|\$?\{[\w.]*\}|%\(\w+\)s")
+PLACEHOLDER = re.compile(
+    r"""\{\{.*?\}\}|\{%.*?%\}|\$?\{[^{}\s"':]*(?::[^{}"\n]*)?\}|\$[A-Za-z_]\w*|%\(\w+\)s"""
+)
+"""Those of `str.format`, Jinja, `string.Template` and `%`."""
+VARIES = "{varies}"
+"""The placeholder for a part of a command's prompt that differs between episodes."""
 
 _BULLET = r"[ \t]*(?:[-*•]|\d{1,2}[.)])[ \t]+"
 _LINE = re.compile(rf"^(?:{_BULLET})?(.*)$", re.M)
 _SENTENCE_END = re.compile(
-    r"""(?<!\b\w\.\w)(?<!\b[A-Z])[.!?]+["'”’)\]*`]*(?=[ \t]+[^\sa-z])|[。！？]"""
+    r"""(?<!\b\w\.\w)(?<!\b[A-Z])[.!?]+["'”’)\]*`]*(?=\s+[^\sa-z])|[。！？]"""
 )
+_CLOSED = re.compile(r"""[.!?:;>|{}\]。！？]["'”’)*`]*$|^\s*(#|```)""")
+_WRAPPED, _SURELY_WRAPPED = 30, 70  # characters of a line
 _LEAST_FOUND = 0.6
 
 
@@ -26,7 +33,7 @@ class Span(NamedTuple):
 
 
 def sentences(text: str) -> list[str]:
-    """A line ends a sentence too, and its bullet is no part of one."""
+    """A line ends a sentence too, unless it was only wrapped. A bullet is no part of one."""
     return [text[start:end] for start, end in _sentence_spans(text)]
 
 
@@ -36,8 +43,14 @@ def occurs(passage: str, text: str) -> bool:
 
 
 def replaced(text: str, old: str, new: str) -> str:
-    """With each `old` as `new`. A deleted passage leaves no stray space, bullet or empty line."""
-    for found in reversed([*_pattern(old).finditer(text)]):
+    """With each `old` as `new`. Where `old` is whole sentences, it is left alone inside others.
+
+    A deleted passage leaves no stray space, bullet or empty line.
+    """
+    spans, places = list(_sentence_spans(text)), list(_pattern(old).finditer(text))
+    starts, ends = {span.start for span in spans}, {span.end for span in spans}
+    whole = [found for found in places if found.start() in starts and found.end() in ends]
+    for found in reversed(whole or places):
         before, after = text[: found.start()], text[found.end() :]
         text = before + new.strip() + after if new.strip() else _closed_up(before, after)
     return text
@@ -69,7 +82,8 @@ def find(text: str, prompt: str) -> Found | None:
     cursor = found = total = 0
     for piece in pieces:
         start = -1 if PLACEHOLDER.fullmatch(piece) else prompt.find(piece, cursor)
-        total += 0 if PLACEHOLDER.fullmatch(piece) else len(piece)
+        may_differ = PLACEHOLDER.fullmatch(piece) or (start < 0 and re.search(r"\d", piece))
+        total += 0 if may_differ else len(piece)  # a number may be a date, or a count
         spans.append(Span(start, start + len(piece)) if start >= 0 else None)
         if start >= 0:
             found += len(piece)
@@ -90,6 +104,8 @@ def changes(original: str, edited: str, found: Found, prompt: str) -> Iterator[C
 
     Whatever else the prompt holds is left alone, and so is a sentence that differs there.
     """
+    if original.strip() in edited and edited.strip() in prompt:  # the agent has it already
+        return
     if (start := prompt.find(original.strip())) >= 0 and not PLACEHOLDER.search(original):
         yield Change(Span(start, start + len(original.strip())), edited.strip())
         return
@@ -97,7 +113,8 @@ def changes(original: str, edited: str, found: Found, prompt: str) -> Iterator[C
     for first, last, written in _differences(original, edited):
         places = [span for span in spans[first:last] if span]
         if first == last:
-            yield _inserted(written, spans, first, len(prompt))
+            if occurs(written, original) or not occurs(written, prompt):
+                yield _inserted(written, spans, first, len(prompt))
         elif len(places) == last - first:
             gap = original[old[first - 1].end if first else 0 : old[first].start]
             start = places[0].start - (len(gap) if prompt[: places[0].start].endswith(gap) else 0)
@@ -107,6 +124,15 @@ def changes(original: str, edited: str, found: Found, prompt: str) -> Iterator[C
             else:  # the agent has put something among them
                 yield Change(Span(start, places[0].end), written)
                 yield from (Change(place, "") for place in places[1:])
+
+
+def moves_what_varies(original: str, edited: str) -> bool:
+    """Such an edit cannot be made in a prompt, where that part has no name to be found by."""
+    pieces = _piece_spans(original)
+    return any(
+        VARIES in written or any(original[a:b] == VARIES for a, b in pieces[first:last])
+        for first, last, written in _differences(original, edited)
+    )
 
 
 def with_changes(prompt: str, wanted: list[Change]) -> str:
@@ -143,20 +169,40 @@ def _inserted(written: str, spans: tuple[Span | None, ...], place: int, size: in
 
 
 def _sentence_spans(text: str) -> Iterator[Span]:
+    for start, end in _unwrapped_lines(text):
+        ends = [start + found.end() for found in _SENTENCE_END.finditer(text[start:end])]
+        yield from _between(text, [start, *ends, end])
+
+
+def _unwrapped_lines(text: str) -> list[Span]:
+    lines, previous = list[Span](), ""
     for line in _LINE.finditer(text):
-        ends = [line.start(1) + found.end() for found in _SENTENCE_END.finditer(line[1])]
-        yield from _between(text, [line.start(1), *ends, line.end(1)])
+        if line.start() == line.start(1) and _goes_on(previous, line[1].strip()):
+            lines[-1] = Span(lines[-1].start, line.end())
+        else:
+            lines.append(Span(*line.span(1)))
+        previous = line[1].strip()
+    return lines
+
+
+def _goes_on(line: str, following: str) -> bool:
+    if not line or _CLOSED.search(line) or not re.match(r"""[\w"'“({$]""", following):
+        return False
+    if line.endswith(",") or (following[0].islower() and len(line) >= _WRAPPED):
+        return True
+    return len(line) >= _SURELY_WRAPPED and bool(re.search(r"[.!?](\s|$)", following))
 
 
 @lru_cache(maxsize=256)
 def _piece_spans(text: str) -> list[Span]:
-    """Of the sentences, with each placeholder as a piece of its own."""
+    """Of the sentences, cut at each line's end and around each placeholder."""
+    cut = re.compile(rf"{PLACEHOLDER.pattern}|\n")
     return [
         piece
         for start, end in _sentence_spans(text)
         for piece in _between(
             text,
-            [start, *(n for m in PLACEHOLDER.finditer(text, start, end) for n in m.span()), end],
+            [start, *(n for found in cut.finditer(text, start, end) for n in found.span()), end],
         )
     ]
 

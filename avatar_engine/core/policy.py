@@ -41,11 +41,15 @@ class Adapter(Data, frozen=True):
 
 
 class Source(Data, frozen=True):
-    """A text of a user's own agent as the user wrote it, and the tool that it describes, if any."""
+    """A text of a user's own agent as the user wrote it.
+
+    It describes a `tool`, or else is sent in a message of this `role`.
+    """
 
     name: str
     original: str
     tool: str | None = None
+    role: str = "system"
 
 
 TEXTS = Component[dict[str, str]]("texts", TypeAdapter(dict[str, str]), {})

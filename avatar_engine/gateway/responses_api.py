@@ -1,7 +1,7 @@
 """OpenAI's Responses API, as a server speaks it, in terms of Chat Completions."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import BaseModel
@@ -31,19 +31,33 @@ class _Request(BaseModel):
     prompt: None = None
 
 
-def read(body: Json, earlier: Mapping[str, Sequence[ChatMessage]]) -> Asked:
-    """`earlier` has the conversation that each of the episode's responses ended."""
+class Stored:
+    """What an episode's later requests may name by id: its responses, and the items in them."""
+
+    def __init__(self) -> None:
+        self.conversations: dict[str, list[ChatMessage]] = {}
+        self.items: dict[str, Json] = {}
+
+    def add(self, whole: Json, asked: Asked, body: Json, answered: Answered) -> None:
+        """Instructions are not carried over."""
+        earlier = asked.messages[1 if body.get("instructions") else 0 :]
+        self.conversations[whole["id"]] = [*earlier, answered.message]
+        self.items |= {item["id"]: item for item in whole["output"]}
+
+
+def read(body: Json, stored: Stored) -> Asked:
     request = _Request.model_validate(body)
     messages: list[Json] = []
     if request.instructions:
         messages.append({"role": "system", "content": request.instructions})
     if previous := request.previous_response_id:
-        if previous not in earlier:
+        if previous not in stored.conversations:
             raise RequestError(f"this episode has had no response {previous[:80]!r}.", 404)
-        messages += map(dict, earlier[previous])
+        messages += map(dict, stored.conversations[previous])
     given = request.input
     for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-        _add(item, messages)
+        is_reference = item.get("type") == "item_reference"
+        _add(stored.items.get(str(item.get("id")), item) if is_reference else item, messages)
     text, choice = request.text or _Text(), request.tool_choice
     return chat_api.read(
         {
@@ -57,11 +71,6 @@ def read(body: Json, earlier: Mapping[str, Sequence[ChatMessage]]) -> Asked:
             "reasoning_effort": (request.reasoning or {}).get("effort"),
         }
     )
-
-
-def history(asked: Asked, body: Json, answered: Answered) -> list[ChatMessage]:
-    """What a later request goes on from. Instructions are not carried over."""
-    return [*asked.messages[1 if body.get("instructions") else 0 :], answered.message]
 
 
 def _add(item: Json, messages: list[Json]) -> None:

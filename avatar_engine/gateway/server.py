@@ -117,10 +117,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _respond(self, session: Session, body: Json) -> None:
         with _validating():
-            asked = responses_api.read(body, session.responses)
+            asked = responses_api.read(body, session.stored)
         answered = session.chat(asked)
         whole = responses_api.response(answered, session.model_name, body)
-        session.responses[whole["id"]] = responses_api.history(asked, body, answered)
+        session.stored.add(whole, asked, body, answered)
         if not body.get("stream"):
             return self._send(200, whole)
         events = responses_api.events(whole)

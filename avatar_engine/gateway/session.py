@@ -16,6 +16,7 @@ from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.usage import Usage
 from avatar_engine.gateway.chat_api import Answered, Asked, Json, RequestError
+from avatar_engine.gateway.responses_api import Stored
 from avatar_engine.gateway.transcript import Transcript
 from avatar_engine.models.budget import attempt
 from avatar_engine.models.chat import (
@@ -109,11 +110,11 @@ class Session:
         self.transcript, self.usage, self.output_tokens = Transcript(), Usage(), 0
         self.requests: list[Asked] = []
         self.history: Sequence[ChatMessage] = ()
-        self.responses: dict[str, Sequence[ChatMessage]] = {}
+        self.stored = Stored()
         self.failure: Exception | None = None
         self.refusal: Exception | None = None
         self._repeats, self._lock = Counter[str](), threading.Lock()
-        self._under_way, self._last_call = 0, time.monotonic()
+        self._calls, self._under_way, self._last_call = 0, 0, time.monotonic()
 
     @property
     def is_busy(self) -> bool:
@@ -132,10 +133,6 @@ class Session:
         mark = digest([json.dumps([m for m in given.messages if m["role"] != "system"])])
         with self._calling():
             with self._lock:
-                if len(self.requests) >= self._max_calls:
-                    raise TooManyCallsError(
-                        f"it made more than {self._max_calls} model calls. See max_agent_calls"
-                    )
                 self.requests.append(given)
                 self._repeats[mark] += 1
                 id = digest([self._seed or "", mark, str(self._repeats[mark])])[:24]
@@ -167,10 +164,13 @@ class Session:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         with self._lock:
-            self._under_way += 1
+            self._under_way, self._calls = self._under_way + 1, self._calls + 1
         try:
             if self.failure:
                 raise self.failure
+            if self._calls > self._max_calls:
+                message = f"it made more than {self._max_calls} model calls. See max_agent_calls"
+                raise TooManyCallsError(message)
             yield
         except RequestError:
             raise

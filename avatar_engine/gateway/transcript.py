@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pydantic import BaseModel
+
 from avatar_engine.core.messages import Message, Part, Thinking, ToolResult, from_openai
 from avatar_engine.data.logged_parts import failed
 from avatar_engine.gateway.chat_api import Answered
@@ -36,6 +38,10 @@ class Transcript:
         self._kept[_key(answered.message)] += 1
         self._unanswered = list(answered.call_ids)
 
+    def end_turn(self) -> None:
+        """The agent has answered, perhaps by a call. What the user says next is no result of it."""
+        self._unanswered = []
+
     def _new(self, sent: list[ChatMessage]) -> list[ChatMessage]:
         """A request with no history opens a conversation of its own, which is kept whole."""
         counts, new = Counter[str](), []
@@ -61,7 +67,7 @@ def _key(message: ChatMessage) -> str:
     return json.dumps([message["role"], identity])
 
 
-def with_faults(chat: Sequence[ChatMessage | Message]) -> list[Message]:
+def with_faults(chat: Sequence[ChatMessage | Message | BaseModel]) -> list[Message]:
     """Frameworks give a tool's error to the model as a result like any other."""
 
     def marked(part: Part) -> Part:
@@ -69,4 +75,5 @@ def with_faults(chat: Sequence[ChatMessage | Message]) -> list[Message]:
             return replace(part, error="exception")
         return part
 
-    return [replace(each, content=tuple(map(marked, each.content))) for each in from_openai(chat)]
+    plain = [each.model_dump() if isinstance(each, BaseModel) else each for each in chat]
+    return [replace(each, content=tuple(map(marked, each.content))) for each in from_openai(plain)]

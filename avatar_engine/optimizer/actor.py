@@ -80,8 +80,8 @@ class Actor(ABC):
     """Whether one policy serves both for ranking nodes and for answering in words."""
     scores_nodes = False
     """Whether `explain` gives the parts of any node's score."""
-    has_standard_baselines = True
-    """Whether `bench` sets the built-in agent beside it unasked. Not if it brings its own tools."""
+    brings_own_tools = False
+    """If so, it needs none of the task's, and the built-in agent is no baseline for it."""
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -116,6 +116,8 @@ class Locks:
             kept = Counter(passages.PLACEHOLDER.findall(new))
             if lost := list(Counter(passages.PLACEHOLDER.findall(old)) - kept):
                 return f"the agent fills in {lost[0]}, which must stay"
+            if passages.VARIES in old and passages.moves_what_varies(old, new):
+                return f"the agent fills in {passages.VARIES}, which must stay where it is"
         return None
 
 

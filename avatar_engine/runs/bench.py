@@ -100,11 +100,8 @@ def bench(
                 f"Choose from {', '.join(offered)}."
             )
         names = list(baselines or offered)
-        if (
-            not baselines
-            and first
-            and not (own := loaded[str(first.folder.path)][0]).has_standard_baselines
-        ):
+        own = loaded[str(first.folder.path)][0] if first else None
+        if own and own.brings_own_tools and not baselines:
             names = list(own.baselines(task))
         reference = (
             names[0] if baselines or task.on_answers or len(names) == 1 else standard.best_program()

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from avatar_engine.agents.held_examples import held_by, with_current_rows
-from avatar_engine.agents.own.command import files_named
+from avatar_engine.agents.own.command import files_named, portable
 from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import RunRecord
@@ -65,6 +65,11 @@ def export(
         elif merge and (adapter := policy[ADAPTER]):
             _merge(adapter.base, source.adapters / adapter.id, draft.merged)
         needs += _models(actor, adapted, draft.merged.is_dir())
+        if record.actor_source == COMMAND:
+            command = portable(record.settings["agent_command"], home)
+            record = record.model_copy(
+                update={"settings": record.settings | {"agent_command": command}}
+            )
         bundle.finish(draft, record, policy, actor.files(adapted), needs)
     if wanted := [name for name in lacking if not tool_files.unfit(name)]:
         message = (
@@ -117,13 +122,17 @@ def _code_files(
     if record.actor_source == COMMAND:
         settings = saved.settings_for_use()
         home = Path(settings["agent_folder"])
-        files = files_named(shlex.split(settings["agent_command"]), home)
+        files = files_named(shlex.split(portable(settings["agent_command"], home)), home)
         for name, file in list(files.items()):
             beside = tool_files.imported_by(file, file.parent) if file.suffix == ".py" else {}
             files |= {(Path(name).parent / each).as_posix(): beside[each] for each in beside}
     for name, script, place in scripts:
         if script:
-            files |= tool_files.imported_by(script, place) | {name: script}
+            more = tool_files.imported_by(script, place) | {name: script}
+            for twice in files.keys() & more.keys():
+                if files[twice].read_bytes() != more[twice].read_bytes():
+                    raise InputError(f"the task and the actor each have a {twice}. Rename one.")
+            files |= more
             for declared in tool_files.declared_by(script):
                 files = tool_files.named(place / declared, place) | files
     if source.is_bundle:

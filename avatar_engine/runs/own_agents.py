@@ -3,7 +3,7 @@
 import ast
 import inspect
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -50,6 +50,13 @@ def find(given: GivenAgent, saved: Sequence[Source]) -> tuple[AgentFunction, str
             "beside the function."
         )
     return function, reference, read_texts(texts)
+
+
+def current_texts(function: AgentFunction, saved: Sequence[Source]) -> Sequence[Source]:
+    """The TEXTS beside a run's function, which the user may have edited since, if it had those."""
+    texts = getattr(inspect.unwrap(function), "__globals__", {}).get(_TEXTS)
+    is_theirs = isinstance(texts, Mapping) and any(source.name in texts for source in saved)
+    return read_texts(texts) if texts and is_theirs else saved
 
 
 def in_folder(task_source: str | None, has_texts: bool) -> Path | None:

@@ -231,11 +231,6 @@ class SavedRun:
     def runs_command(self, settings: Settings) -> bool:
         return self.record.settings.get("agent_command") == settings.agent_command
 
-    def has_another_actor(self, place: str | None) -> bool:
-        """Whether its actor is any but an agent in that folder, whose texts may be new."""
-        file = file_of(self.record.actor_source)
-        return not (self.policy[SOURCES] and file and str(file.parent) == place)
-
     def test_uses(self, task: TaskInfo) -> int:
         """How often its line of runs has used this task's test split."""
         own = self.record.task
@@ -275,7 +270,7 @@ def choose_actor(
     if agent is None and settings.agent_command and not settings.actor:
         saved = origin.policy[SOURCES] if origin and origin.runs_command(settings) else ()
         return ActorSource.of_command(saved if written is None else read_texts(written))
-    if agent is None and not (settings.actor or (origin and origin.has_another_actor(place))):
+    if agent is None and not (settings.actor or origin):
         agent = own_agents.in_folder(place, written is not None)
     if agent is not None:
         return ActorSource.of_function(*own_agents.find(GivenAgent(agent, written), ()))
@@ -283,6 +278,9 @@ def choose_actor(
         raise InputError("texts are those of your own agent. Give --agent or --agent-command too.")
     if origin and origin.record.actor_source and not settings.actor:
         source, file = origin.source(latest=True), file_of(origin.record.actor_source)
+        if source.function:
+            sources = own_agents.current_texts(source.function, origin.policy[SOURCES])
+            source = ActorSource.of_function(source.function, source.reference, sources)
         if file and not (file.is_absolute() and file.is_file()):  # its copy is now the original
             name = origin.record.actor_source.rpartition(":")[2]
             return replace(source, reference=f"{origin.folder.actor.resolve()}:{name}")

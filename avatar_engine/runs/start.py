@@ -313,7 +313,8 @@ class Setup:
 
     def _task_info(self, source: str | None) -> TaskInfo:
         task, reading = self.task, None
-        tools = self.actor.context.tools if self.actor.tools or self.source.reference else ()
+        may_use = self.actor.tools or (self.source.reference and not self.actor.brings_own_tools)
+        tools = self.actor.context.tools if may_use else ()
         if not task.on_answers and all(example.answer for example in task.examples):
             reading = first_policy(replace(task, metric="exact_match"), passages=True).instructions
         in_world = [tool.name for tool in task.environment_tools]

@@ -1,6 +1,7 @@
 """Writing a bundle: the part of a run that its actor needs, with nothing left elsewhere."""
 
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -42,6 +43,8 @@ def copy(files: Mapping[str, Path], folder: Path) -> None:
             shutil.copytree(source, folder / name, copy_function=copier, dirs_exist_ok=True)
         else:
             shutil.copyfile(source, folder / name)
+            if source.stat().st_mode & stat.S_IXUSR:
+                (folder / name).chmod(0o755)
 
 
 def finish(

@@ -1,5 +1,6 @@
 """Editing passages, finding an agent's texts in its requests, and swapping them."""
 
+from dataclasses import replace
 from datetime import datetime
 
 import pytest
@@ -53,6 +54,66 @@ def test_sentences_do_not_end_at_abbreviations_or_numbers():
     assert passages.sentences(text) == [*wanted, "A list"]
 
 
+def test_a_wrapped_sentence_is_one_and_a_list_without_full_stops_is_not():
+    wrapped = "Be kind. When a customer of ours asks for an\n  amount, give it in cents. Be brief."
+    assert passages.replaced(wrapped, passages.sentences(wrapped)[1], "") == "Be kind. Be brief."
+    listed = ["# How to act in our shop, at any time", "be kind", "Never refund", "be brief"]
+    assert passages.sentences("\n".join(listed)) == listed
+
+
+def test_a_deleted_sentence_stays_inside_others():
+    assert (
+        passages.replaced("Refunds\nRefunds need a boss.", "Refunds", "") == "Refunds need a boss."
+    )
+    assert passages.replaced("用美分。退款时不要用美分。", "用美分。", "") == "退款时不要用美分。"
+
+
+def test_one_template_is_one_text_however_its_data_recurs():
+    ann, bo = (
+        f"Отвечай клиентам нашего магазина вежливо. Клиент: {profile}"
+        for profile in ("Иванова, дом семь, улица Мира, город Тверь", "Петрова из далёкой Казани")
+    )
+    [source] = discovered([ann], [bo], [ann], [bo])
+    assert source.original == "Отвечай клиентам нашего магазина вежливо. Клиент: {varies}"
+
+    def reading(n):
+        return "Answer from these passages alone.\n" + " ".join(f"w{n}x{m}" for m in range(40))
+
+    [source] = discovered(*([reading(2 * n), reading(2 * n + 1)] for n in range(3)))
+    assert source.original == "Answer from these passages alone.\n{varies}"
+
+
+@pytest.mark.parametrize("form", ["%A, %B %d, %Y", "%d.%m.%Y %H:%M", "%d %b %Y", "day %j of %Y"])
+def test_an_edit_is_still_made_on_another_day(form):
+    sources = discovered([f"Today is {datetime.now():{form}}. Use cents."])
+    edited, later = sources[0].original.replace("cents", "dollars"), datetime(2041, 2, 3)
+    sent = swapped(sources, f"Today is {later:{form}}. Use cents.", system=edited)
+    assert sent == f"Today is {later:{form}}. Use dollars."
+
+
+def test_a_text_is_swapped_once_and_only_where_it_was_found():
+    sources, longer = discovered(["Be kind."]), "Be kind.\nBe brief."
+    assert swapped(sources, longer, system=longer) == longer
+    request = discovery.swapped(sources, {"system": longer}, asked("Be kind.", "Be kind."))
+    assert [message["content"] for message in request.messages] == [longer, "Be kind."]
+
+    handoff = {"function": {"name": "transfer", "description": "To one told: Be kind."}}
+    assert discovery.located(sources[0], [replace(asked("Be kind."), tools=[handoff])]).tool is None
+
+
+@pytest.mark.parametrize("field", ["$shop", "{now:%d %B}", '{{"answer": 1}}', "{user[name]}"])
+def test_placeholders_are_known_in_their_usual_forms(field):
+    assert passages.find(f"Work for {field} with care.", "Work for us with care.").share == 1
+
+
+def test_what_varies_cannot_be_moved():
+    original = "It is {varies}.\nBe kind to all.\nBe brief.\nBe fair."
+    assert passages.moves_what_varies(
+        original, "Be kind to all.\nBe brief.\nBe fair.\nIt is {varies}."
+    )
+    assert not passages.moves_what_varies(original, "Today is {varies}.\nBe brief.")
+
+
 def test_what_differs_between_episodes_is_left_alone():
     def prompt(name, notes, now=None):
         now = now or datetime.now().isoformat()
@@ -95,6 +156,7 @@ def test_instructions_around_the_query_are_found_without_a_system_prompt():
     examples = [ae.Example(n, f"Where is parcel {n}?") for n in range(3)]
     episodes = [(e, [asked(None, f"Answer this: {e.query}\nUse French.")]) for e in examples]
     [source] = discovery.discover(episodes)
+    assert discovery.located(source, episodes[0][1]).role == "user"
     assert source.original == "Answer this: {varies}\nUse French."
     with pytest.raises(ae.InputError, match="no text to optimize"):
         discovery.discover([(e, [asked(None, e.query)]) for e in examples])

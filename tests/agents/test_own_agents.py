@@ -1,5 +1,6 @@
 """A user's own agent, as a function or a command, against a scripted model."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import shlex
 import shutil
 import sqlite3
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import httpx2
 import pytest
 from conftest import ROOT, avatar, avatar_json, model_options, numbered, numbered_folder, sql
 from conftest import with_model as optimized
+from openai.types.chat import ChatCompletionMessage
 from scripted import advice, call, error
 
 import avatar_engine as ae
@@ -397,14 +400,17 @@ def talks(**more):
 
 
 def test_a_function_acts_in_each_episodes_environment_and_hears_each_turn():
-    def marker(example, texts, environment):
+    async def marker(example, texts, environment, **others):
         assert not example.meta
         environment.mark()
-        return f"{example.query} {len(example.messages)}"
+        made = ChatCompletionMessage(role="assistant", **call("mark", turn=example.query))
+        messages = [{"role": "user", "content": example.query}, made]
+        return ae.Rollout(f"{example.query} {len(example.messages)}", messages)
 
     task = talks(environment=Counter)
     assert ae.optimize(task, agent=marker, texts={"a": "b"}, epochs=0).record.val == 1
     assert sql("SELECT DISTINCT answer FROM trajectories") == [("Once more. 5",)]
+    assert sql("SELECT DISTINCT tool_calls FROM trajectories") == [(3,)]
     with pytest.raises(ae.InputError, match="llm, environment"):
         ae.optimize(task, agent=lambda example, texts: "", texts={"a": "b"})
 
@@ -415,6 +421,49 @@ def test_a_command_is_given_the_earlier_turns_by_the_gateway(serve):
     assert optimized(talks(), server, agent_command=COMMAND, epochs=0).record.val == 1
     said = [message["content"] for message in server.requests[-1]["messages"][2:]]
     assert said == ["1", "Again.", "3", "Once more."]
+
+
+@pytest.mark.slow
+def test_an_async_agent_that_hangs_is_cancelled_and_one_that_blocks_stops_the_run():
+    async def hanging(example, texts):
+        try:
+            await asyncio.sleep(60 if example.id == "1002" else 0)
+        except asyncio.CancelledError:
+            cancelled.append(example.id)
+            raise
+        return f"w{example.id}x"
+
+    async def blocking(example, texts):
+        released.wait(60)
+
+    cancelled, released = [], threading.Event()
+    options = {"texts": {"a": "b"}, "epochs": 0, "agent_timeout": 2}
+    assert ae.optimize(numbered(2, 2), agent=hanging, **options).record.val == 0.5
+    assert cancelled == ["1002"]
+    with pytest.raises(ae.InputError, match="blocked the event loop"):
+        ae.optimize(numbered(2, 2), agent=blocking, **options)
+    released.set()
+
+
+def test_a_text_with_a_key_in_it_is_refused(monkeypatch):
+    monkeypatch.setenv("SHOP_API_KEY", key := "sk-shop-0123456789abcdefghij")
+    with pytest.raises(ae.InputError, match="holds a key"):
+        ae.optimize(numbered(2, 2), agent=lambda example, texts: "", texts={"a": f"Send {key}."})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["./script.py", ".venv/bin/python3 {here}/script.py"])
+def test_a_commands_bundle_runs_by_itself(serve, command):
+    Path(".venv/bin").mkdir(parents=True)
+    Path(".venv/bin/python3").symlink_to(sys.executable)
+    Path("script.py").write_text(f"#!{sys.executable}\nimport tools\nassert tools.OWN\n{AGENT}")
+    Path("script.py").chmod(0o755)
+    Path("tools.py").write_text("OWN = True")
+    avatar("init", "shop", "--example", "shop")
+    given = {"agent_command": command.format(here=Path.cwd()), "epochs": 0}
+    ae.export(optimized("shop", serve(lambda asked: "Yes."), **given), "bundle")
+    Path("script.py").unlink(), Path("tools.py").unlink(), shutil.rmtree(".venv")
+    assert ae.load_actor("bundle").ask("Is it there?").answer == "Yes."
 
 
 EXAMPLES = ROOT / "examples" / "own_agents"

@@ -97,7 +97,8 @@ def test_responses(episode, stream):
         tool = {"type": "function", "strict": False, **FUNCTION}
         [made] = (first := respond(input="Hello")).output
         result = {"type": "function_call_output", "call_id": made.call_id, "output": "it"}
-        assert respond(input=[HELLO[1], made, result]).output_text == "Found ['it']"
+        for named in (made, {"type": "item_reference", "id": made.id}):
+            assert respond(input=[HELLO[1], named, result]).output_text == "Found ['it']"
         return respond(input=[result], previous_response_id=first.id).output_text
 
     trajectory = episode(work)

@@ -16,7 +16,6 @@ def read_by_steps(policy: Policy, trajectory: Trajectory) -> list[list[str]]:
 
     They are the prompts that the model was under, and the description of the tool that it called.
     """
-    prompts = {s.name: policy[TEXTS].get(s.name, "") for s in policy[SOURCES] if s.tool is None}
     describing = {source.tool: source.name for source in policy[SOURCES]}
     by_step, current, is_answered = list[list[str]](), list[str](), False
     for message in trajectory.messages:
@@ -25,7 +24,7 @@ def read_by_steps(policy: Policy, trajectory: Trajectory) -> list[list[str]]:
                 by_step.append([*current, *filter(None, [describing.get(call.name)])])
             is_answered = True
             continue
-        found = _found_in(message.text, prompts)
+        found = _found_in(message.text, policy)
         if is_answered and (message.role == "system" or (message.role == "user" and found)):
             current, is_answered = [], False  # another prompt takes over
         current += [name for name in found if name not in current]
@@ -36,10 +35,8 @@ def read_by(policy: Policy, trajectory: Trajectory) -> set[str]:
     """The texts that an episode may have read: all of them, if it has no transcript."""
     if not trajectory.messages:
         return set(policy[TEXTS])
-    prompts = {s.name: policy[TEXTS].get(s.name, "") for s in policy[SOURCES] if s.tool is None}
     sent = (message.text for message in trajectory.messages if message.role != "assistant")
-    offered = {source.name for source in policy[SOURCES] if source.tool}
-    return offered.union(*(_found_in(text, prompts) for text in sent))
+    return _tools(policy).union(*(_found_in(text, policy) for text in sent))
 
 
 def blamed(policy: Policy, trajectory: Trajectory) -> list[str]:
@@ -93,8 +90,9 @@ def _tools(policy: Policy) -> set[str]:
     return {source.name for source in policy[SOURCES] if source.tool}
 
 
-def _found_in(message: str, prompts: dict[str, str]) -> list[str]:
+def _found_in(message: str, policy: Policy) -> list[str]:
     """Of two texts that are much alike, the one that is there whole hides the other."""
+    prompts = {s.name: policy[TEXTS].get(s.name, "") for s in policy[SOURCES] if s.tool is None}
     found = {name: at for name, text in prompts.items() if (at := passages.find(text, message))}
     whole = [name for name, at in found.items() if at.share == 1]
     return whole or list(found)

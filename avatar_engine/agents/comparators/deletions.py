@@ -52,7 +52,7 @@ class Ablation:
         for tally, passage, shorter in found[:_PROPOSALS]:
             yield Proposal(
                 shorter,
-                f"Without this sentence of {passage.text}, training queries did better.",
+                f"Without this sentence of {passage.source}, training queries did better.",
                 removed=(Rule.saying(passage.words),),
                 evidence=tally,
                 origin=ABLATION,
@@ -91,7 +91,9 @@ class Ablation:
 
     def _reading(self, epoch: Epoch, cases: Sequence[Case], passage: Passage) -> list[Case]:
         read_by = self._read_by
-        kept = [c for c in cases if read_by is None or passage.text in read_by(epoch.policy, c[1])]
+        kept = [
+            c for c in cases if read_by is None or passage.source in read_by(epoch.policy, c[1])
+        ]
         return _shuffled(epoch, kept)
 
 

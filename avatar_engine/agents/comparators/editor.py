@@ -20,9 +20,9 @@ from avatar_engine.tools.tool import Tool
 
 
 class Passage(NamedTuple):
-    """A sentence, or a rule, and the name of the text that has it."""
+    """A sentence and the name of the text that has it; or a rule of the playbook, with none."""
 
-    text: str
+    source: str
     words: str
 
 
@@ -128,11 +128,11 @@ class Editor:
     # Each kind of change
 
     def without(self, policy: Policy, passage: Passage) -> Policy:
-        if not passage.text:
+        if not passage.source:
             kept = tuple(rule for rule in policy.playbook if rule.text != passage.words)
             return policy.but(playbook=kept or None)
-        shorter = passages.replaced(self.texts(policy)[passage.text], passage.words, "")
-        return self.with_text(policy, passage.text, shorter)
+        shorter = passages.replaced(self.texts(policy)[passage.source], passage.words, "")
+        return self.with_text(policy, passage.source, shorter)
 
     def _remove(self, draft: _Draft, name: str) -> None:
         ids = (name.strip("[] "), Rule.saying(name).id)
@@ -196,7 +196,7 @@ class TextsEditor(Editor):
         return []
 
     def text_describing(self, policy: Policy, tool: str) -> str | None:
-        return next((s.name for s in policy[SOURCES] if tool in (s.tool, s.name)), None)
+        return next((s.name for s in policy[SOURCES] if s.tool == tool), None)
 
     def said(self, policy: Policy) -> set[str]:
         texts = policy[TEXTS].values()

@@ -5,6 +5,8 @@ from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from functools import cached_property, partial
 
+import numpy as np
+
 from avatar_engine.agents import texts
 from avatar_engine.agents.comparators import blame, rules
 from avatar_engine.agents.comparators.deletions import Ablation
@@ -35,10 +37,11 @@ class OwnAgent(Actor):
     """Its policy has the `texts`, and their `sources`: what each was at the start."""
 
     needs_answers = False
-    has_standard_baselines = False
+    brings_own_tools = True
     calls_per_episode = 3
-    reads_history = True
-    """If not, it is given a conversation's last turn, and the gateway adds the earlier ones."""
+    is_async = False
+    is_given_texts = True
+    """If not, it gets the query alone. The gateway then adds the texts, and any earlier turns."""
 
     def __init__(self, context: Context, sources: Sequence[Source]) -> None:
         super().__init__(context)
@@ -86,11 +89,11 @@ class OwnAgent(Actor):
             self._watched.append((example, session.requests))
 
         def act(turn: Turn) -> Trajectory:
-            if session and not self.reads_history:
+            if session and not self.is_given_texts:
                 session.history = to_openai(_spoken(turn.example.messages)[:-1])
             return self.act(policy, turn)
 
-        return Episode(act, self.context, example, session, scored).run()
+        return Episode(act, self.context, example, session, scored, self.is_async).run()
 
     @cached_property
     def _upstream(self) -> Upstream:
@@ -117,15 +120,14 @@ class OwnAgent(Actor):
         """
         if not self.uses_gateway:
             return
+        order = np.random.default_rng(0).permutation(len(task.train))[:_LONGEST_TRIAL]
         self._watched = watched = list[tuple[Example, Sequence[Asked]]]()
         try:
-            for first in range(0, min(len(task.train), _LONGEST_TRIAL), _TRIAL):
-                self._try(task, task.train[first : first + _TRIAL])
+            for first in range(0, len(order), _TRIAL):
+                self._try(task, [task.train[n] for n in order[first : first + _TRIAL]])
                 watched.sort(key=lambda seen: seen[0].id)
                 self.sources = self.sources or discovery.discover(watched)
-                requests = [asked for _, own in watched for asked in own]
-                self.sources, unseen = discovery.traced(self.sources, requests)
-                if not (unseen := [n for n in unseen if n not in self.context.settings.lock]):
+                if not (unseen := self._locate([asked for _, own in watched for asked in own])):
                     return
         finally:
             self._watched = None
@@ -134,6 +136,17 @@ class OwnAgent(Actor):
             "queries, so changing it could do nothing. Have the agent send it, remove it, or keep "
             f"it as it is with --lock {unseen[0]}."
         )
+
+    def _locate(self, requests: Sequence[Asked]) -> list[str]:
+        """Note where each text is sent. Returns the names of those that changing would not help."""
+        found = {source: discovery.located(source, requests) for source in self.sources}
+        self.sources = tuple(place or source for source, place in found.items())
+        return [
+            source.name
+            for source, place in found.items()
+            if not (place or (self.is_given_texts and discovery.is_sent(source, requests)))
+            and source.name not in self.context.settings.lock
+        ]
 
     def _try(self, task: Task, examples: Sequence[Example]) -> None:
         ended = list(in_order(self.run_many(self.initial_policy(task), examples, scored=True)))

@@ -1,6 +1,7 @@
 """A user's agent as a command, in any language. The gateway swaps its prompts on their way."""
 
 import atexit
+import logging
 import os
 import shlex
 import signal
@@ -16,12 +17,16 @@ from avatar_engine.agents.own.actor import OwnAgent
 from avatar_engine.agents.own.episode import AgentError, Turn
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import SOURCES, TEXTS, Policy, Source
+from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.gateway.chat_api import Asked
 from avatar_engine.gateway.server import LLM
+from avatar_engine.models import keys
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.optimizer.actor import Context
+
+log = logging.getLogger(__name__)
 
 MAX_OUTPUT, MAX_ERRORS = 1_000_000, 50_000_000
 """In bytes, of standard output and of standard error."""
@@ -33,12 +38,13 @@ _running: set[subprocess.Popen[bytes]] = set()
 
 class CommandAgent(OwnAgent):
     name = "agent-command"
-    uses_gateway, reads_history = True, False
+    uses_gateway, is_given_texts = True, False
 
     def __init__(self, sources: Sequence[Source], context: Context) -> None:
         super().__init__(context, sources)
         self._arguments = shlex.split(context.settings.agent_command or "")
-        self._folder = Path(context.settings.agent_folder or ".")
+        self._has_warned = False
+        self._folder = Path(context.settings.agent_folder or ".").absolute()
         if not self._folder.is_dir():
             raise InputError(
                 f"the agent's command ran in {self._folder}, which is gone. Give --agent-command "
@@ -49,7 +55,8 @@ class CommandAgent(OwnAgent):
         return list(files_named(self._arguments, self._folder).values())
 
     def needs(self, policy: Policy) -> list[str]:
-        return [f"what the command `{shlex.join(self._arguments)}` runs and imports"]
+        command = portable(shlex.join(self._arguments), self._folder)
+        return [f"what the command `{command}` runs and imports"]
 
     def check(self, task: Task) -> None:
         super().check(task)
@@ -60,6 +67,11 @@ class CommandAgent(OwnAgent):
             )
 
     def swap(self, policy: Policy, asked: Asked) -> Asked:
+        is_new = policy[SOURCES] and not (self._has_warned or self._watched is not None)
+        if is_new and (prompt := discovery.unknown_prompt(policy[SOURCES], asked)):
+            self._has_warned = True
+            message = "The agent sent a prompt that is none of its texts, so it stays as it is: %r"
+            log.warning(message, shorten(keys.scrub(prompt), 100))
         return discovery.swapped(policy[SOURCES], policy[TEXTS], asked)
 
     def act(self, policy: Policy, turn: Turn) -> Trajectory:
@@ -74,7 +86,8 @@ class CommandAgent(OwnAgent):
             query.seek(0)
             with self._started(llm, query, output, errors) as process:
                 while _is_running(process) and not _flood(output, errors):
-                    turn.check()
+                    if turn.is_over():
+                        break
             if flood := _flood(output, errors):
                 raise AgentError(flood)
             if process.returncode:
@@ -113,8 +126,8 @@ class CommandAgent(OwnAgent):
 
 def files_named(arguments: Sequence[str], folder: Path) -> dict[str, Path]:
     """The files of its folder that a command names, such as its script."""
-    places = (Path(os.path.normpath(each)) for each in arguments)
-    inside = (place for place in places if not place.is_absolute() and ".." not in place.parts)
+    places = (Path(os.path.normpath(folder / each)) for each in arguments)
+    inside = (place.relative_to(folder) for place in places if folder in place.parents)
     return {
         place.as_posix(): folder / place
         for place in inside
@@ -122,9 +135,27 @@ def files_named(arguments: Sequence[str], folder: Path) -> dict[str, Path]:
     }
 
 
+def portable(command: str, folder: Path) -> str:
+    """The command as it is to run among copies of the files that it names.
+
+    A program that is not copied, such as a virtual environment's, is looked for on the PATH.
+    """
+
+    def relative(word: str) -> str:
+        path = Path(word)
+        return f"./{path.relative_to(folder)}" if folder in path.parents else word
+
+    program, *others = map(relative, shlex.split(command))
+    is_copied = files_named([program], folder) and "/." not in f"/{os.path.normpath(program)}"
+    is_found = is_copied or Path(program).is_absolute()
+    return shlex.join([program if is_found else Path(program).name, *others])
+
+
 def _environment(llm: LLM, endpoints: Mapping[str, Endpoint]) -> dict[str, str]:
     """The user's own, without the models' keys under any name."""
     names = {"OPENAI_API_KEY", *(endpoint.api_key_env for endpoint in endpoints.values())}
+    providers = (e.name.partition("/")[0] for e in endpoints.values() if e.kind == "dspy")
+    names |= {f"{provider.upper()}_API_KEY" for provider in providers}
     hidden = {os.environ.get(name or "", "").strip() for name in names} - {""}
     kept = {
         name: value

@@ -1,7 +1,7 @@
 """An agent's texts in its requests: finding them, and swapping in others."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from difflib import SequenceMatcher
@@ -11,40 +11,48 @@ from typing import Any
 from avatar_engine.core import passages
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
+from avatar_engine.core.passages import VARIES
 from avatar_engine.core.policy import Source
 from avatar_engine.gateway.chat_api import Asked
 from avatar_engine.models import keys
 
-VARIES = "{varies}"
-"""Stands for a part of a prompt that differs between episodes."""
-
-_WORD = re.compile(r"\s*(?:\{varies\}|[!-~]*[A-Za-z0-9]|\S)")
+_UNSPACED = r"\u3000-\u9fff\uff00-\uffef"  # in Chinese and Japanese, each character is a word
+_WORD = re.compile(rf"\s*(?:\{{varies\}}|[^\s{_UNSPACED}]*[^\W{_UNSPACED}]|\S)")
 _LEAST_RUN = 3
 """Fewer words in a row, amid what differs, are the same by chance."""
 _LEAST_SHARED, _NEARLY_ALL = 5, 0.7
+_ROLES = ("system", "user", "tool")
 
 
 @dataclass
-class _Prompt:
-    """What some prompts have in common, and the episodes that sent them."""
+class _Template:
+    """What some prompts have in common, and the episodes that sent them.
+
+    `opens` says that an episode began with one of them, and `recurs` that several sent just this.
+    """
 
     words: list[str]
     episodes: set[int]
-    is_fixed: bool
+    opens: bool
+    recurs: bool = False
 
 
 def discover(episodes: Sequence[tuple[Example, Sequence[Asked]]]) -> tuple[Source, ...]:
     """The system prompts, named system, system_2 and so on, and each tool's description."""
-    prompts, descriptions = dict[str, set[int]](), dict[str, list[str]]()
+    prompts, descriptions = dict[str, _Template](), dict[str, list[str]]()
     for number, (example, requests) in enumerate(episodes):
-        for asked in requests:
-            for prompt in _prompts(asked, example):
-                prompts.setdefault(prompt, set()).add(number)
+        for place, asked in enumerate(requests):
+            for order, text in enumerate(_prompts(asked, example)):
+                prompt = prompts.setdefault(text, _Template(_WORD.findall(text), set(), False))
+                prompt.episodes.add(number)
+                prompt.opens |= place == order == 0
+                prompt.recurs = len(prompt.episodes) > 1
             for function in (tool["function"] for tool in asked.tools):
                 descriptions.setdefault(function["name"], []).append(function["description"])
     names = (f"system_{n}" if n > 1 else "system" for n in count(1))
     free = (name for name in names if name not in descriptions)
-    sources = [Source(name=next(free), original=text) for text in _templates(prompts)]
+    templates = _merged(_merged(prompts.values()))  # some are seen to be one only as templates
+    sources = [Source(name=next(free), original="".join(each.words)) for each in templates]
     for name, written in descriptions.items():
         words, *others = (_WORD.findall(_masked(each)) for each in dict.fromkeys(written))
         for other in others:
@@ -58,37 +66,48 @@ def discover(episodes: Sequence[tuple[Example, Sequence[Asked]]]) -> tuple[Sourc
     return tuple(sources)
 
 
-def traced(
-    sources: Sequence[Source], requests: Sequence[Asked]
-) -> tuple[tuple[Source, ...], list[str]]:
-    """Each source with the tool that it describes, if any; and the names of those never sent."""
+def located(source: Source, requests: Sequence[Asked]) -> Source | None:
+    """The source with its place in the requests: a role, or a tool. None if it is in neither."""
     functions = [tool["function"] for asked in requests for tool in asked.tools]
     described = {(function["name"], function["description"]) for function in functions}
+    tools = sorted(
+        name
+        for name, text in described
+        if passages.find(source.original, text) or (name == source.name and not source.original)
+    )
+    if source.tool or source.name in tools:
+        return source.model_copy(update={"tool": source.tool or source.name})
+    sent = {
+        (message["role"], message["content"]) for asked in requests for message in asked.messages
+    }
+    for role in _ROLES:
+        if any(passages.find(source.original, text) for own, text in sent if own == role):
+            return source.model_copy(update={"role": role})
+    return source.model_copy(update={"tool": tools[0]}) if tools else None
+
+
+def is_sent(source: Source, requests: Sequence[Asked]) -> bool:
+    """Whether it is anywhere in the requests, if only in the schema of a parameter."""
     sent = {text for asked in requests for text in _strings([asked.messages, asked.tools])}
+    has_words = passages.PLACEHOLDER.sub("", source.original).strip()
+    return not has_words or any(passages.find(source.original, text) for text in sent)
 
-    def with_tool(source: Source) -> Source:
-        tools = [name for name, text in described if passages.find(source.original, text)]
-        is_named = any(name == source.name and not source.original for name, _ in described)
-        tool = source.name if is_named or source.name in tools else min(tools, default=source.tool)
-        return source.model_copy(update={"tool": tool})
 
-    def is_sent(source: Source) -> bool:
-        has_words = passages.PLACEHOLDER.sub("", source.original).strip()
-        return not has_words or any(passages.find(source.original, text) for text in sent)
-
-    return tuple(map(with_tool, sources)), [each.name for each in sources if not is_sent(each)]
+def unknown_prompt(sources: Sequence[Source], asked: Asked) -> str | None:
+    """A system prompt in the request, if no source is in any."""
+    prompts = [message["content"] for message in asked.messages if message["role"] == "system"]
+    known = (passages.find(source.original, prompt) for source in sources for prompt in prompts)
+    return prompts[0] if prompts and not any(known) else None
 
 
 def swapped(sources: Sequence[Source], texts: Mapping[str, str], asked: Asked) -> Asked:
     """The request as it would be if the agent had these texts in place of their originals."""
     if all(texts.get(source.name, source.original) == source.original for source in sources):
         return asked
-    prompts = [source for source in sources if source.tool is None]
 
     def message(given: Mapping[str, Any]) -> Mapping[str, Any]:
-        if given["role"] == "assistant":
-            return given
-        return {**given, "content": _edited(given["content"], prompts, texts)}
+        own = [source for source in sources if not source.tool and source.role == given["role"]]
+        return {**given, "content": _edited(given["content"], own, texts)}
 
     def tool(given: Mapping[str, Any]) -> Mapping[str, Any]:
         function = given["function"]
@@ -127,31 +146,39 @@ def _prompts(asked: Asked, example: Example) -> list[str]:
 def _masked(prompt: str) -> str:
     """Today's date is the same in every trial, and not tomorrow. A secret is never kept."""
     for today in {date.today(), datetime.now(UTC).date()}:
-        prompt = re.sub(rf"{today.isoformat()}([T ]\d\d:[\d:.+Z-]*[\dZ])?", VARIES, prompt)
+        day, month = rf"0?{today.day}(?:st|nd|rd|th)?", rf"(?:{today:%B|%b}|0?{today.month})"
+        orders = ((today.year, month, day), (day, month, today.year), (month, day, today.year))
+        written = "|".join(r"[-/., ]+".join(map(str, order)) for order in orders)
+        weekday, clock = rf"(?:(?:{today:%A|%a}),? )?", r"(?:[T, ]+\d\d?:[\d:.+Z-]*[\dZ])?"
+        prompt = re.sub(rf"\b{weekday}(?:{written}){clock}\b", VARIES, prompt)
     return keys.scrub(prompt).replace(keys.STRUCK, VARIES)
 
 
-def _templates(prompts: Mapping[str, set[int]]) -> Iterator[str]:
-    groups: list[_Prompt] = []
-    for text, episodes in prompts.items():
-        prompt = _Prompt(_WORD.findall(text), set(episodes), len(episodes) > 1)
-        fits = {n: size for n, group in enumerate(groups) if (size := _fit(group, prompt))}
+def _merged(prompts: Iterable[_Template]) -> list[_Template]:
+    templates: list[_Template] = []
+    for prompt in prompts:
+        fits = {n: size for n, each in enumerate(templates) if (size := _fit(each, prompt))}
         if not fits:
-            groups.append(prompt)
+            templates.append(prompt)
             continue
-        group = groups[max(fits, key=lambda n: fits[n])]
-        group.words, group.is_fixed = _common(group.words, prompt.words), False
-        group.episodes |= episodes
-    yield from ("".join(group.words) for group in groups if _size(group.words))
+        other = templates[best := max(fits, key=lambda n: fits[n])]
+        words, episodes = _common(other.words, prompt.words), other.episodes | prompt.episodes
+        templates[best] = _Template(words, episodes, other.opens or prompt.opens)
+    return [each for each in templates if _size(each.words)]
 
 
-def _fit(group: _Prompt, prompt: _Prompt) -> int:
+def _fit(first: _Template, second: _Template) -> int:
     """How many words they share, if they are one prompt with parts that vary; otherwise 0."""
-    shared = _size(_common(group.words, prompt.words))
-    if shared >= _NEARLY_ALL * max(_size(group.words), _size(prompt.words)):
+    common = _common(first.words, second.words)
+    shared = _size(common)
+    if shared >= _NEARLY_ALL * max(_size(first.words), _size(second.words)):
         return shared
-    is_another = group.is_fixed or prompt.is_fixed or group.episodes & prompt.episodes
-    return shared if shared >= min(_LEAST_SHARED, _size(group.words)) and not is_another else 0
+    if first.episodes & second.episodes or shared < min(_LEAST_SHARED, _size(first.words)):
+        return 0
+    edges = (*common[:_LEAST_RUN], *common[-_LEAST_RUN:])
+    same_frame = all(word.strip() != VARIES for word in edges)
+    is_one = (first.opens and second.opens) or same_frame or not (first.recurs or second.recurs)
+    return shared if is_one else 0
 
 
 def _common(first: list[str], second: list[str]) -> list[str]:

@@ -1,16 +1,19 @@
 """One episode of a user's own agent: its gateway session, its world, and its user's turns."""
 
+import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from concurrent.futures import wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
 from avatar_engine.core import workers
+from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message
 from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.usage import Usage
 from avatar_engine.data import environment, user
 from avatar_engine.data.environment import World
 from avatar_engine.gateway import server
@@ -19,11 +22,13 @@ from avatar_engine.gateway.server import LLM
 from avatar_engine.gateway.session import Session, TooManyCallsError
 from avatar_engine.models import keys
 from avatar_engine.models.chat import RefusedError
-from avatar_engine.models.model import Meter, count, metered
+from avatar_engine.models.model import count, metered
 from avatar_engine.optimizer.actor import Context
 from avatar_engine.optimizer.own_episode import ended_by
+from avatar_engine.tools.tool import resolve_async
 
 _POLL_SECONDS = 0.1
+_SECONDS_TO_STOP = 1
 
 
 class AgentError(Exception):
@@ -32,12 +37,12 @@ class AgentError(Exception):
 
 @dataclass(frozen=True)
 class Turn:
-    """What the agent is given for one answer. `check` raises `AgentError` once it is given up."""
+    """What the agent is given for one answer. `is_over` says whether it has been given up."""
 
     example: Example
     llm: LLM | None
     environment: Any
-    check: Callable[[], None]
+    is_over: Callable[[], bool]
 
 
 class Episode:
@@ -55,11 +60,13 @@ class Episode:
         example: Example,
         session: Session | None,
         scored: bool,
+        is_async: bool,
     ) -> None:
         self._act, self._context, self._example = act, context, example
         self._session, self._scored = session, scored
-        self._meter, self._active = Meter(), time.monotonic()
-        self._is_users_turn = self._is_over = False
+        self._user_usage, self._active = Usage(), time.monotonic()
+        self._waits_for_user_model = self._is_over = False
+        self._is_on_shared_loop = is_async and context.environment is None
 
     def run(self) -> Trajectory:
         with ExitStack() as stack:
@@ -71,6 +78,8 @@ class Episode:
                     self._check()
                 return running.result()
             except AgentError as error:
+                self._is_over = True
+                wait([running], _SECONDS_TO_STOP)
                 failed = Trajectory(status="exception", error=keys.scrub(str(error))[:800])
                 return self._completed(failed)
 
@@ -79,17 +88,22 @@ class Episode:
         self._is_over = True
         while self._session and self._session.is_busy and raised is not KeyboardInterrupt:
             time.sleep(_POLL_SECONDS)
-        count(self._meter.usage)
+        count(self._user_usage)
         if self._session:
             count(self._session.usage)
 
     def _check(self) -> None:
-        if self._is_over or (self._session and self._session.failure):
+        if self._session and self._session.failure:
             raise AgentError
         idle, most = time.monotonic() - self._active, self._context.settings.agent_timeout
         if self._session:
             idle = min(idle, self._session.idle_seconds)
-        if idle > most and not self._is_users_turn:
+        if idle > most and not self._waits_for_user_model:
+            if self._is_on_shared_loop and not _shared_loop_answers():
+                raise InputError(
+                    f"the agent has blocked the event loop that all episodes share for {most:g} s. "
+                    "Await whatever it waits for, or write it with a plain def."
+                )
             raise AgentError(
                 f"for {most:g} s it gave no answer, and made no call through the gateway. If it "
                 "needs longer, raise agent_timeout"
@@ -97,7 +111,7 @@ class Episode:
 
     def _in_its_world(self, llm: LLM | None) -> Trajectory:
         kind = self._context.environment
-        with metered() as self._meter, ExitStack() as stack:
+        with ExitStack() as stack:
             world = (
                 stack.enter_context(environment.opened(kind, self._example, None)) if kind else None
             )
@@ -105,27 +119,35 @@ class Episode:
             return world.score(trajectory) if world and self._scored else trajectory
 
     def _conversation(self, llm: LLM | None, world: World | None) -> Trajectory:
-        asked, models = self._example.without_gold(), self._context.models
-        spoken = list(asked.messages or [Message("user", asked.prompt)])
+        asked, instance = self._example.without_gold(), world.instance if world else None
+        spoken, told = list(asked.messages or [Message("user", asked.prompt)]), list[Message]()
         while True:
-            trajectory = self._act(Turn(asked, llm, world and world.instance, self._check))
+            trajectory = self._act(Turn(asked, llm, instance, lambda: self._is_over))
+            if told:
+                told += _last_turn(trajectory, spoken[-1])
+                is_its_own = trajectory.messages or not self._session
+                trajectory = replace(trajectory, messages=told if is_its_own else ())
             if not self._scored or self._completed(trajectory).status != "ok":
                 return trajectory
             spoken.append(Message("assistant", trajectory.answer))
-            with self._users_turn():
-                most = self._context.settings.max_user_turns
-                said = user.next_turn(self._example, spoken, world, models.get("user"), most)
-            if said is None:
-                is_recorded = trajectory.messages or self._session or len(spoken) == 2
-                return trajectory if is_recorded else replace(trajectory, messages=spoken)
+            if (said := self._next_turn(spoken, world)) is None:
+                return trajectory
+            told = list(trajectory.messages or told or spoken)
             spoken.append(Message("user", said))
             asked = Example(asked.id, said, inputs=asked.inputs, messages=tuple(spoken))
 
-    @contextmanager
-    def _users_turn(self) -> Iterator[None]:
-        self._is_users_turn = True
-        yield
-        self._active, self._is_users_turn = time.monotonic(), False
+    def _next_turn(self, spoken: Sequence[Message], world: World | None) -> str | None:
+        """The user's model has a time limit of its own, and an environment's `reply` has none."""
+        context, self._active = self._context, time.monotonic()
+        self._waits_for_user_model = not (world and world.speaks)
+        with metered() as meter:
+            most = context.settings.max_user_turns
+            said = user.next_turn(self._example, spoken, world, context.models.get("user"), most)
+        self._user_usage = self._user_usage.plus(meter.usage)
+        self._active, self._waits_for_user_model = time.monotonic(), False
+        if self._session:
+            self._session.transcript.end_turn()
+        return said
 
     def _completed(self, ended: Trajectory) -> Trajectory:
         """With what the gateway saw. It knows best what failed: an apology is no answer."""
@@ -140,3 +162,15 @@ class Episode:
         if isinstance(error, RequestError | TooManyCallsError):
             return replace(ended, status="exception", error=str(error))
         return ended_by(error, ended) if error else ended
+
+
+def _last_turn(trajectory: Trajectory, said: Message) -> list[Message]:
+    """What follows the user's words in the agent's own transcript, which may repeat the history."""
+    messages = [message for message in trajectory.messages if message.role != "system"]
+    places = [n for n, m in enumerate(messages) if m.role == "user" and said.text in m.text]
+    later = messages[places[-1] + 1 :] if places else messages
+    return [said, *(later or [Message("assistant", trajectory.answer)])]
+
+
+def _shared_loop_answers() -> bool:
+    return bool(wait([workers.started(lambda: resolve_async(asyncio.sleep(0)))], 1).done)

@@ -1,8 +1,9 @@
 """A user's agent as a Python function: `agent(example, texts, llm)`."""
 
+import asyncio
 import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,11 @@ from pydantic_core import to_json
 from avatar_engine.agents.own.actor import OwnAgent
 from avatar_engine.agents.own.episode import AgentError, Turn
 from avatar_engine.core.errors import InputError, described
-from avatar_engine.core.messages import Message
 from avatar_engine.core.policy import TEXTS, Policy, Source
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.gateway.transcript import with_faults
+from avatar_engine.models import keys
 from avatar_engine.optimizer.actor import Context
 from avatar_engine.optimizer.own_episode import ended_by
 from avatar_engine.tools.tool import resolve_async
@@ -27,14 +28,15 @@ Texts = Mapping[str, str | Path] | str | Path
 
 _FORM = "Write it as agent(example, texts, llm), where llm is optional."
 _OPTIONAL = ("llm", "environment")
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """An agent's answer, with its transcript as OpenAI's dicts or as `Message`s."""
+    """An agent's answer, with its transcript as OpenAI's messages or as `Message`s."""
 
     answer: Any
-    messages: Sequence[Message | Mapping[str, Any]] = ()
+    messages: Sequence[Any] = ()
 
 
 class FunctionAgent(OwnAgent):
@@ -44,12 +46,12 @@ class FunctionAgent(OwnAgent):
         self, function: AgentFunction, sources: Sequence[Source], context: Context
     ) -> None:
         super().__init__(context, sources)
-        self._function = function
+        self._function, self.is_async = function, inspect.iscoroutinefunction(function)
         try:
             self._parameters = inspect.signature(function).parameters
         except (TypeError, ValueError):
             raise InputError(f"{function!r} is not an agent. {_FORM}") from None
-        others = list(self._parameters.values())[2:]
+        others = [p for p in [*self._parameters.values()][2:] if p.kind != p.VAR_KEYWORD]
         unknown = [p.name for p in others if p.default is p.empty and p.name not in _OPTIONAL]
         if len(self._parameters) < 2 or unknown:
             raise InputError(f"the agent takes ({', '.join(self._parameters)}). {_FORM}")
@@ -75,7 +77,11 @@ class FunctionAgent(OwnAgent):
         if "environment" in self._parameters:
             more["environment"] = turn.environment
         try:
-            result = resolve_async(self._function(turn.example, dict(policy[TEXTS]), **more))
+            result = self._function(turn.example, dict(policy[TEXTS]), **more)
+            if inspect.isawaitable(result):
+                # One loop lets episodes share clients. An environment's state needs its own thread.
+                run = resolve_async if turn.environment is None else asyncio.run
+                result = run(_until_over(result, turn))
         except SystemExit as error:
             raise AgentError(described(error)) from None
         except Exception as error:  # noqa: BLE001 - it is the user's code
@@ -92,6 +98,19 @@ class FunctionAgent(OwnAgent):
                 raise InputError("this task ranks nodes, so the agent must return a list of ids.")
             return Trajectory(ids=tuple(answer), messages=messages)
         return Trajectory(answer=(text := _as_text(answer)), reply=text, messages=messages)
+
+
+async def _until_over(answer: Awaitable[Any], turn: Turn) -> Any:
+    async def awaited() -> Any:
+        try:
+            return await answer
+        except SystemExit as error:  # from a task, it would end the loop
+            raise AgentError(described(error)) from None
+
+    task = asyncio.ensure_future(awaited())
+    while not (task.done() or turn.is_over()):
+        await asyncio.wait([task], timeout=_POLL_SECONDS)
+    return None if task.cancel() or task.cancelled() else task.result()
 
 
 def _as_text(answer: object) -> str:
@@ -120,4 +139,9 @@ def read_texts(given: Texts) -> tuple[Source, ...]:
     pairs = list(given.items()) if isinstance(given, Mapping) else []
     if not (pairs and all(isinstance(part, str) for pair in pairs for part in pair)):
         raise InputError('the texts must be strings by name, such as {"system": "Be brief."}.')
+    if secret := [name for name, text in pairs if keys.scrub(str(text)) != text]:
+        raise InputError(
+            f"the text {secret[0]!r} holds a key or a password, and texts are saved. Put a "
+            "placeholder there, and have the agent fill it in."
+        )
     return tuple(Source(name=name, original=str(text)) for name, text in pairs)
