@@ -107,10 +107,9 @@ def test_placeholders_are_known_in_their_usual_forms(field):
 
 
 def test_what_varies_cannot_be_moved():
-    original = "It is {varies}.\nBe kind to all.\nBe brief.\nBe fair."
-    assert passages.moves_what_varies(
-        original, "Be kind to all.\nBe brief.\nBe fair.\nIt is {varies}."
-    )
+    rest = "Be kind to all.\nBe brief.\nBe fair.\nBe quick."
+    original = f"It is {{varies}}.\n{rest}"
+    assert passages.moves_what_varies(original, f"{rest}\nIt is {{varies}}.")
     assert not passages.moves_what_varies(original, "Today is {varies}.\nBe brief.")
 
 
