@@ -15,7 +15,7 @@ from conftest import ROOT, avatar, avatar_json, learner, numbered, sql
 from ecosystem import examples, item, lm, reacting, same
 from fixtures import make
 from pydantic import BaseModel
-from scripted import advice, call
+from scripted import Asked, advice, call
 
 import avatar_engine as ae
 from avatar_engine.cli.app import app
@@ -316,7 +316,15 @@ def test_an_earlier_stopped_run_goes_on_and_repeats_no_paid_call(archive, run, s
     expected = unpacked(archive)
     resumed = make.resumed(run, serve(make.script, expected["port"]))
     assert not [asked for asked in resumed["requests"] if asked in expected["paid"][run]]
-    assert resumed == expected["resumed"][run]
+    then = expected["resumed"][run]
+    assert (resumed["val"], resumed["playbook"]) == (then["val"], then["playbook"])
+    assert all(row in resumed["trajectories"] for row in then["trajectories"])
+    # Today's comparator is asked in other words, and its proposal is first tried on a few queries.
+    more = [asked for asked in resumed["requests"] if asked not in then["requests"]]
+    assert resumed["calls"] - then["calls"] == len(more)
+    assert [asked["model"] for asked in more].count("coach") == 1
+    training = {int(example.id) for example in ae.load_task("untested").train}
+    assert {Asked(asked).number for asked in more if asked["model"] != "coach"} <= training
 
 
 @pytest.mark.xdist_group("ports")

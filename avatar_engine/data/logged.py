@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message, Text
@@ -92,7 +93,7 @@ class BadRows:
 
     def report(self) -> None:
         for problem in self.problems[:_MOST_NAMED]:
-            log.warning("Left out %s", problem)
+            log.warning("Left out %s", encodable(problem))
         if len(self.problems) > _MOST_NAMED:
             log.warning("Left out %d more.", len(self.problems) - _MOST_NAMED)
 

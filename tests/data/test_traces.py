@@ -456,7 +456,7 @@ ODD = [None, "", "x", "1", "[1]", '"', "\ud800", -1, 1e300, True, [], [None], [[
 
 
 @pytest.mark.parametrize("form", EXPORTS)
-def test_a_damaged_export_is_read_or_refused_with_its_name(form):
+def test_a_damaged_export_is_read_or_refused_with_its_name(form, caplog):
     rng = random.Random(0)
     for _ in range(40):
         try:
@@ -466,3 +466,4 @@ def test_a_damaged_export_is_read_or_refused_with_its_name(form):
         else:
             assert all(0 <= (each.trajectory.score or 0) <= 1 for each in logs)
             assert repr(logs).encode()
+    assert all(message.encode() for message in caplog.messages)

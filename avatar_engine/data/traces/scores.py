@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.data.conversations import REWARDS
 from avatar_engine.data.logged import Logged, RewardRange, ScaleError, reward_of
@@ -32,7 +33,7 @@ def reward_name(scores: Iterable[Score], rewards: RewardRange, given: str | None
         )
     if given is None and len(names) > 1:
         message = "The reward is the score %r. To take another, give --score: %s."
-        log.warning(message, names[0], ", ".join(names[1:20]))
+        log.warning(message, names[0], encodable(", ".join(names[1:20])))
     return given or next(iter(names), None)
 
 
