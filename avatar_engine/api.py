@@ -90,6 +90,8 @@ class SearchOptions(_ActingOptions, total=False):
     margin: float | None
     comparator: Literal["evidence", "blind"] | None
     demos: int | None
+    mend: int | None
+    comparator_prompts: Literal["short", "long"] | None
     lock: str | Sequence[str] | None
     priors: bool | None
     encoders: Sequence[str] | None

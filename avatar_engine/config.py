@@ -113,8 +113,10 @@ class SearchSettings(Data, frozen=True):
     val_sample: int | None = Field(default=None, ge=1)
     margin: float = Field(default=0.5, ge=0)
     comparator: Literal["evidence", "blind"] = "evidence"
+    comparator_prompts: Literal["short", "long"] | None = None
     max_prompt_tokens: int | None = Field(default=None, ge=1)
-    demos: int = Field(default=3, ge=0)
+    demos: int = Field(default=6, ge=0)
+    mend: int = Field(default=24, ge=0)
     lock: tuple[str, ...] = ()
 
     @field_validator("lock", mode="before")

@@ -51,7 +51,7 @@ def script_for(seed, gain):
 
     def script(asked):
         rng = random.Random(f"{seed} {asked.text}")
-        helped = "Solved examples" in asked.system
+        helped = bool(asked.demos)
         right = label(seed, asked.number)
         wrong = {"yes": "no", "no": "yes"}[right]
         return f"Answer: {right if rng.random() < 0.5 + (gain if helped else 0) else wrong}"

@@ -9,6 +9,7 @@ import sys
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 
 @dataclass
@@ -46,12 +47,28 @@ class Asked(dict):
         return "".join(m["content"] for m in self["messages"] if m["role"] == "system")
 
     @property
+    def demos(self):
+        """The turns of solved examples, which come before the query."""
+        messages, ends = self["messages"], [0]
+        has_calls = any(m.get("tool_call_id", "").startswith("demo") for m in messages)
+        for n, (first, second) in enumerate(pairwise(messages), 1):
+            is_answer = first["role"] == "assistant" and not first.get("tool_calls")
+            is_demo = has_calls or (first["content"] or "").startswith("Answer: ")
+            if is_answer and is_demo and second["role"] == "user":
+                ends.append(n)
+        return [m for m in messages[: ends[-1]] if m["role"] != "system"]
+
+    @property
+    def turns(self):
+        return [m for m in self["messages"] if m["role"] != "system"][len(self.demos) :]
+
+    @property
     def query(self):
-        return next(m["content"] for m in self["messages"] if m["role"] == "user")
+        return next(m["content"] for m in self.turns if m["role"] == "user")
 
     @property
     def results(self):
-        return [m["content"] for m in self["messages"] if m["role"] == "tool"]
+        return [m["content"] for m in self.turns if m["role"] == "tool"]
 
     @property
     def number(self):

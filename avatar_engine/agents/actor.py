@@ -8,9 +8,12 @@ from functools import partial
 from avatar_engine.agents import prompt, texts
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.comparators import rules, thresholds
+from avatar_engine.agents.comparators.contrast import Contrast
 from avatar_engine.agents.comparators.deletions import Ablation
-from avatar_engine.agents.comparators.demos import DemoComparator, best_training_rows
+from avatar_engine.agents.comparators.demo_sets import DemoSets
+from avatar_engine.agents.comparators.demos import DemoComparator, Recall, best_training_rows
 from avatar_engine.agents.comparators.editor import Editor, built_in_texts
+from avatar_engine.agents.comparators.mending import Mender
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.core import tokens
 from avatar_engine.core.errors import InputError
@@ -59,15 +62,22 @@ class PromptActor(Actor):
         if settings.student_model:  # demos would only repeat, at a cost, what its weights hold
             edits: Comparator = rules.CountingComparator(task, editor)
             if search.advisor:
-                edits = rules.AdvisedComparator(task, editor, search.advisor)
+                edits = rules.AdvisedComparator(task, editor, search.advisor, Contrast(editor))
             can_be_told = search.advisor or not settings.constrained
             return [on_failures(_sparing(edits, models.budget))] if can_be_told else []
         ablation = Ablation(editor, lambda policy: {texts.INSTRUCTIONS: task.instructions})
         if task.has_user:  # a demo has one query, and would act on what was said later
-            return rules.editing(search, editor, ablation)
+            return rules.editing(search, editor, ablation, Contrast(editor))
         recall = partial(best_training_rows, recorder.store, recorder.record, task)
-        demos = DemoComparator(task, editor, settings.demos, recall, recorder.drew_on)
-        return [*rules.editing(search, editor, ablation), on_failures(demos)]
+        contrast, demos = self._from_experience(search, editor, recall)
+        return [*rules.editing(search, editor, ablation, contrast), on_failures(demos)]
+
+    def _from_experience(
+        self, search: SearchContext, editor: Editor, recall: Recall
+    ) -> tuple[Contrast, Comparator]:
+        """What contrasts its failures, and what proposes its demos."""
+        shots, drew_on = self.context.settings.demos, search.recorder.drew_on
+        return Contrast(editor), DemoComparator(search.task, editor, shots, recall, drew_on)
 
     def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
         descriptions = {name: tool.description for name, tool in self.tools.items()}
@@ -138,6 +148,22 @@ class AgentActor(PromptActor):
     def comparators(self, search: SearchContext) -> Sequence[Comparator]:
         """The supervisor's thresholds can gain by saving tokens, so they need no failure."""
         return [thresholds.proposals, *super().comparators(search)]
+
+    def _from_experience(
+        self, search: SearchContext, editor: Editor, recall: Recall
+    ) -> tuple[Contrast, Comparator]:
+        """With no tools, a failure's given answer is already all that mending could make."""
+        task, settings, drew_on = search.task, self.context.settings, search.recorder.drew_on
+        if self.ranks or settings.constrained:
+            return super()._from_experience(search, editor, recall)
+        mend = None
+        if settings.mend and (self.tools or not all(example.answer for example in task.train)):
+            mend = Mender(search, self.agent, self.tools, self.context.models, settings.mend)
+        if not self.tools:
+            pool = DemoComparator(task, editor, settings.demos, recall, drew_on, as_turns=True)
+            return Contrast(editor, mend), pool
+        sets = DemoSets(task, editor, settings.demos, recall, drew_on)
+        return Contrast(editor, mend, sets.added_to), sets
 
     def cost(self, task: Task, work: Workload) -> dict[str, Load]:
         settings, models = self.context.settings, self.context.models

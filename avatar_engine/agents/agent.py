@@ -2,14 +2,14 @@
 
 import copy
 import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
 from avatar_engine.agents import history, prompt, worlds
 from avatar_engine.agents.browsing import ConstrainedMoves, RankedIds, ResultLabels
-from avatar_engine.agents.components import TOOL_NOTES
+from avatar_engine.agents.components import DEMOS_AS_TURNS, TOOL_NOTES
 from avatar_engine.agents.hook import Hook
 from avatar_engine.agents.loop import Episode
 from avatar_engine.agents.smart import Openers, SimulatedUser, UnmarkedAnswer, indicators
@@ -95,7 +95,22 @@ class Agent:
         at_once = self.at_once(model or self._models["actor"]) if live else 1
         return workers.each(partial(self._finished, model, k), episodes, at_once)
 
-    def _whole(self, policy: Policy, k: int, scored: bool, episode: Episode) -> Trajectory:
+    def guided(
+        self, policy: Policy, example: Example, guide: Callable[[Episode], None]
+    ) -> Trajectory:
+        """An episode to be scored, which `guide` begins. The model takes it from there."""
+        [episode] = self.episodes(policy, [example])
+        episode.ends_at_outage = True
+        return self._whole(policy, RANKED, True, episode, guide)
+
+    def _whole(
+        self,
+        policy: Policy,
+        k: int,
+        scored: bool,
+        episode: Episode,
+        guide: Callable[[Episode], None] = lambda episode: None,
+    ) -> Trajectory:
         """The episode from start to end, in a world of its own if there is an environment."""
         kind, example = self._environment, episode.example
         seconds = self.settings.tool_timeout
@@ -106,6 +121,7 @@ class Agent:
                     worlds.enter(episode, world, _descriptions(policy))
                 if scored:
                     episode.hooks.append(worlds.TalkingUser(world, self._models.get("user")))
+                guide(episode)
                 trajectory = self._finished(None, k, episode)
                 return world.score(trajectory) if world and scored else trajectory
         except OutageError as error:
@@ -137,8 +153,12 @@ class Agent:
         schemas = {name: tool.schema(described.get(name)) for name, tool in self.tools.items()}
 
         def episode(example: Example) -> Episode:
-            system = history.system_prompt(prompter(example.prompt), example)
             bare, turns = history.system_prompt(prompter.bare, example), history.turns(example)
+            # In a real conversation, turns that never took place would pass for part of it.
+            if policy[DEMOS_AS_TURNS] and sum(map(history.is_user_turn, turns)) == 1:
+                system, demos = bare, prompter.turns(example.prompt)
+            else:
+                system, demos = history.system_prompt(prompter(example.prompt), example), []
             taken = example.caller_tool_names
             tools = {name: tool for name, tool in self.tools.items() if name not in taken}
             return Episode(
@@ -147,7 +167,7 @@ class Agent:
                 tools=tools,
                 schemas=[*(schemas[name] for name in tools), *example.caller_tools],
                 settings=settings,
-                window=Window(settings.max_observation, bare if system != bare else None),
+                window=Window(settings.max_observation, bare if system != bare else None, demos),
                 hooks=[*map(copy.copy, hooks)],
                 sample=zlib.crc32(f"{settings.seed} {example.id}".encode()) if example.id else None,
                 adapter=policy[ADAPTER],

@@ -3,7 +3,7 @@
 from pydantic import TypeAdapter
 
 from avatar_engine.core.data import Data
-from avatar_engine.core.policy import Component
+from avatar_engine.core.policy import Component, Policy
 
 
 class Move(Data, frozen=True):
@@ -33,3 +33,9 @@ TOOL_NOTES = Component[tuple[ToolNote, ...]]("tools", TypeAdapter(tuple[ToolNote
 DEMOS = Component[tuple[Demo, ...]]("demos", TypeAdapter(tuple[Demo, ...]), ())
 SHOTS = Component("shots", TypeAdapter(int), 0)
 """How many of the demos a query is shown."""
+DEMOS_AS_TURNS = Component("demos_as_turns", TypeAdapter(bool), False)
+"""Whether the built-in agent sees them as earlier turns, and not in its system prompt."""
+
+
+def without_demos(policy: Policy) -> Policy:
+    return policy.but(demos=None, shots=None, demos_as_turns=None)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from avatar_engine.agents.components import DEMOS, SHOTS, Demo
+from avatar_engine.agents.components import DEMOS, Demo, without_demos
 from avatar_engine.agents.prompt import DEMO_CHARACTERS
 from avatar_engine.core.answers import compares_words
 from avatar_engine.core.example import Example
@@ -35,9 +35,8 @@ def with_current_rows(policy: Policy, task: Task, served: Sequence[Example] = ()
         return key in served_keys or any(_agrees(task, row, held) for row in rows[key])
 
     demos, answered = tuple(filter(stays, policy[DEMOS])), tuple(filter(stays, policy[ANSWERED]))
-    return policy.but(
-        demos=demos or None, answered=answered or None, shots=policy[SHOTS] if demos else None
-    )
+    policy = policy.but(demos=demos or None, answered=answered or None)
+    return policy if demos else without_demos(policy)
 
 
 def is_right(task: Task, example: Example, answer: str) -> bool:

@@ -91,6 +91,18 @@ class Episode:
                 with self._metered():
                     self._take(reply)
 
+    def recall(self, step: Step) -> None:
+        """Take a step that was made before, with the result that it had. Nothing is run."""
+        call = ToolCall(step.tool, step.arguments, next(self._new_call_ids()))
+        self.messages.append(_assistant(Reply(step.thought), [call]))
+        self.messages.append(Message("tool", ToolResult(step.observation, call.id, step.error)))
+
+    def tell(self, words: str) -> None:
+        """Add to the last result, or to the query. Many servers refuse two user turns in a row."""
+        *parts, last = self.messages[-1].content
+        added = [Text(f"{last.text}\n\n{words}")] if isinstance(last, Text) else [last, Text(words)]
+        self.messages[-1] = replace(self.messages[-1], content=(*parts, *added))
+
     def request(self) -> Request:
         shown = self.window.shown(self.messages, has_tools=bool(self.schemas))
         request = Request(to_openai(shown), self.schemas, sample=self.sample)
@@ -172,8 +184,7 @@ class Episode:
 
     def warn_if_last_chance(self) -> None:
         if self.status is None and self.last_chance:
-            last = self.messages[-1]
-            self.messages[-1] = replace(last, content=(*last.content, Text(LAST_CHANCE)))
+            self.tell(LAST_CHANCE)
 
     def end(self, status: Status, error: str | None) -> None:
         self.status, self.error = status, error

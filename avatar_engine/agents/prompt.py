@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from math import log, sqrt
 
-from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES, Demo
+from avatar_engine.agents.components import DEMOS, DEMOS_AS_TURNS, SHOTS, TOOL_NOTES, Demo
 from avatar_engine.core import answers, matching, text, tokens
+from avatar_engine.core.messages import Message, ToolResult, parse_call
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.queries import same_query
 from avatar_engine.data.task import Task
@@ -53,7 +54,7 @@ def first_policy(
 
 def size(policy: Policy) -> int:
     """The estimated tokens of its longest system prompt, and of its tool descriptions."""
-    longest = sorted(policy[DEMOS], key=lambda demo: -len(_render(Policy(), [demo])))
+    longest = sorted(policy[DEMOS], key=lambda demo: -len(demo.model_dump_json()))
     described = "".join(note.description for note in policy[TOOL_NOTES])
     return tokens.estimate(_render(policy, longest[: policy[SHOTS]]) + described)
 
@@ -69,17 +70,41 @@ class Prompter:
         self._rarity = {term: log(1 + len(self._terms) / n) for term, n in counts.items()}
 
     def __call__(self, query: str) -> str:
-        """A query is never shown its own demo. The nearest comes last."""
-        if not (pool := self._policy[DEMOS]):
-            return self.bare
+        """The system prompt, with the demos in it."""
+        return _render(self._policy, self.demos(query)) if self._policy[DEMOS] else self.bare
+
+    def turns(self, query: str) -> list[Message]:
+        """The demos as a conversation, in which each answer has the form that is asked for.
+
+        Words come before each call. After bare calls, a small model often skips its tool.
+        """
+        mark, messages = "Answer: " if answers.asks_for_mark(self.bare) else "", list[Message]()
+        for number, demo in enumerate(self.demos(query)):
+            messages.append(Message("user", demo.query))
+            for place, step in enumerate(demo.steps):
+                call = parse_call(step.tool, step.arguments, f"demo{number:03}{place:02}")
+                result = ToolResult(step.observation, call.id)
+                opening = f"I will call `{step.tool}`.\n"
+                messages += [Message("assistant", [opening, call]), Message("tool", result)]
+            messages.append(Message("assistant", mark + demo.answer))
+        return messages
+
+    def demos(self, query: str) -> list[Demo]:
+        """A query is never shown its own demo. The nearest comes last.
+
+        A set of turns that is shown whole keeps its order, so that servers can cache the prompt.
+        """
+        policy, pool = self._policy, self._policy[DEMOS]
         asked, own = set(text.terms(query)), same_query(tokens.shorten(query, DEMO_CHARACTERS))
         nearness = {
             n: sum(self._rarity[term] for term in sorted(asked & terms)) / sqrt(1 + len(terms))
             for n, terms in enumerate(self._terms)
             if self._queries[n] != own
         }
-        nearest = sorted(nearness, key=lambda n: -nearness[n])[: self._policy[SHOTS]]
-        return _render(self._policy, [pool[n] for n in reversed(nearest)])
+        if policy[DEMOS_AS_TURNS] and policy[SHOTS] >= len(pool):
+            return [pool[n] for n in nearness]
+        nearest = sorted(nearness, key=lambda n: -nearness[n])[: policy[SHOTS]]
+        return [pool[n] for n in reversed(nearest)]
 
 
 prompter = lru_cache(maxsize=8)(Prompter)

@@ -22,14 +22,17 @@ class Window:
 
     `max_chars` is the most of one tool result, or of one passage: a part of the user's message
     before the question. `short_system` is a system prompt without the demos, to fall back on.
+    `demo_turns` follow the system prompt in each request, and are no part of the transcript.
     """
 
     max_chars: int
     short_system: str | None = None
+    demo_turns: Sequence[Message] = ()
     dropped_demos: bool = False
 
     @property
     def shows_demos(self) -> bool:
+        """In the system prompt."""
         return self.short_system is not None and not self.dropped_demos
 
     def ask(
@@ -77,6 +80,8 @@ class Window:
     def shown(self, messages: Sequence[Message], has_tools: bool) -> list[Message]:
         """The messages to send. Earlier results are cut again if the limit has fallen since."""
         recorded = self.recorded(messages)
+        start = int(recorded[0].role == "system")
+        recorded[start:start] = self.demo_turns
         return [*map(self._cut_again, recorded)] if has_tools else _without_calls(recorded)
 
     def _cut_again(self, message: Message) -> Message:
@@ -94,6 +99,8 @@ class Window:
             self.max_chars = longest // 2
         elif self.shows_demos:
             self.dropped_demos = True
+        elif self.demo_turns:
+            self.demo_turns = ()
         else:
             return False
         return True

@@ -191,6 +191,7 @@ class Proposal:
     `added` and `removed` say in words what changes. `origin` names the kind of comparator.
     `notes` tell of edits that were left out, for the user and for the comparator's next round.
     One that `drops_originals` deletes what the user wrote, which being no worse does not justify.
+    `targets` are the ids of the failed examples that it is for, in groups that failed alike.
     """
 
     policy: Policy
@@ -201,6 +202,7 @@ class Proposal:
     origin: str = ""
     notes: tuple[str, ...] = ()
     drops_originals: bool = False
+    targets: tuple[tuple[str, ...], ...] = ()
 
     @property
     def is_simpler(self) -> bool:

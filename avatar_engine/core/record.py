@@ -46,6 +46,27 @@ class Selection(Data, frozen=True):
     more_examples: int | None = None
 
 
+class Trial(Data, frozen=True):
+    """A proposal on a few training queries, by id, before any validation. A `problem` drops it.
+
+    `before` and `after` outline the trajectories on one `query` that it fixed, or else broke.
+    """
+
+    failures: tuple[str, ...]
+    fixed: tuple[str, ...]
+    successes: tuple[str, ...] = ()
+    broken: tuple[str, ...] = ()
+    problem: str | None = None
+    query: str = ""
+    before: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        fixed = f"fixed {len(self.fixed)} of {len(self.failures)} failures"
+        broke = f" and broke {len(self.broken)} of {len(self.successes)} successes"
+        return fixed + broke if self.successes else fixed
+
+
 class Comparison(Data, frozen=True):
     """One proposal's passage through the gate. `changed` names the components that it changes.
 
@@ -67,6 +88,7 @@ class Comparison(Data, frozen=True):
     notes: tuple[str, ...] = ()
     prompt_tokens: int | None = None
     changed: tuple[str, ...] = ()
+    trial: Trial | None = None
 
 
 StageName = Literal["distill", "rl"]

@@ -1,9 +1,11 @@
 """Asking the comparator model, or whoever answers by hand, and reading the reply."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import BaseModel, Field, ValidationError, field_validator
 
@@ -11,10 +13,12 @@ from avatar_engine.core import tokens
 from avatar_engine.core.errors import AvatarError, InputError, invalid
 from avatar_engine.models import keys
 from avatar_engine.models.chat import ContextError, OutageError, Request
+from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 
 _LONGEST_PROMPT = 12_000
+_SMALL_BILLIONS = 14
 _STRINGS = {"type": "array", "items": {"type": "string"}}
 _EDIT = {
     "type": "object",
@@ -29,6 +33,7 @@ _SCHEMA = {
         "remove": _STRINGS,
         "edit": {"type": "array", "items": _EDIT},
         "tools": {"type": "object", "additionalProperties": {"type": "string"}},
+        "rewrite": {"type": "object", "additionalProperties": {"type": "string"}},
         "signals": {"type": "array", "items": {"type": "object"}},
     },
     "required": ["diagnosis", "add", "remove"],
@@ -61,6 +66,7 @@ class Advice(BaseModel, coerce_numbers_to_str=True):
     remove: list[str] = Field(default_factory=list)
     edit: list[Edit] = Field(default_factory=list)
     tools: dict[str, str] = Field(default_factory=dict)
+    rewrite: dict[str, str] = Field(default_factory=dict)
     signals: list[dict[str, Any]] = Field(default_factory=list)
     problem: str | None = None
 
@@ -83,7 +89,7 @@ class Advice(BaseModel, coerce_numbers_to_str=True):
         if not known:
             raise InputError(f'{source} has no JSON object with "add" or "signals"{_fault(reply)}.')
         odd = [key for key in found if key not in known]
-        if odd and known.keys().isdisjoint(["add", "edit", "signals"]):
+        if odd and known.keys().isdisjoint(["add", "edit", "rewrite", "signals"]):
             raise InputError(f'{source} has the unknown key {odd[0]!r}. New rules go under "add".')
         try:
             advice = cls.model_validate({key: value for key, value in known.items() if value})
@@ -122,8 +128,10 @@ class Manual:
 
 
 class Advisor:
-    def __init__(self, source: Model | Manual) -> None:
-        self._source = source
+    """A model that `is_small` is best asked about one thing at a time."""
+
+    def __init__(self, source: Model | Manual, is_small: bool = False) -> None:
+        self._source, self.is_small = source, is_small
 
     def __call__(self, number: int, prompts: Iterable[str]) -> Advice:
         """`prompts` say the same ever more briefly; the first that fits is used."""
@@ -141,6 +149,15 @@ class Advisor:
                 problem = f"{error}."
                 break
         raise AvatarError(f"the comparator failed: {problem}")
+
+
+def seems_small(comparator: Endpoint, actor: Endpoint | None) -> bool:
+    """By the size in its name, as in qwen3:8b; or else if it is the actor's, on this machine."""
+    if sizes := re.findall(r"(?<![\w.])(\d+(?:\.\d+)?)([bm])(?![a-z])", comparator.name.lower()):
+        return all(unit == "m" or float(size) <= _SMALL_BILLIONS for size, unit in sizes)
+    host = urlsplit(comparator.base_url or "").hostname
+    is_here = not comparator.remote or host in ("localhost", "127.0.0.1", "::1")
+    return is_here and actor is not None and actor.model == comparator.model
 
 
 def _fault(reply: str) -> str:

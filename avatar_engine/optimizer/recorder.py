@@ -106,6 +106,10 @@ class RunRecorder:
         """Keep a trajectory that training made."""
         self._writer.trajectory(policy.id, self.epoch, "train", example, trajectory, how, parent)
 
+    def mended(self, policy: Policy, example: Example, trajectory: Trajectory, how: str) -> None:
+        """Keep an attempt to mend a failure; but once, if its epoch is begun again."""
+        self._writer.mended(policy.id, self.epoch, example, trajectory, how)
+
     def relabel(self, flaws: Sequence[tuple[int, int | None, Pattern]]) -> None:
         self._writer.relabel(flaws)
 

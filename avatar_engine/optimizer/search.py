@@ -14,6 +14,8 @@ from avatar_engine.core.record import Comparison, Verdict
 from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
+from avatar_engine.optimizer import trial
+from avatar_engine.optimizer.combining import combined
 from avatar_engine.optimizer.comparator import Comparator, Epoch, Memory, Trials, proposals_of
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.guards import Guard
@@ -97,21 +99,28 @@ class Search:
         )
 
     def _try_proposals(self, epoch: Epoch, gate: Gate) -> int:
-        """Put proposals to the gate until one passes. Returns how many were tried."""
-        tried, proposals = 0, islice(proposals_of(self._comparators, epoch), _MOST_PROPOSALS)
+        """Put proposals to the gate until one passes. Returns how many were tried.
+
+        If none does alone, those that fixed different queries are tried together.
+        """
+        refused: list[tuple[Proposal, Comparison]] = []
+        comparators = [*self._comparators, lambda epoch: combined(epoch.policy, refused)]
+        tried, proposals = 0, islice(proposals_of(comparators, epoch), _MOST_PROPOSALS)
         for tried, proposal in enumerate(proposals, 1):
             name = f"{epoch.number}.{tried}"
             if self._compare(name, epoch, proposal.from_comparison(name), gate).accepted:
                 break
+            refused.append((proposal, self._comparisons[-1]))
             self._budget.check_time()
         return tried
 
     def _compare(self, name: str, epoch: Epoch, proposal: Proposal, gate: Gate) -> Verdict:
         candidate, guard = proposal.policy, self._guard
-        if guard and (problem := guard.check(candidate, epoch.policy)):
-            verdict = gate.refuse(problem)
-        else:
-            verdict = gate(candidate, simpler=proposal.is_simpler)
+        problem, result = guard.check(candidate, epoch.policy) if guard else None, None
+        if len(self._val) > trial.ROLLOUTS and not (problem or candidate.same_as(epoch.policy)):
+            result = trial.tried(proposal, epoch)
+            problem = result.problem if result else None
+        verdict = gate.refuse(problem) if problem else gate(candidate, proposal.is_simpler)
         comparison = Comparison(
             id=name,
             epoch=epoch.number,
@@ -128,6 +137,7 @@ class Search:
             origin=proposal.origin,
             notes=proposal.notes,
             prompt_tokens=guard.prompt_tokens(candidate) if guard and epoch.cases else None,
+            trial=result,
         )
         self._comparisons.append(comparison)
         return verdict

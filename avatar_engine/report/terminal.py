@@ -20,6 +20,7 @@ _LOG_EVERY_SECONDS = 20
 _CHANGES = {"memory": "demos", "distill": "the distilled adapter", "rl": "the adapter from RL"}
 _CHANGES |= {"supervisor": "a threshold", "encoder": "another encoder"}
 _RULES_SHOWN = 3
+_ADVICE_SHOWN = 5
 _NOTES_SHOWN = 6
 
 
@@ -128,8 +129,11 @@ def stage_lines(stage: Stage) -> Iterator[Text]:
 
 
 def change(comparison: Comparison) -> str:
-    added, removed = len(comparison.added), len(comparison.removed)
-    changes = [f"+{counted(added, 'rule')}"] if added else []
+    has_demos = "demos" in comparison.changed  # they are listed as one of the rules
+    added, removed = len(comparison.added) - has_demos, len(comparison.removed)
+    changes = [f"+{counted(added, 'rule')}"] if added > 0 else []
+    if has_demos and comparison.added:
+        changes.append("demos")
     if removed:
         changes.append(f"{removed} dropped")
     unchanged = "no edit" if comparison.candidate == comparison.incumbent else "new weights"
@@ -144,11 +148,13 @@ def epoch_line(comparison: Comparison) -> Text:
     by = {"model": " with the model's edits", "blind": " without contrast"}.get(
         comparison.origin, ""
     )
+    if not verdict.examples and comparison.trial and comparison.trial.problem:
+        return line + plain(f"  {change(comparison)}{by}: {comparison.trial}", "not bold")
     if not verdict.examples:
         return line + plain(f"  {verdict.reason}{by and ' in the reply'}", "not bold")
     rest = f"  val {percent(verdict.before)} → {percent(verdict.after)}  {change(comparison)}{by}"
-    if comparison.evidence:
-        rest += f": {comparison.evidence}"
+    if evidence := comparison.trial or comparison.evidence:
+        rest += f": {evidence}"
     if comparison.prompt_tokens:
         rest += f", a prompt of {comparison.prompt_tokens:,} tokens"
     return line + plain(
@@ -157,8 +163,8 @@ def epoch_line(comparison: Comparison) -> Text:
 
 
 def details(comparison: Comparison) -> Iterator[Text]:
-    shown = _RULES_SHOWN if comparison.verdict.accepted or comparison.prompt_tokens else 1
-    for rule in strongest(comparison.added, shown):
+    shown = _RULES_SHOWN if comparison.verdict.accepted else 1
+    for rule in strongest(comparison.added, _ADVICE_SHOWN if comparison.prompt_tokens else shown):
         yield plain(f"+ {shorten(str(rule), 300)}", "dim")
     for rule in comparison.removed[:_RULES_SHOWN] if comparison.prompt_tokens else ():
         yield plain(f"- {shorten(rule.text, 300)}", "dim")

@@ -13,7 +13,7 @@ from rich.console import RenderableType
 from rich.table import Column, Table
 
 from avatar_engine.agents import texts
-from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
+from avatar_engine.agents.components import DEMOS, DEMOS_AS_TURNS, SHOTS, TOOL_NOTES
 from avatar_engine.core.messages import Message
 from avatar_engine.core.playbook import strongest
 from avatar_engine.core.policy import (
@@ -25,7 +25,7 @@ from avatar_engine.core.policy import (
     Component,
     Policy,
 )
-from avatar_engine.core.record import WATCHING, Failures, RunRecord
+from avatar_engine.core.record import WATCHING, Failures, RunRecord, Trial
 from avatar_engine.core.stats import Difference
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step, Trajectory, dialogue_of, exchanges
@@ -57,6 +57,7 @@ _BUILT_IN: list[Component[Any]] = [
     SHORTLIST_SIZE,
     TOOL_NOTES,
     DEMOS,
+    DEMOS_AS_TURNS,
     SHOTS,
 ]
 _LIMIT_OPTIONS = {"call": "calls", "token": "tokens", "cost": "cost", "time": "time"}
@@ -139,7 +140,12 @@ def playbook(policy: Policy, most: int | None = None) -> View:
     yield from (plain(f"Tool {note.name}: {note.description}") for note in policy[TOOL_NOTES])
     if thresholds := policy[SUPERVISOR]:
         yield plain(f"Supervised: {', '.join(f'{k} {v:,}' for k, v in thresholds)}.")
-    if policy[DEMOS]:
+    if policy[DEMOS_AS_TURNS] and len(demos := policy[DEMOS]) <= policy[SHOTS]:
+        yield plain(f"Each query sees {counted(len(demos), 'demo')} as earlier turns.")
+        for demo in demos if most is None else ():
+            calls = "".join(f" → {move.tool} {move.arguments}" for move in demo.steps)
+            yield plain(f"  {shorten(f'{demo.query}{calls} → {demo.answer}', 400)}", "dim")
+    elif policy[DEMOS]:
         yield plain(f"Each query sees the {policy[SHOTS]} nearest of {len(policy[DEMOS])} demos.")
     for name, value in others.items():
         yield plain(f"{name}: {value if most is None else shorten(value, 300)}")
@@ -175,13 +181,24 @@ def run(record: RunRecord, policy: Policy | None) -> View:
     for comparison in record.comparisons:
         yield from stage_lines(stages.pop(comparison.id)) if comparison.id in stages else ()
         yield epoch_line(comparison)
-        notes = [comparison.diagnosis if comparison.origin == "model" else "", *comparison.notes]
+        is_explained = comparison.origin in ("model", "contrast", "combined")
+        notes = [comparison.diagnosis if is_explained else "", *comparison.notes]
         yield from (plain(f"    {shorten(' '.join(x.split()), 400)}", "dim") for x in notes if x)
+        if comparison.verdict.accepted and comparison.trial:
+            yield from _before_and_after(comparison.trial)
     yield from (line for stage in stages.values() for line in stage_lines(stage))
     if policy is not None:
         yield ""
         yield from playbook(policy)
     yield from outcome(record)
+
+
+def _before_and_after(trial: Trial) -> View:
+    if trial.query:
+        yield plain(f"    For example: {' '.join(trial.query.split())}", "dim")
+    for side, lines in (("before", trial.before), ("after", trial.after)):
+        for place, line in enumerate(lines):
+            yield plain(f"      {'' if place else side:6}  {line}", "dim")
 
 
 def outcome(record: RunRecord) -> View:

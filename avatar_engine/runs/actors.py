@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from avatar_engine.agents.actor import AgentActor
-from avatar_engine.agents.components import DEMOS, SHOTS, TOOL_NOTES
+from avatar_engine.agents.components import DEMOS, DEMOS_AS_TURNS, SHOTS, TOOL_NOTES
 from avatar_engine.agents.own.command import CommandAgent
 from avatar_engine.agents.own.function import AgentFunction, FunctionAgent, Texts
 from avatar_engine.agents.reader import program_or_reader
@@ -53,7 +53,7 @@ _BUILT_IN: dict[str, ActorFactory] = {
     "reader": program_or_reader,
     "agent": AgentActor,
 }
-_SHARED: list[Component[Any]] = [PLAYBOOK, INSTRUCTIONS, TOOL_NOTES, DEMOS, SHOTS]
+_SHARED: list[Component[Any]] = [PLAYBOOK, INSTRUCTIONS, TOOL_NOTES, DEMOS, DEMOS_AS_TURNS, SHOTS]
 _ENGINES_OWN = {
     component.name
     for component in (PROGRAM, ANSWERED, SHORTLIST, SHORTLIST_SIZE, ENCODER, SUPERVISOR, ADAPTER)

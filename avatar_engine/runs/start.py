@@ -17,6 +17,7 @@ from pathlib import Path
 from pydantic_core import to_json
 
 from avatar_engine.agents import texts
+from avatar_engine.agents.components import without_demos
 from avatar_engine.agents.held_examples import with_current_rows
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import Settings
@@ -33,7 +34,7 @@ from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import MANUAL, url_from_environment
 from avatar_engine.optimizer.actor import NEEDS_MODEL
-from avatar_engine.optimizer.advisor import Advisor, AwaitingReplyError, Manual
+from avatar_engine.optimizer.advisor import Advisor, AwaitingReplyError, Manual, seems_small
 from avatar_engine.optimizer.comparator import Comparator, SearchContext
 from avatar_engine.optimizer.optimization import Optimization, Trainer
 from avatar_engine.optimizer.planner import warn_if_too_small
@@ -237,8 +238,11 @@ class Setup:
     def _advisor(self, folder: RunFolder) -> Advisor | None:
         if "comparator" not in self.models:
             return None
-        by_hand = self.models.endpoints["comparator"].model == MANUAL
-        return Advisor(Manual(folder.manual) if by_hand else self.models["comparator"])
+        endpoints, prompts = self.models.endpoints, self.settings.comparator_prompts
+        if endpoints["comparator"].model == MANUAL:
+            return Advisor(Manual(folder.manual))
+        is_small = seems_small(endpoints["comparator"], endpoints.get("actor"))
+        return Advisor(self.models["comparator"], prompts == "short" if prompts else is_small)
 
     def _conditions(self) -> str:
         """A hash of all that can change an episode or its score, but its policy and its example."""
@@ -382,7 +386,7 @@ def _inherit(setup: Setup, origin: SavedRun) -> None:
     )
     if _trains(setup.job):
         if fits:  # it needs no demos
-            setup.start_from(policy.but(demos=None, shots=None))
+            setup.start_from(without_demos(policy))
     elif fits:
         setup.start_from(with_current_rows(policy, setup.task))
     else:

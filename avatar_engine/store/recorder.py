@@ -14,9 +14,10 @@ import pyarrow as pa
 from avatar_engine.core.data import digest
 from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.messages import Image, Message, Part, Pattern, ToolCall, ToolResult
+from avatar_engine.core.playbook import Tally
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.record import Comparison, RunRecord, TaskInfo
-from avatar_engine.core.trajectory import LIVE, Place, Step, Trajectory, exchanges
+from avatar_engine.core.trajectory import LIVE, UNSCORED, Place, Step, Trajectory, exchanges
 from avatar_engine.store.connection import reading, writing
 
 _OF_A_TRAJECTORY = ("_trajectories", "_steps", "_parts", "_interventions")
@@ -59,6 +60,7 @@ class Recorder:
         self._path, self._run_id = path, run_id
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._scored: set[tuple[str, str, str]] = set()
+        self._made: set[tuple[str, int, str, str]] = set()
         self._text_ids: dict[str, str] = {}
         self._feedback: dict[str, dict[str, Any]] = {}
         self._replaced: list[int] = []
@@ -81,6 +83,9 @@ class Recorder:
 
     def comparison(self, comparison: Comparison) -> None:
         verdict, evidence = comparison.verdict, comparison.evidence
+        if trial := comparison.trial:
+            fixes, breaks = len(trial.fixed), len(trial.broken)
+            evidence = Tally(misses=len(trial.failures), fixes=fixes, breaks=breaks)
         self._add(
             "_comparisons",
             comparison_id=comparison.id,
@@ -160,6 +165,14 @@ class Recorder:
             tools=self._contents(number, trajectory),
         )
         return True
+
+    def mended(
+        self, policy_id: str, epoch: int, example: Example, trajectory: Trajectory, operation: str
+    ) -> None:
+        key = (policy_id, epoch, example.id, operation)
+        if key not in self._made and trajectory.status not in UNSCORED:
+            self._made.add(key)
+            self.trajectory(policy_id, epoch, "train", example, trajectory, operation)
 
     def _contents(self, number: int, trajectory: Trajectory) -> list[str]:
         """Add its steps and messages, and return the tools used.
@@ -298,6 +311,12 @@ class Recorder:
                 [self._run_id],
             )
             self._scored = set(stored.fetchall())
+            made = db.execute(
+                "SELECT policy_id, epoch, example_id, operation FROM _trajectories "
+                "WHERE run_id = ? AND operation IS NOT NULL AND epoch > ?",
+                [self._run_id, epoch],
+            )
+            self._made = set(made.fetchall())
             db.commit()
 
     def earlier_tests(self, task: TaskInfo) -> int:

@@ -215,7 +215,8 @@ _SUCCESSES = f"""
 SELECT trajectory_id FROM (
     SELECT t.* FROM trajectories t JOIN runs r USING (run_id)
     WHERE t.split = 'train' AND t.status = 'ok' AND t.score >= $bar
-      AND list_contains($runs::VARCHAR[], run_id) AND (run_id <> $run OR t.epoch <= $epoch)
+      AND list_contains($runs::VARCHAR[], run_id)
+      AND (run_id <> $run OR t.epoch < $epoch OR t.epoch = $epoch AND t.policy_id = $policy)
       AND t.query IN (SELECT unnest($queries::VARCHAR[]))
     QUALIFY row_number() OVER (
         PARTITION BY run_id, t.query ORDER BY score DESC, tool_calls, trajectory_id
@@ -230,15 +231,17 @@ def best_successes(
     run: RunRecord,
     queries: Sequence[str],
     epoch: int,
+    policy_id: str,
     run_ids: Sequence[str],
     bar: float = GOOD,
 ) -> list[StoredTrajectory]:
-    """Of each of these runs, the best success on each of these queries; of `run`, up to an epoch.
+    """Of each of these runs, the best success on each of these queries; of `run`, up to an epoch,
+    and in that epoch only by this policy.
 
     The best-scored come first, and then those with the fewest calls.
     """
     given = {"run": run.id, "task": run.task.name, "epoch": epoch, "runs": [*run_ids], "bar": bar}
-    return _select(path, _SUCCESSES, given | {"queries": [*queries]})
+    return _select(path, _SUCCESSES, given | {"queries": [*queries], "policy": policy_id})
 
 
 _ATTEMPTS = """

@@ -310,12 +310,12 @@ def test_a_saved_agent_sends_the_same_requests_from_another_folder(serve, tmp_pa
             return advice("Care helps.", tools={"find": "Finds an item."})
         if not asked.results:
             return call("find", item=asked.number)
-        return f"w{asked.number}x" if "Solved" in asked.system else learner(asked)
+        return f"w{asked.number}x" if asked.demos else learner(asked)
 
     server = serve(script)
     run = with_model(task, server, comparator_model="openai:coach", demos=2)
-    tested = [a for a in server.to("actor") if a.number >= 1020 and "Solved" in a.system]
-    assert (len(tested), tested[0].system.count("Query:")) == (8, 2)
+    tested = [a for a in server.to("actor") if a.number >= 1020 and a.demos]
+    assert (len(tested), len(tested[0].demos)) == (8, 2 * 4)
     assert "Care helps." in tested[0].system
     assert tested[0]["tools"][0]["function"]["description"] == "Finds an item."
 

@@ -209,20 +209,20 @@ def test_a_copied_answer_reaches_no_prompt(serve):
 
 
 def likes_demos(asked):
-    return f"w{asked.number}x" if "Solved" in asked.system else learner(asked)
+    return f"w{asked.number}x" if asked.demos else learner(asked)
 
 
 @pytest.mark.slow
 def test_demos_come_from_training_alone_by_similarity(serve):
     server = serve(likes_demos)
     run = with_model(numbered(test=10), server)
-    shown = {int(n) for a in server.requests for n in re.findall(r"item (\d+)", a.system)}
-    assert shown <= set(range(1000, 1010))
-    assert not any(str(asked.number) in asked.system for asked in server.requests)
+    shown = {int(n) for a in server.requests for n in re.findall(r"item (\d+)", str(a.demos))}
+    assert set() < shown <= set(range(1000, 1010))
+    assert not any(str(asked.number) in str(asked.demos) for asked in server.requests)
     drawn = sql("SELECT split, score FROM trajectories JOIN runs ON trajectory_id IN drawn_on")
     assert drawn == [("train", 1)] * 5
     ae.load_actor(run).ask("Is it like 1003?")
-    assert server.requests[-1].system.endswith("Answer: w1003x")
+    assert server.requests[-1].demos[-1]["content"] == "Answer: w1003x"
     assert re.search(
         r"Validation exact_match.*Test exact_match", avatar("show", run.path).stdout, re.S
     )
@@ -237,9 +237,7 @@ def test_rows_of_earlier_runs_are_used_if_they_are_training_rows_here(serve):
 
     task = numbered(train=5, test=10, tools=[archive])  # 1005 to 1024 are held out now
     task = replace(task, test=[replace(e, query=e.query.upper().strip("?")) for e in task.test])
-    run = with_model(
-        task, serve(lambda asked: likes_demos(asked) if "Solved" in asked.system else "no")
-    )
+    run = with_model(task, serve(lambda asked: likes_demos(asked) if asked.demos else "no"))
     pool = sorted(int(demo.answer[1:5]) for demo in run.policy[DEMOS])
     assert pool == [*range(1000, 1005)]
     assert run.policy[DEMOS][0].steps[0].tool == "archive"
@@ -251,13 +249,13 @@ def test_rows_of_earlier_runs_are_used_if_they_are_training_rows_here(serve):
 @pytest.mark.slow
 def test_no_demo_is_the_query_itself_or_a_respelled_held_out_one(serve):
     task = numbered(test=1)
-    long = [replace(e, query=e.query + " and so on" * 200) for e in task.train]
+    long = [replace(e, query=e.query + " and furthermore" * 130) for e in task.train]
     twin = ae.Example("twin", "what is item 1020", answer="secret")
     server = serve(likes_demos)
     assert with_model(replace(task, train=[*long, twin]), server, max_prompt_tokens=5000).policy[
         DEMOS
     ]
-    assert not any(f"w{a.number}x" in a.system or "secret" in a.system for a in server.requests)
+    assert not any(f"w{a.number}x" in a.text or "secret" in a.text for a in server.requests)
 
 
 @pytest.mark.slow
@@ -346,7 +344,7 @@ def test_a_manual_comparator_waits_for_each_reply(serve):
     assert (record["status"], record["selection"]["after"], len(server.requests)) == (
         "finished",
         0.7,
-        50,
+        58,
     )
 
 

@@ -100,10 +100,10 @@ def test_the_time_limit_cuts_a_call_short_and_is_no_outage(serve):
 @pytest.mark.parametrize("size", [10, 19], ids=["from the start", "after a gain"])
 def test_part_of_the_budget_is_kept_for_the_test(serve, size):
     server = serve(coached)
-    run = with_model(numbered(test=size), server, max_calls=80, **COACH)
+    run = with_model(numbered(test=size), server, max_calls=88, **COACH)
     assert "call limit" in run.record.stopped_because
     assert (found(run) > 0.5, run.test is not None) == (True, True)
-    assert len(server.requests) <= 80
+    assert len(server.requests) <= 88
 
 
 @pytest.mark.slow
@@ -258,7 +258,7 @@ def test_a_comparator_that_fails_stops_the_run_with_the_cause(serve, no_waits, r
     assert sql("SELECT status FROM runs") == [("failed",)]
     server.script = coached
     assert found(ae.resume("run", task=task)) == pytest.approx(0.6)
-    assert len(server.to("actor")) == 30
+    assert len(server.to("actor")) == 38
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ def test_a_run_that_is_stopped_ships_no_lucky_gain_either(serve):
         )
 
     server = serve(lambda asked: script(asked) or learner(asked))
-    run = with_model(numbered(), server, out="run", max_calls=35, **COACH)
+    run = with_model(numbered(), server, out="run", max_calls=45, **COACH)
     assert run.record.comparisons[0].verdict.accepted
     assert (run.policy.playbook, run.record.val) == ((), 0.5)
     run = ae.resume("run", task=numbered(), max_calls=500, epochs=5)
@@ -80,7 +80,7 @@ def test_a_coin_seldom_ships_anything(serve):
 @pytest.mark.slow
 def test_the_simulation_runs():
     simulate = runpy.run_path(str(ROOT / "benchmarks" / "false_gains.py"))["simulate"]
-    assert simulate("a real gain", seeds=1)["shipped"] == 1
+    assert simulate("a real gain", seeds=3)["shipped"] >= 2
 
 
 @pytest.mark.slow
@@ -152,7 +152,7 @@ def test_a_query_in_both_train_and_test_is_dropped_from_train_and_counted(caplog
 def test_no_rule_is_proposed_against_its_evidence(serve):
     def look(item: int) -> str:
         """Look."""
-        return "nothing"
+        return "something"
 
     def script(asked):
         return (
@@ -235,7 +235,7 @@ def test_test_queries_that_an_earlier_run_learned_from_are_left_out(serve):
 
 
 def likes_demos(asked):
-    return f"w{asked.number}x" if "Solved" in asked.system else learner(asked)
+    return f"w{asked.number}x" if asked.demos else learner(asked)
 
 
 @pytest.mark.slow

@@ -139,7 +139,7 @@ def test_no_secret_that_a_tool_echoes_is_kept_anywhere(serve, monkeypatch, caplo
     def script(asked):
         if not asked.results:
             return call("item", number=asked.number)
-        return f"w{asked.number}x" if asked.number % 2 or "Solved" in asked.system else "no"
+        return f"w{asked.number}x" if asked.number % 2 or asked.demos else "no"
 
     ae.export(with_model(folder, server := serve(script), out="run", epochs=1), "bundle")
     files = [p for top in ("run", "bundle") for p in Path(top).rglob("*") if p.is_file()]

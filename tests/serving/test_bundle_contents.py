@@ -107,7 +107,7 @@ def test_a_demo_whose_row_was_deleted_or_corrected_is_not_exported(serve, monkey
     def script(asked):
         if asked["model"] == "coach":
             return advice("Item 1000 is special.", diagnosis="It failed on: What is item 1000?")
-        return f"w{asked.number}x" if "Solved" in asked.system else "no idea"
+        return f"w{asked.number}x" if asked.demos else "no idea"
 
     folder = numbered_folder(6, 20)
     run = with_model(folder, serve(script), comparator_model="openai:coach", epochs=1)

@@ -8,6 +8,7 @@ from avatar_engine.agents.comparators.editor import Editor
 from avatar_engine.agents.components import DEMOS, Demo, Move
 from avatar_engine.agents.held_examples import is_right
 from avatar_engine.agents.prompt import DEMO_CHARACTERS, size
+from avatar_engine.core.answers import labels
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Proposal
 from avatar_engine.core.queries import query_key, same_query
@@ -19,8 +20,10 @@ from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.store import trajectories
 from avatar_engine.store.trajectories import StoredRun, StoredTrajectory
 
+Recall = Callable[[Epoch], Sequence[StoredTrajectory]]
+
 RULE = "demos"
-_POOL = 64
+_POOL, _LABELLED_POOL = 64, 1000
 _GROWTH = 1.5
 _STEP_CHARACTERS = 160
 
@@ -37,11 +40,12 @@ def made_chains(run: StoredRun) -> bool:
 
 
 def best_training_rows(
-    store: Path, run: RunRecord, task: Task, epoch: int, bar: float
+    store: Path, run: RunRecord, task: Task, epoch: Epoch
 ) -> list[StoredTrajectory]:
     """The successes of this run up to an epoch, and those of earlier runs of the same actor.
 
-    Other runs count only if they ended before this one began, so a resumed epoch sees the same.
+    So that a resumed epoch sees the same, the trials of its own proposals do not count, and other
+    runs only if they ended before this one began.
     """
     run_ids = [
         other.id
@@ -50,7 +54,8 @@ def best_training_rows(
         if other.actor == run.actor and not (is_constrained(other) or made_chains(other))
     ]
     queries = [example.prompt for example in task.train]
-    return trajectories.best_successes(store, run, queries, epoch, run_ids, bar)
+    until = epoch.number, epoch.policy.id
+    return trajectories.best_successes(store, run, queries, *until, run_ids, epoch.bar)
 
 
 def usable(rows: Sequence[StoredTrajectory], task: Task) -> list[StoredTrajectory]:
@@ -74,11 +79,13 @@ class DemoComparator:
         task: Task,
         editor: Editor,
         shots: int,
-        recall: Callable[[int, float], Sequence[StoredTrajectory]],
+        recall: Recall,
         drew_on: Callable[[Iterable[int]], None],
+        as_turns: bool = False,
     ) -> None:
         self._task, self._editor, self._shots = task, editor, shots
-        self._recall, self._drew_on = recall, drew_on
+        self._recall, self._drew_on, self._as_turns = recall, drew_on, as_turns
+        self._classifies = as_turns and bool(labels(task.train))
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
         if not self._shots or RULE in epoch.memory.failed():
@@ -92,8 +99,9 @@ class DemoComparator:
             for d, row in self._pool(epoch).items()
             if estimate(d.model_dump_json()) < max_tokens
         }
-        demos = tuple(pool)[:_POOL]
-        policy = epoch.policy.but(demos=demos, shots=self._shots)
+        demos = tuple(pool)[: _LABELLED_POOL if self._classifies else _POOL]
+        turns = self._as_turns or None
+        policy = epoch.policy.but(demos=demos, shots=self._shots, demos_as_turns=turns)
         if (
             len(demos) > _GROWTH * len(epoch.policy[DEMOS])
             and size(policy) <= self._editor.guard.limit
@@ -106,10 +114,10 @@ class DemoComparator:
 
     def _pool(self, epoch: Epoch) -> dict[Demo, int | None]:
         """Each demo with its stored row, in a seeded order. Without tools, a missed example and
-        its given answer make a demo too."""
+        its given answer make a demo too. If the answers are class labels, every example does."""
         tools, pool = self._editor.tools, dict[Demo, int | None]()
         retrieves = bool(epoch.policy[PROGRAM])
-        for row in usable(self._recall(epoch.number, epoch.bar), self._task):
+        for row in usable(self._recall(epoch), self._task):
             steps = [
                 Move(
                     tool=step.tool,
@@ -126,7 +134,8 @@ class DemoComparator:
                 answer = (row.example.answer if lenient else None) or row.trajectory.answer
                 pool[Demo(query=query, steps=moves, answer=answer)] = row.id
         taken = {same_query(demo.query) for demo in pool}
-        for example, _ in () if tools else epoch.negatives:
+        given = self._task.train if self._classifies else [case[0] for case in epoch.negatives]
+        for example in () if tools else given:
             query = shorten(example.prompt, DEMO_CHARACTERS)
             if example.answer and same_query(query) not in taken:
                 taken.add(same_query(query))

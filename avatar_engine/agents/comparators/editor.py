@@ -65,9 +65,12 @@ class Editor:
         describe: Mapping[str, str] | None = None,
         edits: Sequence[Edit] = (),
         notes: Sequence[str] = (),
+        rewrite: Mapping[str, str] | None = None,
     ) -> Proposal:
         """What to `remove` is a rule's id or its words, or a passage of a text."""
         draft = _Draft(epoch.policy, self.guard, list(notes))
+        for name, written in (rewrite or {}).items():
+            self._rewrite(draft, name, written)
         for name in dict.fromkeys(remove):
             self._remove(draft, name)
         for edit in edits:
@@ -166,6 +169,14 @@ class Editor:
         else:
             written = passages.replaced(texts[names[0]], edit.old, edit.new)
             draft.take(self.with_text(draft.policy, names[0], written), new, Rule.saying(edit.old))
+
+    def _rewrite(self, draft: _Draft, name: str, written: str) -> None:
+        if name not in (texts := self.texts(draft.policy)):
+            unknown = shorten(name, 60)
+            draft.notes.append(f"There is no text {unknown!r}.{suggest(unknown, texts)}")
+        elif written.strip():
+            changed = self.with_text(draft.policy, name, written)
+            draft.take(changed, Rule.saying(written), Rule.saying(texts[name]))
 
     def _describe(self, draft: _Draft, tool: str, written: str) -> None:
         if (name := self.text_describing(draft.policy, tool)) is None:

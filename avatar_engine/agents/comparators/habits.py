@@ -12,7 +12,8 @@ from functools import reduce
 from itertools import permutations
 from typing import Any, NamedTuple
 
-from avatar_engine.core import matching, text
+from avatar_engine.agents.comparators.mistakes import is_wordy
+from avatar_engine.core import text
 from avatar_engine.core.example import Example
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Case, Step, Trajectory
@@ -155,7 +156,7 @@ def _faults(
         yield _Fault("earlier answers got the feedback {}; avoid that", feedback, feedback[:8])
     if trajectory.status == "step_limit":
         yield _Fault("answer as soon as you can, as the number of tool calls is limited")
-    if not trajectory.succeeded(bar) and _wordy(example, trajectory.answer):
+    if not trajectory.succeeded(bar) and is_wordy(example, trajectory.answer):
         yield _Fault(BE_BRIEF)
 
 
@@ -164,12 +165,3 @@ def _common_wording(messages: Sequence[str]) -> str:
     common = reduce(set.intersection, (set(message.split()) for message in messages))
     words = [word if word in common else "…" for word in messages[0].split()]
     return " ".join(w for n, w in enumerate(words) if w != "…" or words[n - 1 : n] != ["…"])
-
-
-def _wordy(example: Example, answer: str) -> bool:
-    """The right answer is in there, among other words. A letter would be there by chance."""
-    return any(
-        matching.contains(answer, right) and not matching.same(answer, right)
-        for right in example.answers
-        if right.isdigit() or len(right) > 1
-    )

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from avatar_engine.agents.comparators import blame
+from avatar_engine.agents.comparators.by_group import GroupComparator
+from avatar_engine.agents.comparators.contrast import Contrast
 from avatar_engine.agents.comparators.deletions import Ablation, Pruning
 from avatar_engine.agents.comparators.editor import Editor
 from avatar_engine.agents.comparators.findings import Findings
@@ -17,6 +19,7 @@ from avatar_engine.data.task import Task
 from avatar_engine.models.prompts import render
 from avatar_engine.optimizer.advisor import Advice, Advisor
 from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext, on_failures
+from avatar_engine.optimizer.trial import outline
 from avatar_engine.retrieval.components import advice_in
 
 _RULES_AT_ONCE = 3
@@ -27,12 +30,18 @@ _LAYOUTS = ((8, 12_000, 600), (8, 1500, 400), (5, 800, 250), (3, 400, 150), (1, 
 """Cases on each side, and the characters of a query and of an observation, from most to least."""
 
 
-def editing(search: SearchContext, editor: Editor, ablation: Ablation) -> list[Comparator]:
+def editing(
+    search: SearchContext, editor: Editor, ablation: Ablation, contrast: Contrast
+) -> list[Comparator]:
     """What edits texts, in turn. A sentence that does harm goes before a rule can outweigh it."""
+    edits: list[Comparator] = [ablation, contrast.proven, contrast.counted]
     if search.advisor:
-        edits: list[Comparator] = [AdvisedComparator(search.task, editor, search.advisor), ablation]
+        advised: Comparator = AdvisedComparator(search.task, editor, search.advisor, contrast)
+        if search.advisor.is_small:
+            advised = GroupComparator(editor, search.advisor, contrast)
+        edits = [contrast.proven, advised, ablation, contrast.counted]
     else:
-        edits = [ablation, CountingComparator(search.task, editor)]
+        edits.append(CountingComparator(search.task, editor))
     if not search.task.price:  # with one, a success can be bettered too
         edits = [*map(on_failures, edits)]
     return [*edits, Pruning(editor)]
@@ -65,9 +74,9 @@ class AdvisedComparator(CountingComparator):
     """A model reads the contrast, the findings and the memory bank. If its reply cannot be used,
     the findings are proposed as they are."""
 
-    def __init__(self, task: Task, editor: Editor, advisor: Advisor) -> None:
+    def __init__(self, task: Task, editor: Editor, advisor: Advisor, contrast: Contrast) -> None:
         super().__init__(task, editor)
-        self._advisor = advisor
+        self._advisor, self._contrast = advisor, contrast
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
         advice = self._advisor(epoch.number, self._prompts(epoch))
@@ -82,7 +91,10 @@ class AdvisedComparator(CountingComparator):
         bad = [case for case in scored if not case[1].succeeded(epoch.bar)][:most]
         good = [case for case in scored if case[1].succeeded(epoch.bar)][::-1][:most]
         nodes = self._task.kb.nodes if self._task.kb else None
-        counts = [_missed(epoch), *findings.summary(), *blame.summary(epoch)]
+        analysis = self._contrast.analysis(epoch)
+        counts = [_missed(epoch), *findings.summary(), *analysis.summary(), *blame.summary(epoch)]
+        suggested = [*analysis.lessons, *findings.best(self._taken(epoch), _FINDINGS_SHOWN)]
+        twins = {twin.mistake.example.id: twin.trajectory for twin in analysis.twins}
         for cases, max_query_chars, max_chars in _LAYOUTS:
             yield render(
                 __file__,
@@ -97,7 +109,8 @@ class AdvisedComparator(CountingComparator):
                 limit=self._editor.guard.limit,
                 tools=self._editor.tools_shown(epoch),
                 counts=[*counts, *_comments(epoch, cases, max_chars)],
-                findings=findings.best(self._taken(epoch), _FINDINGS_SHOWN),
+                findings=suggested[:_FINDINGS_SHOWN],
+                twins={id: list(outline(twin)) for id, twin in twins.items()},
                 sides={"Successes": good[:cases], "Failures": bad[:cases]},
                 names=lambda ids: (
                     [nodes.label(nodes.position(i)) for i in ids[:5]] if nodes else []
@@ -156,6 +169,7 @@ def edited(editor: Editor, epoch: Epoch, advice: Advice, origin: str) -> Proposa
         remove=advice.remove,
         describe=advice.tools,
         edits=advice.edit,
+        rewrite=advice.rewrite,
         notes=[f"No edit: {advice.problem}"] if advice.problem else [],
     )
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from avatar_engine.agents import texts
 from avatar_engine.agents.comparators import blame, rules
+from avatar_engine.agents.comparators.contrast import Contrast
 from avatar_engine.agents.comparators.deletions import Ablation
 from avatar_engine.agents.comparators.editor import TextsEditor
 from avatar_engine.agents.own import discovery
@@ -187,7 +188,8 @@ class OwnAgent(Actor):
 
     def comparators(self, search: SearchContext) -> Sequence[Comparator]:
         editor = TextsEditor(search.guard)
-        return rules.editing(search, editor, Ablation(editor, texts.originals_of, blame.read_by))
+        ablation = Ablation(editor, texts.originals_of, blame.read_by)
+        return rules.editing(search, editor, ablation, Contrast(editor))
 
     def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
         return rules.evidence(task, blame.tools_called(epoch), epoch)

@@ -1,0 +1,240 @@
+"""Making successes out of the built-in agent's failures, so that there is something to contrast.
+
+Each mended trajectory is scored by the task's metric, and stored with the operation that made it.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain, islice, zip_longest
+from typing import NamedTuple
+
+from avatar_engine.agents.agent import Agent
+from avatar_engine.agents.comparators import content, repairs
+from avatar_engine.agents.comparators.mistakes import Group, Mistake, Twin
+from avatar_engine.agents.loop import Episode
+from avatar_engine.agents.supervision import is_read_only
+from avatar_engine.core import matching, text, workers
+from avatar_engine.core.answers import asks_for_mark
+from avatar_engine.core.example import Example
+from avatar_engine.core.trajectory import Operation, Step, Trajectory
+from avatar_engine.models.chat import Call, Reply
+from avatar_engine.models.model import Model
+from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.optimizer.actor import Numbered
+from avatar_engine.optimizer.comparator import Epoch, SearchContext
+from avatar_engine.optimizer.rollouts import rollout
+from avatar_engine.tools.tool import Tool
+
+log = logging.getLogger(__name__)
+
+_TURNS = 2
+"""What the model gets to find the answer in, after a hint. In an environment it goes to the end."""
+_ENOUGH = 8  # twins, past which no model is asked for more
+_WAVE = 8
+_HINTS = {
+    "empty": "That found nothing. A value may be written otherwise, or belong elsewhere. "
+    "Change the call, or look the value up first.",
+    "error": "That call failed. Read the error and the tool's description, and change the call.",
+    "no call": "Use the tools before you answer.",
+    "wrong call": "Another try went on with {call}, which was not right. Do it differently.",
+}
+
+
+class _Attempt(NamedTuple):
+    """`guide` takes an episode from its start to wherever the model is to go on by itself."""
+
+    mistake: Mistake
+    guide: Callable[[Episode], None]
+    told: str = ""
+
+
+class Mender:
+    """A model is asked about at most `attempts` failures in an epoch."""
+
+    def __init__(
+        self,
+        search: SearchContext,
+        agent: Agent,
+        tools: Mapping[str, Tool],
+        models: ModelRegistry,
+        attempts: int,
+    ) -> None:
+        self._task, self._recorder, self._agent = search.task, search.recorder, agent
+        self._tools, self._models, self._attempts = tools, models, attempts
+        self._has_advised = False
+
+    def __call__(
+        self, epoch: Epoch, groups: Sequence[Group], hints: Mapping[str, str]
+    ) -> list[Twin]:
+        """The cheapest ways go first. `hints` are for the examples with these ids."""
+        mistakes = [
+            mistake
+            for mistake in chain(*zip_longest(*(group.mistakes for group in groups)))
+            if mistake and epoch.can_try(mistake.example) and not mistake.example.messages
+        ]
+        twins = self._made(epoch, "correct", [*self._repairs(mistakes)])
+        twins += self._made(epoch, "label", [*self._labels(_without(mistakes, twins))])
+        left = [each for each in _without(mistakes, twins) if each.kind not in ("misread", "wordy")]
+        left.sort(key=lambda mistake: mistake.example.id not in hints)
+        waiting = iter(left[: self._attempts])
+        while len(twins) < _ENOUGH and (wave := list(islice(waiting, _WAVE))):
+            hinted = [self._hinted(m, hints.get(m.example.id)) for m in wave if _has_hint(m)]
+            found = self._made(epoch, "hint", hinted)
+            found += self._made(
+                epoch, "sample", [self._sampled(m) for m in wave if not _has_hint(m)]
+            )
+            if not found:
+                break
+            twins += found
+        self._recorder.save()
+        return twins
+
+    # Without a model
+
+    def _labels(self, mistakes: Sequence[Mistake]) -> Iterator[_Attempt]:
+        """The right final answer, after the steps whose results hold it."""
+        for mistake in (each for each in mistakes if each.kind == "misread"):
+            yield _Attempt(
+                mistake, partial(_answer_after, mistake.trajectory.steps[: mistake.step])
+            )
+
+    def _repairs(self, mistakes: Sequence[Mistake]) -> Iterator[_Attempt]:
+        """A changed call in the wrong one's place, where trying one can do no harm."""
+        for mistake in islice((each for each in mistakes if each.tool), 2 * self._attempts):
+            place, tool = mistake.step - (mistake.kind == "misread"), self._tools[mistake.tool]
+            *good, wrong = mistake.trajectory.steps[: place + 1]
+            if tool.name not in self._agent.tools:  # an environment's, and each try gets a new one
+                changed = next(repairs.recased(wrong.arguments), None)
+                if changed and mistake.kind == "empty":
+                    step = replace(wrong, arguments=changed)
+                    yield _Attempt(mistake, partial(_go_on_if_found, [*good, step]))
+            elif not is_read_only(tool):
+                self._advise(tool, mistake)
+            elif tool.own and not tool.delegates and mistake.example.answer:
+                self._models.budget.check_time()
+                call = partial(self._called, tool, wrong)
+                if found := repairs.repaired(mistake.example, wrong, tool.description, call):
+                    yield _Attempt(mistake, partial(_answer_after, [*good, found]))
+
+    def _called(self, tool: Tool, step: Step, arguments: repairs.Arguments) -> Step:
+        result = tool(arguments, self._agent.settings.tool_timeout)
+        return Step(step.thought, tool.name, arguments, result.text, error=result.error)
+
+    def _advise(self, tool: Tool, mistake: Mistake) -> None:
+        if tool.own and mistake.kind == "empty" and not self._has_advised:
+            self._has_advised = True
+            log.warning(
+                "If %s changes nothing, write `%s.read_only = True` after it. Failed calls can "
+                "then be mended without the model, which finds more.",
+                *(tool.name, tool.name),
+            )
+
+    # With the model
+
+    def _hinted(self, mistake: Mistake, hint: str | None) -> _Attempt:
+        """A call that found nothing stays in view. One that ran may have changed the world."""
+        steps, told = mistake.trajectory.steps, _feedback(mistake)
+        kept = steps[: mistake.step + (mistake.kind in ("empty", "error"))]
+        if hint and mistake.kind in ("empty", "error"):
+            hint = f"{hint} Call `{mistake.tool}` again."
+        else:
+            wrong = json.dumps([s.arguments for s in steps[mistake.step :][:1]], ensure_ascii=False)
+            hint = _HINTS.get(mistake.kind, "").format(call=f"{mistake.tool} {wrong[1:-1]}")
+        hint = f"{hint} Another try got this feedback: {told}".strip() if told else hint
+        return _Attempt(mistake, partial(self._go_on, kept, hint, self._models["actor"]), told)
+
+    def _sampled(self, mistake: Mistake) -> _Attempt:
+        model = self._models.variant("actor", temperature=1.0)
+        kept = mistake.trajectory.steps[: mistake.step]
+        return _Attempt(mistake, partial(self._go_on, kept, "", model))
+
+    def _go_on(self, steps: Sequence[Step], hint: str, model: Model, episode: Episode) -> None:
+        """It stops as soon as a result holds the answer, which saves the last call."""
+        _retrace(steps, episode)
+        if hint:
+            episode.tell(hint)
+        if self._task.environment or not episode.example.answer:
+            episode.run(model)
+        for _ in range(_TURNS):
+            if episode.status is None:
+                episode.step(model)
+            if any(content.answer_share(episode.example, step) for step in episode.steps[-1:]):
+                _answer_after((), episode)
+        if episode.status is None:
+            episode.end("step_limit", "it was not mended")
+
+    def _made(self, epoch: Epoch, operation: Operation, attempts: Sequence[_Attempt]) -> list[Twin]:
+        by_example = {attempt.mistake.example.id: attempt for attempt in attempts}
+        twins: list[Twin] = []
+
+        def play(example: Example) -> Trajectory:
+            return self._agent.guided(epoch.policy, example, by_example[example.id].guide)
+
+        def run(examples: Sequence[Example], k: int) -> Generator[Numbered, None, None]:
+            return workers.as_completed(play, examples, self._models.concurrency)
+
+        def keep(example: Example, trajectory: Trajectory) -> None:
+            attempt = by_example[example.id]
+            if trajectory.succeeded(epoch.bar) and _copies(attempt.told, trajectory):
+                trajectory = replace(trajectory, score=None, feedback="It copied from its hint.")
+            self._recorder.mended(epoch.policy, example, trajectory, operation)
+            if trajectory.succeeded(epoch.bar):
+                twins.append(Twin(attempt.mistake, trajectory))
+
+        if examples := [attempt.mistake.example for attempt in attempts]:
+            among = len(self._task.train)
+            rollout(run, self._task, examples, "Mending failures", self._models, keep, among)
+        return twins
+
+
+def _has_hint(mistake: Mistake) -> bool:
+    return mistake.kind in _HINTS or bool(_feedback(mistake))
+
+
+def _feedback(mistake: Mistake) -> str:
+    """Not where it gives the answer away: the model would only repeat that."""
+    feedback = mistake.trajectory.feedback or ""
+    is_telling = any(matching.contains(feedback, right) for right in mistake.example.answers)
+    return "" if is_telling else feedback
+
+
+def _without(mistakes: Sequence[Mistake], twins: Sequence[Twin]) -> list[Mistake]:
+    mended = {twin.mistake.example.id for twin in twins}
+    return [mistake for mistake in mistakes if mistake.example.id not in mended]
+
+
+def _retrace(steps: Sequence[Step], episode: Episode) -> None:
+    """A user's tool may have effects, so it is called again only in the episode's own world."""
+    for step in (step for step in steps if step.tool in episode.tools and step.raw is None):
+        if (tool := episode.tools[step.tool]).has_state or not tool.own:
+            episode.enact([Reply(step.thought, (Call(step.tool, json.dumps(step.arguments)),))])
+        else:
+            episode.recall(step)
+
+
+def _answer_after(steps: Sequence[Step], episode: Episode) -> None:
+    _retrace(steps, episode)
+    mark = "Answer: " if asks_for_mark(episode.messages[0].text) else ""
+    episode.enact([Reply(f"{mark}{episode.example.answer}")])
+
+
+def _go_on_if_found(steps: Sequence[Step], episode: Episode) -> None:
+    _retrace(steps, episode)
+    if episode.status is None and any(map(content.is_fruitless, episode.steps[-1:])):
+        episode.end("step_limit", "it was not mended")
+
+
+def _copies(told: str, trajectory: Trajectory) -> bool:
+    """Whether a call has a value that the agent could know only from what it was `told`."""
+    if not told:
+        return False
+    known = set(text.words(f"{trajectory.messages[0].text} {trajectory.query}".replace(told, "")))
+    for step in trajectory.steps:
+        used = set(text.words(json.dumps([*step.arguments.values()], ensure_ascii=False)))
+        if used.intersection(text.words(told)) - known:
+            return True
+        known.update(text.words(step.observation))
+    return False
