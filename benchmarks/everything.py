@@ -21,7 +21,7 @@ import avatar_engine as ae
 BENCHMARKS = {
     "rollouts": "rollouts.py",
     "gateway": "gateway.py",
-    "gepa": "versus_gepa.py machinery",
+    "gepa": "versus_gepa.py",
     "metrics": "evaluator.py",
     "finetuning": "finetuning.py {folder}/generated/two-conditions",
     "filter": "replay.py {trajectories}",

@@ -1,15 +1,12 @@
-"""The optimizer beside GEPA, on a plain prompt.
+"""The optimizer's machinery beside GEPA's, on a plain prompt. `real_model.py` compares quality.
 
 pip install gepa litellm
-python benchmarks/versus_gepa.py machinery
-python benchmarks/versus_gepa.py quality TASK --model NAME --base-url URL --max-calls 2000
+python benchmarks/versus_gepa.py
 
-`machinery` uses a scripted server, so it says nothing about quality. Its actor is right on 50% of
-the queries; after a good proposal on 80%, and after a bad one on 20%. `quality` needs a real
-model, and gives each optimizer the same first prompt and the same number of calls.
+The server is scripted, so this says nothing about quality. Its actor is right on 50% of the
+queries; after a good proposal on 80%, and after a bad one on 20%.
 """
 
-import argparse
 import importlib
 import json
 import os
@@ -20,7 +17,6 @@ import zlib
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
 from types import SimpleNamespace
 
 import gepa
@@ -33,7 +29,6 @@ from rollouts import server
 import avatar_engine as ae
 from avatar_engine.agents.prompt import first_policy
 from avatar_engine.core.answers import final_answer
-from avatar_engine.core.stats import paired
 
 SEEDS, TRAIN, VAL = 10, 100, 300
 RULES = {"good": "Look carefully.", "bad": "Guess wildly."}
@@ -147,37 +142,5 @@ def machinery():
         record("The optimizer's CPU per rollout", own, "ms", name, spent)
 
 
-def quality(given):
-    task, chat = ae.load_task(given.task), Chat(given.base_url)
-    if task.kb or task.tools or not task.test or task.metric == "judge":
-        raise SystemExit("Give a task with a test split, and no nodes, tools or judge.")
-    actor, writer, limit = given.model, given.comparator_model or given.model, given.max_calls
-    with tempfile.TemporaryDirectory() as folder:
-        endless = {"max_calls": limit, "epochs": limit, "patience": limit}
-        run = ours(task, folder, given.base_url, actor, writer, **endless)
-        done = zip(task.test, ae.load_actor(run).ask_many(task.test), strict=True)
-        own = [task.judge(*case).score or 0 for case in done]
-    found = theirs(task, chat(actor), chat(writer, 0.7), lambda state: chat.calls >= limit)
-    calls, system = chat.calls, {"role": "system", "content": found.best_candidate["prompt"]}
-    replies = (chat(actor)([system, {"role": "user", "content": e.prompt}]) for e in task.test)
-    peer = [judged(task, *case) for case in zip(task.test, replies, strict=True)]
-    gap = paired(own, peer)
-    print(
-        f"Test {task.metric_name} on {len(own)} queries: avatar-engine {fmean(own):.1%} after "
-        f"{run.record.total.calls} calls; GEPA {fmean(peer):.1%} after {calls}, as it finishes "
-        f"its last step. Difference {gap.mean:+.1%} [{gap.low:+.1%}, {gap.high:+.1%}]."
-    )
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("machinery")
-    real = commands.add_parser("quality")
-    real.add_argument("task")
-    real.add_argument("--model", required=True, help="its name on the server")
-    real.add_argument("--comparator-model", help="the model that writes prompts, if another")
-    real.add_argument("--base-url", required=True)
-    real.add_argument("--max-calls", type=int, default=2000)
-    given = parser.parse_args()
-    machinery() if given.command == "machinery" else quality(given)
+    machinery()

@@ -1,0 +1,309 @@
+"""What a real model gains on a task with tools or labels, beside DSPy's and GEPA's optimizers.
+
+python benchmarks/real_model.py TASK FOLDER --model NAME --base-url URL [--systems start ours ...]
+
+Every system gets the same random slice of TASK, the same model and the same number of calls to
+learn with, and is then tested once. All calls pass through one proxy, which counts them and keeps
+their replies in FOLDER. So systems share what they ask alike, and a stopped one goes on at no cost.
+`--split val` reports on validation queries instead, for use in development.
+"""
+
+import argparse
+import json
+import os
+import random
+import shutil
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+import httpx2
+import workbench
+
+import avatar_engine as avatar
+from avatar_engine.agents.components import TOOL_NOTES, ToolNote
+from avatar_engine.core.stats import paired
+from avatar_engine.models.budget import Budget
+from avatar_engine.optimizer.trial import outline
+from avatar_engine.runs.actors import ActorSource
+from avatar_engine.runs.settings import for_use, models_for
+from avatar_engine.runs.tasks import resolve_metric
+
+PATIENT = {"timeout": 3600}  # on a few cores, a long reply takes minutes
+PROMPT = "system prompt"
+"""GEPA's name for it. Its other texts are named after their tools."""
+
+
+class Proxy(ThreadingHTTPServer):
+    """`spent` counts calls and tokens, whether or not their replies were kept."""
+
+    def __init__(self, url, kept):
+        super().__init__(("127.0.0.1", 0), Forwarder)
+        key = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', 'none')}"}
+        self.upstream = httpx2.Client(base_url=url, headers=key, timeout=None)
+        self.url, self.kept = f"http://127.0.0.1:{self.server_port}/v1", kept
+        self.spent, self.asked, self.lock = Counter(), Counter(), threading.Lock()
+        kept.mkdir(parents=True, exist_ok=True)
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def reply(self, body):
+        """A sampled request gets a new reply each time that one system asks it."""
+        asked = json.dumps(body, sort_keys=True)
+        with self.lock:
+            self.asked[asked] += bool(body.get("temperature"))
+            path = self.kept / sha256(f"{self.asked[asked]} {asked}".encode()).hexdigest()
+        if path.exists():
+            content = path.read_bytes()
+        else:
+            response = self.upstream.post("chat/completions", json=body)
+            if (content := response.content) and response.is_error:
+                return response.status_code, content
+            path.write_bytes(content)
+        usage = json.loads(content)["usage"]
+        with self.lock:
+            self.spent.update(calls=1, tokens=usage["prompt_tokens"] + usage["completion_tokens"])
+        return 200, content
+
+    def taken(self):
+        spent, self.spent = self.spent, Counter()
+        return spent
+
+
+class Forwarder(BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        status, content = self.server.reply(body)
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_):
+        pass
+
+
+class Experiment:
+    """Each system is a method that learns, and returns what scores a list of examples."""
+
+    def __init__(self, task, proxy, options):
+        self.task, self.proxy, self.options = replace(task, test=()), proxy, options
+        self.models = {"model": f"openai:{options.model}", "base_url": proxy.url}
+        self.models |= {"concurrency": options.concurrency, "roles": {"actor": PATIENT}}
+        self.writer = options.comparator_model or options.model
+
+    @contextmanager
+    def agent(self, **settings):
+        settings = for_use(None, self.models | settings)
+        with closing(models_for(settings, Budget())) as models:
+            yield ActorSource.of("agent").for_task(self.task, settings, models)
+
+    def played(self, policy, examples, **settings):
+        with self.agent(**settings) as actor:
+            policy = policy or actor.initial_policy(self.task)
+            done = dict(actor.run_many(policy, examples, scored=True))
+        if down := [each.error for each in done.values() if each.status == "outage"]:
+            raise SystemExit(f"{down[0]} Run this again to go on.")
+        return [self.task.judge(example, done[n]) for n, example in enumerate(examples)]
+
+    def scorer(self, policy):
+        return lambda examples: [each.score or 0 for each in self.played(policy, examples)]
+
+    def start(self):
+        return self.scorer(None)
+
+    def voting(self):
+        """It learns nothing, and spends its calls on sampling the queries that it is tested on."""
+        if self.task.environment:
+            raise SystemExit("Changes to an environment cannot be voted on.")
+
+        def scores(examples):
+            rounds = []
+            while self.proxy.spent["calls"] < self.options.max_calls:
+                hot = {"roles": {"actor": PATIENT | {"temperature": 0.7}}, "seed": len(rounds)}
+                rounds.append(self.played(None, examples, **hot))
+            return [commonest(tries).score or 0 for tries in zip(*rounds, strict=True)]
+
+        return scores
+
+    def ours(self, name="ours", **settings):
+        shutil.rmtree(folder := self.options.folder / name, ignore_errors=True)
+        places = {"out": folder / "run", "store": folder / "store.duckdb"}
+        limits = {"max_calls": self.options.max_calls, "epochs": self.options.epochs}
+        run = avatar.optimize(self.task, **places, **limits, **self.models | settings)
+        return self.scorer(run.policy)
+
+    def ours_with_a_comparator(self):
+        roles = dict.fromkeys(("actor", "comparator"), PATIENT)
+        writer = f"openai:{self.writer}"
+        return self.ours("ours-with-a-comparator", comparator_model=writer, roles=roles)
+
+    def ours_without_mending(self):
+        return self.ours("ours-without-mending", mend=0)
+
+    def ours_without_demos(self):
+        return self.ours("ours-without-demos", demos=0)
+
+    def bootstrap(self):
+        """DSPy's own ReAct, or a plain predictor that may also be shown given answers."""
+        import dspy
+
+        task = self.task
+        if task.environment:
+            raise SystemExit("DSPy has no environments.")
+        server = {
+            "api_base": self.proxy.url,
+            "api_key": "none",
+            "cache": False,
+            "model_type": "chat",
+            **PATIENT,
+        }
+        lm = dspy.LM(f"openai/{self.options.model}", temperature=0, max_tokens=1024, **server)
+        dspy.configure(lm=lm)
+        with self.agent() as actor:
+            said = actor.initial_policy(task).instructions.replace("Answer:", "")
+        signature = dspy.Signature("query -> answer", said)
+        tools = [tool.function for tool in actor.tools.values()]
+        program = dspy.ReAct(signature, tools, max_iters=8) if tools else dspy.Predict(signature)
+        known = {example.prompt: example for example in task.train}
+
+        def judged(example, prediction):
+            return task.judge(example, avatar.Trajectory(answer=str(prediction.answer))).score or 0
+
+        def metric(row, prediction, trace=None):
+            return judged(known[row.query], prediction) == 1
+
+        rows = [
+            dspy.Example(query=q, answer=e.answer).with_inputs("query") for q, e in known.items()
+        ]
+        labelled = 0 if tools else 16  # a given answer alone would teach it to skip its tools
+        peer = dspy.BootstrapFewShot(metric, max_labeled_demos=labelled, max_errors=len(rows))
+        compiled = peer.compile(program, trainset=rows)
+
+        def score(example):
+            try:
+                return judged(example, compiled(query=example.prompt))
+            except dspy.utils.exceptions.AdapterParseError:
+                return 0
+
+        def scores(examples):
+            with ThreadPoolExecutor(self.options.concurrency) as pool:
+                return list(pool.map(score, examples))
+
+        return scores
+
+    def gepa(self):
+        """It rewrites the same agent's prompt and tool descriptions, from the same feedback."""
+        import gepa
+
+        with self.agent() as actor:
+            first = actor.initial_policy(self.task)
+        described = {name: tool.description for name, tool in actor.tools.items()}
+
+        def policy(texts):
+            changed = (name for name in described if texts[name] != described[name])
+            notes = tuple(ToolNote(name=name, description=texts[name]) for name in changed)
+            return first.but(instructions=texts[PROMPT], **{TOOL_NOTES.name: notes})
+
+        def evaluate(batch, candidate, capture_traces=False):
+            done = self.played(policy(candidate), batch)
+            scores = [each.score or 0 for each in done]
+            return gepa.EvaluationBatch(done, scores, list(zip(batch, done, strict=True)))
+
+        def to_reflect_on(candidate, batch, names):
+            return {name: [reflection(*case) for case in batch.trajectories] for name in names}
+
+        def write(prompt):
+            asked = [{"role": "user", "content": prompt}]
+            body = {"model": self.writer, "messages": asked, "temperature": 0.7, "max_tokens": 4096}
+            return json.loads(self.proxy.reply(body)[1])["choices"][0]["message"]["content"]
+
+        found = gepa.optimize(
+            {PROMPT: first.instructions} | described,
+            list(self.task.train),
+            list(self.task.val),
+            SimpleNamespace(
+                evaluate=evaluate, make_reflective_dataset=to_reflect_on, propose_new_texts=None
+            ),
+            reflection_lm=write,
+            use_merge=True,
+            stop_callbacks=lambda state: self.proxy.spent["calls"] >= self.options.max_calls,
+        )
+        return self.scorer(policy(found.best_candidate))
+
+
+SYSTEMS = ["start", "voting", "bootstrap", "gepa", "ours", "ours-with-a-comparator"]
+SYSTEMS += ["ours-without-mending", "ours-without-demos"]
+
+
+def commonest(tries):
+    votes = Counter(each.answer.casefold() for each in tries if each.answer)
+    return max(tries, key=lambda each: votes[each.answer.casefold()])
+
+
+def reflection(example, trajectory):
+    verdict = "Right." if trajectory.score == 1 else f"Wrong. Expected: {example.answer}"
+    outputs, feedback = "\n".join(outline(trajectory)), f"{verdict} {trajectory.feedback or ''}"
+    return {"Inputs": example.prompt, "Generated Outputs": outputs, "Feedback": feedback}
+
+
+def sliced(options):
+    """The same rows of a split come first, whatever the sizes."""
+    task = (workbench.load if options.workbench else avatar.load_task)(options.task)
+    splits = {}
+    for name, size in zip(("train", "val", "test"), options.sizes, strict=True):
+        rows = list(task.split(name))
+        random.Random(options.seed).shuffle(rows)
+        splits[name] = rows[:size]
+    return resolve_metric(replace(task, **splits), True)
+
+
+def table(results):
+    yield "| system | score | gain | calls to learn | tokens to learn | tokens a query |"
+    yield "|---" * 6 + "|"
+    for name, found in results.items():
+        scores, learning, gain = found["scores"], Counter(found["learning"]), ""
+        if name != "start" and "start" in results:
+            gap = paired(scores, results["start"]["scores"])
+            gain = f"{100 * gap.mean:+.1f} [{100 * gap.low:+.1f}, {100 * gap.high:+.1f}]"
+        costs = learning["calls"], learning["tokens"], found["testing"]["tokens"] // len(scores)
+        cells = [name, f"{100 * fmean(scores):.1f}", gain, *(f"{cost:,}" for cost in costs)]
+        yield f"| {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", type=Path)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", required=True, help="its name on the server")
+    parser.add_argument("--comparator-model", help="the model that writes prompts, if another")
+    parser.add_argument("--base-url", required=True)
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--sizes", nargs=3, type=int, default=[36, 24, 40], help="of the splits")
+    parser.add_argument("--split", choices=["val", "test"], default="test")
+    parser.add_argument("--max-calls", type=int, default=600, help="to learn with")
+    parser.add_argument("--epochs", type=int, help="of ours")
+    parser.add_argument("--concurrency", type=int, default=4)
+    parser.add_argument("--seed", type=int, default=0, help="of the slice")
+    parser.add_argument("--workbench", action="store_true", help="TASK is WorkBench's folder")
+    options = parser.parse_args()
+
+    task, proxy = sliced(options), Proxy(options.base_url, options.folder / "replies")
+    experiment, results = Experiment(task, proxy, options), {}
+    for name in options.systems:
+        proxy.asked.clear()
+        scores = getattr(experiment, name.replace("-", "_"))()
+        results[name] = {"learning": proxy.taken()}
+        results[name] |= {"scores": scores(task.split(options.split)), "testing": proxy.taken()}
+    print("\n".join(table(results)))
+
+
+if __name__ == "__main__":
+    main()
