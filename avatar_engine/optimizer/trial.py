@@ -42,7 +42,7 @@ def tried(proposal: Proposal, epoch: Epoch) -> Trial | None:
         problem = "it fixed none of the failures that it was tried on"
     elif len(broken) > max(len(fixed), _LOOK // 2):
         problem = "it broke more than it fixed"
-    shown = next(iter(broken if problem else fixed), None)
+    shown = min(broken if problem else fixed, key=lambda pair: len(pair[1].steps), default=None)
     return Trial(
         failures=_ids(on_misses),
         fixed=_ids(fixed),
