@@ -16,6 +16,7 @@ from avatar_engine.agents.comparators.editor import Editor, built_in_texts
 from avatar_engine.agents.comparators.mending import Mender
 from avatar_engine.agents.components import TOOL_NOTES
 from avatar_engine.core import tokens
+from avatar_engine.core.answers import labels
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
@@ -70,7 +71,10 @@ class PromptActor(Actor):
             return rules.editing(search, editor, ablation, Contrast(editor))
         recall = partial(best_training_rows, recorder.store, recorder.record, task)
         contrast, demos = self._from_experience(search, editor, recall)
-        return [*rules.editing(search, editor, ablation, contrast), on_failures(demos)]
+        editing = rules.editing(search, editor, ablation, contrast)
+        if labels(task.train) and not self.tools:  # the nearest rows tell more than single words
+            return [on_failures(demos), *editing]
+        return [*editing, on_failures(demos)]
 
     def _from_experience(
         self, search: SearchContext, editor: Editor, recall: Recall
