@@ -235,6 +235,10 @@ def test_results_that_say_something(result):
     assert not content.is_empty(step(result))
 
 
+def test_a_result_may_be_a_number_of_any_length():
+    assert not content.is_empty(step("7" * 5000))
+
+
 def test_failures_are_grouped_by_their_first_wrong_step_the_largest_first():
     failures = [
         case(1, step("Error: no", error="exception"), step("[]")),

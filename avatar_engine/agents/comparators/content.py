@@ -27,7 +27,7 @@ def is_empty(step: Step) -> bool:
     result = patterns.unlabelled(step.given)
     words = text.words(result)
     is_bare = not words or bool(re.fullmatch(r'\W*(\w+"\s*:\s*(\[\]|\{\}|null|0)\W*)+', result))
-    has_figure = any(word.isdigit() and int(word) for word in words if word.isascii())
+    has_figure = any(word.isdigit() and word.strip("0") for word in words if word.isascii())
     says_so = not _NOTHING.isdisjoint(words[:1] if "0" in words else words)
     says_so = says_so and not (has_figure and (len(words) <= _BARE or result.startswith("{")))
     is_number = (number := matching.only_number(result)) is not None and bool(number.value)
