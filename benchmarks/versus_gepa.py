@@ -52,18 +52,15 @@ def scripted(body):
 
 
 class Chat:
-    """A bare HTTP client, which counts its calls."""
+    """A bare HTTP client."""
 
     def __init__(self, url):
-        key = os.environ.get("OPENAI_API_KEY", "none")
         self.http = httpx2.Client(base_url=url, timeout=300)
-        self.http.headers["Authorization"], self.calls = f"Bearer {key}", 0
 
-    def __call__(self, model, temperature=0):
+    def __call__(self, model):
         def reply(prompt):
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            body = {"model": model, "messages": messages, "temperature": temperature}
-            self.calls += 1
+            body = {"model": model, "messages": messages, "temperature": 0}
             found = self.http.post("chat/completions", json=body).raise_for_status().json()
             return found["choices"][0]["message"]["content"] or ""
 

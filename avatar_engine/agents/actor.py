@@ -169,6 +169,12 @@ class AgentActor(PromptActor):
         sets = DemoSets(task, editor, settings.demos, recall, drew_on)
         return Contrast(editor, mend, sets.added_to), sets
 
+    def mending_episodes(self, high: bool) -> int:
+        settings = self.context.settings
+        if not self.tools or settings.student_model:
+            return 0
+        return settings.mend if high else settings.mend // 3
+
     def cost(self, task: Task, work: Workload) -> dict[str, Load]:
         settings, models = self.context.settings, self.context.models
         first = work.query_tokens + prompt.size(self.initial_policy(task)) + work.learned_tokens

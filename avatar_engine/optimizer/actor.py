@@ -194,6 +194,10 @@ class Actor(ABC):
         """If so, the last policy that used none is tested too."""
         return False
 
+    def mending_episodes(self, high: bool) -> int:
+        """How many an epoch is likely to spend on mending failures; or if `high`, at most."""
+        return 0
+
     def cost(self, task: Task, work: Workload) -> dict[str, Load]:
         """What a run would ask of each role's model."""
         if "actor" not in self.context.models:

@@ -28,16 +28,19 @@ def tried(proposal: Proposal, epoch: Epoch) -> Trial | None:
     None where that would tell nothing: no failure can be run again, the episodes are free, the
     comparator has tried it already, or it is only meant to be simpler.
     """
-    misses, hits = _in_turn(proposal, epoch), _shuffled(epoch, epoch.positives)
+    # Each proposal of an epoch gets other ones, so that a few hopeless queries do not sink all.
+    turn = len(epoch.memory.comparisons)
+    misses = _in_turn(proposal, shuffled(epoch, epoch.negatives, turn))
+    hits = shuffled(epoch, epoch.positives, turn)
     is_paid = any(trajectory.usage.calls for _, trajectory in misses)
     if not is_paid or proposal.evidence or proposal.is_simpler:
         return None
-    on_misses = _run(epoch, proposal.policy, misses[:_LOOK])
-    if not _moved(on_misses, 1):
-        on_misses += _run(epoch, proposal.policy, misses[_LOOK:ROLLOUTS])
-    fixed, saves = _moved(on_misses, 1), _saves(on_misses)
-    on_hits = _run(epoch, proposal.policy, hits[:_LOOK]) if fixed or saves else []
-    broken, problem = _moved(on_hits, -1), None
+    on_misses = rerun(epoch, proposal.policy, misses[:_LOOK])
+    if not moved(on_misses, 1):
+        on_misses += rerun(epoch, proposal.policy, misses[_LOOK:ROLLOUTS])
+    fixed, saves = moved(on_misses, 1), _saves(on_misses)
+    on_hits = rerun(epoch, proposal.policy, hits[:_LOOK]) if fixed or saves else []
+    broken, problem = moved(on_hits, -1), None
     if not (fixed or saves) and len(on_misses) >= _LOOK:  # fewer say too little
         problem = "it fixed none of the failures that it was tried on"
     elif len(broken) > max(len(fixed), _LOOK // 2):
@@ -70,28 +73,27 @@ def outline(trajectory: Trajectory) -> Iterator[str]:
     yield f"Answer: {line(ending)}"
 
 
-def _in_turn(proposal: Proposal, epoch: Epoch) -> list[Case]:
+def _in_turn(proposal: Proposal, misses: Sequence[Case]) -> list[Case]:
     """The failures that it is for, one of each group in turn. If it names none, all of them."""
-    misses = _shuffled(epoch, epoch.negatives)
     groups = [[case for case in misses if case[0].id in group] for group in proposal.targets]
     mixed = {case[0].id: case for case in chain(*zip_longest(*groups)) if case}
     others = (case for case in misses if case[0].id not in mixed)
     return [*mixed.values(), *others][: max(len(mixed), _LOOK) if mixed else None]
 
 
-def _shuffled(epoch: Epoch, cases: Sequence[Case]) -> list[Case]:
-    """Each proposal of an epoch gets other ones, so that a few hopeless queries do not sink all."""
+def shuffled(epoch: Epoch, cases: Sequence[Case], turn: int = 0) -> list[Case]:
+    """Those that the agent itself made, in an order that depends on the epoch and the turn."""
     live = [case for case in cases if epoch.can_try(case[0])]
-    rng = np.random.default_rng([epoch.number, len(epoch.memory.comparisons)])
+    rng = np.random.default_rng([epoch.number, turn])
     return [live[n] for n in rng.permutation(len(live))]
 
 
-def _run(epoch: Epoch, policy: Policy, cases: Sequence[Case]) -> list[_Pair]:
+def rerun(epoch: Epoch, policy: Policy, cases: Sequence[Case]) -> list[_Pair]:
     after = epoch.trial(policy, [example for example, _ in cases])
     return list(zip(cases, after, strict=True))
 
 
-def _moved(pairs: Sequence[_Pair], direction: int) -> list[_Pair]:
+def moved(pairs: Sequence[_Pair], direction: int) -> list[_Pair]:
     """Those that score higher under the proposal, or with a direction of -1, lower."""
     return [
         ((example, old), new)

@@ -7,7 +7,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from avatar_engine.agents.actor import AgentActor
 from avatar_engine.config import LIMITS, Settings
 from avatar_engine.core import tokens
 from avatar_engine.core.usage import Load, Workload
@@ -73,8 +72,7 @@ def _workload(task: Task, actor: Actor, high: bool) -> Workload:
     sample = min(len(task.train), settings.sample or actor.sample_size)
     rollouts = len(task.val) + (2 if epochs else 1) * len(task.test)
     rollouts += round(epochs * (sample + (4 if high else 1.5) * len(task.val)))
-    if isinstance(actor, AgentActor) and actor.tools and not settings.student_model:
-        rollouts += epochs * min(sample, settings.mend if high else settings.mend // 3)
+    rollouts += epochs * min(sample, actor.mending_episodes(high))
     if len(task.val) > trial.ROLLOUTS:
         rollouts += epochs * (8 if high else 2) * min(sample, trial.ROLLOUTS)
     if settings.student_model:

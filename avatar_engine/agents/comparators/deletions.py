@@ -6,14 +6,13 @@ Both need no model of their own. They try the agent without a passage on a few t
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-import numpy as np
-
 from avatar_engine.agents.comparators.editor import Editor, Passage
 from avatar_engine.core import passages, text, tokens
 from avatar_engine.core.playbook import Rule, Tally
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.optimizer.comparator import Epoch
+from avatar_engine.optimizer.trial import moved, rerun, shuffled
 
 ABLATION, PRUNING = "ablation", "pruning"
 
@@ -94,7 +93,7 @@ class Ablation:
         kept = [
             c for c in cases if read_by is None or passage.source in read_by(epoch.policy, c[1])
         ]
-        return _shuffled(epoch, kept)
+        return shuffled(epoch, kept)
 
 
 class Pruning:
@@ -111,7 +110,7 @@ class Pruning:
             (each.origin, each.incumbent) == (PRUNING, policy.id)
             for each in epoch.memory.comparisons
         )
-        hits = _shuffled(epoch, epoch.positives)[:_PRUNING_LOOK]
+        hits = shuffled(epoch, epoch.positives)[:_PRUNING_LOOK]
         if len(learned) < 2 or was_tried or not hits or not (is_long or is_full):
             return
         removed = []
@@ -127,17 +126,7 @@ class Pruning:
 
 def _moved(epoch: Epoch, policy: Policy, cases: Sequence[Case], direction: int) -> int:
     """How many of the cases score higher under another policy, or with a direction of -1, lower."""
-    after = epoch.trial(policy, [example for example, _ in cases])
-    return sum(
-        new.score is not None and direction * (new.score - (old.score or 0)) > 1e-9
-        for (_, old), new in zip(cases, after, strict=True)
-    )
-
-
-def _shuffled(epoch: Epoch, cases: Sequence[Case]) -> list[Case]:
-    """Those that the agent itself made, in an order that is the epoch's own."""
-    live = [case for case in cases if epoch.can_try(case[0])]
-    return [live[n] for n in np.random.default_rng(epoch.number).permutation(len(live))]
+    return len(moved(rerun(epoch, policy, cases), direction))
 
 
 def _suspicion(passage: Passage, epoch: Epoch) -> float:
