@@ -153,6 +153,7 @@ class Experiment:
 
     def bootstrap(self):
         """DSPy's own ReAct, or a plain predictor that may also be shown given answers."""
+        os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # or DSPy fetches a price list
         import dspy
 
         task = self.task
@@ -302,6 +303,7 @@ def main():
         scores = getattr(experiment, name.replace("-", "_"))()
         results[name] = {"learning": proxy.taken()}
         results[name] |= {"scores": scores(task.split(options.split)), "testing": proxy.taken()}
+        (options.folder / f"{name}-{options.split}.json").write_text(json.dumps(results[name]))
     print("\n".join(table(results)))
 
 
