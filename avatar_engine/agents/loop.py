@@ -11,6 +11,7 @@ from itertools import count
 from typing import Any
 
 from avatar_engine.agents.hook import Hook
+from avatar_engine.agents.prompt import announcement
 from avatar_engine.agents.window import NO_REPLY, Window
 from avatar_engine.config import AgentSettings
 from avatar_engine.core.errors import suggest
@@ -41,6 +42,8 @@ from avatar_engine.models.model import Model, metered
 from avatar_engine.tools.tool import Result, Tool
 
 LAST_CHANCE = "No more tool calls are allowed. Give your final answer now."
+_ALIKE = 3
+"""Turns with the same failed call, after which the model is asked for its answer."""
 _NO_ANSWER = (
     "Error: that reply had no answer and no tool call outside its thinking. "
     "Think less, then give one."
@@ -66,6 +69,7 @@ class Episode:
     adapter: Adapter | None = None
     ends_at_outage: bool = False
     earlier_turns: int = 0
+    is_stuck: bool = False
     status: Status | None = None
     error: str | None = None
     usage: Usage = field(default=Usage())
@@ -120,12 +124,12 @@ class Episode:
             # Its other calls are not made: the caller's history would hold no trace of them.
             self.messages.append(_assistant(reply, handed))
             self.end("ok", None)
-        elif reply.text and not reply.calls:
+        elif not (reply.calls or self._is_no_answer(reply.text)):
             self._answer(reply)
         elif not reply.calls:
             self._ask_again(reply)
         elif self.last_chance:
-            error = f"there was no answer after {self.settings.max_steps} steps"
+            error = f"there was no answer after {self.turns - self.earlier_turns} steps"
             if (last := self.steps[-1]).error:
                 error += f", the last of which gave: {shorten(last.given, 200)}"
             self.end("step_limit", error)
@@ -133,12 +137,16 @@ class Episode:
             self._call_tools(reply, parsed)
         self.warn_if_last_chance()
 
+    def _is_no_answer(self, text: str) -> bool:
+        """A small model may copy what stands for no reply, or stop after a demo's first words."""
+        return text.strip() in ("", NO_REPLY, *map(announcement, self.tools))
+
     def _answer(self, reply: Reply) -> None:
         """It ends the episode, unless the user talks back. Then the step limit starts again."""
         self.messages.append(_assistant(reply))
         if said := next(filter(None, (hook.after_answer(self) for hook in self.hooks)), None):
             self.messages.append(Message("user", said))
-            self.earlier_turns = self.turns
+            self.earlier_turns, self.is_stuck = self.turns, False
         else:
             self.end("ok", "the output cap cut the reply short" if reply.cut else None)
 
@@ -171,6 +179,15 @@ class Episode:
                 self.end("outage", result.text)
             if self.status:
                 break
+        self.is_stuck = result.error not in (None, "outage", "timeout") and self._fails_alike()
+
+    def _fails_alike(self) -> bool:
+        """Whether its last few turns all made one call, and were all told the same."""
+        turns = [n for n, message in enumerate(self.messages) if message.role == "assistant"]
+        recent = turns[self.earlier_turns :][-_ALIKE:]
+        steps = [each.as_step() for each in exchanges(self.messages[recent[0] :]) if each.result]
+        made = [(step.tool, step.arguments, step.raw, step.observation) for step in steps]
+        return len(recent) == _ALIKE and made == made[:1] * _ALIKE
 
     def _call(self, call: ToolCall) -> Result:
         if call.name not in self.tools:
@@ -234,7 +251,7 @@ class Episode:
 
     @property
     def last_chance(self) -> bool:
-        return self.turns - self.earlier_turns >= self.settings.max_steps
+        return self.is_stuck or self.turns - self.earlier_turns >= self.settings.max_steps
 
     @property
     def steps(self) -> list[Step]:

@@ -59,6 +59,11 @@ def size(policy: Policy) -> int:
     return tokens.estimate(_render(policy, longest[: policy[SHOTS]]) + described)
 
 
+def announcement(tool: str) -> str:
+    """What comes before a demo's call. After bare calls, a small model often skips its tool."""
+    return f"I will call `{tool}`."
+
+
 class Prompter:
     """Demos are chosen by the rare words that they share with the query, which needs no model."""
 
@@ -74,17 +79,14 @@ class Prompter:
         return _render(self._policy, self.demos(query)) if self._policy[DEMOS] else self.bare
 
     def turns(self, query: str) -> list[Message]:
-        """The demos as a conversation, in which each answer has the form that is asked for.
-
-        Words come before each call. After bare calls, a small model often skips its tool.
-        """
+        """The demos as a conversation, in which each answer has the form that is asked for."""
         mark, messages = "Answer: " if answers.asks_for_mark(self.bare) else "", list[Message]()
         for number, demo in enumerate(self.demos(query)):
             messages.append(Message("user", demo.query))
             for place, step in enumerate(demo.steps):
                 call = parse_call(step.tool, step.arguments, f"demo{number:03}{place:02}")
                 result = ToolResult(step.observation, call.id)
-                opening = f"I will call `{step.tool}`.\n"
+                opening = f"{announcement(step.tool)}\n"
                 messages += [Message("assistant", [opening, call]), Message("tool", result)]
             messages.append(Message("assistant", mark + demo.answer))
         return messages

@@ -447,3 +447,17 @@ def test_shortening_is_visible_and_the_token_counts_are_ordered(text, room):
     short = tokens.shorten(text * 9, room)
     assert short == text * 9 or ("characters cut" in short and len(short) < len(text * 9))
     assert tokens.at_least(text) <= tokens.at_most(text) >= tokens.estimate(text)
+
+
+@pytest.mark.parametrize(
+    ("items", "calls"), [(["x"] * 8, 3), (["x", "x", "y"] * 3, 8), (["x", "x", 7] * 3, 8)]
+)
+def test_only_a_call_that_fails_alike_three_times_in_a_row_ends_the_calls(serve, items, calls):
+    done, asked = played(serve, *(call("find", item=item) for item in items))
+    assert (done.status, done.tool_calls, len(asked)) == ("step_limit", calls, calls + 1)
+    assert "final answer now" in asked[-1].results[-1]
+
+
+@pytest.mark.parametrize("filler", ["(no reply)", "I will call `find`.\n"])
+def test_the_engines_own_filler_is_no_answer(serve, filler):
+    assert played(serve, filler, "w7x")[0].answer == "w7x"
