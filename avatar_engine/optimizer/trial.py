@@ -32,6 +32,7 @@ def tried(proposal: Proposal, epoch: Epoch) -> Trial | None:
     turn = len(epoch.memory.comparisons)
     misses = _in_turn(proposal, shuffled(epoch, epoch.negatives, turn))
     hits = shuffled(epoch, epoch.positives, turn)
+    failures = len(shuffled(epoch, epoch.negatives))
     is_paid = any(trajectory.usage.calls for _, trajectory in misses)
     if not is_paid or proposal.evidence or proposal.is_simpler:
         return None
@@ -43,8 +44,11 @@ def tried(proposal: Proposal, epoch: Epoch) -> Trial | None:
     broken, problem = moved(on_hits, -1), None
     if not (fixed or saves) and len(on_misses) >= _LOOK:  # fewer say too little
         problem = "it fixed none of the failures that it was tried on"
-    elif len(broken) > max(len(fixed), _LOOK // 2):
-        problem = "it broke more than it fixed"
+    elif len(broken) > _LOOK // 2 and (
+        # One break is put down to chance. The others count as much as successes are common.
+        (len(broken) - 1) / len(on_hits) * len(hits) > len(fixed) / len(on_misses) * failures
+    ):
+        problem = "it would break more than it fixes"
     shown = min(broken if problem else fixed, key=lambda pair: len(pair[1].steps), default=None)
     return Trial(
         failures=_ids(on_misses),

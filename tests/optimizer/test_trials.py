@@ -49,6 +49,16 @@ def test_one_that_breaks_more_than_it_fixes_is_not_validated(serve):
     assert all(asked.number < 1040 for asked in server.requests if "Narrow" in asked.system)
 
 
+@pytest.mark.parametrize(("right_at_first", "validated"), [(1, True), (9, False)])
+def test_breaks_count_as_much_as_successes_are_common(serve, right_at_first, validated):
+    def script(asked):
+        right = (asked.number % 10 < right_at_first) != ("Invert" in asked.system)
+        return f"w{asked.number}x" if right else "no"
+
+    run = with_model(numbered(40, 20), serve(script), epochs=1, comparators=[adding("Invert.")])
+    assert bool(run.record.comparisons[0].verdict.examples) == validated
+
+
 def test_proposals_that_fix_different_queries_are_combined(serve):
     def script(asked):
         odd, even = "odd" in asked.system, "even" in asked.system
