@@ -23,11 +23,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
+from unittest.mock import Mock, patch
 
 import httpx2
 import workbench
 
 import avatar_engine as avatar
+from avatar_engine.agents.comparators import hints, lessons
 from avatar_engine.agents.components import TOOL_NOTES, ToolNote
 from avatar_engine.core.stats import paired
 from avatar_engine.models.budget import Budget
@@ -148,6 +150,21 @@ class Experiment:
     def ours_without_mending(self):
         return self.ours("ours-without-mending", mend=0)
 
+    def ours_without_twins(self):
+        """Failures are mended for demos, but no rule comes from how the two differ."""
+        with patch.object(lessons, "_from_twins", return_value=()):
+            return self.ours("ours-without-twins")
+
+    def ours_without_content(self):
+        """No rule or hint comes from what arguments and results hold."""
+        counted = ("_about_case", "_about_shape", "_about_conduct")
+        nothing = Mock(return_value=iter(()))
+        with (
+            patch.multiple(lessons, **dict.fromkeys(counted, nothing)),
+            patch.multiple(hints.Hints, _about_values=nothing, _about_error=nothing),
+        ):
+            return self.ours("ours-without-content")
+
     def ours_without_demos(self):
         return self.ours("ours-without-demos", demos=0)
 
@@ -241,7 +258,7 @@ class Experiment:
 
 
 SYSTEMS = ["start", "voting", "bootstrap", "gepa", "ours", "ours-with-a-comparator"]
-SYSTEMS += ["ours-without-mending", "ours-without-demos"]
+SYSTEMS += [f"ours-without-{part}" for part in ("mending", "twins", "content", "demos")]
 
 
 def commonest(tries):

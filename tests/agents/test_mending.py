@@ -14,6 +14,7 @@ from scripted import advice, call
 
 import avatar_engine as ae
 from avatar_engine.agents.comparators import content, mistakes, repairs
+from avatar_engine.agents.comparators.hints import Hints
 from avatar_engine.agents.comparators.lessons import lessons
 from avatar_engine.agents.components import DEMOS, TOOL_NOTES
 from avatar_engine.core.trajectory import Step, transcript
@@ -62,7 +63,7 @@ def test_with_no_success_at_all_the_cause_is_found_and_shown(serve):
         "SELECT DISTINCT operation FROM trajectories WHERE score = 1 AND operation > ''"
     ) == [("hint",)]
     shown = avatar("show", run.path).stdout
-    assert "In 12 failures, `find` found nothing. 8 of them could be mended." in shown
+    assert "In 12 failures, `find` found nothing. 12 of them could be mended." in shown
     assert "fixed 4 of 4 failures" in shown
     assert re.search(r"before .*'City\d+'.* → no matches\n.*\n +after .*'city\d+'", shown)
     assert "no matches" in (run.path / "report.html").read_text()
@@ -126,7 +127,7 @@ def test_a_stopped_run_stores_each_attempt_once_and_ends_the_same(serve):
     stopped = with_model(task, server, epochs=1, max_calls=whole.record.total.calls - 30)
     resumed = ae.resume(stopped.path, task=task, max_calls=1000, progress=False)
     counts = sql("SELECT count(*) FROM trajectories WHERE operation > '' GROUP BY run_id")
-    assert (counts, resumed.record.total.calls) == ([(8,)], whole.record.total.calls)
+    assert (counts, resumed.record.total.calls) == ([(12,)], whole.record.total.calls)
     assert resumed.policy[DEMOS] == whole.policy[DEMOS]
 
 
@@ -286,3 +287,45 @@ def test_the_search_for_a_call_is_bounded_and_takes_no_answer_among_other_rows()
         wrong = step("[]", number=3, **written)
         assert repairs.repaired(example, wrong, rng.choice(["", "alpha beta gamma"]), tool) is None
         assert len(set(calls)) == len(calls) <= repairs.MOST_CALLS
+
+
+def test_hints_name_what_to_change_and_first_what_has_mended_another_call():
+    hints = Hints({"find": "Find rows. Lists: towns(town, county, mayor); roads(road, miles)"})
+
+    def first(query, steps):
+        return next(hints.after(query, steps))
+
+    empty = step("[]", where="towns where county is 'ayr'")
+    assert "In place of `county`, use `town` or `mayor`." in first("who runs ayr", [empty])
+    failed = step("Error: no miles here", error="exception", where="miles of towns")
+    assert "`miles`, use `town` or `county` or `mayor`." in first("how far", [failed])
+    guessed = step("[]", where="town is 'ayr' and county is 'kent'")
+    assert 'does not say "kent"' in first("who runs ayr", [guessed])
+
+    example, failure = case(1, empty)
+    _, mended = case(1, step("right", where="towns where town is 'AYR'"))
+    hints.learn(mistakes.Twin(mistakes.first_mistake(example, failure, ["find"]), mended))
+    tries = [step("[]", where=f"towns where county is '{name}'") for name in ("rye", "RYE")]
+    assert first("who runs rye", tries[:1]).startswith("Write the values in upper case.")
+    assert "In place of `county`, use `town`. " in first("who runs rye", tries)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("read_only", [True, False])
+def test_a_case_that_no_query_or_result_shows_is_found_for_all_arguments(serve, read_only):
+    def route(start: str, end: str) -> str:
+        """A road."""
+        return f"road{start[1:]}x" if (start + end).isupper() else "none"
+
+    def script(asked):
+        last = asked.results[-1] if asked.results else "again"
+        told = json.dumps([asked["tools"], last])
+        to = str.upper if "upper case" in told else str.lower if "lower case" in told else str
+        places = {"start": to(f"a{asked.number}"), "end": to("Rye")}
+        return call("route", **places) if "again" in last else last
+
+    route.read_only = read_only
+    rows = [ae.Example(n, f"from a{n} to Rye", answer=f"road{n}x") for n in range(1000, 1022)]
+    task = ae.Task(train=rows[:8], val=rows[8:], tools=[route])
+    run = with_model(task, serve(script), epochs=1)
+    assert run.record.val == 1 and "`end` in upper case" in run.policy[TOOL_NOTES][0].description

@@ -1,6 +1,7 @@
 """What is in a tool call and in its result: the values that went in, and what came out."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -74,6 +75,24 @@ def with_values(argument: str, change: Callable[[str], str]) -> str:
 def names(argument: str) -> Iterator[re.Match[str]]:
     """Its words outside quotes."""
     return NAME.finditer(_QUOTED.sub(lambda found: " " * len(found[0]), argument))
+
+
+def named_values(argument: str, description: str) -> Iterator[tuple[str, str]]:
+    """Each value in quotes, with the last of the description's names that comes before it."""
+    described = set(NAME.findall(description))
+    used = [found for found in names(argument) if found[0] in described]
+    for quoted in _QUOTED.finditer(argument):
+        if before := [found[0] for found in used if found.end() <= quoted.start()]:
+            yield before[-1], quoted["value"]
+
+
+def related_names(argument: str, description: str, without: str = "") -> list[str]:
+    """The names in the part of the description that the argument draws on most, if on any."""
+    parts = [NAME.findall(part) for part in re.split(r"[;\n]|\.\s|:\s", description)]
+    used = {found[0] for found in names(argument)} - {without}
+    counts = Counter(name for part in parts for name in used.intersection(part))
+    best = max(parts, key=lambda part: sum(1 / counts[name] for name in sorted(used & {*part})))
+    return list(dict.fromkeys(best)) if counts and not _QUOTED.fullmatch(argument) else []
 
 
 def texts_in(arguments: Mapping[str, Any]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from avatar_engine.agents.agent import Agent
-from avatar_engine.agents.comparators import content, repairs
+from avatar_engine.agents.comparators import content, hints, repairs
 from avatar_engine.agents.comparators.mistakes import Group, Mistake, Twin
 from avatar_engine.agents.loop import Episode
 from avatar_engine.agents.supervision import is_read_only
@@ -30,17 +30,10 @@ from avatar_engine.tools.tool import Tool
 
 log = logging.getLogger(__name__)
 
-_TURNS = 2
-"""What the model gets to find the answer in, after a hint. In an environment it goes to the end."""
-_ENOUGH = 8  # twins, past which no model is asked for more
+_TURNS = 3
+"""What the model gets to find the answer in, with hints. In an environment it goes to the end."""
 _WAVE = 8
-_HINTS = {
-    "empty": "That found nothing. A value may be written otherwise, or belong elsewhere. "
-    "Change the call, or look the value up first.",
-    "error": "That call failed. Read the error and the tool's description, and change the call.",
-    "no call": "Use the tools before you answer.",
-    "wrong call": "Another try went on with {call}, which was not right. Do it differently.",
-}
+_HINTED = ("empty", "error", "no call", "wrong call")
 
 
 class _Attempt(NamedTuple):
@@ -64,12 +57,12 @@ class Mender:
     ) -> None:
         self._task, self._recorder, self._agent = search.task, search.recorder, agent
         self._tools, self._models, self._attempts = tools, models, attempts
-        self._has_advised = False
+        self._has_advised, self._hints = False, hints.Hints({})
 
     def __call__(
-        self, epoch: Epoch, groups: Sequence[Group], hints: Mapping[str, str]
+        self, epoch: Epoch, groups: Sequence[Group], lessons: Mapping[str, str]
     ) -> list[Twin]:
-        """The cheapest ways go first. `hints` are for the examples with these ids."""
+        """The cheapest ways go first. `lessons` are hints for the examples with these ids."""
         mistakes = [
             mistake
             for mistake in chain(*zip_longest(*(group.mistakes for group in groups)))
@@ -78,10 +71,11 @@ class Mender:
         twins = self._made(epoch, "correct", [*self._repairs(mistakes)])
         twins += self._made(epoch, "label", [*self._labels(_without(mistakes, twins))])
         left = [each for each in _without(mistakes, twins) if each.kind not in ("misread", "wordy")]
-        left.sort(key=lambda mistake: mistake.example.id not in hints)
+        left.sort(key=lambda mistake: mistake.example.id not in lessons)
+        self._hints = hints.Hints({name: tool.description for name, tool in self._tools.items()})
         waiting = iter(left[: self._attempts])
-        while len(twins) < _ENOUGH and (wave := list(islice(waiting, _WAVE))):
-            hinted = [self._hinted(m, hints.get(m.example.id)) for m in wave if _has_hint(m)]
+        while wave := list(islice(waiting, _WAVE)):
+            hinted = [self._hinted(m, lessons.get(m.example.id)) for m in wave if _has_hint(m)]
             found = self._made(epoch, "hint", hinted)
             found += self._made(
                 epoch, "sample", [self._sampled(m) for m in wave if not _has_hint(m)]
@@ -89,6 +83,8 @@ class Mender:
             if not found:
                 break
             twins += found
+            for twin in found:
+                self._hints.learn(twin)
         self._recorder.save()
         return twins
 
@@ -134,17 +130,20 @@ class Mender:
 
     # With the model
 
-    def _hinted(self, mistake: Mistake, hint: str | None) -> _Attempt:
+    def _hinted(self, mistake: Mistake, lesson: str | None) -> _Attempt:
         """A call that found nothing stays in view. One that ran may have changed the world."""
         steps, told = mistake.trajectory.steps, _feedback(mistake)
         kept = steps[: mistake.step + (mistake.kind in ("empty", "error"))]
-        if hint and mistake.kind in ("empty", "error"):
-            hint = f"{hint} Call `{mistake.tool}` again."
+        if mistake.kind in ("empty", "error"):
+            hint = next(self._hints.after(mistake.example.prompt, kept))
+            hint = f"{lesson} Call `{mistake.tool}` again." if lesson else hint
+        elif mistake.kind == "wrong call":
+            hint = hints.in_place_of(steps[mistake.step])
         else:
-            wrong = json.dumps([s.arguments for s in steps[mistake.step :][:1]], ensure_ascii=False)
-            hint = _HINTS.get(mistake.kind, "").format(call=f"{mistake.tool} {wrong[1:-1]}")
+            hint = hints.NO_CALL if mistake.kind == "no call" else ""
         hint = f"{hint} Another try got this feedback: {told}".strip() if told else hint
-        return _Attempt(mistake, partial(self._go_on, kept, hint, self._models["actor"]), told)
+        guide = partial(self._go_on, kept, hint, self._models["actor"])
+        return _Attempt(mistake, guide, told)
 
     def _sampled(self, mistake: Mistake) -> _Attempt:
         model = self._models.variant("actor", temperature=1.0)
@@ -152,17 +151,29 @@ class Mender:
         return _Attempt(mistake, partial(self._go_on, kept, "", model))
 
     def _go_on(self, steps: Sequence[Step], hint: str, model: Model, episode: Episode) -> None:
-        """It stops as soon as a result holds the answer, which saves the last call."""
+        """It stops as soon as a result holds the answer, which saves the last call.
+
+        A call that finds nothing gets a hint of its own, while there is a new one.
+        """
         _retrace(steps, episode)
         if hint:
             episode.tell(hint)
         if self._task.environment or not episode.example.answer:
             episode.run(model)
-        for _ in range(_TURNS):
+        given = {hint}
+        for turn in range(1, _TURNS + 1):
             if episode.status is None:
                 episode.step(model)
-            if any(content.answer_share(episode.example, step) for step in episode.steps[-1:]):
+            if episode.status or not episode.steps:
+                break
+            if content.answer_share(episode.example, episode.steps[-1]):
                 _answer_after((), episode)
+            elif turn < _TURNS and content.is_fruitless(episode.steps[-1]):
+                fitting = self._hints.after(episode.example.prompt, episode.steps)
+                if not (hint := next((each for each in fitting if each not in given), "")):
+                    break
+                given.add(hint)
+                episode.tell(hint)
         if episode.status is None:
             episode.end("step_limit", "it was not mended")
 
@@ -191,7 +202,7 @@ class Mender:
 
 
 def _has_hint(mistake: Mistake) -> bool:
-    return mistake.kind in _HINTS or bool(_feedback(mistake))
+    return mistake.kind in _HINTED or bool(_feedback(mistake))
 
 
 def _feedback(mistake: Mistake) -> str:

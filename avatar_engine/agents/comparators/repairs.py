@@ -64,23 +64,22 @@ def changes(arguments: Arguments, description: str) -> Iterator[Arguments]:
 
 
 def recased(arguments: Arguments) -> Iterator[Arguments]:
-    for change in content.CASES.values():
-        for name, value in content.texts_in(arguments).items():
-            if (new := content.with_values(value, change)) != value:
-                yield {**arguments, name: new}
+    """All the arguments at once, and then each alone."""
+    texts = content.texts_in(arguments)
+    for names in [[*texts], *([name] for name in texts if len(texts) > 1)]:
+        for change in content.CASES.values():
+            new = {**arguments} | {name: content.with_values(texts[name], change) for name in names}
+            if new != arguments:
+                yield new
 
 
 def _renamed(argument: str, description: str) -> Iterator[str]:
     """With one of the description's names in place of another, from the part that it draws on."""
-    places = [found for found in content.names(argument) if found[0] in description]
-    used = {found[0] for found in places}
-    parts = [content.NAME.findall(part) for part in re.split(r"[;\n]|\.\s", description)]
-    known = {name for part in parts for name in part}
-    shares = {name: 1 / sum(name in part for part in parts) for name in used & known}
-    parts.sort(key=lambda part: -sum(shares.get(name, 0) for name in set(part)))
-    for other in dict.fromkeys(parts[0]):
+    described = set(content.NAME.findall(description))
+    places = [found for found in content.names(argument) if found[0] in described]
+    for other in content.related_names(argument, description):
         for found in reversed(places):
-            if found[0] in known and found[0] != other:
+            if found[0] != other:
                 yield argument[: found.start()] + other + argument[found.end() :]
 
 
