@@ -256,7 +256,8 @@ def init(
         str,
         Option(
             metavar="NAME",
-            help="starter (retrieval), trivia (QA), shop (own tools) or hotel (an environment).",
+            help="starter (retrieval), trivia (QA), ferries or shop (own tools), or hotel (an "
+            "environment).",
         ),
     ] = "starter",
     json: Json = False,
