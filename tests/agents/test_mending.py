@@ -329,3 +329,14 @@ def test_a_case_that_no_query_or_result_shows_is_found_for_all_arguments(serve, 
     task = ae.Task(train=rows[:8], val=rows[8:], tools=[route])
     run = with_model(task, serve(script), epochs=1)
     assert run.record.val == 1 and "`end` in upper case" in run.policy[TOOL_NOTES][0].description
+
+
+def test_a_rule_about_a_name_says_beside_which_other_it_holds():
+    tools = {"find": "LIST some rows. Lists: towns(town, county); roads(road, passes)"}
+    twins = []
+    for n in (1, 2):
+        failure = case(n, step("[]", where="LIST roads with county 'ayr'"))
+        _, mended = case(n, step("right", where="LIST roads with passes 'ayr'"))
+        twins.append(mistakes.Twin(mistakes.first_mistake(*failure, tools), mended))
+    [lesson] = lessons([], [], twins, tools)
+    assert lesson.text == "With `roads`, use `passes` where you would use `county`."

@@ -114,9 +114,10 @@ def _edits(name: str, old: str, new: str, description: str) -> Iterator[str]:
     described = content.NAME.findall(description)
     for kind, a, b, c, d in SequenceMatcher(None, before, after, False).get_opcodes():
         if kind == "replace" and b - a == d - c == 1 and {before[a], after[c]} <= {*described}:
-            beside = next(
-                (f"With `{n}`, use" for n in described if n in before and n in after), "Use"
+            kept = (
+                n for n in content.related_names(new, description) if n in before and n in after
             )
+            beside = next((f"With `{n}`, use" for n in kept), "Use")
             yield f"{beside} `{after[c]}` where you would use `{before[a]}`."
     if new.count(",") < old.count(","):
         yield f"Ask in `{name}` for only what the query wants, and nothing beside it."
