@@ -12,3 +12,6 @@ with Path(__file__).with_name("sailings.csv").open(encoding="utf-8") as _file:
 def timetable(origin: str, destination: str) -> dict[str, str] | str:
     """The daily sailing from one port to another."""
     return _SAILINGS.get((origin, destination), "No sailing found.")
+
+
+timetable.read_only = True  # type: ignore[attr-defined]

@@ -66,6 +66,8 @@ def test_with_no_success_at_all_the_cause_is_found_and_shown(serve):
     assert "In 12 failures, `find` found nothing. 12 of them could be mended." in shown
     assert "fixed 4 of 4 failures" in shown
     assert re.search(r"before .*'City\d+'.* → no matches\n.*\n +after .*'city\d+'", shown)
+    changed = re.findall(r"^[-+](?![-+]).*", avatar("show", run.path, "--diff").stdout, re.M)
+    assert changed == [f"+{LOWER}"]
     assert "no matches" in (run.path / "report.html").read_text()
 
     written = [clerk()(asked) for asked in server.requests]
@@ -234,6 +236,22 @@ def test_results_that_say_nothing(result):
 )
 def test_results_that_say_something(result):
     assert not content.is_empty(step(result))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        '{"fare": 1200.0, "boat": "O\'Hara"}',
+        '[{"boat":"O\'Hara","fare":1200}]',
+        "{'boat': \"O'Hara\", 'fare': 1200}",
+        '[(1200, "O\'Hara")]',
+        "|O'Hara|1200|",
+        "1200,O'Hara",
+    ],
+)
+@pytest.mark.parametrize("answer", ["o'hara", "1200"])
+def test_an_answer_is_found_in_a_result_of_any_form(result, answer):
+    assert content.answer_share(ae.Example("1", "q", answer=answer), step(result)) == 0.5
 
 
 def test_a_result_may_be_a_number_of_any_length():

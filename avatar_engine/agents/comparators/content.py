@@ -18,6 +18,7 @@ NAME = re.compile(r"[^\W\d]\w+")
 
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?P<value>[^'"]+)\1(?!\w)""")
 _PLAIN = re.compile(r"[^\s=()*]+(?: [^\s=()*]+){0,3}")
+_STRUCTURE = re.compile(r"""(['"])\w+\1:|[][{}()<>"|=;]|\B'|'\B|,(?!\d{3}\b)""")
 _NOTHING = frozenset(["no", "not", "none", "null", "nothing", "empty", "0"])
 _BARE, _SHORT = 2, 8  # words
 _BESIDE_THE_ANSWER = 3  # values of a result for each one of the answer, in a row with others
@@ -52,8 +53,9 @@ def answer_share(example: Example, step: Step) -> float:
 
 
 def _tokens(written: str) -> set[str]:
-    """Its words and numbers, in which 5.0 is 5."""
-    return {word.removesuffix(".0") for word in matching.words(written) if re.search(r"\w", word)}
+    """Its words and numbers, without the marks and keys of JSON, tables and lists. 5.0 is 5."""
+    words = matching.words(_STRUCTURE.sub(" ", written))
+    return {word.removesuffix(".0") for word in words if re.search(r"\w", word)}
 
 
 def values(argument: Any) -> list[str]:
