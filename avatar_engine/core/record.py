@@ -127,7 +127,7 @@ class TaskInfo(Data, frozen=True):
     `tools` names all of an agent's tools, and `own_tools` those that are the user's.
     `reading` is what to tell a model that answers from a program's passages, if it has answers.
     `test_split` is a hash of the test queries. `lookalike_labels` must be spelled exactly.
-    `instructions` is a hash of those that the actor began with.
+    `instructions` is a hash of those that the actor began with. `descriptions` are the tools' own.
     """
 
     name: str
@@ -148,6 +148,7 @@ class TaskInfo(Data, frozen=True):
     test_split: str = ""
     lookalike_labels: tuple[str, ...] = ()
     instructions: str | None = None
+    descriptions: dict[str, str] = Field(default_factory=dict)
 
     @classmethod
     def unknown(cls, name: str) -> "TaskInfo":

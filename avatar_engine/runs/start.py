@@ -341,6 +341,7 @@ class Setup:
             test_split=digest(sorted(set(map(query_key, task.test)))),
             lookalike_labels=task.lookalike_labels,
             instructions=digest([self.initial.instructions]),
+            descriptions={name: tool.description for name, tool in self.actor.tools.items()},
         )
 
 

@@ -60,7 +60,10 @@ def first_and_last(run: str | None, store: Path | None) -> tuple[dict[str, str],
         return originals, texts.texts_of(policy)
     if folder.is_bundle:
         raise InputError(f"{run} does not keep its first prompt. Name the run that it came from.")
-    return texts.texts_of(state.best[-1] if state else policy), texts.texts_of(policy)
+    before, after = texts.texts_of(state.best[-1] if state else policy), texts.texts_of(policy)
+    own = folder.record().task.descriptions
+    changed = {name: own[name] for name in {**before, **after} if name in own}
+    return changed | before, changed | after
 
 
 def write_report(
