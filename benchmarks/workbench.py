@@ -253,7 +253,10 @@ def load(folder: Path) -> avatar.Task:
     class Environment(Office):
         database = folder / "database.sqlite"
 
-    return replace(avatar.load_task(folder), environment=Environment, metric=None)
+    # A row's `answer` spells out its gold actions, which no comparator may see.
+    task = replace(avatar.load_task(folder), environment=Environment, metric=None)
+    names = ("train", "val", "test")
+    return replace(task, **{n: [replace(e, answer=None) for e in task.split(n)] for n in names})
 
 
 def replayed(task: avatar.Task, example: avatar.Example, actions: Sequence[Row]) -> float | None:
