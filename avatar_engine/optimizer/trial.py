@@ -30,9 +30,8 @@ def tried(proposal: Proposal, epoch: Epoch) -> Trial | None:
     """
     # Each proposal of an epoch gets other ones, so that a few hopeless queries do not sink all.
     turn = len(epoch.memory.comparisons)
-    misses = _in_turn(proposal, shuffled(epoch, epoch.negatives, turn))
-    hits = shuffled(epoch, epoch.positives, turn)
-    failures = len(shuffled(epoch, epoch.negatives))
+    failures = shuffled(epoch, epoch.negatives, turn)
+    misses, hits = _in_turn(proposal, failures), shuffled(epoch, epoch.positives, turn)
     is_paid = any(trajectory.usage.calls for _, trajectory in misses)
     if not is_paid or proposal.evidence or proposal.is_simpler:
         return None
@@ -46,7 +45,7 @@ def tried(proposal: Proposal, epoch: Epoch) -> Trial | None:
         problem = "it fixed none of the failures that it was tried on"
     elif len(broken) > _LOOK // 2 and (
         # One break is put down to chance. The others count as much as successes are common.
-        (len(broken) - 1) / len(on_hits) * len(hits) > len(fixed) / len(on_misses) * failures
+        (len(broken) - 1) / len(on_hits) * len(hits) > len(fixed) / len(on_misses) * len(failures)
     ):
         problem = "it would break more than it fixes"
     shown = min(broken if problem else fixed, key=lambda pair: len(pair[1].steps), default=None)
