@@ -35,6 +35,7 @@ from avatar_engine.core.stats import paired
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.trial import outline
 from avatar_engine.runs.actors import ActorSource
+from avatar_engine.runs.saved import SavedRun
 from avatar_engine.runs.settings import for_use, models_for
 from avatar_engine.runs.tasks import resolve_metric
 
@@ -141,6 +142,10 @@ class Experiment:
         limits = {"max_calls": self.options.max_calls, "epochs": self.options.epochs}
         run = avatar.optimize(self.task, **places, **limits, **self.models | settings)
         return self.scorer(run.policy)
+
+    def carried(self):
+        """The policy of a run that another model made, unchanged."""
+        return self.scorer(SavedRun(self.options.run).policy)
 
     def ours_with_a_comparator(self):
         roles = dict.fromkeys(("actor", "comparator"), PATIENT)
@@ -303,7 +308,8 @@ def main():
     parser.add_argument("--model", required=True, help="its name on the server")
     parser.add_argument("--comparator-model", help="the model that writes prompts, if another")
     parser.add_argument("--base-url", required=True)
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS)
+    parser.add_argument("--systems", nargs="+", choices=[*SYSTEMS, "carried"], default=SYSTEMS)
+    parser.add_argument("--run", type=Path, help="whose policy the system `carried` uses")
     parser.add_argument("--sizes", nargs=3, type=int, default=[36, 24, 40], help="of the splits")
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--max-calls", type=int, default=600, help="to learn with")

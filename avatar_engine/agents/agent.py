@@ -119,6 +119,9 @@ class Agent:
             with environment.opened(kind, example, seconds) if kind else nullcontext() as world:
                 if world:
                     worlds.enter(episode, world, _descriptions(policy))
+                    if episode.window.demo_turns:
+                        prompter = prompt.prompter(policy)
+                        episode.window.demo_turns = prompter.turns(example.prompt, episode.tools)
                 if scored:
                     episode.hooks.append(worlds.TalkingUser(world, self._models.get("user")))
                 guide(episode)

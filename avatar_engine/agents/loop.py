@@ -82,10 +82,15 @@ class Episode:
 
     def step(self, model: Model) -> Reply | None:
         """One reply and its calls. If the model gives none, the episode ends."""
+        if (reply := self.ask(model)) is not None:
+            self.enact([reply])
+        return reply
+
+    def ask(self, model: Model) -> Reply | None:
+        """A reply that is not taken yet: see `enact`."""
         reply = None
         with self._metered():
             reply = self.window.ask(model, self.request, self.messages)
-            self._take(reply)
         return reply
 
     def enact(self, replies: Iterable[Reply]) -> None:
@@ -118,7 +123,7 @@ class Episode:
         for hook in self.hooks:
             reply = hook.after_model(self, reply)
         self.output_tokens += reply.output_tokens or 0
-        parsed = [*map(_parsed, reply.calls, self._new_call_ids())]
+        parsed = [*map(parsed_call, reply.calls, self._new_call_ids())]
         theirs = self.example.caller_tool_names
         if handed := [call for call, problem in parsed if call.name in theirs and not problem]:
             # Its other calls are not made: the caller's history would hold no trace of them.
@@ -246,6 +251,10 @@ class Episode:
         return replace(self, messages=[*self.messages], window=window, hooks=hooks, sample=sample)
 
     @property
+    def instructions(self) -> str:
+        return "".join(message.text for message in self.messages if message.role == "system")
+
+    @property
     def turns(self) -> int:
         return sum(message.role == "assistant" for message in self.messages)
 
@@ -265,7 +274,7 @@ def _assistant(reply: Reply, calls: Sequence[ToolCall] = ()) -> Message:
     return Message("assistant", parts, reply.usage.tokens, reply.confidence)
 
 
-def _parsed(call: Call, id: str) -> tuple[ToolCall, Result | None]:
+def parsed_call(call: Call, id: str) -> tuple[ToolCall, Result | None]:
     """The call, and the error to show in place of running it if its arguments are malformed."""
     try:
         arguments = json.loads(call.arguments, strict=False)

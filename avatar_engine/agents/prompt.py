@@ -1,7 +1,7 @@
 """What a policy says to the model: the system prompt, with demos chosen for the query."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from math import log, sqrt
 
@@ -78,10 +78,15 @@ class Prompter:
         """The system prompt, with the demos in it."""
         return _render(self._policy, self.demos(query)) if self._policy[DEMOS] else self.bare
 
-    def turns(self, query: str) -> list[Message]:
-        """The demos as a conversation, in which each answer has the form that is asked for."""
+    def turns(self, query: str, tools: Collection[str] | None = None) -> list[Message]:
+        """The demos as a conversation, in which each answer has the form that is asked for.
+
+        Given the `tools` that are offered, it leaves out the demos that call another.
+        """
+        demos = self.demos(query)
+        demos = [d for d in demos if tools is None or all(s.tool in tools for s in d.steps)]
         mark, messages = "Answer: " if answers.asks_for_mark(self.bare) else "", list[Message]()
-        for number, demo in enumerate(self.demos(query)):
+        for number, demo in enumerate(demos):
             messages.append(Message("user", demo.query))
             for place, step in enumerate(demo.steps):
                 call = parse_call(step.tool, step.arguments, f"demo{number:03}{place:02}")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BaseModel, Field, create_model
+from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic.fields import FieldInfo
 
 from avatar_engine.core.errors import InputError
@@ -35,7 +35,12 @@ class Parameters(NamedTuple):
         """The keyword arguments to call it with. Raises `ValidationError`."""
         if self.form is None:
             return dict(arguments)
-        checked = self.form.model_validate(arguments)
+        try:
+            checked = self.form.model_validate(arguments)
+        except ValidationError as error:  # models write null for what they mean to leave out
+            refused = {name for each in error.errors() for name in each["loc"][:1]}
+            given = {k: v for k, v in arguments.items() if v is not None or k not in refused}
+            checked = self.form.model_validate(given)
         return dict.fromkeys(self.contexts) | {
             str(field.alias): getattr(checked, name)
             for name, field in self.form.model_fields.items()

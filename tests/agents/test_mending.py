@@ -137,7 +137,7 @@ class Drawer:
     def __init__(self, example):
         self._key, self._opened = f"k{example.id}z", []
 
-    def keys(self) -> str:
+    def search(self) -> str:
         """The key that fits."""
         return self._key
 
@@ -156,8 +156,8 @@ def test_feedback_mends_in_a_fresh_world_but_what_only_it_told_is_no_success(ser
     def script(asked):
         told = re.search(r"k\d+z", asked.query)
         plan = [call("unlock", key=told[0] if told else "guess")]
-        if looks and (told or "Call `keys`" in asked.system):
-            plan = [call("keys"), call("unlock", key="".join(asked.results[:1]))]
+        if looks and (told or "result of `search`" in str(asked["tools"])):
+            plan = [call("search"), call("unlock", key="".join(asked.results[:1]))]
         return [*plan, "Done."][len(asked.results)]
 
     rows = [ae.Example(n, f"open drawer {n}") for n in range(1000, 1022)]
@@ -165,8 +165,89 @@ def test_feedback_mends_in_a_fresh_world_but_what_only_it_told_is_no_success(ser
     run = with_model(task, serve(script), epochs=1)
     hinted = sql("SELECT DISTINCT score FROM trajectories WHERE operation = 'hint'")
     assert hinted == [(1 if looks else None,)]
-    rules = [rule.text for rule in run.policy.playbook]
-    assert (rules, run.record.val) == ((["Call `keys` before `unlock`."], 1) if looks else ([], 0))
+    learned = ["Turn a key.\nNever make up `key`. Take it from a result of `search`."]
+    notes = [note.description for note in run.policy[TOOL_NOTES]]
+    assert (notes, run.record.val) == ((learned, 1) if looks else ([], 0))
+
+
+class Desk:
+    """Even rows are about tickets, and odd ones about parcels."""
+
+    def __init__(self, example):
+        self._number, self._done = int(example.id), []
+        self._rows = [{"note": "n" * 900}, {"id": f"{7 * self._number}"}, {"note": "n" * 900}]
+
+    def tools(self):
+        return ["find_parcels", "send_parcel"] if self._number % 2 else ["find_tickets", "shut"]
+
+    def find_tickets(self, title: str = "", owner: str = "", queue: str = "") -> list[dict]:
+        """The tickets with all that is given."""
+        return self._rows if (title, owner, queue) == ("", f"user{self._number}", "") else []
+
+    def find_parcels(self, owner: str) -> list[dict]:
+        """Someone's parcels."""
+        return self._rows
+
+    def shut(self, ticket_id: str) -> str:
+        """Close one."""
+        self._done.append(ticket_id)
+        return "closed"
+
+    def send_parcel(self, parcel_id: str) -> str:
+        """Send one."""
+        self._done.append(parcel_id)
+        return "sent"
+
+    def score(self, trajectory):
+        return self._done == [self._rows[1]["id"]]
+
+
+def desk_clerk(asked):
+    """It guesses ids, unless it can only search or has seen a demo. Its own search is wrong."""
+    search, *others = (tool["function"]["name"] for tool in asked["tools"])
+    user, last = f"user{asked.number}", "".join(asked.results[-1:])
+    if last.startswith(("closed", "sent")):
+        return "Done."
+    if others and (last or not asked.demos):
+        found = re.search(r'"id": "(\d+)"', last)
+        name = "ticket_id" if others == ["shut"] else "parcel_id"
+        return call(others[0], **{name: found[1] if found else "12345"})
+    if asked.demos or search == "find_parcels":
+        return call(search, owner=user)
+    return call(search, title=f"{user} things", owner=None, queue="general")
+
+
+@pytest.mark.slow
+def test_a_made_up_id_is_looked_up_and_each_episode_sees_demos_of_its_own_tools(serve):
+    rows = [ae.Example(n, f"see to user{n}") for n in range(1000, 1022)]
+    task, server = ae.Task(train=rows[:8], val=rows[8:], environment=Desk), serve(desk_clerk)
+    run = with_model(task, server, epochs=1, demos=4, max_prompt_tokens=5000)
+    assert (run.record.baselines["react"], run.record.val) == (0, 1)
+    assert {note.name: note.description.split("\n")[-1] for note in run.policy[TOOL_NOTES]} == {
+        "shut": "Never make up `ticket_id`. Take it from a result of `find_tickets`.",
+        "send_parcel": "Never make up `parcel_id`. Take it from a result of `find_parcels`.",
+    }
+    for demo in run.policy[DEMOS]:
+        search, change = demo.steps
+        assert list(json.loads(search.arguments)) == ["owner"]
+        assert all(id in search.observation for id in json.loads(change.arguments).values())
+    for asked in (asked for asked in server.requests if asked.demos):
+        assert ("find_parcels" in json.dumps(asked.demos)) == bool(asked.number % 2)
+        assert ("find_tickets" in json.dumps(asked.demos)) != bool(asked.number % 2)
+
+
+@pytest.mark.slow
+def test_a_success_whose_calls_all_failed_is_no_demo(serve):
+    class Idle(Drawer):
+        def score(self, trajectory):
+            return self._key < "k1004"
+
+    def script(asked):
+        return "I cannot." if asked.results else call("unlock", wrong="x")
+
+    rows = [ae.Example(n, f"open drawer {n}") for n in range(1000, 1012)]
+    with_model(ae.Task(train=rows[:8], val=rows[8:], environment=Idle), server := serve(script))
+    assert all(sum(m["role"] == "user" for m in a["messages"]) == 1 for a in server.requests)
 
 
 @pytest.mark.slow

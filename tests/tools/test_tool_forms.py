@@ -125,6 +125,17 @@ def test_a_field_gives_its_default_its_description_and_its_limits():
     assert [tool(x, 30).error for x in ({}, {"item": "a", "most": 0})] == ["bad_arguments"] * 2
 
 
+def test_a_null_counts_as_left_out_unless_the_hint_allows_it():
+    def find(name: str, town: str = "any", most: int | None = 5) -> list:
+        """Find."""
+        return [name, town, most]
+
+    tool = Tool(find, own=True)
+    found = tool({"name": "Ann", "town": None, "most": None}, 30)
+    assert json.loads(found.text) == ["Ann", "any", None]
+    assert tool({"name": None}, 30).text.startswith("Error: name: Field required")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", DECORATED)
 def test_another_frameworks_tool_is_used_from_tools_py(serve, framework):

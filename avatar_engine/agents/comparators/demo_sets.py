@@ -72,7 +72,7 @@ class DemoSets:
         """
         rows = usable(self._recall(epoch), self._task)[:_MOST_CANDIDATES]
         rows = [row for row in rows if all(s.tool in self._editor.tools for s in _kept(row))]
-        rows.sort(key=lambda row: row.example.query)
+        rows = sorted((row for row in rows if not _is_luck(row)), key=lambda row: row.example.query)
         cases = [*epoch.negatives, *epoch.positives]
         if not (rows and self._size):
             return {}
@@ -111,16 +111,31 @@ def _kept(row: StoredTrajectory) -> list[Step]:
 
 
 def _demo(row: StoredTrajectory) -> Demo:
+    steps = _kept(row)
     moves = (
         Move(
             tool=step.tool,
             arguments=json.dumps(step.arguments, ensure_ascii=False),
-            observation=shorten(step.observation, _RESULT_CHARACTERS),
+            observation=_excerpt(step.observation, steps[place:]),
         )
-        for step in _kept(row)
+        for place, step in enumerate(steps, 1)
     )
     query = shorten(row.example.query, DEMO_CHARACTERS)
     return Demo(query=query, steps=tuple(moves), answer=row.trajectory.answer)
+
+
+def _excerpt(result: str, later: Sequence[Step]) -> str:
+    """It keeps the values that later calls took from it. Else the demo would teach to guess."""
+    given = (str(value) for step in later for value in step.arguments.values())
+    if not (ends := [result.index(value) + len(value) for value in given if value in result]):
+        return shorten(result, _RESULT_CHARACTERS)
+    return result[: max(ends)] + shorten(result[max(ends) :], _RESULT_CHARACTERS // 2)
+
+
+def _is_luck(row: StoredTrajectory) -> bool:
+    """With no answer to give, doing nothing may be right, and then failed calls score too."""
+    steps = row.trajectory.steps
+    return row.example.answer is None and bool(steps) and all(map(content.is_fruitless, steps))
 
 
 def _worth(row: StoredTrajectory) -> float:

@@ -4,21 +4,13 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from avatar_engine.agents.comparators import content
-from avatar_engine.agents.comparators.mistakes import Twin
+from avatar_engine.agents.comparators.mistakes import Mistake, Twin
 from avatar_engine.core import matching
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step
 
-NO_CALL = "Use the tools before you answer."
-
 _MOST_NAMES = 12
 _CALL_CHARACTERS = 400
-
-
-def in_place_of(step: Step) -> str:
-    """For a step that is left out, as it may have changed the world."""
-    call = shorten(json.dumps(step.arguments, ensure_ascii=False), _CALL_CHARACTERS)
-    return f"Another try went on with {step.tool} {call}, which was not right. Do it differently."
 
 
 class Hints:
@@ -33,6 +25,19 @@ class Hints:
         self._names |= self._given_values(after) - self._given_values(before)
         old, new = set(_values(before)), set(_values(after))
         self._cases |= {case for case, to in content.CASES.items() if new & {*map(to, old)} - old}
+
+    def first(self, mistake: Mistake, lesson: str | None) -> str:
+        """To go on from a failure's wrong step. A `lesson` is what counting says about it."""
+        steps = mistake.trajectory.steps[: mistake.step + 1]
+        if mistake.kind in ("empty", "error"):
+            if lesson:
+                return f"{lesson} Call `{mistake.tool}` again."
+            return next(self.after(mistake.example.prompt, steps))
+        if mistake.kind == "wrong call":
+            given = shorten(json.dumps(steps[-1].arguments, ensure_ascii=False), _CALL_CHARACTERS)
+            tried = f"Another try went on with {mistake.tool} {given}"
+            return f"{tried}, which was not right. Do it differently."
+        return "Use the tools before you answer." if mistake.kind == "no call" else ""
 
     def after(self, query: str, steps: Sequence[Step]) -> Iterator[str]:
         """About the last of the steps, the likeliest cause first. There is at least one."""

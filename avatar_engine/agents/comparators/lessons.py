@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from avatar_engine.agents.comparators import content
 from avatar_engine.agents.comparators.mistakes import Group, Mistake, Twin
+from avatar_engine.core import matching
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.trajectory import Case, Step, Trajectory
 
@@ -88,7 +89,9 @@ def _from_twins(twins: Sequence[Twin], descriptions: Mapping[str, str]) -> Itera
 def _differences(twin: Twin, descriptions: Mapping[str, str]) -> Iterator[tuple[str, str]]:
     """Each as a rule, with the tool that it is about."""
     mistake, steps = twin.mistake, [s for s in twin.trajectory.steps if not content.is_fruitless(s)]
-    before = {step.tool for step in mistake.trajectory.steps}
+    taken = [*_taken(mistake.example.prompt, steps)]
+    yield from ((tool, _lookup_rule(name, source)) for tool, name, source in taken)
+    before = {step.tool for step in mistake.trajectory.steps} | {source for *_, source in taken}
     for tool in (step.tool for step in steps if step.tool not in before):
         goes_on = any(step.tool == mistake.tool for step in steps)
         yield "", f"Call `{tool}` before " + (f"`{mistake.tool}`." if goes_on else "you answer.")
@@ -102,6 +105,19 @@ def _differences(twin: Twin, descriptions: Mapping[str, str]) -> Iterator[tuple[
         elif isinstance(new := right.arguments[name], str):
             for advice in _edits(name, old, new, descriptions.get(tool, "")):
                 yield tool, advice
+
+
+def _taken(query: str, steps: Sequence[Step]) -> Iterator[tuple[str, str, str]]:
+    """Each tool and argument whose value only another tool's result gave, with that other."""
+    for place, step in enumerate(steps):
+        for name, value in content.texts_in(step.arguments).items():
+            source = next((each for each in steps[:place] if value in each.given), None)
+            if source and source.tool != step.tool and not matching.contains(query, value):
+                yield step.tool, name, source.tool
+
+
+def _lookup_rule(name: str, source: str) -> str:
+    return f"Never make up `{name}`. Take it from a result of `{source}`."
 
 
 def _edits(name: str, old: str, new: str, description: str) -> Iterator[str]:
@@ -224,7 +240,7 @@ def _about_shape(
         failed = (use for use in bad if content.is_fruitless(use.step))
         guessed = tuple(dict.fromkeys(use.id for use in failed if use.value not in use.known))
         for source in {source for _, source in shown[:1]} - {tool}:
-            advice = f"Never make up `{name}`. Take it from a result of `{source}`."
+            advice = _lookup_rule(name, source)
             yield Lesson(advice, f"{len(guessed)} made one up, and the call failed", guessed, tool)
 
 

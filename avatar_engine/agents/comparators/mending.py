@@ -12,15 +12,15 @@ from itertools import chain, islice, zip_longest
 from typing import NamedTuple
 
 from avatar_engine.agents.agent import Agent
-from avatar_engine.agents.comparators import content, hints, repairs
+from avatar_engine.agents.comparators import lookups, repairs
+from avatar_engine.agents.comparators.coaching import Coach, answer_after, go_on_if_found, retrace
+from avatar_engine.agents.comparators.hints import Hints
 from avatar_engine.agents.comparators.mistakes import Group, Mistake, Twin
 from avatar_engine.agents.loop import Episode
 from avatar_engine.agents.supervision import is_read_only
 from avatar_engine.core import matching, text, workers
-from avatar_engine.core.answers import asks_for_mark
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Operation, Step, Trajectory
-from avatar_engine.models.chat import Call, Reply
 from avatar_engine.models.model import Model
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Numbered
@@ -30,8 +30,6 @@ from avatar_engine.tools.tool import Tool
 
 log = logging.getLogger(__name__)
 
-_TURNS = 3
-"""What the model gets to find the answer in, with hints. In an environment it goes to the end."""
 _WAVE = 8
 _HINTED = ("empty", "error", "no call", "wrong call")
 
@@ -57,7 +55,7 @@ class Mender:
     ) -> None:
         self._task, self._recorder, self._agent = search.task, search.recorder, agent
         self._tools, self._models, self._attempts = tools, models, attempts
-        self._has_advised, self._hints = False, hints.Hints({})
+        self._has_advised = False
 
     def __call__(
         self, epoch: Epoch, groups: Sequence[Group], lessons: Mapping[str, str]
@@ -72,19 +70,19 @@ class Mender:
         twins += self._made(epoch, "label", [*self._labels(_without(mistakes, twins))])
         left = [each for each in _without(mistakes, twins) if each.kind not in ("misread", "wordy")]
         left.sort(key=lambda mistake: mistake.example.id not in lessons)
-        self._hints = hints.Hints({name: tool.description for name, tool in self._tools.items()})
+        hints = Hints({name: tool.description for name, tool in self._tools.items()})
         waiting = iter(left[: self._attempts])
         while wave := list(islice(waiting, _WAVE)):
-            hinted = [self._hinted(m, lessons.get(m.example.id)) for m in wave if _has_hint(m)]
-            found = self._made(epoch, "hint", hinted)
-            found += self._made(
-                epoch, "sample", [self._sampled(m) for m in wave if not _has_hint(m)]
-            )
+            hinted = [
+                self._hinted(m, lessons.get(m.example.id), hints) for m in wave if _has_hint(m)
+            ]
+            sampled = [self._sampled(m, hints) for m in wave if not _has_hint(m)]
+            found = self._made(epoch, "hint", hinted) + self._made(epoch, "sample", sampled)
             if not found:
                 break
             twins += found
             for twin in found:
-                self._hints.learn(twin)
+                hints.learn(twin)
         self._recorder.save()
         return twins
 
@@ -93,9 +91,7 @@ class Mender:
     def _labels(self, mistakes: Sequence[Mistake]) -> Iterator[_Attempt]:
         """The right final answer, after the steps whose results hold it."""
         for mistake in (each for each in mistakes if each.kind == "misread"):
-            yield _Attempt(
-                mistake, partial(_answer_after, mistake.trajectory.steps[: mistake.step])
-            )
+            yield _Attempt(mistake, partial(answer_after, mistake.trajectory.steps[: mistake.step]))
 
     def _repairs(self, mistakes: Sequence[Mistake]) -> Iterator[_Attempt]:
         """A changed call in the wrong one's place, where trying one can do no harm."""
@@ -106,14 +102,14 @@ class Mender:
                 changed = next(repairs.recased(wrong.arguments), None)
                 if changed and mistake.kind == "empty":
                     step = replace(wrong, arguments=changed)
-                    yield _Attempt(mistake, partial(_go_on_if_found, [*good, step]))
+                    yield _Attempt(mistake, partial(go_on_if_found, [*good, step]))
             elif not is_read_only(tool):
                 self._advise(tool, mistake)
             elif tool.own and not tool.delegates and mistake.example.answer:
                 self._models.budget.check_time()
                 call = partial(self._called, tool, wrong)
                 if found := repairs.repaired(mistake.example, wrong, tool.description, call):
-                    yield _Attempt(mistake, partial(_answer_after, [*good, found]))
+                    yield _Attempt(mistake, partial(answer_after, [*good, found]))
 
     def _called(self, tool: Tool, step: Step, arguments: repairs.Arguments) -> Step:
         result = tool(arguments, self._agent.settings.tool_timeout)
@@ -130,52 +126,39 @@ class Mender:
 
     # With the model
 
-    def _hinted(self, mistake: Mistake, lesson: str | None) -> _Attempt:
-        """A call that found nothing stays in view. One that ran may have changed the world."""
+    def _coach(self, episode: Episode, model: Model, hints: Hints) -> Coach:
+        is_open = bool(self._task.environment or not episode.example.answer)
+        return Coach(episode, model, hints, goes_to_the_end=is_open)
+
+    def _hinted(self, mistake: Mistake, lesson: str | None, hints: Hints) -> _Attempt:
+        """A call that found nothing stays in view. One that ran may have changed the world, and
+        one with a made-up value would be copied."""
         steps, told = mistake.trajectory.steps, _feedback(mistake)
-        kept = steps[: mistake.step + (mistake.kind in ("empty", "error"))]
-        if mistake.kind in ("empty", "error"):
-            hint = next(self._hints.after(mistake.example.prompt, kept))
-            hint = f"{lesson} Call `{mistake.tool}` again." if lesson else hint
-        elif mistake.kind == "wrong call":
-            hint = hints.in_place_of(steps[mistake.step])
-        else:
-            hint = hints.NO_CALL if mistake.kind == "no call" else ""
-        hint = f"{hint} Another try got this feedback: {told}".strip() if told else hint
-        guide = partial(self._go_on, kept, hint, self._models["actor"])
+        feedback = f"Another try got this feedback: {told}" if told else ""
+        wrong = steps[mistake.step] if mistake.kind in ("empty", "error", "wrong call") else None
+
+        def guide(episode: Episode) -> None:
+            coach, lookup = self._coach(episode, self._models["actor"], hints), None
+            retrace(steps[: mistake.step], episode)
+            if wrong:
+                error = wrong.given if wrong.error else ""
+                lookup = lookups.needed(episode, wrong.tool, wrong.arguments, error)
+            if lookup:
+                coach.look_up(lookup)
+            else:
+                if wrong and mistake.kind != "wrong call":
+                    retrace([wrong], episode)
+                coach.tell(f"{hints.first(mistake, lesson)} {feedback}".strip())
+            coach.go_on()
+
         return _Attempt(mistake, guide, told)
 
-    def _sampled(self, mistake: Mistake) -> _Attempt:
-        model = self._models.variant("actor", temperature=1.0)
-        kept = mistake.trajectory.steps[: mistake.step]
-        return _Attempt(mistake, partial(self._go_on, kept, "", model))
+    def _sampled(self, mistake: Mistake, hints: Hints) -> _Attempt:
+        def guide(episode: Episode) -> None:
+            retrace(mistake.trajectory.steps[: mistake.step], episode)
+            self._coach(episode, self._models.variant("actor", temperature=1.0), hints).go_on()
 
-    def _go_on(self, steps: Sequence[Step], hint: str, model: Model, episode: Episode) -> None:
-        """It stops as soon as a result holds the answer, which saves the last call.
-
-        A call that finds nothing gets a hint of its own, while there is a new one.
-        """
-        _retrace(steps, episode)
-        if hint:
-            episode.tell(hint)
-        if self._task.environment or not episode.example.answer:
-            episode.run(model)
-        given = {hint}
-        for turn in range(1, _TURNS + 1):
-            if episode.status is None:
-                episode.step(model)
-            if episode.status or not episode.steps:
-                break
-            if content.answer_share(episode.example, episode.steps[-1]):
-                _answer_after((), episode)
-            elif turn < _TURNS and content.is_fruitless(episode.steps[-1]):
-                fitting = self._hints.after(episode.example.prompt, episode.steps)
-                if not (hint := next((each for each in fitting if each not in given), "")):
-                    break
-                given.add(hint)
-                episode.tell(hint)
-        if episode.status is None:
-            episode.end("step_limit", "it was not mended")
+        return _Attempt(mistake, guide)
 
     def _made(self, epoch: Epoch, operation: Operation, attempts: Sequence[_Attempt]) -> list[Twin]:
         by_example = {attempt.mistake.example.id: attempt for attempt in attempts}
@@ -189,7 +172,7 @@ class Mender:
 
         def keep(example: Example, trajectory: Trajectory) -> None:
             attempt = by_example[example.id]
-            if trajectory.succeeded(epoch.bar) and _copies(attempt.told, trajectory):
+            if trajectory.succeeded(epoch.bar) and _copies(attempt, trajectory):
                 trajectory = replace(trajectory, score=None, feedback="It copied from its hint.")
             self._recorder.mended(epoch.policy, example, trajectory, operation)
             if trajectory.succeeded(epoch.bar):
@@ -217,35 +200,22 @@ def _without(mistakes: Sequence[Mistake], twins: Sequence[Twin]) -> list[Mistake
     return [mistake for mistake in mistakes if mistake.example.id not in mended]
 
 
-def _retrace(steps: Sequence[Step], episode: Episode) -> None:
-    """A user's tool may have effects, so it is called again only in the episode's own world."""
-    for step in (step for step in steps if step.tool in episode.tools and step.raw is None):
-        if (tool := episode.tools[step.tool]).has_state or not tool.own:
-            episode.enact([Reply(step.thought, (Call(step.tool, json.dumps(step.arguments)),))])
-        else:
-            episode.recall(step)
+def _copies(attempt: _Attempt, trajectory: Trajectory) -> bool:
+    """Whether a call has a value that the agent could know only from what it was told.
 
-
-def _answer_after(steps: Sequence[Step], episode: Episode) -> None:
-    _retrace(steps, episode)
-    mark = "Answer: " if asks_for_mark(episode.messages[0].text) else ""
-    episode.enact([Reply(f"{mark}{episode.example.answer}")])
-
-
-def _go_on_if_found(steps: Sequence[Step], episode: Episode) -> None:
-    _retrace(steps, episode)
-    if episode.status is None and any(map(content.is_fruitless, episode.steps[-1:])):
-        episode.end("step_limit", "it was not mended")
-
-
-def _copies(told: str, trajectory: Trajectory) -> bool:
-    """Whether a call has a value that the agent could know only from what it was `told`."""
-    if not told:
+    What it wrote in the failed try, it could work out by itself.
+    """
+    told = attempt.told
+    if not (told and any(told in message.text for message in trajectory.messages)):
         return False
     known = set(text.words(f"{trajectory.messages[0].text} {trajectory.query}".replace(told, "")))
+    known.update(*map(_words_used, attempt.mistake.trajectory.steps))
     for step in trajectory.steps:
-        used = set(text.words(json.dumps([*step.arguments.values()], ensure_ascii=False)))
-        if used.intersection(text.words(told)) - known:
+        if _words_used(step).intersection(text.words(told)) - known:
             return True
         known.update(text.words(step.observation))
     return False
+
+
+def _words_used(step: Step) -> set[str]:
+    return set(text.words(json.dumps([*step.arguments.values()], ensure_ascii=False)))
