@@ -30,7 +30,7 @@ import workbench
 
 import avatar_engine as avatar
 from avatar_engine.agents.comparators import hints, lessons
-from avatar_engine.agents.components import TOOL_NOTES, ToolNote
+from avatar_engine.agents.components import TOOL_NOTES, Demo, Move, ToolNote
 from avatar_engine.core.stats import paired
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.trial import outline
@@ -40,6 +40,7 @@ from avatar_engine.runs.settings import for_use, models_for
 from avatar_engine.runs.tasks import resolve_metric
 
 PATIENT = {"timeout": 3600}  # on a few cores, a long reply takes minutes
+DEMOS = 6
 PROMPT = "system prompt"
 """GEPA's name for it. Its other texts are named after their tools."""
 
@@ -174,41 +175,63 @@ class Experiment:
         return self.ours("ours-without-demos", demos=0)
 
     def bootstrap(self):
-        """DSPy's own ReAct, or a plain predictor that may also be shown given answers."""
+        """It picks demos for the same agent. With no tools, that is DSPy's own predictor."""
         os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # or DSPy fetches a price list
         import dspy
 
-        task = self.task
-        if task.environment:
-            raise SystemExit("DSPy has no environments.")
-        server = {
-            "api_base": self.proxy.url,
-            "api_key": "none",
-            "cache": False,
-            "model_type": "chat",
-            **PATIENT,
-        }
-        lm = dspy.LM(f"openai/{self.options.model}", temperature=0, max_tokens=1024, **server)
-        dspy.configure(lm=lm)
+        server = {"api_base": self.proxy.url, "api_key": "none", "cache": False, **PATIENT}
+        server |= {"model_type": "chat", "temperature": 0, "max_tokens": 1024}
+        dspy.configure(
+            lm=dspy.LM(f"openai/{self.options.model}", **server)
+        )
         with self.agent() as actor:
-            said = actor.initial_policy(task).instructions.replace("Answer:", "")
-        signature = dspy.Signature("query -> answer", said)
-        tools = [tool.function for tool in actor.tools.values()]
-        program = dspy.ReAct(signature, tools, max_iters=8) if tools else dspy.Predict(signature)
-        known = {example.prompt: example for example in task.train}
+            first = actor.initial_policy(self.task)
+        known = {example.prompt: example for example in self.task.train}
+        rows = [
+            dspy.Example(query=q, answer=e.answer).with_inputs("query") for q, e in known.items()
+        ]
+        compile = self._bootstrapped_agent if actor.tools else self._bootstrapped_predictor
+        return compile(dspy, first, known, rows)
 
+    def _bootstrapped_agent(self, dspy, first, known, rows):
+        """A small model cannot keep to the form of `dspy.ReAct`, so demos are this agent's turns.
+
+        It is given no answers as demos, which would teach it to skip its tools.
+        """
+
+        class Agent(dspy.Module):
+            def __init__(self):
+                self.agent = dspy.Predict("query -> answer")
+
+            def forward(module, query):
+                asked = dspy.settings.lm.kwargs  # later rounds sample
+                actor = PATIENT | {"temperature": asked["temperature"]}
+                hot = {"roles": {"actor": actor}, "seed": asked.get("rollout_id")}
+                [done] = self.played(first, [known[query]], **hot if hot["seed"] else {})
+                found = dspy.Prediction(answer=done.answer, score=done.score, demo=as_demo(done))
+                dspy.settings.trace.append((module.agent, {"query": query}, found))
+                return found
+
+        peer = dspy.BootstrapFewShot(
+            lambda row, found, trace=None: found.score == 1,
+            max_bootstrapped_demos=DEMOS,
+            max_labeled_demos=0,
+            max_rounds=self.options.rounds,
+        )
+        demos = tuple(row.demo for row in peer.compile(Agent(), trainset=rows).agent.demos)
+        return self.scorer(first.but(demos=demos, shots=len(demos), demos_as_turns=True))
+
+    def _bootstrapped_predictor(self, dspy, first, known, rows):
         def judged(example, prediction):
-            return task.judge(example, avatar.Trajectory(answer=str(prediction.answer))).score or 0
+            answered = avatar.Trajectory(answer=str(prediction.answer))
+            return self.task.judge(example, answered).score or 0
 
         def metric(row, prediction, trace=None):
             return judged(known[row.query], prediction) == 1
 
-        rows = [
-            dspy.Example(query=q, answer=e.answer).with_inputs("query") for q, e in known.items()
-        ]
-        labelled = 0 if tools else 16  # a given answer alone would teach it to skip its tools
-        peer = dspy.BootstrapFewShot(metric, max_labeled_demos=labelled, max_errors=len(rows))
-        compiled = peer.compile(program, trainset=rows)
+        signature = dspy.Signature("query -> answer", first.instructions.replace("Answer:", ""))
+        peer = dspy.BootstrapFewShot(metric, max_errors=len(rows))
+        compiled = peer.compile(dspy.Predict(signature), trainset=rows)
 
         def score(example):
             try:
@@ -266,6 +289,14 @@ SYSTEMS = ["start", "voting", "bootstrap", "gepa", "ours", "ours-with-a-comparat
 SYSTEMS += [f"ours-without-{part}" for part in ("mending", "twins", "content", "demos")]
 
 
+def as_demo(trajectory):
+    moves = (
+        Move(tool=step.tool, arguments=json.dumps(step.arguments), observation=step.observation)
+        for step in trajectory.steps
+    )
+    return Demo(query=trajectory.query, steps=tuple(moves), answer=trajectory.answer)
+
+
 def commonest(tries):
     votes = Counter(each.answer.casefold() for each in tries if each.answer)
     return max(tries, key=lambda each: votes[each.answer.casefold()])
@@ -314,6 +345,7 @@ def main():
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--max-calls", type=int, default=600, help="to learn with")
     parser.add_argument("--epochs", type=int, help="of ours")
+    parser.add_argument("--rounds", type=int, default=2, help="of bootstrapping an agent's demos")
     parser.add_argument("--concurrency", type=int, default=4)
     parser.add_argument("--seed", type=int, default=0, help="of the slice")
     parser.add_argument("--workbench", action="store_true", help="TASK is WorkBench's folder")
