@@ -13,20 +13,17 @@ import json
 import os
 import random
 import shutil
-import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from hashlib import sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 from unittest.mock import Mock, patch
 
-import httpx2
 import workbench
+from counting_proxy import Proxy
 
 import avatar_engine as avatar
 from avatar_engine.agents.comparators import hints, lessons
@@ -43,55 +40,6 @@ PATIENT = {"timeout": 3600}  # on a few cores, a long reply takes minutes
 DEMOS = 6
 PROMPT = "system prompt"
 """GEPA's name for it. Its other texts are named after their tools."""
-
-
-class Proxy(ThreadingHTTPServer):
-    """`spent` counts calls and tokens, whether or not their replies were kept."""
-
-    def __init__(self, url, kept):
-        super().__init__(("127.0.0.1", 0), Forwarder)
-        key = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', 'none')}"}
-        self.upstream = httpx2.Client(base_url=url, headers=key, timeout=None)
-        self.url, self.kept = f"http://127.0.0.1:{self.server_port}/v1", kept
-        self.spent, self.asked, self.lock = Counter(), Counter(), threading.Lock()
-        kept.mkdir(parents=True, exist_ok=True)
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def reply(self, body):
-        """A sampled request gets a new reply each time that one system asks it."""
-        asked = json.dumps(body, sort_keys=True)
-        with self.lock:
-            self.asked[asked] += bool(body.get("temperature"))
-            path = self.kept / sha256(f"{self.asked[asked]} {asked}".encode()).hexdigest()
-        if path.exists():
-            content = path.read_bytes()
-        else:
-            response = self.upstream.post("chat/completions", json=body)
-            if (content := response.content) and response.is_error:
-                return response.status_code, content
-            path.write_bytes(content)
-        usage = json.loads(content)["usage"]
-        with self.lock:
-            self.spent.update(calls=1, tokens=usage["prompt_tokens"] + usage["completion_tokens"])
-        return 200, content
-
-    def taken(self):
-        spent, self.spent = self.spent, Counter()
-        return spent
-
-
-class Forwarder(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status, content = self.server.reply(body)
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
 
 
 class Experiment:
@@ -181,9 +129,7 @@ class Experiment:
 
         server = {"api_base": self.proxy.url, "api_key": "none", "cache": False, **PATIENT}
         server |= {"model_type": "chat", "temperature": 0, "max_tokens": 1024}
-        dspy.configure(
-            lm=dspy.LM(f"openai/{self.options.model}", **server)
-        )
+        dspy.configure(lm=dspy.LM(f"openai/{self.options.model}", **server))
         with self.agent() as actor:
             first = actor.initial_policy(self.task)
         known = {example.prompt: example for example in self.task.train}

@@ -227,8 +227,8 @@ class Optimization(Search):
     def _due(self, epoch: int) -> tuple[StageName, ...]:
         return self._trainer.due(epoch) if self._trainer else ()
 
-    def _sample(self) -> list[Example]:
-        examples, size = self._shuffled(self._task.train), self._settings.sample
+    def _sample(self, gate: Gate) -> list[Example]:
+        examples, size = self._shuffled(self._task.train), self._planner.sample_size(gate)
         served = {example.id for example, _ in self._feedback}
         first = set([e.id for e in examples if e.id in served][: (size or 0) // 2])
         return sorted(examples, key=lambda example: example.id not in first)[:size]

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 _SHORT_REPLY = 5  # tokens
 _USUAL_TURNS = 3.5
 _LEAST_TESTED = 50
+_LEAST_SAMPLED = 32
+_TO_PROPOSE = 40  # episodes, for mending and trials
 _TEST_HEADROOM = 2.4  # the first and the last policy are tested, and queries vary
 _GATE_HEADROOM = 1.25
 _GUESSED_SHARE = 0.45  # of the time that is left after a verdict
@@ -62,6 +64,21 @@ class BudgetPlanner:
         """What the gate will spend on a proposal, and its seconds."""
         val = gate.trajectories
         return _usage(val).times(_GATE_HEADROOM), self._per_query(gate) * len(val)
+
+    def sample_size(self, gate: Gate) -> int | None:
+        """Of an epoch's training queries: so few that the budget pays for a verdict after them.
+
+        It goes by the limits, not by what is left, so that a resumed epoch has the same queries.
+        """
+        val, limits = gate.trajectories, self._budget.limits
+        paid = zip(limits, _usage(val), strict=False)
+        episodes = min((limit / used * len(val) for limit, used in paid if used), default=math.inf)
+        if episodes == math.inf:
+            return self._settings.sample
+        test = _TEST_HEADROOM * self._queries
+        episodes -= (test if test <= episodes / 2 else 0) + (1 + _GATE_HEADROOM) * len(val)
+        size = max(int(episodes) - _TO_PROPOSE, _LEAST_SAMPLED)
+        return min(size, self._settings.sample or size)
 
     def hold_for_test(self, gate: Gate, last: Policy) -> None:
         """Keep back the test's time, and its cost if the search ended on this policy.

@@ -74,7 +74,7 @@ class Search:
     def _advance(self, state: Checkpoint, gate: Gate) -> Checkpoint:
         """One epoch."""
         self._budget.check_time()
-        examples = self._sample()
+        examples = self._sample(gate)
         trajectories = self._rollouts("train", gate.incumbent, examples)
         epoch = self._epoch(state, list(zip(examples, trajectories, strict=True)))
         tried = self._try_proposals(epoch, gate)
@@ -163,7 +163,7 @@ class Search:
             run, self._task.values, self._val, start, self._settings.margin, self._task.price
         )
 
-    def _sample(self) -> list[Example]:
+    def _sample(self, gate: Gate) -> list[Example]:
         return self._shuffled(self._task.train)[: self._settings.sample]
 
     def _shuffled(self, examples: Sequence[Example]) -> list[Example]:

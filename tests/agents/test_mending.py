@@ -133,6 +133,13 @@ def test_a_stopped_run_stores_each_attempt_once_and_ends_the_same(serve):
     assert resumed.policy[DEMOS] == whole.policy[DEMOS]
 
 
+@pytest.mark.slow
+def test_a_tight_budget_runs_fewer_training_queries_and_so_reaches_a_verdict(serve):
+    rows = [ae.Example(n, f"who runs city{n}", answer=f"mayor{n}x") for n in range(1000, 1112)]
+    task = ae.Task(train=rows[:100], val=rows[100:], tools=[register()])
+    assert with_model(task, serve(clerk()), epochs=1, max_calls=220).record.val == 1
+
+
 class Drawer:
     def __init__(self, example):
         self._key, self._opened = f"k{example.id}z", []

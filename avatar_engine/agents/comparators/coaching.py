@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from itertools import count
 
 from avatar_engine.agents.comparators import content, lookups
+from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.agents.comparators.hints import Hints
-from avatar_engine.agents.comparators.lookups import Arguments, Lookup
+from avatar_engine.agents.comparators.lookups import Lookup
 from avatar_engine.agents.loop import Episode, parsed_call
 from avatar_engine.agents.supervision import is_read_only
 from avatar_engine.core.answers import asks_for_mark

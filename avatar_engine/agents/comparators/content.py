@@ -9,6 +9,8 @@ from avatar_engine.core import matching, patterns, text
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step
 
+Arguments = Mapping[str, Any]
+
 CASES: dict[str, Callable[[str], str]] = {
     "in lower case": str.lower,
     "with capital initials": str.title,
@@ -79,10 +81,14 @@ def names(argument: str) -> Iterator[re.Match[str]]:
     return NAME.finditer(_QUOTED.sub(lambda found: " " * len(found[0]), argument))
 
 
+def described_names(argument: str, description: str) -> list[re.Match[str]]:
+    described = set(NAME.findall(description))
+    return [found for found in names(argument) if found[0] in described]
+
+
 def named_values(argument: str, description: str) -> Iterator[tuple[str, str]]:
     """Each value in quotes, with the last of the description's names that comes before it."""
-    described = set(NAME.findall(description))
-    used = [found for found in names(argument) if found[0] in described]
+    used = described_names(argument, description)
     for quoted in _QUOTED.finditer(argument):
         if before := [found[0] for found in used if found.end() <= quoted.start()]:
             yield before[-1], quoted["value"]
@@ -97,5 +103,5 @@ def related_names(argument: str, description: str, without: str = "") -> list[st
     return list(dict.fromkeys(best)) if counts and not _QUOTED.fullmatch(argument) else []
 
 
-def texts_in(arguments: Mapping[str, Any]) -> dict[str, str]:
+def texts_in(arguments: Arguments) -> dict[str, str]:
     return {name: value for name, value in arguments.items() if isinstance(value, str)}

@@ -8,9 +8,9 @@ from avatar_engine.agents.comparators import mistakes
 from avatar_engine.agents.comparators.editor import Editor
 from avatar_engine.agents.comparators.lessons import Lesson, lessons
 from avatar_engine.agents.comparators.mistakes import Group, Twin
-from avatar_engine.core.policy import Proposal
+from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.optimizer.advisor import Edit
-from avatar_engine.optimizer.comparator import Epoch
+from avatar_engine.optimizer.comparator import Comparator, Epoch
 
 CONTRAST = "contrast"
 
@@ -53,18 +53,26 @@ class Contrast:
             self._analysed = epoch, self._analyse(epoch)
         return self._analysed[1]
 
-    def proven(self, epoch: Epoch) -> Iterator[Proposal]:
-        """The rules that twins bear out, with demos that show them. Then each part alone."""
-        analysis = self.analysis(epoch)
-        if not analysis.twins:
-            return
+    def proven(
+        self, epoch: Epoch, meanwhile: Comparator | None = None
+    ) -> Iterator[Proposal | Policy]:
+        """The rules that twins bear out, with demos that show them. Then what is proposed
+        `meanwhile`, and then each of the two parts alone."""
+        found = self._from_twins(epoch)
+        yield from found[:1]
+        yield from meanwhile(epoch) if meanwhile else ()
+        yield from found[1:]
+
+    def _from_twins(self, epoch: Epoch) -> list[Proposal]:
+        if not self.analysis(epoch).twins:
+            return []
         rules = self._proposal(epoch, [x for x in self._untried(epoch) if x.mended][:_AT_ONCE])
         parts = [rules]
         if self._with_demos:
             demos = self._with_demos(epoch, self._proposal(epoch, []))
             parts = [self._with_demos(epoch, rules), demos, rules]
         distinct = {part.policy: part for part in parts if not part.policy.same_as(epoch.policy)}
-        yield from distinct.values()
+        return list(distinct.values())
 
     def counted(self, epoch: Epoch) -> Iterator[Proposal]:
         """The other rules: together, and then alone, those for the most failures first."""

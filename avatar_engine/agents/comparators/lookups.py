@@ -5,14 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from avatar_engine.agents.comparators import content
+from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.agents.loop import Episode
 from avatar_engine.core import text
 from avatar_engine.tools.tool import Tool
-
-Arguments = Mapping[str, Any]
 
 _WORD = re.compile(r"[^\W\d_]{2}")
 _MOST_TRIES = 30  # calls for one argument

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.comparators import lookups, repairs
 from avatar_engine.agents.comparators.coaching import Coach, answer_after, go_on_if_found, retrace
+from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.agents.comparators.hints import Hints
 from avatar_engine.agents.comparators.mistakes import Group, Mistake, Twin
 from avatar_engine.agents.loop import Episode
@@ -111,7 +112,7 @@ class Mender:
                 if found := repairs.repaired(mistake.example, wrong, tool.description, call):
                     yield _Attempt(mistake, partial(answer_after, [*good, found]))
 
-    def _called(self, tool: Tool, step: Step, arguments: repairs.Arguments) -> Step:
+    def _called(self, tool: Tool, step: Step, arguments: Arguments) -> Step:
         result = tool(arguments, self._agent.settings.tool_timeout)
         return Step(step.thought, tool.name, arguments, result.text, error=result.error)
 

@@ -3,15 +3,13 @@
 import heapq
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import chain, count, zip_longest
-from typing import Any
 
 from avatar_engine.agents.comparators import content
+from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step
-
-Arguments = Mapping[str, Any]
 
 MOST_CALLS = 80
 """Of a tool, for one failure."""
@@ -75,8 +73,7 @@ def recased(arguments: Arguments) -> Iterator[Arguments]:
 
 def _renamed(argument: str, description: str) -> Iterator[str]:
     """With one of the description's names in place of another, from the part that it draws on."""
-    described = set(content.NAME.findall(description))
-    places = [found for found in content.names(argument) if found[0] in described]
+    places = content.described_names(argument, description)
     for other in content.related_names(argument, description):
         for found in reversed(places):
             if found[0] != other:

@@ -39,7 +39,7 @@ def editing(
         advised: Comparator = AdvisedComparator(search.task, editor, search.advisor, contrast)
         if search.advisor.is_small:
             advised = GroupComparator(editor, search.advisor, contrast)
-        edits = [contrast.proven, advised, ablation, contrast.counted]
+        edits = [partial(contrast.proven, meanwhile=advised), ablation, contrast.counted]
     else:
         edits.append(CountingComparator(search.task, editor))
     if not search.task.price:  # with one, a success can be bettered too
