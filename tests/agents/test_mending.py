@@ -244,6 +244,24 @@ def test_a_made_up_id_is_looked_up_and_each_episode_sees_demos_of_its_own_tools(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("read_only", [True, False])
+def test_only_a_tool_with_no_effects_is_pressed_on_the_model(serve, read_only):
+    def all_orders() -> str:
+        """Do something to all orders."""
+        return "none"
+
+    def status(order_id: str) -> str:
+        """An order's status."""
+        raise LookupError(order_id)
+
+    all_orders.read_only = read_only
+    server = serve(lambda asked: "Sorry." if asked.results else call("status", order_id="guess"))
+    rows = [ae.Example(n, f"where is parcel {n}", answer="here") for n in range(1000, 1008)]
+    with_model(ae.Task(train=rows[:4], val=rows[4:], tools=[all_orders, status]), server, epochs=1)
+    assert any(len(asked["tools"]) == 1 for asked in server.requests) == read_only
+
+
+@pytest.mark.slow
 def test_a_success_whose_calls_all_failed_is_no_demo(serve):
     class Idle(Drawer):
         def score(self, trajectory):

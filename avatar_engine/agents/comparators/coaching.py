@@ -9,7 +9,6 @@ from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.agents.comparators.hints import Hints
 from avatar_engine.agents.comparators.lookups import Lookup
 from avatar_engine.agents.loop import Episode, parsed_call
-from avatar_engine.agents.supervision import is_read_only
 from avatar_engine.core.answers import asks_for_mark
 from avatar_engine.core.trajectory import Step
 from avatar_engine.models.chat import Call, Reply
@@ -76,10 +75,9 @@ class Coach:
             episode.enact([reply])
 
     def _loosen(self) -> None:
-        """A search is tried in other forms only where that can do no harm."""
         episode, step = self._episode, self._episode.steps[-1]
         tool = episode.tools.get(step.tool)
-        if not (tool and content.is_empty(step) and (tool.has_state or is_read_only(tool))):
+        if not (tool and content.is_empty(step) and lookups.is_harmless(tool)):
             return
 
         def finds(arguments: Arguments) -> bool:
@@ -96,9 +94,9 @@ class Coach:
 
     def _hinted(self) -> bool:
         episode = self._episode
-        fitting = self._hints.after(episode.example.prompt, episode.steps)
         if len(self._given) >= _MOST_HINTS:
             return False
+        fitting = self._hints.after(episode.example.prompt, episode.steps)
         self.tell(hint := next((each for each in fitting if each not in self._given), ""))
         return bool(hint)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from avatar_engine.agents.comparators import content
 from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.agents.loop import Episode
+from avatar_engine.agents.supervision import is_read_only
 from avatar_engine.core import text
 from avatar_engine.tools.tool import Tool
 
@@ -28,6 +29,11 @@ class Lookup(NamedTuple):
     def __str__(self) -> str:
         about = f' for "{self.subject}"' if self.subject else ""
         return f"`{self.argument}` cannot be guessed. Call `{self.source}` to find it{about}."
+
+
+def is_harmless(tool: Tool) -> bool:
+    """Whether mending may have it called in ways that the agent did not choose."""
+    return tool.has_state or is_read_only(tool)
 
 
 def needed(episode: Episode, tool: str, arguments: Arguments, error: str = "") -> Lookup | None:
@@ -60,7 +66,7 @@ def _sources(tools: Mapping[str, Tool], caller: str, argument: str, about: str) 
     return {
         name: sum(1 / counts[word] for word in sorted(shared))
         for name in sorted(tools, key=lambda name: len(_required(tools[name])))
-        if name != caller and argument not in _required(tools[name])
+        if name != caller and is_harmless(tools[name]) and argument not in _required(tools[name])
         if (shared := wanted & words[name])
     }
 
