@@ -48,7 +48,10 @@ class Proxy(ThreadingHTTPServer):
 class Forwarder(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        status, content = self.server.reply(body)
+        try:
+            status, content = self.server.reply(body)
+        except httpx2.TransportError as error:
+            status, content = 502, json.dumps({"error": {"message": str(error)}}).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
