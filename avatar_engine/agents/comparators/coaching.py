@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from itertools import count
 
-from avatar_engine.agents.comparators import content, lookups
+from avatar_engine.agents.comparators import content, lookups, repairs
 from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.agents.comparators.hints import Hints
 from avatar_engine.agents.comparators.lookups import Lookup
@@ -83,10 +83,9 @@ class Coach:
         def finds(arguments: Arguments) -> bool:
             if episode.status:
                 return False
-            result = tool(arguments, episode.settings.tool_timeout)
-            if result.error in ("outage", "timeout"):
+            tried = repairs.called(tool, step, episode.settings.tool_timeout, arguments)
+            if tried.error in ("outage", "timeout"):
                 give_up(episode)
-            tried = Step("", tool.name, arguments, result.text, error=result.error)
             return not content.is_fruitless(tried)
 
         if found := lookups.loosened(episode, tool, step.arguments, finds):

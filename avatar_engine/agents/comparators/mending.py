@@ -14,7 +14,6 @@ from typing import NamedTuple
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.comparators import lookups, repairs
 from avatar_engine.agents.comparators.coaching import Coach, answer_after, go_on_if_found, retrace
-from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.agents.comparators.hints import Hints
 from avatar_engine.agents.comparators.mistakes import Group, Mistake, Twin
 from avatar_engine.agents.loop import Episode
@@ -108,13 +107,9 @@ class Mender:
                 self._advise(tool, mistake)
             elif tool.own and not tool.delegates and mistake.example.answer:
                 self._models.budget.check_time()
-                call = partial(self._called, tool, wrong)
+                call = partial(repairs.called, tool, wrong, self._agent.settings.tool_timeout)
                 if found := repairs.repaired(mistake.example, wrong, tool.description, call):
                     yield _Attempt(mistake, partial(answer_after, [*good, found]))
-
-    def _called(self, tool: Tool, step: Step, arguments: Arguments) -> Step:
-        result = tool(arguments, self._agent.settings.tool_timeout)
-        return Step(step.thought, tool.name, arguments, result.text, error=result.error)
 
     def _advise(self, tool: Tool, mistake: Mistake) -> None:
         if tool.own and mistake.kind == "empty" and not self._has_advised:

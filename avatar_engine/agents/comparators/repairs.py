@@ -10,11 +10,18 @@ from avatar_engine.agents.comparators import content
 from avatar_engine.agents.comparators.content import Arguments
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step
+from avatar_engine.tools.tool import Tool
 
 MOST_CALLS = 80
 """Of a tool, for one failure."""
 _MOST_CHANGES = 3
 _LONGEST_CUT = 4  # words
+
+
+def called(tool: Tool, step: Step, seconds: float, arguments: Arguments) -> Step:
+    """The step, made again with other arguments and outside any transcript."""
+    result = tool(arguments, seconds)
+    return Step(step.thought, tool.name, arguments, result.text, error=result.error)
 
 
 def repaired(
