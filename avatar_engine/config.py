@@ -142,6 +142,8 @@ class RetrievalSettings(Data, frozen=True):
     """Of a program, its learner and the reader."""
 
     priors: bool = True
+    learn_encoder: bool = True
+    finetune: str | None = None
     embedding_model: str | None = None
     encoders: tuple[str, ...] = ()
     reranker: str | None = None

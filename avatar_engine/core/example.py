@@ -29,6 +29,8 @@ class Example:
     end in tool results, and `query` is its last user turn. `caller_tools` are OpenAI's schemas of
     tools that the caller runs: an episode that calls one ends, with the call unanswered.
 
+    `where` has hard filters on the nodes to rank, such as `{"price": {"$lt": 20}}`.
+
     A task sets `scenario` where the same query can pose different problems, as it can in an
     environment. Examples that differ in it are not repeats of each other.
     """
@@ -46,6 +48,7 @@ class Example:
     messages: tuple[Message, ...] = ()
     caller_tools: tuple[Mapping[str, Any], ...] = ()
     scenario: str = field(default="", repr=False)
+    where: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         ids = [self.answer_ids] if isinstance(self.answer_ids, str | int) else self.answer_ids
@@ -70,6 +73,7 @@ class Example:
             inputs=self.inputs,
             messages=self.messages,
             caller_tools=self.caller_tools,
+            where=self.where,
         )
 
     @property

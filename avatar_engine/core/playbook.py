@@ -10,18 +10,21 @@ class Tally(Data, frozen=True):
     """An epoch's training queries with a change against without it.
 
     `misses` fell short of a full score without it; `fixes` score higher with it, `breaks` lower.
+    With `probes`, that many of those were counted too.
     """
 
     misses: int
     fixes: int
     breaks: int
+    probes: int | None = None
 
     @property
     def net(self) -> float:
         return self.fixes - self.breaks
 
     def __str__(self) -> str:
-        return f"fixes {self.fixes} of {self.misses} misses, breaks {self.breaks}"
+        counts = f"fixes {self.fixes} of {self.misses} misses, breaks {self.breaks}"
+        return f"{counts}, counting {self.probes} probes" if self.probes else counts
 
 
 class Contrast(Data, frozen=True):

@@ -117,15 +117,16 @@ class Trajectory:
     """`ids` are ranked nodes, best first. `answer` is a model's answer, or the first node's name.
 
     `messages` is the transcript, and can be given as OpenAI's dicts too. A program has none: its
-    `explanation` has the parts of its first node's score.
+    `explanation` has the parts of its first node's score. Its `scores` go with `ids`, which are
+    empty if it has no answer, and `corrections` has each word as it was typed and as it was read.
 
     `reply` is the model's whole last message, and `error` says why the status is not "ok".
     `ranks` are those of the right nodes, if known, in the whole knowledge base, from 1. `score` and
     `feedback` are filled in once the answer is judged, as is an agent's first error `pattern`.
 
-    `parts` are the measures that a judge's score is made of. `confidence` is the chance that a
-    student with indicators gave, at the start, to going on from its own knowledge. `grades` go
-    with `ranks`, if the example has any.
+    `parts` are the measures that a judge's score is made of. A program's `confidence` is the chance
+    that its first id is right. That of a student with indicators is the chance that it gave, at
+    the start, to going on from its own knowledge. `grades` go with `ranks`, if the example has any.
     """
 
     query: str = ""
@@ -146,6 +147,8 @@ class Trajectory:
     parts: Mapping[str, float] = field(default_factory=dict)
     grades: tuple[float, ...] = field(default=(), repr=False)
     explanation: tuple[ScorePart, ...] = ()
+    scores: tuple[float, ...] = field(default=(), repr=False)
+    corrections: tuple[tuple[str, str], ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ids", tuple(self.ids))

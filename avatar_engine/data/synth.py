@@ -212,7 +212,7 @@ class _Generator:
         if set(text.terms(phrase)) <= set(text.terms(node.name)):
             return None
         index = self._kb.index()
-        matches = frozenset(np.flatnonzero(index.holding(phrase)).tolist())
+        matches = frozenset(index.holding(phrase).tolist())
         return Clause(self._writer.mentions(phrase), matches) if gold in matches else None
 
     def _synonym(self, gold: int, split: str) -> Clause | None:

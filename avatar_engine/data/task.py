@@ -23,7 +23,7 @@ from avatar_engine.core.answers import (
 )
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError, suggest
-from avatar_engine.core.example import GROUP, Example
+from avatar_engine.core.example import GROUP, UNRANKED, Example
 from avatar_engine.core.matching import only_number
 from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.price import Price
@@ -256,6 +256,15 @@ class Task:
             raise InputError(f"there is no split {name!r}. Use {', '.join(some)} or {last}.")
         return splits[name]
 
+    def answerable(self) -> "Task":
+        """Without the training and validation queries that no node answers."""
+        if self.on_answers or all(e.answer_ids or e.answer for e in (*self.train, *self.val)):
+            return self
+        train, val = (
+            [e for e in split if e.answer_ids or e.answer] for split in (self.train, self.val)
+        )
+        return replace(self, train=train, val=val)
+
     def judge(self, example: Example, trajectory: Trajectory) -> Trajectory:
         """For any metric but a model's judgement. An episode that gave no answer scores 0.
 
@@ -271,6 +280,8 @@ class Task:
         if trajectory.status != "ok":
             return replace(trajectory, score=None if trajectory.status in UNSCORED else 0.0)
         feedback, parts = None, trajectory.parts
+        if not (self.on_answers or example.answer_ids or example.absent_ids):  # it has no answer
+            trajectory = replace(trajectory, ranks=(UNRANKED if trajectory.ids else 1,))
         if callable(self.metric):
             given = trajectory.answer if self.on_answers else list(trajectory.ids)
             seconds = self.metric_timeout
@@ -447,6 +458,7 @@ def check_examples(
         )
     for split, examples in splits.items():
         ids: dict[str, str] = {}
+        has_ids = any(example.answer_ids for _, example in examples)
         for where, example in examples:
             if (first := ids.setdefault(example.id, where)) is not where:
                 raise InputError(
@@ -460,7 +472,10 @@ def check_examples(
                 _check_answer(where, example, metric)
             _check_columns(where, example, metric)
             found_by_answer = split == "train" and splits.get("val") and example.answer
-            if on_answers is False and not example.answer_ids and not found_by_answer:
+            is_unanswerable = has_ids and not (example.answer or example.absent_ids)
+            if on_answers is False and not (
+                example.answer_ids or found_by_answer or is_unanswerable
+            ):
                 raise InputError(f"{where}: answer_ids must list at least one node's id.")
             for answer in example.answer_ids if nodes else ():
                 if nodes and answer not in nodes:

@@ -165,6 +165,14 @@ class Actor(ABC):
         """What proposes changes, unless `optimize` is given other comparators."""
         return ()
 
+    def probe(self, task: Task, policy: Policy) -> Mapping[str, float]:
+        """The share that a policy gets right of each kind of query that it must never lose."""
+        return {}
+
+    def finish(self, task: Task, policy: Policy) -> Policy:
+        """The search's best policy, as it is to be tested and shipped."""
+        return policy
+
     def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
         """What counting shows about an epoch's failures, in sentences."""
         return ()

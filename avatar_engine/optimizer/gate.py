@@ -1,7 +1,8 @@
 """The gate: a paired comparison of a proposal with the incumbent on validation examples."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +17,9 @@ from avatar_engine.core.trajectory import UNSCORED, Trajectory
 
 Run = Callable[[Policy, Sequence[Example]], list[Trajectory]]
 Values = Callable[[Sequence[Example], Sequence[Trajectory]], Array]
+Probe = Callable[[Policy], Mapping[str, float]]
 
+_BEARABLE_PROBE_LOSS = 0.1
 _FREE_LOOKS = (128,)
 _PAID_LOOKS = (24, 64, 160, 400)
 _CLEAR_LOSS = 2.5  # standard errors
@@ -36,7 +39,7 @@ class Gate:
     whether they add up to more than luck. `tries` has what each candidate gained on each unit.
 
     With a `price`, it decides by the score less what was spent. The scores that it reports are
-    still the metric's alone.
+    still the metric's alone. With a `probe`, it refuses a gain that loses the basics.
     """
 
     def __init__(
@@ -47,7 +50,9 @@ class Gate:
         start: Policy,
         margin: float,
         price: Price = FREE,
+        probe: Probe = lambda policy: {},
     ) -> None:
+        self._probe = probe
         self._run, self._values, self._examples, self._margin = run, values, examples, margin
         self._units, self._price = units(examples), price
         self.start, self._at_start = start, run(start, examples)
@@ -92,6 +97,8 @@ class Gate:
             if verdict is not None:
                 break
         assert verdict is not None
+        if verdict.accepted and (loss := self._lost_basics(candidate)):
+            verdict = verdict.model_copy(update={"accepted": False, "reason": loss})
         if verdict.examples:
             gains = self._pairs(self.trajectories, after).by_unit(self._units.max() + 1)
             self.tries.append(tuple(gains.round(6).tolist()))
@@ -122,6 +129,16 @@ class Gate:
             p_value=p_value,
             more_examples=more,
         )
+
+    @cached_property
+    def _probed_at_start(self) -> Mapping[str, float]:
+        return self._probe(self.start)
+
+    def _lost_basics(self, candidate: Policy) -> str | None:
+        for kind, share in self._probe(candidate).items():
+            if share < (before := self._probed_at_start[kind]) - _BEARABLE_PROBE_LOSS:
+                return f"it finds {share:.0%} of nodes by their {kind}, and the start {before:.0%}"
+        return None
 
     def _verdict(self, after: Sequence[Trajectory], simpler: bool) -> Verdict | None:
         """None if it is too early to say."""

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+import numpy as np
+
 from avatar_engine.config import SearchSettings
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
@@ -60,7 +62,8 @@ class Optimization(Search):
         trainer: Trainer | None = None,
         logs: Sequence[Case] = (),
     ) -> None:
-        task, self._recorder, self._models = search.task, search.recorder, actor.context.models
+        self._recorder, self._models = search.recorder, actor.context.models
+        self._whole_task, task = search.task, search.task.answerable()
         budget = self._models.budget
         super().__init__(task, self._run, comparators, settings, budget, search.guard)
         self._actor, self._saved, self._feedback, self._trainer = actor, saved, feedback, trainer
@@ -79,8 +82,10 @@ class Optimization(Search):
         self._budget.release()
         test = None
         try:
-            if (state := self._recorder.checkpoint) and self._task.test:
-                test = self._test(state).model_copy(update={"seen": seen})
+            if state := self._recorder.checkpoint:
+                line = self._finish(state)
+                if self._task.test:
+                    test = self._test(state, line).model_copy(update={"seen": seen})
         except BudgetError as error:
             why = why if why == str(error) else f"{why}; then {error} during the test"
         self._recorder.finish(why, test)
@@ -198,8 +203,21 @@ class Optimization(Search):
             count_evidence=partial(self._actor.evidence, self._task),
         )
 
-    def _test(self, state: Checkpoint) -> Outcome:
-        shipped = state.best[state.best.index(self._recorder.policy) :]
+    def _finish(self, state: Checkpoint) -> Sequence[Policy]:
+        """From the policy to ship, as the actor finishes it, down to the baseline."""
+        best = self._recorder.policy
+        line = state.best[state.best.index(best) :]
+        if (final := self._actor.finish(self._whole_task, best)).same_as(best):
+            return line
+        final = final.child_of(best)
+        values = self._task.values(self._val, self._run("val", final, self._val))
+        self._recorder.finished(final, float(np.nanmean(values)))
+        return (final, *line)
+
+    def _probe(self, policy: Policy) -> Mapping[str, float]:
+        return self._actor.probe(self._task, policy)
+
+    def _test(self, state: Checkpoint, shipped: Sequence[Policy]) -> Outcome:
         plain = (policy for policy in shipped if not self._actor.uses_priors(policy))
         # A run that began from another may have had priors throughout.
         policies = (shipped[-1], next(plain, shipped[0]), shipped[0])

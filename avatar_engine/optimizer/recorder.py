@@ -156,6 +156,12 @@ class RunRecorder:
         self.select(gate)
         self.announce("comparison", comparison)
 
+    def finished(self, policy: Policy, val: float) -> None:
+        """The actor's last touches to the policy that was selected."""
+        self._writer.policy(policy, self.epoch, "finished", accepted=True, val_score=val)
+        self.policy = policy
+        self._update(val=val)
+
     def drew_on(self, trajectory_ids: Iterable[int]) -> None:
         self._update(drawn_on=tuple(sorted({*self.record.drawn_on, *trajectory_ids})))
 

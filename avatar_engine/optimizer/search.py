@@ -1,7 +1,7 @@
 """The search loop: act, contrast, propose, gate, remember. It knows no kind of actor."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
@@ -159,9 +159,11 @@ class Search:
 
     def _gate(self, start: Policy) -> Gate:
         run = partial(self._rollouts, "val")
-        return Gate(
-            run, self._task.values, self._val, start, self._settings.margin, self._task.price
-        )
+        task, margin = self._task, self._settings.margin
+        return Gate(run, task.values, self._val, start, margin, task.price, self._probe)
+
+    def _probe(self, policy: Policy) -> Mapping[str, float]:
+        return {}
 
     def _sample(self, gate: Gate) -> list[Example]:
         return self._shuffled(self._task.train)[: self._settings.sample]

@@ -32,8 +32,12 @@ from avatar_engine.core.trajectory import Step, Trajectory, dialogue_of, exchang
 from avatar_engine.models.probes import Check
 from avatar_engine.report.terminal import counted, epoch_line, percent, plain, stage_lines
 from avatar_engine.retrieval.components import (
+    ANSWER_TYPES,
     ANSWERED,
+    CALIBRATION,
+    LEXICON,
     PROGRAM,
+    QUERY_MAP,
     SHORTLIST,
     SHORTLIST_SIZE,
     advice_in,
@@ -48,6 +52,10 @@ View = Iterator[RenderableType]
 
 _BUILT_IN: list[Component[Any]] = [
     PLAYBOOK,
+    LEXICON,
+    ANSWER_TYPES,
+    QUERY_MAP,
+    CALIBRATION,
     INSTRUCTIONS,
     ADAPTER,
     SUPERVISOR,

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from statistics import fmean
 
 from avatar_engine.config import SearchSettings, Settings
 from avatar_engine.core.errors import InputError
@@ -30,12 +31,15 @@ from avatar_engine.retrieval.components import (
 from avatar_engine.retrieval.encoders import encoder_name
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.learner.advised import AdvisedComparator
+from avatar_engine.retrieval.learner.basics import Basics
 from avatar_engine.retrieval.learner.comparators import (
     BlindComparator,
     EvidenceComparator,
     diagnosis,
     ranked_rollout,
 )
+from avatar_engine.retrieval.learner.finishing import finished
+from avatar_engine.retrieval.learner.probes import DESCRIPTIONS, NAMES, make_probes
 from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.program.source import as_python
 from avatar_engine.retrieval.signals import (
@@ -48,6 +52,7 @@ from avatar_engine.retrieval.signals import (
     needs_vectors,
 )
 
+_PROBES = 100
 _BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
 
 
@@ -76,6 +81,8 @@ class ProgramActor(Actor):
         self.encoders = context.encoders
         self.sample_size = 500 if "actor" in context.models else 2000
         self._rankers: dict[str | None, Ranker] = {}
+        self._made_basics: dict[Ranker, Basics] = {}
+        self._probes: dict[str, list[Example]] | None = None
         self._lock = threading.Lock()
 
     def ranker(self, policy: Policy, learning: bool = False) -> Ranker:
@@ -112,7 +119,7 @@ class ProgramActor(Actor):
         return baselines(ranker.kb, self.encoders.default)
 
     def comparators(self, search: SearchContext) -> Sequence[Comparator]:
-        edits = partial(self._edits, search.task, search.advisor, {})
+        edits = partial(self._edits, search.task.answerable(), search.advisor, {})
         return [on_failures(edits), on_failures(self.other_encoders)]
 
     def other_encoders(self, epoch: Epoch) -> Iterator[Proposal]:
@@ -123,6 +130,28 @@ class ProgramActor(Actor):
             is_new = encoder != (policy[ENCODER] or self.encoders.default)
             if is_new and uses_vectors(policy) and rule.id not in epoch.memory.failed():
                 yield Proposal(policy.but(encoder=encoder), rule.text, (rule,), origin="encoder")
+
+    def probe(self, task: Task, policy: Policy) -> Mapping[str, float]:
+        """Signals that cost are left out."""
+        cheap = [signal for signal in policy[PROGRAM] if not isinstance(signal.recipe, Costly)]
+        ranker, policy = self.ranker(policy), policy.but(program=cheap, calibration=None)
+        if self._probes is None:
+            self._probes = make_probes(ranker.kb, task.train, _PROBES, seed=1)
+        return {
+            kind: fmean(trajectory.ranks[0] == 1 for trajectory in ranker(policy, probes, 1))
+            for kind, probes in self._probes.items()
+            if kind in (NAMES, DESCRIPTIONS)
+        }
+
+    def finish(self, task: Task, policy: Policy) -> Policy:
+        ranker = self.ranker(policy, learning=True)
+        basics = self._basics(ranker, task.answerable()) if self.context.settings.epochs else None
+        return finished(ranker, policy, task, basics)
+
+    def _basics(self, ranker: Ranker, task: Task) -> Basics:
+        if ranker not in self._made_basics:
+            self._made_basics[ranker] = Basics(ranker, task.train)
+        return self._made_basics[ranker]
 
     def evidence(self, task: Task, epoch: Epoch) -> Sequence[str]:
         return [diagnosis(epoch)]
@@ -178,13 +207,13 @@ class ProgramActor(Actor):
     ) -> Iterable[Proposal | Policy]:
         ranker, settings = self.ranker(epoch.policy, learning=True), self.context.settings
         if ranker not in made:
-            writer = self.context.models.get("actor")
+            writer, basics = self.context.models.get("actor"), self._basics(ranker, task)
             if settings.comparator == "blind":
-                made[ranker] = BlindComparator(ranker, task, settings)
+                made[ranker] = BlindComparator(basics, task, settings)
             elif advisor or writer:
-                made[ranker] = AdvisedComparator(ranker, task, settings, advisor, writer)
+                made[ranker] = AdvisedComparator(basics, task, settings, advisor, writer)
             else:
-                made[ranker] = EvidenceComparator(ranker, task, settings)
+                made[ranker] = EvidenceComparator(basics, task, settings)
         return made[ranker](epoch)
 
 
@@ -204,5 +233,5 @@ def optimize_program(
     limits = SearchSettings(
         epochs=8, patience=1, sample=2000, seed=settings.seed, margin=settings.margin
     )
-    comparator = on_failures(EvidenceComparator(ranker, task, settings))
+    comparator = on_failures(EvidenceComparator(Basics(ranker, task.train), task, settings))
     return Search(task, rollouts, [comparator], limits, budget).best(starts, seconds)

@@ -15,6 +15,8 @@ from avatar_engine.core.data import Array, Data, digest
 MAX_HOPS = 3
 WHOLE = "*"
 """In place of a field's name: the name, the text and every other field together."""
+NEIGHBOURS = "*neighbours"
+"""In place of a field's name, for vectors alone: the mean of the vectors of a node's neighbours."""
 
 
 class Hop(Data, frozen=True):
@@ -30,11 +32,40 @@ class Hop(Data, frozen=True):
         return f"inverse {self.relation}" if self.inverse else self.relation
 
 
+class Measure(Data, frozen=True):
+    """A number that nodes have: a numeric `field`, or the count of their edges along some hops."""
+
+    field: str | None = None
+    count: tuple[Hop, ...] = ()
+
+
+class Sense(Data, frozen=True):
+    """What a word was learned to mean.
+
+    In a superlative it sorts nodes of a `type` by the `measure`, from the top if `high`. Beside a
+    number it sets a limit on the measure: a floor if `high`, and with None, whichever the other
+    words say.
+    """
+
+    role: Literal["superlative", "limit"]
+    word: str
+    measure: Measure
+    high: bool | None = None
+    type: str | None = None
+
+    @property
+    def id(self) -> str:
+        return digest([self.model_dump_json()])[:8]
+
+
 class Match(Data, frozen=True):
     """How well a node's field matches the query, or the `rest` of it once names are taken out."""
 
     tool: Literal["match"] = "match"
-    method: Literal["bm25", "phrase", "tokens", "covered", "exact", "vector", "chunks"]
+    method: Literal[
+        "bm25", "phrase", "tokens", "covered", "exact", "described", "letters", "codes",
+        "vector", "chunks", "learned",
+    ]  # fmt: skip
     field: str = WHOLE
     part: Literal["query", "rest"] = "query"
 
@@ -54,6 +85,39 @@ class OfType(Data, frozen=True):
     type: str | None = None
 
 
+class AnswerType(Data, frozen=True):
+    """How likely the policy's classifier finds it that the query asks for a node's type."""
+
+    tool: Literal["answer_type"] = "answer_type"
+
+
+class Alone(Data, frozen=True):
+    """The nodes whose name is all that the query holds, but for words such as "what is"."""
+
+    tool: Literal["alone"] = "alone"
+
+
+class Limits(Data, frozen=True):
+    """-1 for each of the query's limits that a node breaks, such as "under $50"."""
+
+    tool: Literal["limits"] = "limits"
+
+
+class Negated(Data, frozen=True):
+    """The nodes that are, hold or have an edge to what follows a word such as "without"."""
+
+    tool: Literal["negated"] = "negated"
+
+
+class Superlative(Data, frozen=True):
+    """After all other signals, sort the best nodes by the query's superlative.
+
+    Its weight is how far below the best score a node may be, and still be among them.
+    """
+
+    tool: Literal["superlative"] = "superlative"
+
+
 class Named(Data, frozen=True):
     """The entities that the query itself names."""
 
@@ -71,7 +135,7 @@ class Prior(Data, frozen=True):
     """What tends to be an answer, whatever the node says. It can help for the wrong reason."""
 
     tool: Literal["prior"] = "prior"
-    of: Literal["degree", "past_answers", "similar_words", "similar_meaning"]
+    of: Literal["degree", "past_answers", "similar_words", "similar_meaning", "classifier"]
 
 
 class Code(Data, frozen=True):
@@ -125,7 +189,7 @@ class Trait(Data, frozen=True):
 
     tool: Literal["trait"] = "trait"
     of: Literal[
-        "size", "link", "inverse", "name_words",
+        "size", "link", "guess", "inverse", "name_words",
         "name_cue", "ending_cue", "meaning_cue", "foreign_cue", "later_cue", "distant_cue",
     ]  # fmt: skip
     backwards: bool = False
@@ -133,21 +197,25 @@ class Trait(Data, frozen=True):
 
 Costly = Code | Rerank
 """These see only a shortlist."""
-NodeRecipe = Match | Spread | OfType | Named | Amount | Prior | Code | Rerank
+NodeRecipe = (
+    Match | Spread | OfType | AnswerType | Named | Alone | Amount | Limits | Negated | Prior
+    | Code | Rerank
+)  # fmt: skip
 RouteRecipe = Path | Walk | Cue | Via | Trait
-Recipe = NodeRecipe | RouteRecipe
+Recipe = NodeRecipe | RouteRecipe | Superlative
 
 
 class Condition(Data, frozen=True):
-    """The query `says` a word or two, `opens` with a word early on, or `names` a type's entity."""
+    """The query `says` a word or two, `opens` with a word early on, `names` an entity of a type,
+    `asks` for a type, or `is` "plain": one name or description, with no question around it."""
 
-    test: Literal["says", "opens", "names"]
+    test: Literal["says", "opens", "names", "asks", "is"]
     value: str
 
     @property
     def fact(self) -> tuple[str, str]:
         """The form in which it is looked up among a query's facts."""
-        return self.test, self.value if self.test == "names" else text.key(self.value)
+        return self.test, text.key(self.value) if self.test in ("says", "opens") else self.value
 
 
 class Signal(Data, frozen=True):
@@ -168,6 +236,11 @@ class Signal(Data, frozen=True):
         """A walk with no condition. Its weight, of either sign, sets how much cues must earn."""
         return isinstance(self.recipe, Walk) and self.when is None
 
+    @property
+    def is_built_in(self) -> bool:
+        """It holds for the language at large, so its weight is set and not fitted."""
+        return self.when is None and isinstance(self.recipe, Alone | Limits | Negated | Superlative)
+
     def weighted(self, weight: float) -> "Signal":
         return self.model_copy(update={"weight": float(weight)})
 
@@ -184,9 +257,9 @@ def needs_vectors(recipe: Recipe) -> bool:
         case Spread(source=source):
             return needs_vectors(source)
         case Match(method=method):
-            return method in ("vector", "chunks")
+            return method in ("vector", "chunks", "learned")
         case Prior(of=of) | Trait(of=of):
-            return of in ("similar_meaning", "meaning_cue")
+            return of in ("similar_meaning", "classifier", "meaning_cue")
         case Code(source=source):
             return any(word in source for word in ("similarity", "chunk", "vector"))
     return False

@@ -11,6 +11,10 @@ _MATCHES = {
     "tokens": "whose {field} holds most words of {part}",
     "covered": "whose {field} is mostly made of words of {part}",
     "exact": "whose {field} appears word for word in {part}",
+    "described": "whose {field} holds nearly every word of {part}",
+    "letters": "whose {field} is spelled like {part}",
+    "codes": "whose {field} has a model number or code of {part}",
+    "learned": "that the learned encoder links to {part}",
     "vector": "whose {field} is close in meaning to {part}",
     "chunks": "with a passage close in meaning to {part}",
 }
@@ -19,10 +23,12 @@ _PRIORS = {
     "past_answers": "nodes that answered training queries",
     "similar_words": "the answers of training queries with similar words",
     "similar_meaning": "the answers of training queries with a similar meaning",
+    "classifier": "the answer that the training queries point to, by their meaning and spelling",
 }
 _TRAITS = {
     "size": "routes that end in many nodes",
-    "link": "routes from entities with distinctive names",
+    "link": "routes from entities that the query surely names",
+    "guess": "routes from entities that the query names only in part, or in other words",
     "inverse": "routes that follow relations backwards",
     "name_words": "routes whose relations' names appear in the query",
     "name_cue": "following relations in the order that the query names them",
@@ -36,6 +42,8 @@ _CONDITIONS = {
     "says": 'when the query says "{}", ',
     "opens": 'when "{}" comes early in the query, ',
     "names": "when the query names an entity of type {}, ",
+    "asks": "when the query asks for type {}, ",
+    "is": "when the query is only a name or a description, ",
 }
 
 
@@ -56,10 +64,24 @@ def rule(signal: s.Signal) -> str:
     return text[0].upper() + text[1:]
 
 
+def measure(of: s.Measure) -> str:
+    return of.field or "number of " + " or ".join(route([hop]) for hop in of.count)
+
+
+def sense(of: s.Sense) -> str:
+    if of.role == "superlative":
+        end, nodes = "highest" if of.high else "lowest", of.type or "node"
+        return f'Read "{of.word}" as the {nodes} with the {end} {measure(of.measure)}'
+    side = {None: "a limit on", True: "the least", False: "the most"}[of.high]
+    return f'Read a number beside "{of.word}" as {side} {measure(of.measure)}'
+
+
 def _matching(match: s.Match) -> str:
+    if match.field == s.NEIGHBOURS:
+        return "nodes whose neighbours are close in meaning to the query"
     return "nodes " + _MATCHES[match.method].format(
         field="content" if match.field == s.WHOLE else match.field,
-        part="the query" if match.part == "query" else "the query minus its entities",
+        part="the query" if match.part == "query" else "the query without the names in it",
     )
 
 
@@ -74,6 +96,16 @@ def _action(recipe: s.Recipe, positive: bool) -> str:
             return f"{prefer} nodes of the type that the query names first"
         case s.OfType():
             return f"{prefer} nodes of type {recipe.type}"
+        case s.AnswerType():
+            return f"{prefer} nodes of the type that such wording asks for"
+        case s.Alone():
+            return f"{prefer} a node whose name is all that the query says"
+        case s.Limits():
+            return f'{prefer} nodes within the query\'s limits, such as "under 50"'
+        case s.Negated():
+            return f'{prefer} what the query rules out with a word such as "not" or "without"'
+        case s.Superlative():
+            return 'sort the best matches by the query\'s superlative, such as "smallest"'
         case s.Named():
             return f"{prefer} the entities that the query names"
         case s.Amount():

@@ -21,8 +21,9 @@ def resolve_metric(task: Task, answering: bool) -> Task:
     """A task with both answers and ids is judged on its answers if a model is `answering`."""
     if task.on_answers is None:
         task = replace(task, on_answers=answering)
-    if task.kb and not task.on_answers and not all(e.answer_ids for e in task.train):
-        return replace(task, train=with_supports(task.kb, task.train))
+    if task.kb and not task.on_answers and any(e.answer and not e.answer_ids for e in task.train):
+        unanswerable = [e for e in task.train if not (e.answer or e.answer_ids)]
+        return replace(task, train=[*with_supports(task.kb, task.train), *unanswerable])
     return task
 
 

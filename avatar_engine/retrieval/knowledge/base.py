@@ -15,8 +15,9 @@ from avatar_engine.models.cache import cached_array
 from avatar_engine.models.embedding import Embedder, unit
 from avatar_engine.retrieval.knowledge.graph import Edges, Graph
 from avatar_engine.retrieval.knowledge.linking import Linker
+from avatar_engine.retrieval.knowledge.measures import Measures
 from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, Node, Nodes, build_nodes
-from avatar_engine.retrieval.knowledge.text_index import TextIndex
+from avatar_engine.retrieval.knowledge.text_index import Terms, TextIndex
 from avatar_engine.retrieval.knowledge.vectors import NodeVectors, Vectors
 from avatar_engine.retrieval.signals import WHOLE
 
@@ -27,7 +28,7 @@ J = TypeVar("J")
 R = TypeVar("R")
 
 _MENTION_STRENGTH = 0.5
-_MENTIONS_VERSION = "4"  # raise when linking changes
+_MENTIONS_VERSION = "5"  # raise when linking changes
 
 DEFAULT_RELATION = "related to"
 Edge = tuple[str, str, str]
@@ -65,7 +66,7 @@ class KnowledgeBase:
         self.vectors: Vectors | None = None
         self.cluster: Workers | None = None
         self._folder: Path | None = None
-        self._indexes: dict[tuple[str, bool], TextIndex] = {}
+        self._indexes: dict[tuple[str, Terms], TextIndex] = {}
 
     @classmethod
     def from_networkx(cls, graph: "networkx.Graph") -> "KnowledgeBase":
@@ -112,13 +113,15 @@ class KnowledgeBase:
     def embedded_by(self, embedder: Embedder | None) -> "KnowledgeBase":
         """The same knowledge base with vector search on, or off."""
         other = copy.copy(self)
-        other.vectors = Vectors(self.nodes, embedder, self._precomputed) if embedder else None
+        other.vectors = None
+        if embedder:
+            other.vectors = Vectors(self.nodes, self._edges, embedder, self._precomputed)
         return other
 
-    def index(self, field: str = WHOLE, phrases: bool = False) -> TextIndex:
-        if (field, phrases) not in self._indexes:
-            self._indexes[field, phrases] = TextIndex(self.nodes.column(field), phrases)
-        return self._indexes[field, phrases]
+    def index(self, field: str = WHOLE, terms: Terms = "words") -> TextIndex:
+        if (field, terms) not in self._indexes:
+            self._indexes[field, terms] = TextIndex(self.nodes.column(field), terms)
+        return self._indexes[field, terms]
 
     def warm(self) -> None:
         """Build or load the indexes that the tools use."""
@@ -127,6 +130,10 @@ class KnowledgeBase:
     @cached_property
     def linker(self) -> Linker:
         return Linker(self.nodes, self.index().rarity)
+
+    @cached_property
+    def measures(self) -> Measures:
+        return Measures(self.nodes, lambda: self.graph)
 
     @cached_property
     def graph(self) -> Graph:

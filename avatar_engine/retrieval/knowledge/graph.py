@@ -234,6 +234,10 @@ class Graph:
         """The nodes that have an edge with this label."""
         return np.flatnonzero(self._groups_of(label) >= 0)
 
+    def counts(self, labels: Sequence[int]) -> Array:
+        """How many edges with these labels each node has."""
+        return self._group_sizes @ np.isin(np.arange(self._width), labels).astype(np.float32)
+
     def leaves(self, nodes: Array, label: int) -> Array:
         """Whether each node has an edge with this label."""
         return self._groups_of(label)[nodes] >= 0

@@ -6,7 +6,7 @@ longer spans win over shorter ones, and a match is as strong as its words are ra
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,24 +23,36 @@ from avatar_engine.retrieval.knowledge.text_index import (
     hash_words,
 )
 
-_VERSION = "2"  # raise when names are indexed in another way
+_VERSION = "3"  # raise when names are indexed in another way
 _MAX_COMPARED = 64
 _QUALIFIER = re.compile(r"\s+\([^()]*\)$")
-_MAX_NAMESAKES = 8
+_POSSESSIVE = re.compile(r"(?<=\w)['’]s\b", re.IGNORECASE)
+MAX_NAMESAKES = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Mention:
-    """Words `start` to `end` of a text name these nodes. `strength` is 0 for a common word."""
+    """Words `start` to `end` of a text name these nodes. `strength` is 0 for a common word.
+
+    A guess has each node's `closeness` to the words, from 0 to 1.
+    """
 
     start: int
     end: int
     nodes: tuple[int, ...]
     strength: float
+    closeness: tuple[float, ...] = ()
+    is_by_meaning: bool = False
+    is_negated: bool = False
+
+    @property
+    def strengths(self) -> list[float]:
+        """For each node."""
+        return [self.strength * each for each in self.closeness or [1] * len(self.nodes)]
 
 
 class Linker:
-    """Matches names and aliases word by word, ignoring case, accents and inflection."""
+    """Matches names and aliases word by word, ignoring case, accents, inflection and 's."""
 
     def __init__(self, nodes: Nodes, rarity: Callable[[str], float]) -> None:
         self._nodes, self._rarity = nodes, rarity
@@ -51,21 +63,25 @@ class Linker:
 
     def called(self, name: str) -> list[int]:
         """The nodes that have this as their whole name or as an alias."""
-        stems = hash_words(text.stems(name))
+        stems = hash_words(_stems(name))
         code = hash_sequences(stems, np.zeros(len(stems), int))[0]
         named = self._named(code[0]) if len(code) else []
         return list(dict.fromkeys(node for node, surface in named if self._is_whole(node, surface)))
 
     def link(self, content: str) -> list[Mention]:
         """Mentions in reading order. Where two overlap, the longer one stands."""
-        words = text.WORD.findall(content)
+        endings = {match.end() for match in _POSSESSIVE.finditer(content)}
+        found = [
+            (n, m[0]) for n, m in enumerate(text.WORD.finditer(content)) if m.end() not in endings
+        ]
+        places, words = [n for n, _ in found], [word for _, word in found]
         has_case = content != content.lower()
         mentions, taken = [], set[int]()
         for start, end, named in sorted(self._spans(words), key=lambda span: span[0] - span[1]):
             if taken.isdisjoint(range(start, end)) and (
                 mention := self._resolve(words, start, end, named, has_case)
             ):
-                mentions.append(mention)
+                mentions.append(replace(mention, start=places[start], end=places[end - 1] + 1))
                 taken.update(range(start, end))
         return sorted(mentions, key=lambda mention: mention.start)
 
@@ -88,7 +104,7 @@ class Linker:
         return name == self._nodes.names[node] or name in self._nodes.aliases[node]
 
     def _build(self) -> list[Array]:
-        nodes, coder, parts = self._nodes, WordHasher(text.stems), []
+        nodes, coder, parts = self._nodes, WordHasher(_stems), []
         with progress("Indexing names (once)" if nodes.is_large else None, len(nodes)) as advance:
             for start in range(0, len(nodes), BATCH):
                 batch = slice(start, start + BATCH)
@@ -112,7 +128,7 @@ class Linker:
             return None
 
         def exactness(node: int, name: str) -> tuple[bool, bool, bool]:
-            spelled = text.WORD.findall(name)
+            spelled = text.WORD.findall(_POSSESSIVE.sub("", name))
             whole = self._is_whole(node, name)
             return [*map(text.fold, spelled)] == folded, whole, has_case and spelled == surface
 
@@ -123,7 +139,11 @@ class Linker:
         if has_case and phrase.islower() and not any(name[:1].islower() for _, name in named):
             strength /= 2  # "set" in a text that uses capitals is less likely to be SET
         nodes = tuple(dict.fromkeys(node for node, _ in named))
-        return Mention(start, end, nodes[:_MAX_NAMESAKES], strength)
+        return Mention(start, end, nodes[:MAX_NAMESAKES], strength)
+
+
+def _stems(name: str) -> list[str]:
+    return text.stems(_POSSESSIVE.sub("", name))
 
 
 def _variants(name: str, aliases: Sequence[str]) -> list[str]:

@@ -4,14 +4,11 @@ A node is known by its *position* in the table, which indexes every array of sco
 """
 
 import json
-import re
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
-from math import isfinite
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -20,22 +17,17 @@ import pyarrow.compute as pc
 
 from avatar_engine.core.data import Array, digest, encodable
 from avatar_engine.core.errors import InputError, suggest
-from avatar_engine.models.cache import cached_array
 from avatar_engine.retrieval.signals import WHOLE
 
 FIELD = "field:"
 """Starts the name of a further field's column."""
 _LARGE = 100_000
-_AMOUNTS_VERSION = "1"  # raise when numbers are read in another way
 DEFAULT_TYPE = "node"
 
 T = TypeVar("T")
 
 BATCH = 16_384
 TEXT = pa.large_string()
-
-_NUMERIC_SHARE = 0.8
-_MISSING = frozenset(["", "-", "?", "n/a", "na", "nan", "none", "null", "unknown"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -213,15 +205,6 @@ class Nodes:
             raise InputError(f"the nodes have no field {name!r}.{suggest(name, columns)}")
         return columns[name]
 
-    @cached_property
-    def amounts(self) -> dict[str, Array]:
-        """For each numeric field, where each node's value stands among all."""
-        found = {
-            name: cached_array("amounts", _AMOUNTS_VERSION + each.key, partial(percentiles, each))
-            for name, each in self.fields.items()
-        }
-        return {name: shares for name, shares in found.items() if len(shares)}
-
     def _find(self, node_id: str) -> int | None:
         if node_id not in self._positions:
             position = bisect_left(self.ids, _id_order(node_id), key=_id_order)
@@ -326,48 +309,3 @@ def _offsets(array: Any) -> Array:
     if not len(array):
         return np.zeros(1, np.int64)
     return np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
-
-
-def _number_format(
-    thousands: str, point: str
-) -> tuple[re.Pattern[str], dict[int, str | int | None]]:
-    whole = rf"\d{{1,3}}(?:[{thousands}]\d{{3}})+|\d+"
-    number = rf"(?:(?:{whole})(?:[{point}]\d+)?|[{point}]\d+)(?:[eE][-+]?\d+)?"
-    pattern = re.compile(rf"([-+]?)([^\w\s.,+-]|[A-Z]{{3}} )? ?({number}) ?(\D{{0,8}})", re.ASCII)
-    return pattern, {**dict.fromkeys(map(ord, thousands)), ord(point): "."}
-
-
-_NUMBER_FORMATS = (
-    _number_format(", '", "."),
-    _number_format(". \u202f'", ","),
-)  # French has a narrow space
-
-
-def percentiles(values: Sequence[str]) -> Array:
-    """Each value's percentile less a half, and 0 for one that is missing; none for a text column.
-
-    A column is numeric if most of what is filled in is numbers in one style and with one unit,
-    such as "£1,234.50" or "12,5 kg".
-    """
-    counts = Counter(values)
-    filled = sum(count for value, count in counts.items() if value.casefold() not in _MISSING)
-    read = (_parse_numbers(counts, *style) for style in _NUMBER_FORMATS)
-    parsed = max(read, key=lambda each: sum(map(counts.__getitem__, each)))
-    if not parsed or sum(map(counts.__getitem__, parsed)) < _NUMERIC_SHARE * filled:
-        return np.empty(0, np.float32)
-    numbers = np.fromiter((parsed.get(value, np.nan) for value in values), float, len(values))
-    known = np.sort(numbers[np.isfinite(numbers)])
-    place = np.searchsorted(known, numbers) + np.searchsorted(known, numbers, "right")
-    return np.where(np.isfinite(numbers), place / (2 * len(known)) - 0.5, 0).astype(np.float32)
-
-
-def _parse_numbers(
-    counts: Counter[str], pattern: re.Pattern[str], plain: dict[int, str | int | None]
-) -> dict[str, float]:
-    matches = [match for value in counts if (match := pattern.fullmatch(value))]
-    units = Counter[tuple[str, ...]]()
-    for match in matches:
-        units[match.group(2, 4)] += counts[match[0]]
-    usual = max(units, key=units.__getitem__, default=None)
-    found = ((m[0], float(m[1] + m[3].translate(plain))) for m in matches if m.group(2, 4) == usual)
-    return {value: number for value, number in found if isfinite(number)}

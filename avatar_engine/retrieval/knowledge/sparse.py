@@ -50,3 +50,23 @@ def find_sorted(known: Array, sought: Array) -> Array:
         return np.full(len(sought), -1)
     place = known.searchsorted(sought)
     return np.where(known.take(place, mode="clip") == sought, place, -1)
+
+
+def above_cutoff(scores: Array, k: int) -> tuple[Array, Array, Array]:
+    """In each row, best first, the scores above the cutoff, which is the one after the first `k`.
+
+    Returns each one's row, column and cutoff.
+    """
+    count, width = scores.shape
+    cutoff = np.zeros(count, np.float32)
+    if width > k:  # the maxima of a few blocks give a bound that leaves little to sort
+        blocks = min(width, 16 * k)
+        peaks = scores[:, : width - width % blocks].reshape(count, -1, blocks).max(axis=1)
+        cutoff = np.sort(peaks, axis=1)[:, -k - 1]
+    row, column = np.divmod(np.flatnonzero(scores > cutoff[:, None]), max(1, width))
+    order = np.lexsort((-scores[row, column], row))
+    row, column = row[order], column[order]
+    after = np.arange(len(row)) - np.searchsorted(row, row) == k
+    cutoff[row[after]] = scores[row[after], column[after]]
+    ahead = scores[row, column] > cutoff[row]
+    return row[ahead], column[ahead], cutoff[row[ahead]]

@@ -4,10 +4,11 @@ A term is stored as a 64-bit hash, its *code*, so the index needs no dictionary 
 of a run of words is a polynomial rolling hash of theirs.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +33,12 @@ _SLOW_TO_BUILD = 50_000
 _K1, _B = 1.5, 0.75
 _CHARACTERS = 1 << 24
 
+_DIGIT = re.compile(r"\d")
+_SHORTEST_CODE, _LONGEST_CODE = 3, 14
+
+Terms = Literal["words", "phrases", "letters", "codes"]
+"""Stems; pairs of adjacent stems; three letters in a row; or the beginnings of model numbers."""
+
 _BASE = 0x9E3779B97F4A7C15
 _INVERSE = pow(_BASE, -1, 2**64)
 
@@ -55,19 +62,16 @@ class _Term(NamedTuple):
 
 
 class TextIndex:
-    """Lexical scores, with a row per query, and a column per document or per one of `among`.
+    """Lexical scores, with a row per query, and a column per document or per one of `among`."""
 
-    With `phrases`, the terms are pairs of adjacent words.
-    """
-
-    def __init__(self, documents: Sequence[str], phrases: bool = False) -> None:
-        self._phrases, self._size = phrases, len(documents)
+    def __init__(self, documents: Sequence[str], terms: Terms = "words") -> None:
+        self._terms, self._size = terms, len(documents)
         content = [documents.key] if isinstance(documents, Column) else documents
-        self._key = digest([_VERSION, str(phrases), *content])
-        label = f"Indexing {'phrases' if phrases else 'words'} (once)"
-        shown = label if self._size > _SLOW_TO_BUILD else None
+        kind = terms if terms in _SPLITS else str(terms == "phrases")
+        self._key = digest([_VERSION, kind, *content])
+        shown = f"Indexing {terms} (once)" if self._size > _SLOW_TO_BUILD else None
         arrays = cached_arrays(
-            "text", self._key, Postings._fields, lambda: _build_postings(documents, phrases, shown)
+            "text", self._key, Postings._fields, lambda: _build_postings(documents, terms, shown)
         )
         self._postings = Postings(*arrays)
         self._query_terms = memoized(
@@ -88,6 +92,22 @@ class TextIndex:
         """The same, with terms weighted by rarity, and unknown ones left out."""
         totals = [[sum(term.idf for term in self._query_terms(query)[0]) or 1] for query in queries]
         return self._score(queries, among, lambda term: term.idf) / np.array(totals, "f4")
+
+    def whole_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
+        """The same, with an unknown term counting as one of the rarest."""
+        rarest = float(_idf(np.array(1), self._size))
+        totals = [
+            [sum(term.idf for term in found) + unknown * rarest or 1]
+            for found, unknown in map(self._query_terms, queries)
+        ]
+        return self._score(queries, among, lambda term: term.idf) / np.array(totals, "f4")
+
+    def cosine(self, queries: Sequence[str], among: Array | None = None) -> Array:
+        """The cosine of TF-IDF vectors in which each term counts once."""
+        squares = [[sum(t.idf**2 for t in self._query_terms(query)[0]) or 1] for query in queries]
+        lengths = self._document_length if among is None else self._document_length[among]
+        scores = self._score(queries, among, lambda term: term.idf**2)
+        return scores / lengths / np.sqrt(np.array(squares, "f4"))
 
     def document_share(self, queries: Sequence[str], among: Array | None = None) -> Array:
         """The share of each document's terms, weighted by rarity, that each query holds."""
@@ -122,15 +142,30 @@ class TextIndex:
         information = sum(np.log((self._size + 1) / count) for count in counts)
         return min(1.0, float(information / np.log(self._size + 1)))
 
+    def count(self, word: str) -> int:
+        """How many documents hold a word, or two words together in an index of phrases."""
+        found, _ = self._query_terms(word)
+        return len(found[0].documents) if found else 0
+
     def holding(self, phrase: str) -> Array:
-        """A mask of the documents that hold every term of the phrase."""
-        return self.query_share([phrase])[0] == 1
+        """The documents that hold every term of the phrase."""
+        found, unknown = self._query_terms(phrase)
+        if unknown or not found:
+            return np.empty(0, np.int32)
+        held = found[0].documents
+        for term in found[1:]:
+            held = held[find_sorted(term.documents, held) >= 0]
+        return held
 
     def _find_terms(self, query: str) -> tuple[list[_Term], int]:
         """The distinct terms that some document holds, rarest first, and how many none does."""
         known, starts, documents, weights = self._postings
-        words = hash_words(text.terms(query))
-        codes, times = np.unique(hash_pairs(words) if self._phrases else words, return_counts=True)
+        if split := _SPLITS.get(self._terms):
+            words = hash_words(term for piece in query.split() for term in split(piece))
+        else:
+            words = hash_words(text.terms(query))
+        words = hash_pairs(words) if self._terms == "phrases" else words
+        codes, times = np.unique(words, return_counts=True)
         place = find_sorted(known, codes)
         place, times = place[place >= 0], times[place >= 0]
         first, last = starts[place], starts[place + 1]
@@ -155,13 +190,35 @@ class TextIndex:
 
     @cached_property
     def _document_mass(self) -> Array:
-        def build() -> Array:
-            counts, mass = np.diff(self._postings.starts), np.zeros(self._size, np.float32)
-            rarity = _idf(counts, self._size).astype(np.float32)
-            np.add.at(mass, self._postings.documents, np.repeat(rarity, counts))
-            return np.maximum(mass, 1e-9)
+        return cached_array("text", f"{self._key}-mass", lambda: self._rarity_sums(1))
 
-        return cached_array("text", f"{self._key}-mass", build)
+    @cached_property
+    def _document_length(self) -> Array:
+        return cached_array("text", f"{self._key}-length", lambda: np.sqrt(self._rarity_sums(2)))
+
+    def _rarity_sums(self, power: int) -> Array:
+        counts, sums = np.diff(self._postings.starts), np.zeros(self._size, np.float32)
+        rarity = _idf(counts, self._size).astype(np.float32) ** power
+        np.add.at(sums, self._postings.documents, np.repeat(rarity, counts))
+        return np.maximum(sums, 1e-9)
+
+
+def _trigrams(piece: str) -> list[str]:
+    """Hyphens and the like are left out, so that they make no difference."""
+    padded = f" {''.join(text.words(piece))} "
+    return [padded[start : start + 3] for start in range(len(padded) - 2)]
+
+
+def _code_starts(piece: str) -> list[str]:
+    """For what has a digit: the whole, and each beginning, since models differ in their ends."""
+    code = "".join(text.words(piece))
+    if not (digit := _DIGIT.search(code)):
+        return []
+    lengths = range(max(_SHORTEST_CODE, digit.end()), min(len(code), _LONGEST_CODE) + 1)
+    return [f"{code} ", *(code[:length] for length in lengths)]
+
+
+_SPLITS: dict[str, Callable[[str], list[str]]] = {"letters": _trigrams, "codes": _code_starts}
 
 
 def _accumulate(
@@ -187,16 +244,17 @@ def _idf(counts: Array, size: int) -> Array:
     return np.log1p((size - counts + 0.5) / (counts + 0.5))
 
 
-def _build_postings(documents: Sequence[str], phrases: bool, label: str | None) -> Postings:
+def _build_postings(documents: Sequence[str], terms: Terms, label: str | None) -> Postings:
     """Index the documents a batch at a time.
 
     The weights are those of bm25s, whose own builder holds every word as a Python object.
     """
-    coder, lengths, batches, indexed = WordHasher(text.terms), np.zeros(len(documents)), [], 0
+    coder = WordHasher(_SPLITS.get(terms, text.terms))
+    lengths, batches, indexed = np.zeros(len(documents)), [], 0
     with progress(label, len(documents)) as advance:
         for batch in _batches(documents):
             words, owner = coder(batch)
-            if phrases:
+            if terms == "phrases":
                 within = owner[1:] == owner[:-1]
                 words, owner = hash_pairs(words)[within], owner[1:][within]
             lengths[indexed : indexed + len(batch)] = np.bincount(owner, minlength=len(batch))

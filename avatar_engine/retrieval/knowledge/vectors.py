@@ -9,6 +9,7 @@ from sys import getsizeof
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest
@@ -19,9 +20,10 @@ from avatar_engine.core.progress import progress
 from avatar_engine.models.cache import cached, cached_array, unsealed_array
 from avatar_engine.models.cache_space import cache_folder
 from avatar_engine.models.embedding import Embedder, embed_cached, is_unit, unit
+from avatar_engine.retrieval.knowledge.graph import Edges
 from avatar_engine.retrieval.knowledge.nodes import BATCH, Nodes
 from avatar_engine.retrieval.knowledge.sparse import find_sorted
-from avatar_engine.retrieval.signals import WHOLE
+from avatar_engine.retrieval.signals import NEIGHBOURS, WHOLE
 
 _FEW_QUERIES, _BLOCK = 16, 32
 _WORTH_AN_INDEX = 50_000
@@ -92,9 +94,9 @@ class Vectors:
     """
 
     def __init__(
-        self, nodes: Nodes, embedder: Embedder, precomputed: NodeVectors | None = None
+        self, nodes: Nodes, edges: Edges, embedder: Embedder, precomputed: NodeVectors | None
     ) -> None:
-        self._nodes, self.embedder = nodes, embedder
+        self._nodes, self._edges, self.embedder = nodes, edges, embedder
         self._fields: dict[str, NodeVectors] = {}
         self._queries = ByteCache[str, Array](96 * MB, getsizeof)
         if precomputed is not None:
@@ -117,6 +119,10 @@ class Vectors:
         return [row.copy() for row in self.embedder.embed(texts)]
 
     def of_nodes(self, field: str = WHOLE) -> NodeVectors:
+        if field == NEIGHBOURS and field not in self._fields:
+            key = digest([NEIGHBOURS, self.of_nodes().key, self._edges.key])
+            matrix = cached_array("vectors", key, self._of_neighbours)
+            self._fields[field] = NodeVectors(matrix, key, len(matrix))
         if field not in self._fields:
             column = self._nodes.column(field)
             label = "nodes" if field == WHOLE else f"each node's {field}"
@@ -139,6 +145,11 @@ class Vectors:
         if len(long):
             scores[:, long] = np.maximum.reduceat(cosines(self.of_texts(texts), matrix), starts, 1)
         return scores
+
+    def _of_neighbours(self) -> Array:
+        size = len(self._nodes)
+        links = sparse.csr_array((np.ones(len(self._edges), "f4"), self._edges.ends), (size, size))
+        return unit(((links + links.T) > 0).astype("f4") @ self.of_nodes().of(np.arange(size)))
 
     @cached_property
     def _chunks(self) -> tuple[Array, Array, Array]:

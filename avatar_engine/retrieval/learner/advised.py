@@ -27,6 +27,7 @@ from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.learner.basics import Basics
 from avatar_engine.retrieval.learner.comparators import (
     EvidenceComparator,
     diagnosis,
@@ -85,13 +86,13 @@ class AdvisedComparator(EvidenceComparator):
 
     def __init__(
         self,
-        actor: Ranker,
+        basics: Basics,
         task: Task,
         settings: RetrievalSettings,
         advisor: Advisor | None,
         writer: Model | None,
     ) -> None:
-        super().__init__(actor, task, settings)
+        super().__init__(basics, task, settings)
         self._advisor, self._writer, self._guard = advisor, writer, LeakGuard(task)
 
     def _advised_proposals(
@@ -283,8 +284,10 @@ def _check_recipe(recipe: s.Recipe, kb: KnowledgeBase) -> None:
     if s.needs_vectors(recipe) and kb.vectors is None and not isinstance(recipe, s.Code):
         raise InputError("this run has no vectors.")
     match recipe:
-        case s.Prior() | s.Rerank():
+        case s.Prior() | s.Rerank() | s.Match(method="learned"):
             raise InputError("only the counting proposes this kind.")
+        case s.Match(field=s.NEIGHBOURS, method="vector"):
+            pass
         case s.Match(field=field) | s.Spread(source=s.Match(field=field)) | s.Amount(field=field):
             kb.nodes.column(field)
         case s.OfType(type=str(name)) | s.Path(start=str(name)) if name not in kb.nodes.type_names:

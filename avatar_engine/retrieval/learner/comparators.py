@@ -6,6 +6,8 @@ In each epoch, `EvidenceComparator`:
 2. samples (query, node) pairs and computes the features on them (evidence.py);
 3. adds the most promising edits greedily (edits.py), for a few rounds;
 4. fits the weights and prunes (fitting.py), and proposes the result to the gate.
+
+Every proposal has the basics (basics.py). If none passes, it trains the encoder (linear_models.py).
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +18,7 @@ import numpy as np
 
 from avatar_engine.config import RetrievalSettings
 from avatar_engine.core.example import Example
+from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.progress import progress
 from avatar_engine.core.trajectory import Trajectory
@@ -25,13 +28,13 @@ from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.optimizer.rollouts import rollout
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import (
+    LEXICON,
     PROGRAM,
     SHORTLIST,
-    SHORTLIST_SIZE,
     Answered,
-    advice_in,
-    rule_for,
+    with_program,
 )
+from avatar_engine.retrieval.learner.basics import Basics
 from avatar_engine.retrieval.learner.edits import EditFinder
 from avatar_engine.retrieval.learner.evidence import collect_evidence
 from avatar_engine.retrieval.learner.features import (
@@ -43,7 +46,8 @@ from avatar_engine.retrieval.learner.features import (
     mine_spreads,
     path_recipe,
 )
-from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit, prune
+from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit, fit_and_prune, tally
+from avatar_engine.retrieval.learner.linear_models import fit_query_map
 from avatar_engine.retrieval.program.ranker import Ranker
 
 ROUNDS = 4
@@ -51,6 +55,7 @@ EDITS_PER_ROUND = 5
 _STILL_USEFUL = 0.6
 _MIN_REFIT_GAIN = 2.0
 _MAX_ANSWERED = 5000
+_FEWEST_FOR_AN_ENCODER = 100
 
 T = TypeVar("T")
 
@@ -58,8 +63,9 @@ T = TypeVar("T")
 class ProgramComparator:
     """What all comparators of programs share: collecting evidence, and making a proposal."""
 
-    def __init__(self, actor: Ranker, task: Task, settings: RetrievalSettings) -> None:
-        self._ranker, self._task, self._settings = actor, task, settings
+    def __init__(self, basics: Basics, task: Task, settings: RetrievalSettings) -> None:
+        self._basics, self._ranker = basics, basics.ranker
+        self._task, self._settings = task, settings
         train = task.train[:_MAX_ANSWERED] if settings.priors else ()
         self._answered = tuple(Answered(query=e.text, answer_ids=e.answer_ids) for e in train)
 
@@ -67,23 +73,28 @@ class ProgramComparator:
         self, epoch: Epoch, paths: Sequence[s.Path], spreads: Sequence[tuple[s.Hop, ...]]
     ) -> FeatureSet:
         examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
-        return build_features(
-            self._ranker.kb, examples, paths, spreads, priors=bool(self._answered)
-        )
+        return build_features(self._ranker.kb, examples, paths, spreads, self._answered)
+
+    def _equipped(self, policy: Policy) -> Policy:
+        """With all that any signal may need."""
+        policy = self._basics.added_to(policy)
+        return policy.but(answered=self._answered, answer_types=self._basics.classifier)
 
     def _score_incumbent(
         self, epoch: Epoch, feature_set: FeatureSet, guide: Policy | None = None
     ) -> ScoredProgram:
         """The incumbent on new evidence. A `guide` chooses the hard negatives in its place."""
         examples = [example for example, _ in (*epoch.negatives, *epoch.positives)]
-        policy = (guide or epoch.policy).but(answered=self._answered)
-        metric = self._task.rank_metric_name
-        evidence = collect_evidence(self._ranker, policy, examples, feature_set, metric, epoch.rng)
-        return ScoredProgram.of(evidence, epoch.policy[PROGRAM])
+        policy, metric = self._equipped(guide or epoch.policy), self._task.rank_metric_name
+        evidence = collect_evidence(
+            self._ranker, policy, examples, self._basics.probes, feature_set, metric, epoch.rng
+        )
+        return ScoredProgram.of(evidence, self._equipped(epoch.policy)[PROGRAM])
 
     def _with_shortlist(self, policy: Policy, program: s.Program) -> Policy:
         """The policy with this program, and with a shortlist for costly signals to see."""
-        policy = policy.but(program=program, answered=self._answered)
+        policy = self._equipped(policy)
+        policy = policy.but(program=program, playbook=with_program(policy, program, {}).playbook)
         if policy[SHORTLIST]:
             return policy
         # A prior would put the answers of similar queries on the shortlist.
@@ -95,33 +106,24 @@ class ProgramComparator:
         epoch: Epoch,
         before: ScoredProgram,
         program: s.Program,
-        shortlisting: Policy | None = None,
+        extended: Policy | None = None,
     ) -> Proposal:
-        """Fit and prune a program, and give each new rule the count of what it fixes and breaks."""
-        after = fit(before.evidence, program)
-        if (pruned := prune(after)) != after.program:
-            after = fit(before.evidence, pruned)
-        old = {rule.id: rule for rule in epoch.policy.playbook}
-        rules = (
-            old.get(signal.id) or rule_for(signal, after.without(signal).tally(after))
-            for signal in after.program
-        )
-        playbook = (*rules, *advice_in(epoch.policy))
-        costly = any(isinstance(x.recipe, s.Costly) for x in after.program)
-        shortlisting = (shortlisting or epoch.policy) if costly else Policy()
-        remembers = any(s.uses_answers(x.recipe) for x in after.program)
+        """Fit and prune a program, and give each rule the count of what it fixes and breaks.
+
+        `extended` is the incumbent with any shortlist or encoder that the program needs.
+        """
+        after, tallies = fit_and_prune(before.evidence, program)
+        policy = self._equipped(extended or epoch.policy)
+        policy = with_program(policy, after.program, tallies).child_of(epoch.policy)
+        old, new = ({rule.id for rule in each.playbook} for each in (epoch.policy, policy))
+        metric = rank_metric(self._task.rank_metric_name)
+        earned = np.array([metric(t.ranks) for _, t in (*epoch.negatives, *epoch.positives)])
         return Proposal(
-            policy=epoch.policy.but(
-                playbook=playbook,
-                program=after.program,
-                answered=self._answered if remembers else None,
-                shortlist=shortlisting[SHORTLIST] or None,
-                shortlist_size=shortlisting[SHORTLIST_SIZE] or None,
-            ).child_of(epoch.policy),
+            policy=policy,
             diagnosis=diagnosis(epoch),
-            added=tuple(rule for rule in playbook if rule.id not in old),
-            removed=tuple(rule for rule in epoch.policy.playbook if rule not in playbook),
-            evidence=before.tally(after),
+            added=tuple(rule for rule in policy.playbook if rule.id not in old),
+            removed=tuple(rule for rule in epoch.policy.playbook if rule.id not in new),
+            evidence=tally(earned, after.metric_values[: len(earned)], len(earned)),
             origin="evidence",
         )
 
@@ -131,21 +133,35 @@ class EvidenceComparator(ProgramComparator):
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
         misses = [example for example, _ in epoch.negatives]
-        paths, spreads = mine_paths(self._ranker, misses), mine_spreads(self._ranker.kb, misses)
+        paths = mine_paths(self._ranker.parser(self._equipped(epoch.policy)), misses)
+        spreads = mine_spreads(self._ranker.kb, misses)
         before = self._score_incumbent(epoch, self._feature_set(epoch, paths, spreads))
         finder, start = EditFinder(before.evidence), fit(before.evidence, before.program)
         programs = _fallbacks(_greedy_search(finder, start, epoch.memory.failed(), priors=False))
-        if start.loss < before.loss - _MIN_REFIT_GAIN:
+        if start.loss < before.loss - _MIN_REFIT_GAIN or not epoch.policy[LEXICON]:
             programs.append(start.program)  # new weights for the same rules
         best = programs[0] if programs else before.program
         yield from self._advised_proposals(epoch, before, best)
         yield from _helpful(self._proposal(epoch, before, program) for program in programs)
-        # The reranker waits for a good shortlist. Priors come last: they can paper over misses
-        # that a real rule would have explained.
+        # The encoder and the reranker wait for good hard negatives. Priors come last: they can
+        # paper over misses that a real rule would have explained.
+        yield from _helpful(self._with_learned_encoder(epoch, start))
         yield from _helpful(self._reranked(epoch, before))
         if self._answered:
             programs = _fallbacks(_greedy_search(finder, start, epoch.memory.failed(), priors=True))
             yield from _helpful(self._proposal(epoch, before, program) for program in programs)
+
+    def _with_learned_encoder(self, epoch: Epoch, start: ScoredProgram) -> Iterator[Proposal]:
+        recipe, evidence = s.Match(method="learned"), start.evidence
+        signal, taken = s.Signal(recipe=recipe), {x.id for x in start.program}
+        is_wanted = self._settings.learn_encoder and evidence.training >= _FEWEST_FOR_AN_ENCODER
+        if is_wanted and evidence.kb.vectors and signal.id not in taken | epoch.memory.failed():
+            folds, values = fit_query_map(start)
+            start = replace(
+                start, evidence=replace(evidence, values={**evidence.values, recipe: values})
+            )
+            extended = epoch.policy.but(query_map=folds)
+            yield self._proposal(epoch, start, (*start.program, signal), extended)
 
     def _advised_proposals(
         self, epoch: Epoch, before: ScoredProgram, program: s.Program
@@ -237,8 +253,8 @@ class BlindComparator(ProgramComparator):
 
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
         rng, kb = epoch.rng, self._ranker.kb
-        queries = (example.text for example, _ in (*epoch.positives, *epoch.negatives))
-        mentions = (mention for query in queries for mention in self._ranker.read(query).mentions)
+        parse = self._ranker.parser(self._equipped(epoch.policy))
+        mentions = (m for each in parse([e.text for e, _ in epoch.cases]) for m in each.mentions)
         named = [node for mention in mentions for node in mention.nodes if kb.graph.degree[node]]
         starts = named or np.flatnonzero(kb.graph.degree).tolist()
         paths = [self._random_path(rng, starts, s.MAX_HOPS) for _ in range(MAX_PATHS) if starts]

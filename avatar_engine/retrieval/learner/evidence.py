@@ -24,10 +24,12 @@ from avatar_engine.retrieval.components import PROGRAM
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.knowledge.sparse import concat_ranges, flat_indices
 from avatar_engine.retrieval.learner.features import FeatureSet
+from avatar_engine.retrieval.parsing.query import ParsedQuery
+from avatar_engine.retrieval.program.constraints import signed_values
 from avatar_engine.retrieval.program.node_signals import NodeSignals
-from avatar_engine.retrieval.program.query import ParsedQuery
-from avatar_engine.retrieval.program.ranker import BatchScores, Ranker
+from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.program.routes import Routes, RouteSignals
+from avatar_engine.retrieval.program.scores import BatchScores
 
 _HARD_NEGATIVES = 24
 _SAMPLED = 24
@@ -127,14 +129,19 @@ class CandidatePairs:
 class Evidence:
     """The candidate pairs with their features. `values` has each node recipe's value per pair.
 
+    The first `training` of the `examples` are the task's, and the others are probes.
+
     An *arrival* is a named entity and a pair whose node its routes reach: `arrivals` marks those
     routes, with a row per arrival, and `arrival_pairs` gives the pair.
     """
 
     kb: KnowledgeBase
     feature_set: FeatureSet
+    examples: Sequence[Example]
+    training: int
     parsed_queries: list[ParsedQuery]
     pairs: CandidatePairs
+    nodes: Array
     values: dict[s.NodeRecipe, Array]
     route_signals: RouteSignals
     routes: Routes
@@ -145,13 +152,15 @@ class Evidence:
 def collect_evidence(
     ranker: Ranker,
     policy: Policy,
-    examples: Sequence[Example],
+    train: Sequence[Example],
+    probes: Sequence[Example],
     feature_set: FeatureSet,
     metric: str,
     rng: np.random.Generator,
 ) -> Evidence:
     """Run the policy on the examples, sample their pairs, and compute every feature on them."""
-    parsed_queries = [ranker.read(example.text) for example in examples]
+    examples = [*train, *probes]
+    parsed_queries = ranker.parser(policy)([example.text for example in examples])
     in_use = (x.recipe for x in policy[PROGRAM] if isinstance(x.recipe, s.NodeRecipe))
     recipes = tuple(dict.fromkeys([*feature_set.nodes, *in_use]))
     batches = ranker.batches(len(examples))
@@ -164,7 +173,7 @@ def collect_evidence(
     with progress("Contrasting answers with wrong winners", len(examples)) as advance:
         for batch, part in zip(batches, ranker.map(collect, policy, jobs, costly), strict=True):
             first, found = batch.start, part.routes
-            pairs.append((part.query + first, part.gold, part.sample_weight))
+            pairs.append((part.query + first, part.node, part.gold, part.sample_weight))
             values.append(part.values)
             links.append(part.links + np.array([[route_count], [pair_count]]))
             routes.append(
@@ -175,11 +184,14 @@ def collect_evidence(
 
     all_routes, (route, pair) = Routes.join(routes), np.concatenate(links, axis=1)
     keys, arrival = np.unique(all_routes.mention[route] * pair_count + pair, return_inverse=True)
-    query, is_gold, sample_weight = map(np.concatenate, zip(*pairs, strict=True))
+    query, nodes, is_gold, sample_weight = map(np.concatenate, zip(*pairs, strict=True))
     return Evidence(
         kb=ranker.kb,
         feature_set=feature_set,
+        examples=examples,
+        training=len(train),
         parsed_queries=parsed_queries,
+        nodes=nodes,
         pairs=CandidatePairs(query, is_gold, sample_weight.astype(float), metric),
         values=dict(zip(recipes, np.concatenate(values, axis=1), strict=True)),
         route_signals=RouteSignals(ranker.kb, parsed_queries),
@@ -193,6 +205,7 @@ class _BatchEvidence(NamedTuple):
     """One batch's pairs, with a row of `values` per recipe. `links` joins routes to pairs."""
 
     query: Array
+    node: Array
     gold: Array
     sample_weight: Array
     values: Array
@@ -208,7 +221,7 @@ def _collect_batch(
     openers: Sequence[s.Path | s.Walk],
 ) -> _BatchEvidence:
     kb, (examples, seed) = ranker.kb, job
-    parsed_queries = [ranker.read(example.text) for example in examples]
+    parsed_queries = ranker.parser(policy)([example.text for example in examples])
     signals = ranker.node_signals(policy, parsed_queries)
     scores = BatchScores(kb, policy[PROGRAM], parsed_queries, signals).scores
     found, ends = RouteSignals(kb, parsed_queries).walk((*policy[PROGRAM], *_EXPLORATION), openers)
@@ -233,7 +246,26 @@ def _collect_batch(
     pair = numbers.take(reached)
     kept = np.flatnonzero(pair >= 0)
     links = np.array([ends.indptr.searchsorted(kept, "right") - 1, pair[kept]])
-    return _BatchEvidence(row, gold[row, node], 1 / probability[row, node], values, found, links)
+    is_gold, sample_weight = gold[row, node], 1 / probability[row, node]
+    for signal in policy[PROGRAM]:
+        if isinstance(signal.recipe, s.Superlative):
+            for number, parsed in enumerate(parsed_queries):
+                own = np.flatnonzero(row == number) if parsed.orders else row[:0]
+                behind = own[_sorted_behind(kb, parsed, node[own], is_gold[own])]
+                sample_weight[behind] *= np.exp(-2 * signal.weight)
+    return _BatchEvidence(row, node, is_gold, sample_weight, values, found, links)
+
+
+def _sorted_behind(kb: KnowledgeBase, parsed: ParsedQuery, nodes: Array, gold: Array) -> Array:
+    """The wrong nodes that the query's superlative will put after an answer, if they match as well.
+
+    They are hardly negatives: the other signals need only keep the answer among the best.
+    """
+    for order in parsed.orders:
+        if np.isfinite((values := signed_values(kb, order, nodes))[gold]).any():
+            is_alike = np.isin(kb.nodes.types[nodes], kb.nodes.types[nodes[gold]])
+            return is_alike & ~gold & (values < np.nanmax(values[gold]))
+    return np.zeros(len(nodes), bool)
 
 
 def _pair_values(

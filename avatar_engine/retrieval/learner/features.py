@@ -4,19 +4,23 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
+from statistics import fmean
 
 import numpy as np
 
 from avatar_engine.core.example import Example
 from avatar_engine.retrieval import signals as s
+from avatar_engine.retrieval.components import Answered
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.program.ranker import Ranker
+from avatar_engine.retrieval.parsing.parser import Parser
+from avatar_engine.retrieval.program.priors import is_closed_set
 
 MAX_PATHS = 24
 MAX_SPREADS = 6
 _MINED_MISSES = 200
 _MAX_TYPES = 24
 _MAX_FIELDS = 12
+_NAMES_WITH_CODES = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,22 +40,22 @@ def build_features(
     examples: Sequence[Example],
     paths: Iterable[s.Path],
     spreads: Iterable[tuple[s.Hop, ...]],
-    priors: bool,
+    answered: Sequence[Answered],
 ) -> FeatureSet:
     """Every recipe that suits this knowledge base, with the given paths and spreads."""
     has_edges = len(kb.graph) > 0
     nodes: list[s.NodeRecipe] = [*_matches(kb), s.Named()]
-    nodes += [s.Amount(field=field) for field in _fullest(kb, kb.nodes.amounts)]
+    nodes += [s.Amount(field=field) for field in _fullest(kb, kb.measures.fields)]
     if len(kb.nodes.type_names) > 1:
         answers = (kb.nodes.position(i) for example in examples for i in example.answer_ids[:1])
         common = Counter(kb.nodes.type_names[kb.nodes.types[node]] for node in answers)
-        nodes.append(s.OfType())
+        nodes += [s.OfType(), s.AnswerType()]
         nodes += [s.OfType(type=name) for name, _ in common.most_common(_MAX_TYPES)]
     nodes += [s.Spread(source=source, hops=hops) for hops in spreads for source in _SOURCES]
-    if priors:
+    if answered:
+        nodes += [s.Prior(of="classifier"), *([s.Prior(of="degree")] if has_edges else ())]
+    if answered and not (kb.vectors and is_closed_set(answered)):  # these shut out new nodes
         nodes += [s.Prior(of=of) for of in ("past_answers", "similar_words", "similar_meaning")]
-        if has_edges:
-            nodes.append(s.Prior(of="degree"))
     walks = [s.Walk(length=length) for length in range(1, s.MAX_HOPS + 1)]
     return FeatureSet(
         nodes=tuple(recipe for recipe in nodes if _available(kb, recipe)),
@@ -60,15 +64,15 @@ def build_features(
     )
 
 
-def mine_paths(ranker: Ranker, misses: Sequence[Example]) -> list[s.Path]:
+def mine_paths(parser: Parser, misses: Sequence[Example]) -> list[s.Path]:
     """The paths that most often lead from a named entity to the answer that was missed."""
-    kb = ranker.kb
+    kb, misses = parser.kb, misses[:_MINED_MISSES]
     votes: dict[tuple[int, tuple[int, ...]], float] = defaultdict(float)
-    for example in misses[:_MINED_MISSES]:
-        for mention in ranker.read(example.text).mentions:
-            for start in mention.nodes[:2]:
+    for example, parsed in zip(misses, parser([e.text for e in misses]), strict=True):
+        for mention in parsed.mentions:
+            for start, strength in zip(mention.nodes[:2], mention.strengths, strict=False):
                 for labels, vote in _votes(kb, start, example, s.MAX_HOPS):
-                    votes[int(kb.nodes.types[start]), labels] += vote * mention.strength
+                    votes[int(kb.nodes.types[start]), labels] += vote * strength
     return [
         path_recipe(kb, kind, labels)
         for kind, labels in nlargest(MAX_PATHS, votes, key=votes.__getitem__)
@@ -121,6 +125,15 @@ def _matches(kb: KnowledgeBase) -> list[s.Match]:
     if any(kb.nodes.names):
         matches += [s.Match(method=m, field="name") for m in ("bm25", "covered", "exact", "vector")]
         matches += [s.Match(method=m, field="name", part="rest") for m in ("bm25", "vector")]
+    matches.append(s.Match(method="described"))
+    if kb.edge_count:
+        matches.append(s.Match(method="vector", field=s.NEIGHBOURS))
+    sample = kb.nodes.names[:: len(kb.nodes) // 1000 + 1]
+    if not kb.nodes.is_large:
+        matches.append(s.Match(method="letters", field="name" if any(sample) else s.WHOLE))
+        matches.append(s.Match(method="codes"))
+    elif fmean(any(map(str.isdecimal, name)) for name in sample) > _NAMES_WITH_CODES:
+        matches += [s.Match(method=m, field="name") for m in ("letters", "codes")]
     if any(kb.nodes.texts) and kb.nodes.fields:
         matches.append(s.Match(method="bm25", field="text"))
     for field in _fullest(kb, kb.nodes.fields):
@@ -136,7 +149,7 @@ _SOURCES = (
     s.Match(method="vector", field="name", part="rest"),
 )
 _TRAITS = (
-    *(s.Trait(of=of) for of in ("size", "link", "inverse", "name_words")),
+    *(s.Trait(of=of) for of in ("size", "link", "guess", "inverse", "name_words")),
     *(s.Trait(of=of) for of in ("foreign_cue", "later_cue", "distant_cue")),
     *(
         s.Trait(of=of, backwards=way)

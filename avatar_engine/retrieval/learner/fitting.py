@@ -11,7 +11,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.playbook import Tally
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.learner.evidence import Evidence
-from avatar_engine.retrieval.program.query import conditions
+from avatar_engine.retrieval.parsing.query import conditions
 from avatar_engine.retrieval.program.routes import (
     BASE_SCORE,
     CueWeights,
@@ -29,11 +29,28 @@ _MIN_GAIN_TO_KEEP = 0.5
 
 def penalty(signal: s.Signal) -> float:
     """The L2 strength. A weight that few queries bear on is held closer to zero."""
+    if signal.is_built_in:
+        return 0.0
     if isinstance(signal.recipe, s.Cue):
         return 0.1
     if is_cue(signal.recipe):
         return 0.3  # a guess from a relation's name should give way to a cue that was learned
     return 0.2 if signal.when is not None or isinstance(signal.recipe, s.Via) else 0.02
+
+
+def tally(before: Array, after: Array, training: int) -> Tally:
+    """How many of the first `training` queries rise and fall. The misses are all that could rise.
+
+    The rest are probes. They are counted only for a change that is worth its harm for their sake.
+    """
+
+    def count(end: int) -> Tally:
+        old, new = before[:end], after[:end]
+        misses, fixes, breaks = (int(np.sum(each)) for each in (old < 1, new > old, new < old))
+        return Tally(misses=misses, fixes=fixes, breaks=breaks, probes=end - training or None)
+
+    own, with_probes = count(training), count(len(after))
+    return with_probes if own.net < 0 < with_probes.net else own
 
 
 @dataclass(frozen=True)
@@ -96,13 +113,9 @@ class ScoredProgram:
     def metric_values(self) -> Array:
         return self.evidence.pairs.metric_values(self.scores)
 
-    def tally(self, after: "ScoredProgram") -> Tally:
-        """How many queries `after` raises and lowers. The misses are all that could still rise."""
-        return Tally(
-            misses=int(np.sum(self.metric_values < 1)),
-            fixes=int(np.sum(after.metric_values > self.metric_values)),
-            breaks=int(np.sum(after.metric_values < self.metric_values)),
-        )
+    def tally(self, signal: s.Signal) -> Tally:
+        """What one of its signals fixes and breaks."""
+        return tally(self.without(signal).metric_values, self.metric_values, self.evidence.training)
 
     def trial(self, signal: s.Signal, effect: Effect | None = None) -> Trial:
         """A line search for the weight, of the signal's own sign, that saves the most loss."""
@@ -280,7 +293,7 @@ def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgra
         s.weights(program) / scale,
         jac=True,
         method="L-BFGS-B",
-        bounds=[_bounds(signal, _MIN_WEIGHT / x) for signal, x in zip(program, scale, strict=True)],
+        bounds=[_bounds(signal, x) for signal, x in zip(program, scale, strict=True)],
         options={"maxiter": steps, "maxcor": 20, "ftol": 1e-5},
     )
     weights = np.round(result.x * scale, 3)
@@ -289,7 +302,20 @@ def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgra
     )
 
 
-def prune(scored: ScoredProgram) -> s.Program:
+def fit_and_prune(evidence: Evidence, program: s.Program) -> tuple[ScoredProgram, dict[str, Tally]]:
+    """Without needless signals, and those that break more than they fix. Also gives their counts."""
+    scored = fit(evidence, program)
+    if (pruned := _needed(scored)) != scored.program:
+        scored = fit(evidence, pruned)
+    while True:
+        tallies = {signal.id: scored.tally(signal) for signal in scored.program}
+        worst = min(tallies, key=lambda name: tallies[name].net)
+        if tallies[worst].net >= 0 or len(tallies) == 1:
+            return scored, tallies
+        scored = fit(evidence, tuple(x for x in scored.program if x.id != worst), steps=15)
+
+
+def _needed(scored: ScoredProgram) -> s.Program:
     """The program without the signals that others have made needless."""
     evidence = scored.evidence
     nodes = node_features(evidence, scored.program)
@@ -300,7 +326,7 @@ def prune(scored: ScoredProgram) -> s.Program:
         matrix = routes if on_routes else nodes
         own = slice(*matrix.indptr[column : column + 2])
         effect = Effect(on_routes, matrix.indices[own], matrix.data[own])
-        if isinstance(signal.recipe, s.Walk) or not len(effect.where):
+        if isinstance(signal.recipe, s.Walk) or signal.is_built_in or not len(effect.where):
             kept.append(signal)  # with no effect here, this epoch's queries say nothing about it
             continue
         gain = -scored.loss_saved(effect)(-signal.weight)
@@ -311,7 +337,10 @@ def prune(scored: ScoredProgram) -> s.Program:
     return tuple(kept) or scored.program
 
 
-def _bounds(signal: s.Signal, smallest: float) -> tuple[float | None, float | None]:
+def _bounds(signal: s.Signal, scale: float) -> tuple[float | None, float | None]:
+    smallest = _MIN_WEIGHT / scale
+    if signal.is_built_in or isinstance(signal.recipe, s.Superlative):
+        return signal.weight / scale, signal.weight / scale
     if signal.always_explores:
         return None, None
     return (smallest, None) if signal.weight > 0 else (None, -smallest)

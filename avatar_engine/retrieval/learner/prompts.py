@@ -19,7 +19,8 @@ from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.components import PROGRAM, SHORTLIST_SIZE
-from avatar_engine.retrieval.program.ranker import BatchScores, Ranker
+from avatar_engine.retrieval.program.ranker import Ranker
+from avatar_engine.retrieval.program.scores import BatchScores
 from avatar_engine.retrieval.program.shortlist import MODEL_CALLS
 from avatar_engine.retrieval.signals import WHOLE
 from avatar_engine.tools import sandbox
@@ -153,8 +154,9 @@ class PromptBuilder:
             )
             kinds["name no entity"] += not named
             kinds["have an answer within two hops of a named entity"] += any(near)
-            kinds["were won by a node of the wrong type"] += (
-                nodes.types[nodes.position(trajectory.ids[0])] not in nodes.types[golds]
+            kinds["were won by a node of the wrong type"] += any(
+                nodes.types[nodes.position(first)] not in nodes.types[golds]
+                for first in trajectory.ids[:1]
             )
         lines = [f"It misses {misses} of {total} training queries."]
         if len(self.misses) < misses:
@@ -186,8 +188,9 @@ class PromptBuilder:
         return [" ".join(x.replace("collections.abc.Sequence", "list").split()) for x in lines]
 
     def _named(self, example: Example) -> list[int]:
-        mentions = self._ranker.read(example.text).mentions
-        return list(dict.fromkeys(node for mention in mentions for node in mention.nodes[:2]))
+        [parsed] = self._ranker.parser(self._policy)([example.text])
+        exact = (mention for mention in parsed.mentions if not mention.closeness)
+        return list(dict.fromkeys(node for mention in exact for node in mention.nodes[:2]))
 
     def _label(self, position: int) -> str:
         nodes = self._kb.nodes

@@ -17,18 +17,22 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.core.usage import Usage
 from avatar_engine.retrieval import signals as s
-from avatar_engine.retrieval.components import Answered
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.knowledge.sparse import product
-from avatar_engine.retrieval.knowledge.text_index import TextIndex
-from avatar_engine.retrieval.program.query import ParsedQuery
+from avatar_engine.retrieval.knowledge.sparse import above_cutoff
+from avatar_engine.retrieval.knowledge.text_index import Terms
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors
+from avatar_engine.retrieval.parsing.folds import CrossFitted
+from avatar_engine.retrieval.parsing.query import ParsedQuery
+from avatar_engine.retrieval.program import constraints
+from avatar_engine.retrieval.program.priors import Priors
 from avatar_engine.retrieval.program.shortlist import ShortlistScores
 from avatar_engine.retrieval.signals import Match
 from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 _SPREAD_FROM = 10
 _WIDEST_SPREAD, _MAX_SPREAD = 1000, 2000
-_MAX_SIMILAR = 10
+_LEAST_CHANCE = 0.003
+_TERMS: dict[str, Terms] = {"phrase": "phrases", "letters": "letters", "codes": "codes"}
 _UNBOUNDED = ("bm25", "phrase")
 
 DEFAULT_POOL = 1000
@@ -66,7 +70,7 @@ class FirstStage:
 
     def __call__(self, match: Match, texts: Sequence[str]) -> TopK:
         """The top nodes for each text. BM25 finds them for the other lexical matches too."""
-        kind = match.method if match.method in ("vector", "phrase") else "bm25"
+        kind = match.method if match.method in ("vector", *_TERMS) else "bm25"
         found = self._cache.many(
             [(kind, match.field, text) for text in texts],
             lambda new: self._find(kind, match.field, [text for _, _, text in new]),
@@ -75,64 +79,14 @@ class FirstStage:
 
     def _find(self, kind: str, field: str, texts: list[str]) -> list[tuple[Array, Array]]:
         if kind != "vector":
-            index = self._kb.index(field, phrases=kind == "phrase")
+            index = self._kb.index(field, _TERMS.get(kind, "words"))
             return [index.top_k(text, self.pool) for text in texts]
-        vectors, count = RetrievalTools(self._kb).vectors, -(-self.pool // _FEWER_BY_VECTOR)
-        found = vectors.of_nodes(field).nearest(vectors.of_texts(texts), count)
+        found = self.nearest(RetrievalTools(self._kb).vectors.of_texts(texts), field)
         return [(nodes.copy(), scores.copy()) for nodes, scores in zip(*found, strict=True)]
 
-
-class Priors:
-    """What the training queries say about answers. A query never draws on its own."""
-
-    def __init__(self, kb: KnowledgeBase, answered: Sequence[Answered]) -> None:
-        self._kb, self.answered = kb, answered
-        self._queries = [each.query for each in answered]
-        self._own: dict[str, list[int]] = {}
-        for number, query in enumerate(self._queries):
-            self._own.setdefault(query, []).append(number)
-
-    def values(self, prior: s.Prior, queries: list[str]) -> Array | sparse.csr_array:
-        if prior.of == "degree":
-            return self._kb.graph.prominence
-        if not self.answered:
-            return np.zeros((1, len(self._kb.nodes)), np.float32)
-        others = np.ones((len(queries), len(self.answered)), np.float32)
-        for row, query in enumerate(queries):
-            others[row, self._own.get(query, [])] = 0
-        if prior.of == "past_answers":
-            return product(sparse.csr_array(others), self._answers).log1p() / log1p(
-                len(self.answered)
-            )
-        if prior.of == "similar_words":
-            similarity = np.sqrt(
-                self._index.query_share(queries) * self._index.document_share(queries)
-            )
-        else:
-            vectors = RetrievalTools(self._kb).vectors
-            similarity = np.maximum(vectors.of_texts(queries) @ self._vectors.T, 0)
-        similarity *= others
-        rows, near, _ = _above_cutoff(similarity, _MAX_SIMILAR)
-        votes = sparse.csr_array((similarity[rows, near] ** 3, (rows, near)), similarity.shape)
-        return product(votes, self._answers).log1p()
-
-    @cached_property
-    def _index(self) -> TextIndex:
-        return TextIndex(self._queries)
-
-    @cached_property
-    def _vectors(self) -> Array:
-        return RetrievalTools(self._kb).vectors.of_texts(self._queries)
-
-    @cached_property
-    def _answers(self) -> sparse.csr_array:
-        nodes = self._kb.nodes
-        rows = [
-            [nodes.position(i) for i in each.answer_ids if i in nodes] for each in self.answered
-        ]
-        columns, starts = [n for row in rows for n in row], np.cumsum([0, *map(len, rows)])
-        parts = (np.ones(len(columns), np.float32), columns, starts)
-        return sparse.csr_array(parts, (len(rows), len(nodes)))
+    def nearest(self, queries: Array, field: str) -> TopK:
+        nodes = RetrievalTools(self._kb).vectors.of_nodes(field)
+        return TopK(*nodes.nearest(queries, -(-self.pool // _FEWER_BY_VECTOR)))
 
 
 class NodeSignals:
@@ -147,16 +101,13 @@ class NodeSignals:
         self,
         kb: KnowledgeBase,
         priors: Priors,
+        query_map: CrossFitted | None,
         parsed_queries: list[ParsedQuery],
         costly: Callable[[s.Costly], tuple[Array, dict[int, ShortlistScores]]],
         first_stage: FirstStage | None,
     ) -> None:
-        self._kb, self._priors, self._parsed_queries, self._costly = (
-            kb,
-            priors,
-            parsed_queries,
-            costly,
-        )
+        self._kb, self._priors, self._query_map = kb, priors, query_map
+        self._parsed_queries, self._costly = parsed_queries, costly
         self.first_stage, self.usage = first_stage, [Usage()] * len(parsed_queries)
         self.unscored: dict[int, ShortlistScores] = {}
         """By row, a costly signal that its model's server left without a value."""
@@ -181,6 +132,8 @@ class NodeSignals:
 
     def exact(self, match: s.Match, row: int, nodes: Array) -> Array:
         """A match's true values for one query and some nodes."""
+        if match.method == "learned":
+            return self._node_vectors().cosines(self._mapped[row : row + 1], nodes)[0]
         query_text = getattr(self._parsed_queries[row], match.part)
         scores = RetrievalTools(self._kb).match([query_text], match.method, match.field, nodes)[0]
         return scores / self._top_k(match)[1][row] if match.method in _UNBOUNDED else scores
@@ -210,11 +163,17 @@ class NodeSignals:
             case s.OfType():
                 return self._queried_types()
             case s.Amount():
-                return nodes.amounts.get(recipe.field, np.zeros(1, np.float32))
+                return self._kb.measures.percentiles(recipe.field)
+            case s.AnswerType():
+                return self._answer_types()
+            case s.Alone():
+                return self._by_node([dict.fromkeys(q.alone, 1.0) for q in self._parsed_queries])
+            case s.Limits():
+                return constraints.breaches(self._kb, self._parsed_queries)
+            case s.Negated():
+                return constraints.negated(self._kb, self._parsed_queries)
             case s.Prior():
-                return self._priors.values(
-                    recipe, [parsed.query for parsed in self._parsed_queries]
-                )
+                return self._priors.values(recipe, self._parsed_queries)
             case s.Code() | s.Rerank():
                 values, by_row = self._costly(recipe)
                 for row, scores in by_row.items():
@@ -223,11 +182,13 @@ class NodeSignals:
                         self.unscored.setdefault(row, scores)
                 return values
             case s.Named():
-                return self._named()
+                return self._by_node([*map(_named, self._parsed_queries)])
         assert_never(recipe)
 
     def _match(self, match: s.Match) -> Array:
         texts = self._texts(match)
+        if match.method == "learned":
+            return self._node_vectors().cosines(self._mapped)
         if match.method == "chunks":
             whole = None if self.first_stage else self(s.Match(method="vector", part=match.part))
             return RetrievalTools(self._kb).vectors.best_chunk(texts, whole)
@@ -241,9 +202,12 @@ class NodeSignals:
         if match not in self._top:
             assert self.first_stage is not None
             pending = self._pending.get(match)
-            found = pending.result() if pending else self.first_stage(match, self._texts(match))
+            if match.method == "learned":
+                found = self.first_stage.nearest(self._mapped, s.WHOLE)
+            else:
+                found = pending.result() if pending else self.first_stage(match, self._texts(match))
             peaks = np.maximum(found.scores.max(axis=1), 1e-9)
-            self._top[match] = found, np.ones_like(peaks) if match.method == "vector" else peaks
+            self._top[match] = found, np.ones_like(peaks) if s.needs_vectors(match) else peaks
         return self._top[match]
 
     def _approximate(self, match: s.Match) -> sparse.csr_array:
@@ -252,8 +216,27 @@ class NodeSignals:
         starts = np.append(0, (ahead := margin > 0).sum(axis=1).cumsum()).astype(np.int32)
         return sparse.csr_array((margin[ahead], nodes[ahead], starts), self._shape)
 
-    def _named(self) -> sparse.csr_array:
-        rows = [{n: m.strength for m in r.mentions for n in m.nodes} for r in self._parsed_queries]
+    def _node_vectors(self) -> NodeVectors:
+        return RetrievalTools(self._kb).vectors.of_nodes()
+
+    @cached_property
+    def _mapped(self) -> Array:
+        """The queries' vectors under the learned map."""
+        queries = self._parsed_queries
+        vectors = RetrievalTools(self._kb).vectors.of_texts([parsed.query for parsed in queries])
+        if self._query_map is None:
+            return np.zeros_like(vectors)
+        maps = (self._query_map.for_query(parsed.typed) for parsed in queries)
+        return np.stack([vector @ own for vector, own in zip(vectors, maps, strict=True)])
+
+    def _answer_types(self) -> Array:
+        """The log of each type's chance, from 0 for none to 1 for a certain one."""
+        nodes, queries = self._kb.nodes, self._parsed_queries
+        chances = [[q.answer_types.get(name, 0) for name in nodes.type_names] for q in queries]
+        logs = np.log1p(np.array(chances, np.float32) / _LEAST_CHANCE) / log1p(1 / _LEAST_CHANCE)
+        return logs[:, nodes.types]
+
+    def _by_node(self, rows: Sequence[dict[int, float]]) -> sparse.csr_array:
         values = np.array([value for row in rows for value in row.values()], np.float32)
         nodes = np.array([node for row in rows for node in row], np.int32)
         return sparse.csr_array((values, nodes, np.cumsum([0, *map(len, rows)])), self._shape)
@@ -299,7 +282,7 @@ class NodeSignals:
             values = values if isinstance(values, np.ndarray) else values.toarray()
             scores = values.take(leaving, axis=1)
             sources = np.broadcast_to(leaving, scores.shape)
-        row, column, cutoff = _above_cutoff(scores, _SPREAD_FROM)
+        row, column, cutoff = above_cutoff(scores, _SPREAD_FROM)
         margin = scores[row, column] - cutoff
         weights = (margin / margin[np.searchsorted(row, row)]) ** 2
         starts = np.searchsorted(row, np.arange(len(scores) + 1))
@@ -307,21 +290,6 @@ class NodeSignals:
         return sparse.csr_array(parts, self._shape)
 
 
-def _above_cutoff(scores: Array, k: int) -> tuple[Array, Array, Array]:
-    """In each row, best first, the scores above the cutoff, which is the one after the first `k`.
-
-    Returns each one's row, column and cutoff.
-    """
-    count, width = scores.shape
-    cutoff = np.zeros(count, np.float32)
-    if width > k:  # the maxima of a few blocks give a bound that leaves little to sort
-        blocks = min(width, 16 * k)
-        peaks = scores[:, : width - width % blocks].reshape(count, -1, blocks).max(axis=1)
-        cutoff = np.sort(peaks, axis=1)[:, -k - 1]
-    row, column = np.divmod(np.flatnonzero(scores > cutoff[:, None]), max(1, width))
-    order = np.lexsort((-scores[row, column], row))
-    row, column = row[order], column[order]
-    after = np.arange(len(row)) - np.searchsorted(row, row) == k
-    cutoff[row[after]] = scores[row[after], column[after]]
-    ahead = scores[row, column] > cutoff[row]
-    return row[ahead], column[ahead], cutoff[row[ahead]]
+def _named(parsed: ParsedQuery) -> dict[int, float]:
+    pairs = (pair for m in parsed.mentions for pair in zip(m.nodes, m.strengths, strict=True))
+    return dict(sorted(pairs, key=lambda pair: pair[1]))

@@ -16,7 +16,7 @@ from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.program.query import ParsedQuery, conditions
+from avatar_engine.retrieval.parsing.query import ParsedQuery, conditions
 from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 BASE_SCORE = -4.0
@@ -35,12 +35,14 @@ _PLACEMENTS = ("foreign_cue", "later_cue", "distant_cue")
 class Routes:
     """A row per route. `labels` is padded with -1, and `size` counts the nodes at its end.
 
-    A route is `narrow` if none of its steps is too wide for a walk.
+    A route is `narrow` if none of its steps is too wide for a walk. `link` is how surely the query
+    names its start.
     """
 
     query: Array
     mention: Array
     start: Array
+    link: Array
     labels: Array
     size: Array
     narrow: Array
@@ -85,12 +87,14 @@ class RouteSignals:
         self._kb, self._parsed_queries = kb, parsed_queries
         self.matcher = CueMatcher(kb, parsed_queries)
         mentions = [(q, m) for q, parsed in enumerate(parsed_queries) for m in parsed.mentions]
-        self._strength = np.array([mention.strength for _, mention in mentions])
+        self._is_negated = np.array([mention.is_negated for _, mention in mentions], bool)
+        self._is_guess = np.array([bool(mention.closeness) for _, mention in mentions], bool)
+        link = np.array([strength for _, m in mentions for strength in m.strengths])
         rows = [(q, n, node) for n, (q, m) in enumerate(mentions) for node in m.nodes]
         query, mention, start = np.array(rows, dtype=int).reshape(-1, 3).T
         labels = np.full((len(rows), s.MAX_HOPS), -1)
         ones = np.ones(len(rows), int)
-        self._starts = Routes(query, mention, start, labels, size=ones, narrow=ones > 0)
+        self._starts = Routes(query, mention, start, link, labels, size=ones, narrow=ones > 0)
 
     def values(self, routes: Routes, recipe: s.Recipe) -> Array:
         """A recipe's value for each route. Cues depend on each other: see `features`."""
@@ -107,7 +111,9 @@ class RouteSignals:
             case s.Trait(of="size"):
                 return np.log(routes.size) / 2
             case s.Trait(of="link"):
-                return self._strength[routes.mention] - 1
+                return routes.link - 1
+            case s.Trait(of="guess"):
+                return self._is_guess[routes.mention]
             case s.Trait(of="inverse"):
                 return self.matcher.inverse[routes.labels].sum(axis=1)
             case s.Trait(of="name_words"):
@@ -150,6 +156,8 @@ class RouteSignals:
         paths = [recipe for recipe in wanted if isinstance(recipe, s.Path)]
         free = max((recipe.length for recipe in wanted if isinstance(recipe, s.Walk)), default=0)
         routes = self._starts
+        if any(isinstance(signal.recipe, s.Negated) for signal in program):
+            routes = routes[~self._is_negated[routes.mention]]
         ends = graph.sets(routes.start)
         found = [(routes[:0], ends[:0])]
         for step in range(max([free, *(len(path.hops) for path in paths)])):

@@ -28,6 +28,7 @@ _MAX_RESULT_CHARS = 3000
 _BRIEFLY_SHOWN = 2
 _MAX_NAME_CHARS = 80
 _FUSED_CANDIDATES = 100
+_DESCRIPTION_WORDS = 5
 
 
 class RetrievalTools:
@@ -49,8 +50,16 @@ class RetrievalTools:
         """Score every node, or those at the positions `among`, by a method of `signals.Match`."""
         index = self._kb.index
         match method:
-            case "bm25" | "phrase":
-                return index(field, phrases=method == "phrase").bm25(queries, among)
+            case "bm25":
+                return index(field).bm25(queries, among)
+            case "phrase":
+                return index(field, "phrases").bm25(queries, among)
+            case "letters":
+                return index(field, "letters").cosine(queries, among)
+            case "codes":
+                return index(field, "codes").rare_share(queries, among)
+            case "described":
+                return self._described(queries, field, among)
             case "tokens":
                 return index(field).rare_share(queries, among)
             case "covered":
@@ -63,7 +72,7 @@ class RetrievalTools:
                 return self.vectors.best_chunk(queries)[:, slice(None) if among is None else among]
         raise InputError(
             f"unknown method {method!r}. "
-            "Use bm25, phrase, tokens, covered, exact, vector or chunks."
+            "Use bm25, phrase, tokens, covered, exact, described, letters, codes, vector or chunks."
         )
 
     def search(
@@ -179,6 +188,12 @@ class RetrievalTools:
     def _positions(self, nodes: Sequence[str]) -> Array:
         ids = [nodes] if isinstance(nodes, str) else nodes
         return np.array([self._nodes.position(node) for node in ids], dtype=int)
+
+    def _described(self, queries: Sequence[str], field: str, among: Array | None) -> Array:
+        """From 0 for a node that holds half of the query, to 1 for one that holds it all."""
+        lengths = [[min(1, len(set(text.terms(query))) / _DESCRIPTION_WORDS)] for query in queries]
+        shares = self._kb.index(field).whole_share(queries, among) * np.array(lengths, "f4")
+        return np.maximum(2 * shares - 1, 0)
 
     def _quoted_in(self, queries: Sequence[str], field: str, among: Array | None) -> Array:
         values = self._nodes.column(field)

@@ -1,7 +1,7 @@
-"""Query analysis: the entities that a query names, the words around them, and its conditions."""
+"""A parsed query, the words around the entities that it names, and its conditions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from math import log1p
 from typing import NamedTuple
@@ -14,14 +14,14 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.memo import text_bytes
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.knowledge.linking import Mention
+from avatar_engine.retrieval.parsing.limits import Limit
+from avatar_engine.retrieval.parsing.superlatives import Order
 from avatar_engine.retrieval.signals import Condition, Program
 
 _EARLY_WORDS = 4
-_MAX_MENTIONS = 6
 MAX_PARSED_CHARS = 20_000  # characters in which names and conditions are looked for
 _CUE_WINDOW = 20
 _PART_BYTES = 100
-_CERTAIN_MENTION = 0.7
 
 Fact = tuple[str, str]
 
@@ -43,46 +43,38 @@ class ContextWord(NamedTuple):
 class ParsedQuery:
     """What a program knows of a query before it scores any node.
 
-    `rest` is the query without its `mentions`, and `cues` has the words around each mention.
-    `facts` maps each condition that holds to its value as the query spelled it.
+    `query` is what was `typed`, with its `corrections` and without its `limits`. `rest` also lacks
+    the names of its `mentions`, and `cues` has the words around each mention. `facts` maps each
+    condition that holds to its value as the query spelled it.
+
+    The query is nothing but a name of the nodes in `alone`. `orders` are the ways to sort that it
+    may ask for, and `negated` the phrases that it rules out. From its `wording`, a classifier
+    gives the chances of the `answer_types`. It `is_foreign` if neither the nodes nor the training
+    queries have any of its words.
     """
 
+    typed: str
     query: str
     rest: str
     mentions: tuple[Mention, ...]
     cues: tuple[tuple[ContextWord, ...], ...]
     facts: dict[Fact, str]
+    corrections: tuple[tuple[str, str], ...]
+    alone: tuple[int, ...]
+    limits: tuple[Limit, ...]
+    orders: tuple[Order, ...]
+    negated: tuple[str, ...]
+    wording: tuple[str, ...]
+    is_foreign: bool
+    answer_types: dict[str, float] = field(default_factory=dict)
 
     def size(self) -> int:
         """About how many bytes it holds."""
-        texts = [self.query, self.rest, *self.facts.values(), *(stem for _, stem in self.facts)]
+        texts = [self.typed, self.query, self.rest, *self.negated, *self.wording]
+        texts += [*self.facts.values(), *(stem for _, stem in self.facts)]
         parts = len(self.facts) + 2 * len(self.mentions) + 2 * sum(map(len, self.cues))
+        parts += len(self.answer_types) + 2 * len(self.corrections)
         return text_bytes(texts) + _PART_BYTES * parts
-
-
-def parse_query(kb: KnowledgeBase, query: str) -> ParsedQuery:
-    head = query[:MAX_PARSED_CHARS]
-    spans, words = [match.span() for match in text.WORD.finditer(head)], text.words(head)
-    strongest = sorted(kb.linker.link(head), key=lambda mention: -mention.strength)
-    mentions = sorted(strongest[:_MAX_MENTIONS], key=lambda mention: mention.start)
-
-    rest = query
-    for mention in reversed(mentions):
-        rest = rest[: spans[mention.start][0]] + rest[spans[mention.end - 1][1] :]
-
-    # Words of names make no conditions or cues: a rule about one entity would not carry over.
-    free = list(words)
-    for mention in mentions:
-        if mention.end - mention.start > 1 and mention.strength >= _CERTAIN_MENTION:
-            free[mention.start : mention.end] = [""] * (mention.end - mention.start)
-
-    return ParsedQuery(
-        query=query,
-        rest=" ".join(rest.split()),
-        mentions=tuple(mentions),
-        cues=tuple(_context(kb, free, mention, mentions) for mention in mentions),
-        facts=_facts(kb, free, mentions),
-    )
 
 
 def conditions(program: Program, parsed_queries: list[ParsedQuery]) -> Array:
@@ -111,7 +103,7 @@ def condition_matrix(parsed_queries: list[ParsedQuery]) -> tuple[list[Condition]
     return found, matrix
 
 
-def _context(
+def context_words(
     kb: KnowledgeBase, words: list[str], mention: Mention, mentions: list[Mention]
 ) -> tuple[ContextWord, ...]:
     """The words after a name, then those before it, nearest first.
@@ -124,7 +116,8 @@ def _context(
     found = []
     for start, end in (*after[:_CUE_WINDOW], *before[:_CUE_WINDOW]):
         own = max(mention.start - end, start - mention.end)
-        nearer = (m for m in mentions if 0 <= max(m.start - end, start - m.end) < own)
+        others = (m for m in mentions if not m.closeness)
+        nearer = (m for m in others if 0 <= max(m.start - end, start - m.end) < own)
         foreign = max((m.strength for m in nearer), default=0)
         found.append(
             ContextWord(" ".join(words[start:end]), foreign, start > mention.start, log1p(own))
@@ -147,7 +140,7 @@ def _phrase_spans(
         start = end
 
 
-def _facts(kb: KnowledgeBase, words: list[str], mentions: list[Mention]) -> dict[Fact, str]:
+def facts_of(kb: KnowledgeBase, words: list[str], mentions: list[Mention]) -> dict[Fact, str]:
     facts: dict[Fact, str] = {}
     content = [word for word in words if word and word not in text.STOP_WORDS]
     for word in content:
@@ -158,7 +151,7 @@ def _facts(kb: KnowledgeBase, words: list[str], mentions: list[Mention]) -> dict
     for word in content[:_EARLY_WORDS]:
         facts["opens", text.stem(word)] = word
     for mention in mentions:
-        for node in mention.nodes:
+        for node in mention.nodes[: 1 if mention.closeness else None]:
             kind = kb.nodes.type_names[kb.nodes.types[node]]
             facts["names", kind] = kind
     return facts

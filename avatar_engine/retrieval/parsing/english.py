@@ -1,0 +1,118 @@
+"""What holds for English at large. What a word means in one task is learned: see `Lexicon`."""
+
+from typing import NamedTuple
+
+from bm25s.stopwords import STOPWORDS_EN_PLUS
+
+from avatar_engine.core import text
+
+
+def _words(listed: str) -> frozenset[str]:
+    return frozenset(listed.split())
+
+
+LOOKUP_WORDS = _words(
+    "a about an are define definition describe details do does explain find for i info information "
+    "is look me mean meaning means of on please s search show tell the up was what whats who"
+)
+"""These may stand around a name in a query that asks for nothing but that entity."""
+FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS) | text.STOP_WORDS | LOOKUP_WORDS
+LINKS = _words("a an at for from in of on s the to")
+"""These may stand inside a description, as in "hole in the heart"."""
+NEGATIONS = _words("no not never neither nor without except excluding t cannot")
+CLAUSE_STARTS = _words("and but that which who whose where when while")
+
+NUMBER_WORDS = {
+    word: number
+    for number, word in enumerate(
+        "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
+    )
+}
+MULTIPLES = {"hundred": 1e2, "thousand": 1e3, "k": 1e3, "million": 1e6, "billion": 1e9, "bn": 1e9}
+
+
+class Scale(NamedTuple):
+    """Adjectives for the two ends of a scale, and the nouns that name it.
+
+    It runs the other way for its `opposites`: the oldest has the most age, but the lowest year.
+    """
+
+    high: str
+    low: str
+    nouns: str = ""
+    opposites: str = ""
+    unit_kind: str | None = None
+
+
+AMOUNT = Scale("more great much many maximum max", "less few minimum min")
+SIZE = Scale("big large huge", "small tiny little", "size area capacity volume")
+HEIGHT = Scale("high tall", "low", "height elevation altitude")
+VAGUE = (AMOUNT, SIZE, HEIGHT)
+"""These can be said of any number, as in "the highest price"."""
+PRICE = Scale(
+    "expensive costly pricey dear",
+    "cheap affordable inexpensive",
+    "price cost fee fare rent",
+    "",
+    "money",
+)
+AGE = Scale(
+    "old early", "new young recent late", "age", "year date released published founded built"
+)
+QUALITY = Scale("good top", "bad", "rating score stars", "rank")
+SCALES = (
+    *VAGUE,
+    PRICE,
+    AGE,
+    QUALITY,
+    Scale("long", "short", "length duration runtime time pages distance height"),
+    Scale("heavy", "light", "weight mass", "", "mass"),
+    Scale("fast quick", "slow", "speed", "time duration latency", "speed"),
+    Scale("far distant", "near close", "distance"),
+    Scale("wide broad", "narrow", "width"),
+    Scale("deep", "shallow", "depth"),
+    Scale("thick", "thin slim", "thickness"),
+    Scale("dense", "sparse", "density"),
+    Scale("hot warm", "cold cool", "temperature"),
+    Scale("strong powerful", "weak", "power strength", "", "power"),
+    Scale("popular", "obscure", "popularity votes reviews sales downloads views"),
+)
+NOUNS_OF_UNITS = {
+    "money": PRICE.nouns,
+    "mass": "weight mass",
+    "length": "length distance height elevation width depth size",
+    "time": "duration runtime time age",
+}
+
+
+class Adjective(NamedTuple):
+    scale: Scale
+    high: bool
+
+
+ADJECTIVES = {
+    word: Adjective(scale, high)
+    for scale in SCALES
+    for high, words in ((True, scale.high), (False, scale.low))
+    for word in words.split()
+}
+_IRREGULAR = {"most": "more", "least": "less", "best": "good", "better": "good", "worst": "bad"}
+_IRREGULAR |= {"worse": "bad", "further": "far", "furthest": "far", "farther": "far"}
+_IRREGULAR |= {"farthest": "far", "more": "more", "less": "less"}
+_SUPERLATIVES = _words("most least best worst furthest farthest maximum minimum top")
+
+
+def comparative(word: str) -> Adjective | None:
+    return _graded(word, "er")
+
+
+def superlative(word: str) -> Adjective | None:
+    if word in _SUPERLATIVES:
+        return ADJECTIVES[_IRREGULAR.get(word, word)]
+    return _graded(word, "est") if word.endswith("est") else None
+
+
+def _graded(word: str, ending: str) -> Adjective | None:
+    root = word.removesuffix(ending)
+    roots = [root, f"{root}e", root[:-1], f"{root[:-1]}y", f"{root[:-1]}ey"] if root != word else []
+    return next(filter(None, map(ADJECTIVES.get, [_IRREGULAR.get(word, ""), *roots])), None)
