@@ -10,7 +10,7 @@ from avatar_engine.data.folder import locate, new_folder, read_task, recorded
 from avatar_engine.data.knowledge_files import read_knowledge
 from avatar_engine.data.stark.task import PREFIX, Source, read_stark
 from avatar_engine.data.supports import with_supports
-from avatar_engine.data.synth import synthesize
+from avatar_engine.data.synth.task import synthesize
 from avatar_engine.data.task import Task
 from avatar_engine.report.terminal import Watcher
 

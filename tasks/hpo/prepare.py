@@ -5,15 +5,18 @@ import importlib.util
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from zlib import crc32
 
 from avatar_engine.core.errors import InputError
 from avatar_engine.data.config import read_config
-from avatar_engine.data.synth import synthesize
+from avatar_engine.data.synth.task import synthesize
 from avatar_engine.retrieval.knowledge.base import Edge, KnowledgeBase
 from avatar_engine.retrieval.knowledge.nodes import Node
 
-QUERIES = 1600
+QUERIES = 2000
 LAY_SYNONYMS = "lay_synonyms"
+WITHHELD_ONE_IN = 4
+"""These lay synonyms are left to the queries, to teach words that no node has."""
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"(.*)')
 
 
@@ -89,13 +92,14 @@ def _phenotype(term: dict[str, list[str]]) -> Node:
 
     exact = [(name, tags) for name, tags in quoted("synonym") if "EXACT" in tags]
     lay = [name for name, tags in exact if "layperson" in tags and ";" not in name]
+    withheld = [name for name in lay if crc32(name.encode()) % WITHHELD_ONE_IN == 0]
     return Node(
         id=term["id"][0],
         type="phenotype",
         name=term["name"][0],
         text=" ".join(definition for definition, _ in quoted("def")),
-        aliases=tuple(name for name, tags in exact if "layperson" not in tags),
-        fields={LAY_SYNONYMS: "; ".join(lay)} if lay else {},
+        aliases=tuple(name for name, _ in exact if name not in withheld),
+        fields={LAY_SYNONYMS: "; ".join(withheld)} if withheld else {},
     )
 
 

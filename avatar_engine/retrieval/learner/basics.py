@@ -11,7 +11,7 @@ from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import PROGRAM, Lexicon, TypeClassifier, rule_for, senses_in
 from avatar_engine.retrieval.learner.lexicon import learn_lexicon
 from avatar_engine.retrieval.learner.linear_models import fit_type_classifier
-from avatar_engine.retrieval.learner.probes import make_probes
+from avatar_engine.retrieval.learner.probes import DESCRIBED, make_probes
 from avatar_engine.retrieval.parsing.query import ParsedQuery
 from avatar_engine.retrieval.program.ranker import Ranker
 
@@ -71,7 +71,7 @@ def _built_in_signals(ranker: Ranker, lexicon: Lexicon, train: Sequence[Example]
     cases = list(zip(train, parsed_queries, strict=True))
     kept = [signal for signal in signals if _is_borne_out(ranker, policy, signal, cases)]
     if any(kb.nodes.texts):
-        kept.append(s.Signal(recipe=s.Match(method="described"), weight=_DECISIVE / 3))
+        kept.append(DESCRIBED)
     return (*kept, *([s.Signal(recipe=s.Superlative(), weight=_AS_GOOD)] if has_measures else ()))
 
 

@@ -25,7 +25,8 @@ from avatar_engine.retrieval.components import (
     with_program,
 )
 from avatar_engine.retrieval.learner.basics import Basics
-from avatar_engine.retrieval.learner.fitting import tally
+from avatar_engine.retrieval.learner.fitting import most_harmful, tally
+from avatar_engine.retrieval.learner.probes import DESCRIBED
 from avatar_engine.retrieval.parsing.query import ParsedQuery
 from avatar_engine.retrieval.program import confidence
 from avatar_engine.retrieval.program.ranker import Ranker, is_match
@@ -64,8 +65,7 @@ def _recounted(
     """Run the training queries without each rule in turn. One that does more harm than good goes."""
     while True:
         tallies = _tallies(ranker, policy, [*train, *probes], len(train), metric)
-        worst = min(tallies, key=lambda name: tallies[name].net)
-        if tallies[worst].net >= 0 or len(tallies) == 1:
+        if (worst := most_harmful(tallies)) is None:
             return with_program(policy, policy[PROGRAM], tallies)
         playbook = [rule for rule in policy.playbook if rule.id != worst]
         policy = _without(policy, worst).but(playbook=playbook)
@@ -100,7 +100,10 @@ def _tallies(
             advance(len(batch))
     for name, rows in touched.items():
         before[name][rows] = _values(ranker, others[name], [examples[n] for n in rows], metric)
-    return {name: tally(values, after, training) for name, values in before.items()}
+    return {
+        name: tally(values, after, training, name == DESCRIBED.id)
+        for name, values in before.items()
+    }
 
 
 def _bears_on(part: s.Signal | s.Sense, parsed: ParsedQuery) -> bool:

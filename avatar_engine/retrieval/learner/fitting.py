@@ -1,6 +1,6 @@
 """A program's loss on the evidence: trying one more signal, fitting all weights, and pruning."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.playbook import Tally
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.learner.evidence import Evidence
+from avatar_engine.retrieval.learner.probes import DESCRIBED
 from avatar_engine.retrieval.parsing.query import conditions
 from avatar_engine.retrieval.program.routes import (
     BASE_SCORE,
@@ -38,10 +39,10 @@ def penalty(signal: s.Signal) -> float:
     return 0.2 if signal.when is not None or isinstance(signal.recipe, s.Via) else 0.02
 
 
-def tally(before: Array, after: Array, training: int) -> Tally:
+def tally(before: Array, after: Array, training: int, is_for_probes: bool = False) -> Tally:
     """How many of the first `training` queries rise and fall. The misses are all that could rise.
 
-    The rest are probes. They are counted only for a change that is worth its harm for their sake.
+    The rest are probes, which count only for a rule that would not be kept without them.
     """
 
     def count(end: int) -> Tally:
@@ -49,8 +50,8 @@ def tally(before: Array, after: Array, training: int) -> Tally:
         misses, fixes, breaks = (int(np.sum(each)) for each in (old < 1, new > old, new < old))
         return Tally(misses=misses, fixes=fixes, breaks=breaks, probes=end - training or None)
 
-    own, with_probes = count(training), count(len(after))
-    return with_probes if own.net < 0 < with_probes.net else own
+    own = count(training)
+    return count(len(after)) if is_for_probes and own.net < 0 else own
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,8 @@ class ScoredProgram:
 
     def tally(self, signal: s.Signal) -> Tally:
         """What one of its signals fixes and breaks."""
-        return tally(self.without(signal).metric_values, self.metric_values, self.evidence.training)
+        before, is_for_probes = self.without(signal).metric_values, signal.id == DESCRIBED.id
+        return tally(before, self.metric_values, self.evidence.training, is_for_probes)
 
     def trial(self, signal: s.Signal, effect: Effect | None = None) -> Trial:
         """A line search for the weight, of the signal's own sign, that saves the most loss."""
@@ -309,10 +311,15 @@ def fit_and_prune(evidence: Evidence, program: s.Program) -> tuple[ScoredProgram
         scored = fit(evidence, pruned)
     while True:
         tallies = {signal.id: scored.tally(signal) for signal in scored.program}
-        worst = min(tallies, key=lambda name: tallies[name].net)
-        if tallies[worst].net >= 0 or len(tallies) == 1:
+        if (worst := most_harmful(tallies)) is None:
             return scored, tallies
         scored = fit(evidence, tuple(x for x in scored.program if x.id != worst), steps=15)
+
+
+def most_harmful(tallies: Mapping[str, Tally]) -> str | None:
+    """The rule to drop next, if any breaks more than it fixes. The one for probes goes last."""
+    harmful = [name for name, counts in tallies.items() if counts.net < 0 and len(tallies) > 1]
+    return min(harmful, key=lambda name: (name == DESCRIBED.id, tallies[name].net), default=None)
 
 
 def _needed(scored: ScoredProgram) -> s.Program:
@@ -326,7 +333,12 @@ def _needed(scored: ScoredProgram) -> s.Program:
         matrix = routes if on_routes else nodes
         own = slice(*matrix.indptr[column : column + 2])
         effect = Effect(on_routes, matrix.indices[own], matrix.data[own])
-        if isinstance(signal.recipe, s.Walk) or signal.is_built_in or not len(effect.where):
+        if (
+            isinstance(signal.recipe, s.Walk)
+            or signal.is_built_in
+            or signal.id == DESCRIBED.id
+            or not len(effect.where)
+        ):
             kept.append(signal)  # with no effect here, this epoch's queries say nothing about it
             continue
         gain = -scored.loss_saved(effect)(-signal.weight)

@@ -13,8 +13,11 @@ import numpy as np
 from avatar_engine.core import text
 from avatar_engine.core.example import Example
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.signals import Match, Signal
 
 NAMES, DESCRIPTIONS, PARTS = "names", "descriptions", "parts of names"
+DESCRIBED = Signal(recipe=Match(method="described"), weight=10)
+"""The rule that finds a node by its description, and leaves most other queries alone."""
 _TRIES_EACH = 5
 _MOST_ANSWERS = 10
 _FEWEST_WORDS, _MOST_WORDS = 6, 24

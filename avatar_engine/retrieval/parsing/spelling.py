@@ -135,7 +135,10 @@ class Speller:
         if not is_english and word.isalpha():
             near |= dict.fromkeys(_english().known(_english().edit_distance_1(word)), 1)
         for other, distance in near.items():
-            if _DIGITS.findall(other) == _DIGITS.findall(word):
+            is_swap = sorted(other) == sorted(word) and _DIGITS.findall(other) == _DIGITS.findall(
+                word
+            )
+            if is_swap or (word + other).isalpha():  # any other change to a code makes another code
                 slip = _slip(word, other) if distance == 1 else _SECOND_SLIP
                 yield self._probability(other) * slip, other
         if not is_english:

@@ -190,10 +190,20 @@ class RetrievalTools:
         return np.array([self._nodes.position(node) for node in ids], dtype=int)
 
     def _described(self, queries: Sequence[str], field: str, among: Array | None) -> Array:
-        """From 0 for a node that holds half of the query, to 1 for one that holds it all."""
+        """From 0 for a node that holds half of the query, to 1 for one that holds it all.
+
+        What its name holds does not describe it.
+        """
         lengths = [[min(1, len(set(text.terms(query))) / _DESCRIPTION_WORDS)] for query in queries]
         shares = self._kb.index(field).whole_share(queries, among) * np.array(lengths, "f4")
-        return np.maximum(2 * shares - 1, 0)
+        scores = np.zeros_like(shares)
+        for query, own, row in zip(queries, shares, scores, strict=True):
+            if len(held := np.flatnonzero(own > 0.5)):
+                named = self._kb.index("name").query_share(
+                    [query], held if among is None else among[held]
+                )
+                row[held] = (2 * own[held] - 1) * (1 - named[0])
+        return scores
 
     def _quoted_in(self, queries: Sequence[str], field: str, among: Array | None) -> Array:
         values = self._nodes.column(field)

@@ -1,0 +1,1 @@
+"""Queries for any knowledge base, with exact answers and no language model."""
