@@ -109,3 +109,20 @@ def _shortened(key: Hashable) -> Hashable:
 
 def _key_bytes(key: Hashable) -> int:
     return getsizeof(key) + (sum(map(_key_bytes, key)) if isinstance(key, tuple) else 0)
+
+
+def by_identity(function: Callable[..., V], size: int = 4) -> Callable[..., V]:
+    """Memoize a function of immutable values that are slow to hash, for its last few calls."""
+    known: dict[tuple[int, ...], tuple[object, V]] = {}
+    lock = threading.Lock()
+
+    def cached(*arguments: object) -> V:
+        with lock:
+            if (entry := known.pop(key := tuple(map(id, arguments)), None)) is None:
+                entry = arguments, function(*arguments)  # held, so that their ids stay theirs
+            known[key] = entry
+            if len(known) > size:
+                del known[next(iter(known))]
+        return entry[1]
+
+    return cached

@@ -320,6 +320,10 @@ def _prepared(folder: Path) -> Path:
     if not script.is_file():
         return folder
     module = run_module(script)
-    generator = [*sorted(Path(__file__).with_name("synth").glob("*.py")), folder / "task.toml", script]
+    generator = [
+        *sorted(Path(__file__).with_name("synth").glob("*.py")),
+        folder / "task.toml",
+        script,
+    ]
     key = digest(path.read_bytes() for path in [*generator, *module.sources()])
     return cached("tasks", key, module.prepare, lambda entry: entry)

@@ -4,6 +4,7 @@ A *node recipe* gives every node a value. A *route recipe* gives a value to each
 relations followed from one entity that the query names. docs/programs.md has the arithmetic.
 """
 
+from functools import cached_property
 from typing import Annotated, Literal
 
 import numpy as np
@@ -92,7 +93,7 @@ class AnswerType(Data, frozen=True):
 
 
 class Alone(Data, frozen=True):
-    """The nodes whose name is all that the query holds, but for words such as "what is"."""
+    """The nodes that the query only names or describes, but for words such as "what is"."""
 
     tool: Literal["alone"] = "alone"
 
@@ -175,6 +176,10 @@ class Cue(Data, frozen=True):
     word: str
     hop: Hop
 
+    @cached_property
+    def stems(self) -> str:
+        return text.key(self.word)
+
 
 class Via(Data, frozen=True):
     """Routes that take this hop first, last, or (counting each time) anywhere."""
@@ -189,7 +194,7 @@ class Trait(Data, frozen=True):
 
     tool: Literal["trait"] = "trait"
     of: Literal[
-        "size", "link", "guess", "inverse", "name_words",
+        "size", "link", "guess", "fragment", "inverse", "name_words",
         "name_cue", "ending_cue", "meaning_cue", "foreign_cue", "later_cue", "distant_cue",
     ]  # fmt: skip
     backwards: bool = False
@@ -212,7 +217,7 @@ class Condition(Data, frozen=True):
     test: Literal["says", "opens", "names", "asks", "is"]
     value: str
 
-    @property
+    @cached_property
     def fact(self) -> tuple[str, str]:
         """The form in which it is looked up among a query's facts."""
         return self.test, text.key(self.value) if self.test in ("says", "opens") else self.value
@@ -223,7 +228,7 @@ class Signal(Data, frozen=True):
     when: Condition | None = None
     weight: float = 1.0
 
-    @property
+    @cached_property
     def id(self) -> str:
         """Names the recipe and condition, whatever the weight and however words are inflected."""
         recipe, when = self.recipe, self.when.fact if self.when else ()

@@ -29,6 +29,7 @@ _TRAITS = {
     "size": "routes that end in many nodes",
     "link": "routes from entities that the query surely names",
     "guess": "routes from entities that the query names only in part, or in other words",
+    "fragment": "routes from a name that is only a part of a longer phrase",
     "inverse": "routes that follow relations backwards",
     "name_words": "routes whose relations' names appear in the query",
     "name_cue": "following relations in the order that the query names them",
@@ -99,7 +100,7 @@ def _action(recipe: s.Recipe, positive: bool) -> str:
         case s.AnswerType():
             return f"{prefer} nodes of the type that such wording asks for"
         case s.Alone():
-            return f"{prefer} a node whose name is all that the query says"
+            return f"{prefer} the node that a query only names or describes"
         case s.Limits():
             return f'{prefer} nodes within the query\'s limits, such as "under 50"'
         case s.Negated():

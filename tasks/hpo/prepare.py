@@ -13,10 +13,10 @@ from avatar_engine.data.synth.task import synthesize
 from avatar_engine.retrieval.knowledge.base import Edge, KnowledgeBase
 from avatar_engine.retrieval.knowledge.nodes import Node
 
-QUERIES = 2000
+QUERIES = 1600
 LAY_SYNONYMS = "lay_synonyms"
-WITHHELD_ONE_IN = 4
-"""These lay synonyms are left to the queries, to teach words that no node has."""
+WITHHELD_ONE_IN = 6
+"""These phenotypes' lay synonyms are left to the queries, to teach words that no node has."""
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"(.*)')
 
 
@@ -92,7 +92,7 @@ def _phenotype(term: dict[str, list[str]]) -> Node:
 
     exact = [(name, tags) for name, tags in quoted("synonym") if "EXACT" in tags]
     lay = [name for name, tags in exact if "layperson" in tags and ";" not in name]
-    withheld = [name for name in lay if crc32(name.encode()) % WITHHELD_ONE_IN == 0]
+    withheld = lay if crc32(term["id"][0].encode()) % WITHHELD_ONE_IN == 0 else []
     return Node(
         id=term["id"][0],
         type="phenotype",

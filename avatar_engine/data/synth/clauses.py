@@ -63,6 +63,20 @@ class Clauses:
         is_clear = direct == (set(labels) if hops == 1 else set())
         return found if is_clear and types[found.anchor] != types[gold] else None
 
+    def asked(self, gold: int, split: str) -> Clause | None:
+        """Its words are a whole question about one relation."""
+        if not (walk := self._walk(gold, split, 1)):
+            return None
+        found, [label] = walk
+        question = self._writer.by_relation(found.words, self._kb.graph.hops[label])
+        return Clause(question, found.matches, found.anchor) if question else None
+
+    def in_other_words(self, gold: int, split: str) -> Clause | None:
+        if self._split_of(gold) != split or not (names := self._synonyms.get(gold)):
+            return None
+        name = self._rng.choice(names)
+        return Clause(_uncapitalized(name), frozenset(self._bearers[text.key(name)]), gold)
+
     def named(self, gold: int, split: str) -> Clause | None:
         """One of its names, with every node that the name may mean."""
         if self._split_of(gold) != split or not (named := self._name(gold)):
@@ -150,7 +164,8 @@ class Clauses:
             pool = graph.follow(pool, label)
         if pool.nnz > _LARGEST_POOL:
             return None
-        return Clause(named[0], frozenset(pool.indices.tolist()), anchor), labels
+        name = self._writer.introduced(named[0], self._kb.nodes[anchor].type)
+        return Clause(name, frozenset(pool.indices.tolist()), anchor), labels
 
     def _name(self, node: int) -> tuple[str, list[int]] | None:
         """A name that no other node has, more often than not a synonym; or now and then its start.

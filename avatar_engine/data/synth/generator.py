@@ -3,6 +3,7 @@
 | form | for example |
 |---|---|
 | relational | STaRK's kind: one or two hops from an entity, most often with a second condition |
+| question | "What did Voss write?", "kinds of novel" |
 | terse | "Voss's books", "book with Voss and Dunmere", "book with Voss but no Dunmere" |
 | lookup | a name, a synonym or a description, alone |
 | numeric | a condition, with a limit on a number or a superlative |
@@ -52,8 +53,9 @@ class Generator:
         ]
         has_edges, has_numbers = len(kb.graph) > 0, bool(kb.measures.fields)
         self._forms = {
-            "relational": (self._relational, 0.47 * has_edges),
-            "terse": (self._terse, 0.35 * has_edges),
+            "relational": (self._relational, 0.4 * has_edges),
+            "question": (self._question, 0.1 * has_edges),
+            "terse": (self._terse, 0.32 * has_edges),
             "lookup": (self._lookup, 0.18),
             "numeric": (self._numeric, 0.25 * has_numbers),
         }
@@ -132,20 +134,40 @@ class Generator:
         return make
 
     def _lookup(self) -> Maker:
-        is_name = self._rng.random() < 0.85
+        clauses = self._clauses
+        [maker] = self._rng.choices(
+            (clauses.named, clauses.described, clauses.in_other_words), (3, 1, 6)
+        )
 
         def make(gold: int, split: str) -> Query | None:
-            clause = (self._clauses.named if is_name else self._clauses.described)(gold, split)
-            if not clause or gold not in clause.matches or len(clause.matches) > _MOST_ANSWERS:
+            clause = maker(self._better_known(gold), split)
+            if (
+                not clause
+                or clause.anchor not in clause.matches
+                or len(clause.matches) > _MOST_ANSWERS
+            ):
                 return None
             is_known = bool(self._kb.linker.called(clause.words))
             if is_known and self._rng.random() < 0.9:  # these teach least
                 return None
             return Query(
-                self._writer.lookup(self._type(gold), clause.words, is_known),
+                self._writer.lookup(self._type(min(clause.matches)), clause.words, is_known),
                 clause.matches,
                 [clause],
             )
+
+        return make
+
+    def _better_known(self, node: int) -> int:
+        """Half of the time a neighbour, since people ask more about what has many edges."""
+        others = self._kb.graph.around(node)[1].tolist()
+        return self._rng.choice(others) if others and self._rng.random() < 0.5 else node
+
+    def _question(self) -> Maker:
+        def make(gold: int, split: str) -> Query | None:
+            clause = self._clauses.asked(gold, split)
+            answers = clause and _answers([clause], _MOST_OF_A_LIST)
+            return Query(clause.words, answers, [clause]) if clause and answers else None
 
         return make
 

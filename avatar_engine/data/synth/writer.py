@@ -48,7 +48,19 @@ _TERSE_PAIRS = (
     "{first} and {second}",
     "{first}, {second}",
     "What has {first} along with {second}?",
-    "I know someone who mentioned {first} and {second}",
+    "someone I know has {first} and {second}",
+    "{first} with {second}",
+)
+_BY_NOUN = (
+    "{nouns} of {first}",
+    "{first} {nouns}",
+    "What {nouns} of {first} are there?",
+    "What are the {nouns} of {first}?",
+)
+_BY_VERB = (
+    "What does {first} {verb}?",
+    "What can {first} {verb}?",
+    "I have {first}, what can it {verb}?",
 )
 _EXCLUSIONS = (
     "{noun} with {first} but no {second}",
@@ -61,7 +73,12 @@ _LOOKUPS = (
     "Tell me about {first}",
     "What does {first} mean?",
 )
-_WORD_FOR = ("What is the term for {first}?", "word for {first}", "proper name for {first}")
+_WORD_FOR = (
+    "What is the term for {first}?",
+    "word for {first}",
+    "proper name for {first}",
+    "I have {first}",
+)
 _ASIDES = ("Quick question: {}", "Please help, {}", "I was wondering: {}", "{} Thanks!")
 _TYPO, _ASIDE, _CARELESS = 0.1, 0.05, 0.35
 _MENTIONS = (
@@ -87,6 +104,27 @@ class QueryWriter:
     def terse(self, kind: str, names: Sequence[str]) -> str:
         """It names no relation, since the types leave only one."""
         return self._framed(_TERSE_PAIRS if names[1:] else _TERSE_FRAMES, kind, names)
+
+    def by_relation(self, anchor: str, hop: Hop) -> str | None:
+        """A question from the relation's own words: "types of X", or "What does X cause?"."""
+        if noun := re.fullmatch(r"is (?:an?|the) ([\w ]+) of \{\}", self._relation(hop)):
+            return self._rng.choice(_BY_NOUN).format(first=anchor, nouns=_plural(noun[1]))
+        back = self._relation(hop.model_copy(update={"inverse": not hop.inverse}))
+        if (verb := re.fullmatch(r"(\w{3,}[^s])s((?: \w+)*) \{\}", back)) and verb[1] != "doe":
+            return self._rng.choice(_BY_VERB).format(first=anchor, verb=verb[1] + verb[2])
+        return None
+
+    def introduced(self, name: str, kind: str) -> str:
+        """Now and then a one-word name comes with a word for its type, or a name gets an 's."""
+        words, luck = name.split(), self._rng.random()
+        if len(words) == 1 and name.isupper() and luck < 0.4:
+            return self._rng.choice(("the {} {}", "{} {}", "a {} {}")).format(
+                name, self._noun(kind)
+            )
+        is_eponym = (
+            len(words) == 2 and words[0].istitle() and words[1] in self._wording.types.get(kind, ())
+        )
+        return "'s ".join(words) if is_eponym and luck < 0.3 else name
 
     def excluding(self, kind: str, wanted: str, unwanted: str) -> str:
         return self._framed(_EXCLUSIONS, kind, [wanted, unwanted])

@@ -132,6 +132,11 @@ class KnowledgeBase:
         return Linker(self.nodes, self.index().rarity)
 
     @cached_property
+    def names_index(self) -> TextIndex:
+        """Its documents are those of `nodes.all_names`."""
+        return TextIndex(self.nodes.all_names.texts)
+
+    @cached_property
     def measures(self) -> Measures:
         return Measures(self.nodes, lambda: self.graph)
 

@@ -151,7 +151,7 @@ class Graph:
 
     def __init__(self, nodes: Nodes, edges: Edges) -> None:
         self.relations, self._count = list(edges.relations), len(edges)
-        self._size, self._types = len(nodes), nodes.types
+        self._size, self._types, self._is_large = len(nodes), nodes.types, nodes.is_large
         key = digest([_VERSION, edges.key, nodes.types_key])
         self._adjacency = Adjacency(
             *cached_arrays("graph", key, Adjacency._fields, lambda: build_adjacency(nodes, edges))
@@ -222,9 +222,14 @@ class Graph:
             taken = taken[spent[1:] - spent[row[taken].searchsorted(row[taken])] <= max_edges]
         # Sorted, so that the order of the sums does not depend on that of the sets.
         taken = taken[np.argsort(row[taken] * len(self._adjacency.keys) + group[taken])]
+        counts = np.bincount(row[taken], minlength=sets.shape[0])
+        if not self._is_large:
+            ends = self._group_ends
+            return (
+                _rows(group[taken].astype(np.int32), counts, ends.shape[0], sets.data[taken]) @ ends
+            )
         starts = self._adjacency.starts[group[taken]]
         sizes = self._adjacency.starts[group[taken] + 1] - starts
-        counts = np.bincount(row[taken], minlength=sets.shape[0])
         weights = _rows(np.arange(len(taken), dtype=np.int32), counts, len(taken), sets.data[taken])
         return product(
             weights, _rows(gather(self._adjacency.ends, starts, sizes), sizes, self._size)
@@ -287,6 +292,11 @@ class Graph:
         beyond = gather(self._adjacency.ends, self._adjacency.starts[group], sizes)
         firsts = np.repeat(labels[taken], self.degree[others[taken]])
         return found | finished(beyond, firsts, np.repeat(self._adjacency.labels[group], sizes))
+
+    @cached_property
+    def _group_ends(self) -> sparse.csr_array:
+        """A row per edge group. A product with it clears arrays as long as there are nodes."""
+        return _rows(self._adjacency.ends, np.diff(self._adjacency.starts), self._size)
 
     @cached_property
     def _reverse_labels(self) -> Array:

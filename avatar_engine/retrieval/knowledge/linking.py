@@ -34,7 +34,8 @@ MAX_NAMESAKES = 8
 class Mention:
     """Words `start` to `end` of a text name these nodes. `strength` is 0 for a common word.
 
-    A guess has each node's `closeness` to the words, from 0 to 1.
+    It `is_exact` if the words are the name's, but for a plural, and it `stands_apart` if the words
+    around it only put the question. A guess has each node's `closeness` to the words, from 0 to 1.
     """
 
     start: int
@@ -42,6 +43,8 @@ class Mention:
     nodes: tuple[int, ...]
     strength: float
     closeness: tuple[float, ...] = ()
+    is_exact: bool = False
+    stands_apart: bool = False
     is_by_meaning: bool = False
     is_negated: bool = False
 
@@ -123,14 +126,22 @@ class Linker:
     ) -> Mention | None:
         """Of the nodes whose names have these stems, keep those that are named most exactly."""
         surface = words[start:end]
-        phrase, folded = " ".join(surface), [*map(text.fold, surface)]
+        phrase, folded = " ".join(surface), [*map(_singular, surface)]
         if len(surface) == 1 and not text.terms(phrase) and (start == 0 or phrase.islower()):
             return None
 
-        def exactness(node: int, name: str) -> tuple[bool, bool, bool]:
+        def exactness(node: int, name: str) -> tuple[bool, bool, bool, bool]:
             spelled = text.WORD.findall(_POSSESSIVE.sub("", name))
-            whole = self._is_whole(node, name)
-            return [*map(text.fold, spelled)] == folded, whole, has_case and spelled == surface
+            whole, is_same = (
+                self._is_whole(node, name),
+                text.words(" ".join(spelled)) == text.words(phrase),
+            )
+            return (
+                [*map(_singular, spelled)] == folded,
+                is_same,
+                whole,
+                has_case and spelled == surface,
+            )
 
         grades = [exactness(node, name) for node, name in named]
         best = max(grades)
@@ -139,7 +150,12 @@ class Linker:
         if has_case and phrase.islower() and not any(name[:1].islower() for _, name in named):
             strength /= 2  # "set" in a text that uses capitals is less likely to be SET
         nodes = tuple(dict.fromkeys(node for node, _ in named))
-        return Mention(start, end, nodes[:MAX_NAMESAKES], strength)
+        return Mention(start, end, nodes[:MAX_NAMESAKES], strength, is_exact=best[0])
+
+
+def _singular(word: str) -> str:
+    """Near enough to tell a plural from another word with the same stem."""
+    return text.fold(word).removesuffix("s").removesuffix("ie").removesuffix("e").removesuffix("y")
 
 
 def _stems(name: str) -> list[str]:

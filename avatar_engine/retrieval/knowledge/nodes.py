@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 import pyarrow as pa
@@ -105,6 +105,7 @@ class ListColumn(Column[tuple[str, ...]]):
 
     def __init__(self, array: Any, key: str) -> None:
         super().__init__(len(array), key)
+        self.array = array
         self._offsets, self._items = _offsets(array).data, TextColumn(array.values, key)
 
     def _get(self, row: int) -> tuple[str, ...]:
@@ -114,6 +115,13 @@ class ListColumn(Column[tuple[str, ...]]):
         if start >= stop or self._offsets[start] == self._offsets[stop]:
             return [()] * (stop - start)
         return [*map(self._get, range(start, stop))]
+
+
+class AllNames(NamedTuple):
+    """Every name and alias, and the position of each one's node."""
+
+    texts: TextColumn
+    owners: Array
 
 
 class Nodes:
@@ -196,6 +204,14 @@ class Nodes:
         """0 for a candidate, and minus infinity for any other node."""
         ranked = np.ones(len(self), bool) if self.candidates is None else self.candidates
         return np.where(ranked, np.float32(0), np.float32(-np.inf))
+
+    @cached_property
+    def all_names(self) -> AllNames:
+        aliases = self.aliases.array
+        texts = pa.concat_arrays([self.names.array, aliases.flatten()])
+        owners = np.append(np.arange(len(self)), pc.list_parent_indices(aliases))
+        key = digest([self.names.key, self.aliases.key])
+        return AllNames(TextColumn(texts, key) if len(owners) > len(self) else self.names, owners)
 
     def column(self, name: str) -> Column[str]:
         if name == WHOLE:

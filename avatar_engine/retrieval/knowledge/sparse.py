@@ -1,5 +1,7 @@
 """Helpers for sparse rows and sorted arrays, whose cost follows the entries and not the nodes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy import sparse
 
@@ -70,3 +72,13 @@ def above_cutoff(scores: Array, k: int) -> tuple[Array, Array, Array]:
     cutoff[row[after]] = scores[row[after], column[after]]
     ahead = scores[row, column] > cutoff[row]
     return row[ahead], column[ahead], cutoff[row[ahead]]
+
+
+def stacked(matrices: Sequence[sparse.csr_array]) -> sparse.csr_array:
+    """`sparse.vstack`, without its checks, which take longer than a small stack."""
+    sizes = np.concatenate([np.diff(matrix.indptr) for matrix in matrices])
+    values, columns = (
+        np.concatenate([getattr(m, n) for m in matrices]) for n in ("data", "indices")
+    )
+    starts = np.append(0, sizes.cumsum()).astype(columns.dtype)
+    return sparse.csr_array((values, columns, starts), (len(sizes), matrices[0].shape[1]))

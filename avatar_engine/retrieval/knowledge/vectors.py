@@ -71,7 +71,7 @@ class NodeVectors:
         if self._index is not None:
             rows, scores = _search_index(self._index, queries, k)
         else:
-            every = np.array([self.matrix @ query for query in queries])
+            every = cosines(queries, self.matrix)
             rows = np.array([top(each, k) for each in every])
             scores = np.take_along_axis(every, rows, axis=1)
         return (rows if self.owners is None else self.owners[rows]).astype(np.int32), scores
@@ -134,6 +134,27 @@ class Vectors:
         self, texts: Sequence[str], field: str = WHOLE, among: Array | None = None
     ) -> Array:
         return self.of_nodes(field).cosines(self.of_texts(texts), among)
+
+    def nearest_named(self, queries: Array, k: int) -> tuple[Array, Array]:
+        """For each query, the nodes of the `k` nearest names and aliases, and about the cosines.
+
+        Each name is read together with its node's content. Large bases' names are not embedded.
+        """
+        if self._nodes.is_large:
+            return self.of_nodes().nearest(queries, k)
+        rows, scores = self._named.nearest(queries, k)
+        return self._nodes.all_names.owners[rows], scores
+
+    @cached_property
+    def _named(self) -> NodeVectors:
+        texts, owners = self._nodes.all_names
+
+        def build() -> Array:
+            names = embed_cached(self.embedder, texts, "Embedding names and aliases (once)")
+            return (names + self.of_nodes().of(owners)) / 2
+
+        key = digest([self.of_nodes().key, self.embedder.key, texts.key])
+        return NodeVectors(cached_array("vectors", key, build), key, len(texts))
 
     def best_chunk(self, texts: Sequence[str], whole: Array | None = None) -> Array:
         """Multi-vector search: each node's best similarity over the chunks of its content.

@@ -87,6 +87,8 @@ def _is_borne_out(
         values = ranker.node_signals(policy, [parsed])(signal.recipe)
         scores = signal.weight * (values if isinstance(values, np.ndarray) else values.toarray())[0]
         answers = [*map(ranker.kb.nodes.position, example.answer_ids)]
+        if isinstance(signal.recipe, s.Alone):  # a guess is often wrong where nothing does better
+            scores *= max(parsed.alone.values(), default=0) == 1
         applied += bool(np.any(scores))
         against += bool(scores[answers].max() < scores.max())
     return against <= _BEARABLE * applied

@@ -20,7 +20,7 @@ from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.learner.evidence import Evidence
 from avatar_engine.retrieval.learner.fitting import TYPICAL_CUE, ScoredProgram
 from avatar_engine.retrieval.parsing.query import condition_matrix
-from avatar_engine.retrieval.program.routes import is_cue, is_placement
+from avatar_engine.retrieval.program.cues import is_cue, is_placement
 
 _MIN_QUERIES = 3
 _PLACES: Final = ("first", "last", "any")
@@ -94,7 +94,11 @@ class EditFinder:
             variances = self._by_query(route_probability) @ values.power(2) - mean.power(2)
             candidates += self._best_recipes(self._route_recipes, descents, variances, wanted)
             for trait in evidence.feature_set.traits:
-                sign = -1 if trait.of in ("size", "inverse", "guess") or is_placement(trait) else 1
+                sign = (
+                    -1
+                    if trait.of in ("size", "inverse", "guess", "fragment") or is_placement(trait)
+                    else 1
+                )
                 min_gain = _min_gain(len(evidence.feature_set.traits))
                 candidates.append(CandidateEdit(s.Signal(recipe=trait, weight=sign), min_gain))
             candidates += self._best_cues(scored, route_gradient, route_probability, wanted)

@@ -111,6 +111,9 @@ class CandidatePairs:
     def metric_values(self, scores: Array) -> Array:
         """The metric that these scores would earn on each query."""
         golds, owner, first = self._golds
+        if self.metric == "mrr" or self.metric.startswith("hit@"):  # the best answer alone counts
+            golds = golds[np.lexsort((-scores[golds], owner))[first]]
+            owner = first = np.arange(len(first))
         sizes = self.counts[owner]
         ends = np.cumsum(sizes)
         rival = concat_ranges(self.starts[owner], sizes)

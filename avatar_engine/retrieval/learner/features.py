@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from heapq import nlargest
+from itertools import islice
 from statistics import fmean
 
 import numpy as np
@@ -18,6 +19,7 @@ from avatar_engine.retrieval.program.priors import is_closed_set
 MAX_PATHS = 24
 MAX_SPREADS = 6
 _MINED_MISSES = 200
+_SAMPLED_STARTS, _WIDEST_PATH = 5, 1000
 _MAX_TYPES = 24
 _MAX_FIELDS = 12
 _NAMES_WITH_CODES = 0.05
@@ -68,15 +70,24 @@ def mine_paths(parser: Parser, misses: Sequence[Example]) -> list[s.Path]:
     """The paths that most often lead from a named entity to the answer that was missed."""
     kb, misses = parser.kb, misses[:_MINED_MISSES]
     votes: dict[tuple[int, tuple[int, ...]], float] = defaultdict(float)
+    starts: dict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
     for example, parsed in zip(misses, parser([e.text for e in misses]), strict=True):
         for mention in parsed.mentions:
             for start, strength in zip(mention.nodes[:2], mention.strengths, strict=False):
                 for labels, vote in _votes(kb, start, example, s.MAX_HOPS):
-                    votes[int(kb.nodes.types[start]), labels] += vote * strength
-    return [
-        path_recipe(kb, kind, labels)
-        for kind, labels in nlargest(MAX_PATHS, votes, key=votes.__getitem__)
-    ]
+                    votes[path := (int(kb.nodes.types[start]), labels)] += vote * strength
+                    starts[path].append(start)
+    best = nlargest(2 * MAX_PATHS, votes, key=votes.__getitem__)
+    telling = (path for path in best if not _reaches_most(kb, starts[path], path[1]))
+    return [path_recipe(kb, *path) for path in islice(telling, MAX_PATHS)]
+
+
+def _reaches_most(kb: KnowledgeBase, starts: Sequence[int], labels: Sequence[int]) -> bool:
+    """A long path through hubs leads to the answer, and to nearly everything else."""
+    ends = kb.graph.sets(starts[:_SAMPLED_STARTS])
+    for label in labels:
+        ends = kb.graph.follow(ends, label, max_edges=_WIDEST_PATH * 10)
+    return len(labels) > 1 and np.median(np.diff(ends.indptr)) > _WIDEST_PATH
 
 
 def mine_spreads(kb: KnowledgeBase, misses: Sequence[Example]) -> list[tuple[s.Hop, ...]]:
@@ -149,7 +160,7 @@ _SOURCES = (
     s.Match(method="vector", field="name", part="rest"),
 )
 _TRAITS = (
-    *(s.Trait(of=of) for of in ("size", "link", "guess", "inverse", "name_words")),
+    *(s.Trait(of=of) for of in ("size", "link", "guess", "fragment", "inverse", "name_words")),
     *(s.Trait(of=of) for of in ("foreign_cue", "later_cue", "distant_cue")),
     *(
         s.Trait(of=of, backwards=way)

@@ -65,10 +65,10 @@ def _recounted(
     """Run the training queries without each rule in turn. One that does more harm than good goes."""
     while True:
         tallies = _tallies(ranker, policy, [*train, *probes], len(train), metric)
-        if (worst := most_harmful(tallies)) is None:
+        if not (worst := most_harmful(tallies)):
             return with_program(policy, policy[PROGRAM], tallies)
-        playbook = [rule for rule in policy.playbook if rule.id != worst]
-        policy = _without(policy, worst).but(playbook=playbook)
+        playbook = [rule for rule in policy.playbook if rule.id not in worst]
+        policy = _without(policy, *worst).but(playbook=playbook)
 
 
 def _tallies(
@@ -118,11 +118,11 @@ def _bears_on(part: s.Signal | s.Sense, parsed: ParsedQuery) -> bool:
     return part.when is None or part.when.fact in parsed.facts
 
 
-def _without(policy: Policy, rule: str) -> Policy:
+def _without(policy: Policy, *rules: str) -> Policy:
     if lexicon := policy[LEXICON]:
-        senses = tuple(sense for sense in lexicon.senses if sense.id != rule)
+        senses = tuple(sense for sense in lexicon.senses if sense.id not in rules)
         policy = policy.but(lexicon=lexicon.model_copy(update={"senses": senses}))
-    return policy.but(program=[signal for signal in policy[PROGRAM] if signal.id != rule])
+    return policy.but(program=[signal for signal in policy[PROGRAM] if signal.id not in rules])
 
 
 def _values(ranker: Ranker, policy: Policy, examples: Sequence[Example], metric: str) -> Array:

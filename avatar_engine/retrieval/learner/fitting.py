@@ -13,11 +13,9 @@ from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.learner.evidence import Evidence
 from avatar_engine.retrieval.learner.probes import DESCRIBED
 from avatar_engine.retrieval.parsing.query import conditions
+from avatar_engine.retrieval.program.cues import CueWeights, is_cue, is_placement
 from avatar_engine.retrieval.program.routes import (
     BASE_SCORE,
-    CueWeights,
-    is_cue,
-    is_placement,
     mass,
     opens_routes,
 )
@@ -149,13 +147,32 @@ class ScoredProgram:
         return replace(self, program=program, route_scores=scores, is_open=is_open)
 
     def without(self, signal: s.Signal) -> "ScoredProgram":
-        program = tuple(other for other in self.program if other is not signal)
-        if isinstance(signal.recipe, s.RouteRecipe):
-            features, is_open = self.evidence.route_signals.features(self.evidence.routes, program)
-            scores = BASE_SCORE + features @ s.weights(program)
-            return replace(self, program=program, route_scores=scores, is_open=is_open)
-        undone = self.adding(Trial(signal.weighted(-signal.weight), 0, self._effect(signal)))
-        return replace(undone, program=program)
+        """The other cues keep their alignment."""
+        column = self.program.index(signal)
+        program, effect = self.program[:column] + self.program[column + 1 :], self.effect_of(column)
+        scores = (self.route_scores if effect.on_routes else self.node_scores).copy()
+        scores[effect.where] -= signal.weight * effect.values
+        if not effect.on_routes:
+            return replace(self, program=program, node_scores=scores)
+        is_open = self.is_open.copy()
+        is_open[effect.where] = self._openers[effect.where] > opens_routes(signal)
+        return replace(self, program=program, route_scores=scores, is_open=is_open)
+
+    def effect_of(self, column: int) -> Effect:
+        """That of one of its own signals."""
+        if not isinstance(self.program[column].recipe, s.RouteRecipe):
+            return _node_effect(self.evidence, self.program[column])
+        own = slice(*self._route_features.indptr[column : column + 2])
+        return Effect(True, self._route_features.indices[own], self._route_features.data[own])
+
+    @cached_property
+    def _route_features(self) -> sparse.csc_array:
+        return self.evidence.route_signals.features(self.evidence.routes, self.program)[0]
+
+    @cached_property
+    def _openers(self) -> Array:
+        """How many signals open each route."""
+        return (self._route_features != 0) @ np.array([*map(opens_routes, self.program)], float)
 
     def loss_saved(self, effect: Effect, opening: bool = False) -> Callable[[float], float]:
         """The loss saved as a function of the weight, worked out on the queries it touches."""
@@ -311,28 +328,23 @@ def fit_and_prune(evidence: Evidence, program: s.Program) -> tuple[ScoredProgram
         scored = fit(evidence, pruned)
     while True:
         tallies = {signal.id: scored.tally(signal) for signal in scored.program}
-        if (worst := most_harmful(tallies)) is None:
+        if not (worst := most_harmful(tallies)):
             return scored, tallies
-        scored = fit(evidence, tuple(x for x in scored.program if x.id != worst), steps=15)
+        scored = fit(evidence, tuple(x for x in scored.program if x.id not in worst), steps=15)
 
 
-def most_harmful(tallies: Mapping[str, Tally]) -> str | None:
-    """The rule to drop next, if any breaks more than it fixes. The one for probes goes last."""
+def most_harmful(tallies: Mapping[str, Tally]) -> list[str]:
+    """The worse half of the rules that break more than they fix. The one for probes goes last."""
     harmful = [name for name, counts in tallies.items() if counts.net < 0 and len(tallies) > 1]
-    return min(harmful, key=lambda name: (name == DESCRIBED.id, tallies[name].net), default=None)
+    harmful.sort(key=lambda name: (name == DESCRIBED.id, tallies[name].net))
+    return harmful[: max(1, len(harmful) // 2)]
 
 
 def _needed(scored: ScoredProgram) -> s.Program:
     """The program without the signals that others have made needless."""
-    evidence = scored.evidence
-    nodes = node_features(evidence, scored.program)
-    routes, _ = evidence.route_signals.features(evidence.routes, scored.program)
     kept = []
     for column, signal in enumerate(scored.program):
-        on_routes = isinstance(signal.recipe, s.RouteRecipe)
-        matrix = routes if on_routes else nodes
-        own = slice(*matrix.indptr[column : column + 2])
-        effect = Effect(on_routes, matrix.indices[own], matrix.data[own])
+        effect = scored.effect_of(column)
         if (
             isinstance(signal.recipe, s.Walk)
             or signal.is_built_in

@@ -20,7 +20,7 @@ from avatar_engine.retrieval.signals import WHOLE, Measure, Sense
 
 _MAX_WORDS, _MAX_QUERIES, _MAX_SENSES = 3000, 2000, 24
 _FRAME_SHARE, _FRAME_RATIO = 0.005, 3
-_GUESSES_TRIED, _USEFUL_GUESSES, _WIDEST_GUESS = 200, 0.05, 1000
+_GUESSES_TRIED, _USEFUL_GUESSES, _WIDEST_GUESS = 300, 0.02, 1000
 _MAX_MEASURES = 12
 # A sense must be right for this share of its queries, and be unlikely by this many nats otherwise.
 _RIGHT_SHARE, _SURPRISE = 0.6, 3.0

@@ -1,5 +1,6 @@
 """What holds for English at large. What a word means in one task is learned: see `Lexicon`."""
 
+import re
 from typing import NamedTuple
 
 from bm25s.stopwords import STOPWORDS_EN_PLUS
@@ -17,9 +18,20 @@ LOOKUP_WORDS = _words(
 )
 """These may stand around a name in a query that asks for nothing but that entity."""
 FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS) | text.STOP_WORDS | LOOKUP_WORDS
-LINKS = _words("a an at for from in of on s the to")
-"""These may stand inside a description, as in "hole in the heart"."""
-NEGATIONS = _words("no not never neither nor without except excluding t cannot")
+JOINS = _words("and but or nor with without except has have had also both")
+"""These stand between two things that a query speaks of."""
+FILLERS = FUNCTION_WORDS - _words("can down few more no not off out over t too under up very")
+"""These are not the first or last word of a description, as "out" is of "passing out"."""
+AROUND_PLAIN = LOOKUP_WORDS | _words(
+    "am be been being had has have he her his it m my our she you your"
+)
+"""These may stand around a description, in a query that asks for what it describes."""
+WORD_FOR = re.compile(
+    r"\W*(?:what(?:['’]?s| is) )?(?:(?:an?|the) )?(?:\w+ )?(?:term|word|name) for\b"
+    r"|\W*what(?:['’]?s| is| do you call) it (?:called )?when\b",
+    re.IGNORECASE,
+)
+NEGATIONS = _words("no not never neither nor without except excluding t")
 CLAUSE_STARTS = _words("and but that which who whose where when while")
 
 NUMBER_WORDS = {

@@ -1,64 +1,72 @@
 """Entities that a query names in part or in other words, with several candidates for each."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from avatar_engine.core.data import Array
 from avatar_engine.core.metrics import top
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.knowledge.linking import MAX_NAMESAKES, Mention
+from avatar_engine.retrieval.knowledge.linking import Mention
 from avatar_engine.retrieval.parsing import english
 
-_LONGEST_RUN = 8
-_MOST_BEARERS = 300
-_LEAST_COVERED = 0.25
-_BY_MEANING = 5
-_UNRELATED, _AS_CLOSE = 0.45, 0.15  # cosines: the least, and how far below the best
+_LONGEST_RUN = 12
+_MOST_BEARERS, _NEAREST, _CANDIDATES = 500, 64, 6
+_LEAST_COVERED, WELL_COVERED = 0.2, 0.7
+_UNRELATED, _AS_CLOSE = 0.5, 0.12  # the least closeness, and how far below the best
+_COMMONNESS = 0.15  # people more often mean an entity that has many edges
 
 Span = tuple[int, int]
+Candidates = dict[int, float]
+"""Nodes, each with its closeness to a phrase."""
 
 
 def runs(words: Sequence[str], is_frame: Callable[[str], bool]) -> Iterator[Span]:
-    """The stretches of words that could name something. A blank word is in none."""
-    start = end = 0
-    for place, word in enumerate([*words, ""]):
-        if word and not is_frame(word):
-            start, end = start if end > start else place, place + 1
-        elif word not in english.LINKS and end > start:
-            yield start, end
-            start = end
+    """The stretches of words that could name or describe one thing. A blank word is in none."""
+    start = 0
+    for end, word in enumerate([*words, ""]):
+        if (
+            not word
+            or word in english.JOINS
+            or (word not in english.FUNCTION_WORDS and is_frame(word))
+        ):
+            kept = [n for n in range(start, end) if words[n] not in english.FILLERS]
+            if any(words[n] not in english.FUNCTION_WORDS for n in kept):
+                yield kept[0], kept[-1] + 1
+            start = end + 1
 
 
 def could_name(span: Span) -> bool:
     return span[1] - span[0] <= _LONGEST_RUN
 
 
-def by_words(kb: KnowledgeBase, span: Span, phrase: str) -> Mention | None:
-    """The nodes whose names hold all its words, as "Marfan syndrome" does for "Marfan"."""
-    index = kb.index("name")
-    if not 0 < len(bearers := index.holding(phrase)) <= _MOST_BEARERS:
-        return None
-    covered = index.document_share([phrase], bearers)[0]
-    best = top(covered + 0.05 * kb.graph.prominence[bearers], MAX_NAMESAKES)
-    if not len(best := best[covered[best] >= _LEAST_COVERED]):
-        return None
-    return _mention(span, bearers[best], (1 + covered[best]) / 2, kb.index().rarity(phrase))
+def by_words(kb: KnowledgeBase, phrase: str) -> Candidates:
+    """The nodes with a name that holds all its words, as "Marfan syndrome" does for "Marfan"."""
+    index = kb.names_index
+    if not 0 < len(names := index.holding(phrase)) <= _MOST_BEARERS:
+        return {}
+    covered = index.document_share([phrase], names)[0]
+    names, covered = names[covered >= _LEAST_COVERED], covered[covered >= _LEAST_COVERED]
+    return _closest(kb, kb.nodes.all_names.owners[names], 0.5 + 0.4 * covered)
 
 
-def by_meaning(
-    kb: KnowledgeBase, spans: Sequence[Span], phrases: Sequence[str]
-) -> Iterator[Mention | None]:
-    """For each phrase, the nodes that are closest to it in meaning."""
+def by_meaning(kb: KnowledgeBase, phrases: Sequence[str]) -> Iterator[Candidates]:
     assert kb.vectors is not None
-    found = kb.vectors.of_nodes().nearest(kb.vectors.of_texts(phrases), _BY_MEANING)
-    for span, nodes, cosines in zip(spans, *found, strict=True):
-        close = cosines >= max(_UNRELATED, cosines.max() - _AS_CLOSE)
-        mention = _mention(span, nodes[close], cosines[close], 1.0)
-        yield replace(mention, is_by_meaning=True) if close.any() else None
+    found = kb.vectors.nearest_named(kb.vectors.of_texts(phrases), _NEAREST)
+    return (_closest(kb, nodes, cosines) for nodes, cosines in zip(*found, strict=True))
 
 
-def _mention(span: Span, nodes: Array, closeness: Array, strength: float) -> Mention:
-    rounded = np.round(closeness.astype(float), 3)
-    return Mention(*span, tuple(nodes.tolist()), strength, tuple(rounded.tolist()))
+def guess(span: Span, candidates: Candidates, is_by_meaning: bool) -> Mention | None:
+    least = max(_UNRELATED, max(candidates.values(), default=0) - _AS_CLOSE)
+    best = sorted((n for n in candidates if candidates[n] >= least), key=lambda n: -candidates[n])
+    nodes = tuple(best[:_CANDIDATES])
+    closeness = tuple(min(1.0, candidates[node]) for node in nodes)
+    return Mention(*span, nodes, 1.0, closeness, is_by_meaning=is_by_meaning) if nodes else None
+
+
+def _closest(kb: KnowledgeBase, nodes: Array, closeness: Array) -> Candidates:
+    closeness = np.round(closeness + _COMMONNESS * kb.graph.prominence[nodes].astype(float), 3)
+    best = top(closeness, _NEAREST)[::-1]  # of a node's names, the closest comes last and stays
+    return dict(
+        reversed(dict(zip(nodes[best].tolist(), closeness[best].tolist(), strict=True)).items())
+    )

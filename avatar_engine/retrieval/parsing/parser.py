@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import islice, pairwise
+from statistics import fmean
 
 import numpy as np
 from scipy.special import softmax
@@ -28,6 +29,8 @@ from avatar_engine.retrieval.parsing.superlatives import Superlative, find_super
 _MAX_MENTIONS, _MAX_GUESSES = 6, 3
 _CERTAIN_MENTION = 0.7
 _EARLY_WORDS = 4
+_AS_GOOD_AS_ITS_PARTS = 0.03
+_NAMED = "_"  # stands for a word of a name
 _PUNCTUATION = re.compile(r"[,;:.?!]\s|[()]")
 
 
@@ -56,9 +59,9 @@ class Parser:
         """Build or load what only some queries need."""
         self.speller.warm()
         if self.kb.edge_count:
-            self.kb.index("name").document_share(["a"])
+            self.kb.names_index.document_share(["a"])
         if self.lexicon and self.lexicon.by_meaning and self.kb.vectors:
-            self.kb.vectors.of_nodes().warm()
+            next(guesses.by_meaning(self.kb, ["a"]))
 
     def is_frame(self, word: str) -> bool:
         """Whether it helps to put a question, and so names nothing."""
@@ -67,12 +70,12 @@ class Parser:
 
     def _parse(self, queries: Sequence[str]) -> list[ParsedQuery]:
         drafts = [Draft(self, query) for query in queries]
-        unlinked = [(draft, span) for draft in drafts for span in draft.unlinked]
-        if unlinked and self.lexicon and self.lexicon.by_meaning:
-            phrases = [draft.written(*span) for draft, span in unlinked]
-            found = guesses.by_meaning(self.kb, [span for _, span in unlinked], phrases)
-            for (draft, _), mention in zip(unlinked, found, strict=True):
-                draft.add_guess(mention)
+        if unlinked := [(draft, span) for draft in drafts for span in draft.unlinked]:
+            found = guesses.by_meaning(self.kb, [draft.written(*span) for draft, span in unlinked])
+            for (draft, span), candidates in zip(unlinked, found, strict=True):
+                by_words = draft.unlinked[span]
+                both = {n: max(x, by_words.get(n, 0)) for n, x in (by_words | candidates).items()}
+                draft.add_guess(guesses.guess(span, both, is_by_meaning=not by_words))
         return [self._classified(draft.finished()) for draft in drafts]
 
     def _classified(self, parsed: ParsedQuery) -> ParsedQuery:
@@ -106,19 +109,24 @@ class Draft:
             if mention.end - mention.start > 1 and mention.strength >= _CERTAIN_MENTION:
                 self._blank(mention.start, mention.end)
 
+        opening = english.WORD_FOR.match(head)
+        self._opening = len(text.words(opening[0])) if opening else 0
+        self._in_runs = [""] * self._opening + self.words[self._opening :]
+        self._whole: guesses.Span | None = None
         self._alone: tuple[int, ...] = ()
         self._limits, self._cuts = list[limits.Limit](), list[guesses.Span]()
         self._negated, self._runs = list[guesses.Span](), list[guesses.Span]()
         self.bounds, self.superlatives = list[limits.Bound](), list[Superlative]()
         """`bounds` are those that limit nothing that is known."""
-        self.unlinked: list[guesses.Span] = []
+        self.unlinked: dict[guesses.Span, guesses.Candidates] = {}
+        """The runs that may name something by their meaning, and what their words suggest."""
         if parser.lexicon:
             self._alone = self._named_alone()
         if parser.lexicon and not self._alone:
             self._find_limits(parser.lexicon)
             self._find_superlatives(parser.lexicon)
-            self._runs = self._find_runs()
             self._find_negations()
+            self._runs = self._find_runs(self._in_runs)
             self._guess_by_words()
 
     @property
@@ -135,18 +143,32 @@ class Draft:
         return self._head[self._spans[start][0] : self._spans[end - 1][1]]
 
     def add_guess(self, mention: Mention | None) -> None:
-        if mention and not any(mention.nodes[0] in other.nodes for other in self._mentions):
+        if (
+            mention and (mention.start, mention.end) == self._whole
+        ):  # "pins and needles" is one thing
+            parts = [each.closeness[0] for each in self._guesses]
+            if mention.closeness[0] >= max(parts, default=0) - _AS_GOOD_AS_ITS_PARTS:
+                self._guesses, self._runs = [mention], [self._whole]
+            return
+        exact = (other.nodes for other in self._mentions if other.is_exact)
+        if mention and not any(mention.nodes[0] in nodes for nodes in exact):
             self._guesses.append(mention)
 
     def finished(self) -> ParsedQuery:
         mentions = [
-            replace(m, is_negated=True) if any(a <= m.start < b for a, b in self._negated) else m
+            replace(
+                m,
+                is_negated=any(start <= m.start < end for start, end in self._negated),
+                stands_apart=m.is_exact
+                and not any(a < m.start < b or a < m.end < b for a, b in self._runs),
+            )
             for m in sorted([*self._mentions, *self._guesses], key=lambda m: m.start)
         ]
         names = [(self._spans[m.start][0], self._spans[m.end - 1][1]) for m in self._mentions]
         facts = facts_of(self._kb, self.free, mentions)
-        if self._alone or self._is_plain():
-            facts["is", "plain"] = "plain"
+        alone = dict.fromkeys(self._alone, 1.0)
+        if alone or self._is_plain():
+            facts["is", "plain"], alone = "plain", alone or self._meant(mentions)
         return ParsedQuery(
             typed=self._typed,
             query=self._without(self._cuts),
@@ -155,7 +177,7 @@ class Draft:
             cues=tuple(context_words(self._kb, self.free, each, mentions) for each in mentions),
             facts=facts,
             corrections=tuple(self._corrections),
-            alone=self._alone,
+            alone=alone,
             limits=tuple(self._limits),
             orders=tuple(order for each in self.superlatives for order in each.orders),
             negated=tuple(self.written(*span) for span in self._negated),
@@ -176,13 +198,15 @@ class Draft:
     def _named_alone(self) -> tuple[int, ...]:
         """Its type may follow the name, as in "the ASPM gene"."""
         nodes, schema = self._kb.nodes, self._parser.schema
-        for mention in self._mentions:
+        for mention in (each for each in self._mentions if each.is_exact):
             named, end = mention.nodes, mention.end
             following = " ".join(self.words[end : end + 1])
             if not following.endswith("s") and (kinds := schema.types(following)):
                 named = tuple(n for n in named if nodes.type_names[nodes.types[n]] in kinds)
                 end += 1
-            if english.LOOKUP_WORDS.issuperset([*self.words[: mention.start], *self.words[end:]]):
+            if english.LOOKUP_WORDS.issuperset(
+                [*self.words[self._opening : mention.start], *self.words[end:]]
+            ):
                 asked = self._head.strip().casefold()
                 return tuple(n for n in named if nodes.names[n].casefold() == asked) or named
         return ()
@@ -210,6 +234,7 @@ class Draft:
         self._limits.append(limit)
         self._cuts.append((bound.start, bound.end))
         self._blank(inside[0], inside[-1] + 1)
+        self._in_runs[inside[0] : inside[-1] + 1] = [""] * len(inside)
         self._mentions = [m for m in self._mentions if m.start not in inside]
 
     def _find_superlatives(self, lexicon: Lexicon) -> None:
@@ -217,6 +242,11 @@ class Draft:
         schema, beside = self._parser.schema, {mention.end for mention in self._mentions}
         for phrase in find_superlatives(schema, lexicon.senses, self.free, beside):
             self.superlatives.append(phrase)
+            if phrase.orders:
+                self._in_runs[phrase.start : phrase.end] = [
+                    "" if english.superlative(word) else word
+                    for word in self._in_runs[phrase.start : phrase.end]
+                ]
             earlier = self.free[: phrase.start]
             is_inner = any(map(schema.is_word, earlier)) and not schema.is_word(earlier[-1])
             if is_inner and phrase.type and phrase.orders:
@@ -230,14 +260,18 @@ class Draft:
                     self._mentions.append(Mention(phrase.start, phrase.end, nodes, 1.0))
                     self._blank(phrase.start, phrase.end)
 
-    def _find_runs(self) -> list[guesses.Span]:
-        """Punctuation ends a run."""
-        gaps = (self._head[end:start] for (_, end), (start, _) in pairwise(self._spans))
-        breaks = [n for n, gap in enumerate(gaps, 1) if _PUNCTUATION.search(gap)]
-        words = list(self.free)
-        for phrase in self.superlatives:
-            for place in range(phrase.start, phrase.end) if phrase.orders else ():
-                words[place] = "" if english.superlative(words[place]) else words[place]
+    def _find_runs(self, words: Sequence[str]) -> list[guesses.Span]:
+        """Punctuation ends a run. A name of several words is never split."""
+        words = [
+            _NAMED if word and not free else word
+            for word, free in zip(words, self.free, strict=True)
+        ]
+        gaps = enumerate(
+            (self._head[end:start] for (_, end), (start, _) in pairwise(self._spans)), 1
+        )
+        breaks = [
+            n for n, gap in gaps if _PUNCTUATION.search(gap) and {*words[n - 1 : n + 1]} != {_NAMED}
+        ]
         return [
             (first + start, first + end)
             for first, last in pairwise([0, *breaks, len(words)])
@@ -246,47 +280,80 @@ class Draft:
 
     def _find_negations(self) -> None:
         """A negation takes in the name or the run that follows, and any joined to that by "or"."""
+        if not (places := [*filter(self._negates, range(1, len(self.words)))]):
+            return
         schema, known = self._parser.schema, self._kb.index().count
         named = [(mention.start, mention.end) for mention in self._mentions]
+        runs = self._find_runs(
+            ["" if w in english.FUNCTION_WORDS | english.NEGATIONS else w for w in self._in_runs]
+        )
         things = named + [
             (start, end)
-            for start, end in self._runs
-            if known(self.words[start]) and not any(start <= a < end for a, _ in named)
-            and self.words[end : end + 1] != ["by"]
-        ]  # fmt: skip
-        for place in filter(self._negates, range(1, len(self.words))):
+            for start, end in runs
+            if known(self.words[start]) and self.words[end : end + 1] != ["by"]
+            if not any(start <= first < end for first, _ in named)
+        ]
+        for place in places:
             later = range(place + 1, len(self.words))
             end = next((n for n in later if self.words[n] in english.CLAUSE_STARTS), later.stop)
             scope = sorted(span for span in things if place < span[0] < end)
-            before = self.free[:place]
             if not scope and (count := schema.count(self.words[place + 1 : end], self.words)):
                 self._limits.append(limits.Limit(count, high=0))
-            elif any(start < place for start, _ in things) or (
-                self.words[place] != "no" and any(map(schema.is_word, before))
+            elif scope and self._excludes(
+                place, scope[0] in named, any(a < place for a, _ in things)
             ):
-                self._negated += scope[:1]
+                self._negated.append(scope[0])
+                self._in_runs[place] = ""
                 for (_, last), following in pairwise(scope):
                     if {"or", "nor"}.isdisjoint(self.words[last : following[0]]):
                         break
                     self._negated.append(following)
 
+    def _excludes(self, place: int, is_of_a_name: bool, follows_a_thing: bool) -> bool:
+        """Whether a negation rules something out. In "no sense of smell" it describes something."""
+        word, earlier = self.words[place], self.words[:place]
+        if not (
+            follows_a_thing or (word != "no" and any(map(self._parser.schema.is_word, earlier)))
+        ):
+            return False
+        is_firm = word not in ("no", "not", "t", "never") or earlier[-1] in ("but", "and", "with")
+        return is_firm or is_of_a_name or not self._kb.edge_count
+
     def _negates(self, place: int) -> bool:
         word, start = self.free[place], self._spans[place][0]
         if word == "t":
-            return self._head[start - 1] in "'’"
+            return self._head[start - 1] in "'’" and self.words[place - 1] != "can"
         return word in english.NEGATIONS or self.free[place - 1 : place + 1] == ["other", "than"]
 
     def _guess_by_words(self) -> None:
         """Only routes need guesses: the text of other nodes is matched as it is."""
-        named = {n for mention in self._mentions for n in range(mention.start, mention.end)}
-        for start, end in filter(guesses.could_name, self._runs if self._kb.edge_count else ()):
-            content = (n for n in range(start, end) if self.words[n] not in english.LINKS)
-            if named.issuperset(content) or len(self._guesses) + len(self.unlinked) == _MAX_GUESSES:
-                continue
-            if mention := guesses.by_words(self._kb, (start, end), self.written(start, end)):
-                self.add_guess(mention)
+        if not (self._kb.edge_count and (lexicon := self._parser.lexicon)):
+            return
+        words, named = list(self._in_runs), set[int]()
+        for mention in (each for each in self._mentions if each.is_exact):
+            named.update(range(mention.start, mention.end))
+            if mention.strength >= _CERTAIN_MENTION:
+                words[mention.start : mention.end] = [""] * (mention.end - mention.start)
+        spans = (
+            (start, end)
+            for start, end in filter(guesses.could_name, self._find_runs(words))
+            if any(
+                n not in named and words[n] not in english.FUNCTION_WORDS for n in range(start, end)
+            )
+        )
+        spans_tried = list(islice(spans, _MAX_GUESSES))
+        if len(self._runs) == 2 and spans_tried == self._runs and lexicon.by_meaning:
+            (start, last), (first, end) = self._runs
+            if {"and", "or"}.issuperset(self.words[last:first]) and self._is_bare(start, end):
+                self._whole = (start, end)
+        for span in spans_tried:
+            found = guesses.by_words(self._kb, self.written(*span))
+            if lexicon.by_meaning and max(found.values(), default=0) < guesses.WELL_COVERED:
+                self.unlinked[span] = found
             else:
-                self.unlinked.append((start, end))
+                self.add_guess(guesses.guess(span, found, is_by_meaning=False))
+        if self._whole:
+            self.unlinked[self._whole] = {}
 
     def _has_known_word(self) -> bool:
         parser = self._parser
@@ -294,10 +361,28 @@ class Draft:
         return any(parser.speller.knows(word) or parser.schema.is_word(word) for word in content)
 
     def _is_plain(self) -> bool:
-        if len(self._runs) != 1:
+        """Whether it has one thing to go by, and no word that asks for something else."""
+        if len(self._runs) != 1 or sum(m.strength >= _CERTAIN_MENTION for m in self._mentions) > 1:
             return False
-        [(start, end)] = self._runs
-        return english.LOOKUP_WORDS.issuperset([*self.words[:start], *self.words[end:]])
+        return self._is_bare(*self._runs[0])
+
+    def _is_bare(self, start: int, end: int) -> bool:
+        return english.AROUND_PLAIN.issuperset(
+            [*self.words[self._opening : start], *self.words[end:]]
+        )
+
+    def _meant(self, mentions: Sequence[Mention]) -> dict[int, float]:
+        """What a plain query may mean: its guesses, or a name that is most of it."""
+        [(start, end)], found = self._runs, dict[int, float]()
+        content = [n for n in range(start, end) if self.words[n] not in english.FUNCTION_WORDS]
+        for mention in mentions:
+            share = fmean(mention.start <= place < mention.end for place in content)
+            if mention.closeness and share > 0.5:
+                behind = (mention.closeness[0] - each for each in mention.closeness)
+                found = dict(zip(mention.nodes, (0.9 - 4 * x for x in behind), strict=True)) | found
+            elif mention.is_exact and share > 0.5:
+                found |= dict.fromkeys(mention.nodes, 0.95 * share)
+        return found if self._kb.edge_count else {}
 
     def _wording(self, mentions: Sequence[Mention]) -> tuple[str, ...]:
         """Its words and pairs of words, with each name as its type, and its first words again."""

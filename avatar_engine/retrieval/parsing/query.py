@@ -47,7 +47,7 @@ class ParsedQuery:
     the names of its `mentions`, and `cues` has the words around each mention. `facts` maps each
     condition that holds to its value as the query spelled it.
 
-    The query is nothing but a name of the nodes in `alone`. `orders` are the ways to sort that it
+    The query is nothing but a name or description of the nodes in `alone`, each with its closeness. `orders` are the ways to sort that it
     may ask for, and `negated` the phrases that it rules out. From its `wording`, a classifier
     gives the chances of the `answer_types`. It `is_foreign` if neither the nodes nor the training
     queries have any of its words.
@@ -60,7 +60,7 @@ class ParsedQuery:
     cues: tuple[tuple[ContextWord, ...], ...]
     facts: dict[Fact, str]
     corrections: tuple[tuple[str, str], ...]
-    alone: tuple[int, ...]
+    alone: dict[int, float]
     limits: tuple[Limit, ...]
     orders: tuple[Order, ...]
     negated: tuple[str, ...]
@@ -80,10 +80,9 @@ class ParsedQuery:
 def conditions(program: Program, parsed_queries: list[ParsedQuery]) -> Array:
     """For each query and signal, 1 where the signal applies."""
     holds = np.ones((len(parsed_queries), len(program)), np.float32)
-    for column, signal in enumerate(program):
-        if signal.when is not None:
-            needed = signal.when.fact
-            holds[:, column] = [needed in parsed.facts for parsed in parsed_queries]
+    if needed := {n: signal.when.fact for n, signal in enumerate(program) if signal.when}:
+        rows = [[fact in parsed.facts for fact in needed.values()] for parsed in parsed_queries]
+        holds[:, list(needed)] = np.reshape(rows, (len(rows), len(needed)))
     return holds
 
 

@@ -21,10 +21,10 @@ from avatar_engine.core import text
 from avatar_engine.core.data import digest
 from avatar_engine.models.cache import cached
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.parsing.english import FUNCTION_WORDS, LINKS
+from avatar_engine.retrieval.parsing.english import FUNCTION_WORDS
 from avatar_engine.retrieval.signals import WHOLE
 
-_VERSION = "1"  # raise when words are counted in another way
+_VERSION = "3"  # raise when words are counted in another way
 _SHORTEST, _LONGEST, _TWO_EDITS_FROM = 3, 30, 7
 _MAX_ABBREVIATED = 100_000
 _MAX_PARTS = 3
@@ -78,6 +78,8 @@ class Speller:
     def _knows(self, word: str) -> bool:
         if word.isdecimal() or text.fold(word) in FUNCTION_WORDS:
             return True
+        if word.isupper() and text.stem(word) != text.fold(word) and self._vocabulary.content:
+            return text.fold(word) in self._words  # initials have no inflection
         return text.stem(word) in self._asked_stems or self._kb.index().count(word) > 0
 
     def _joined(self, query: str, words: list[re.Match[str]]) -> tuple[int, str | None]:
@@ -108,7 +110,7 @@ class Speller:
             name = self._vocabulary.initials.get(word)
             if name and (typed.isupper() or not self._best(word, False)):
                 return name
-        if len(word) < _SHORTEST or not (best := self._best(word, is_english)):
+        if len(word) < _SHORTEST + typed.isupper() or not (best := self._best(word, is_english)):
             return None
         return best.upper() if typed.isupper() else best.capitalize() if typed.istitle() else best
 
@@ -138,6 +140,8 @@ class Speller:
             is_swap = sorted(other) == sorted(word) and _DIGITS.findall(other) == _DIGITS.findall(
                 word
             )
+            if distance > 1 and word[0] != other[0]:
+                continue
             if is_swap or (word + other).isalpha():  # any other change to a code makes another code
                 slip = _slip(word, other) if distance == 1 else _SECOND_SLIP
                 yield self._probability(other) * slip, other
@@ -249,19 +253,19 @@ def _counts(documents: Iterable[str]) -> dict[str, int]:
 
 
 def _initials(kb: KnowledgeBase) -> dict[str, str]:
-    """Where several names have the same, one with twice the edges of any other gets them."""
+    """Where several names have the same, the one with the most edges gets them."""
     degree = kb.graph.degree + 1 if kb.edge_count else np.ones(len(kb.nodes), int)
     bearers: dict[str, dict[str, int]] = {}
     for node in np.argsort(-degree, kind="stable")[:_MAX_ABBREVIATED].tolist():
         words = text.words(name := kb.nodes.names[node])
-        short = [word for word in words if word not in LINKS and word != "and"]
+        short = [word for word in words if word not in text.STOP_WORDS]
         if 2 <= len(short) <= 6 and "".join(words).isalpha():
             for spelled in (short, [word for word in words if word != "s"]):
                 initials = "".join(word[0] for word in spelled)
-                bearers.setdefault(initials, {}).setdefault(name, int(degree[node]))
+                bearers.setdefault(initials, {}).setdefault(name.lower(), int(degree[node]))
     found = {}
     for initials, names in bearers.items():
         (name, most), *others = names.items()
-        if not others or most >= 2 * others[0][1]:
+        if not others or most > others[0][1]:
             found[initials] = name
     return found

@@ -13,7 +13,7 @@ import numpy as np
 from avatar_engine.core import workers
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import UNRANKED, Example
-from avatar_engine.core.memo import MB, ByteCache, text_bytes
+from avatar_engine.core.memo import MB, ByteCache, by_identity, text_bytes
 from avatar_engine.core.metrics import ranks_of
 from avatar_engine.core.policy import Policy
 from avatar_engine.core.trajectory import RANKED, Trajectory
@@ -49,6 +49,8 @@ Work = Callable[["Ranker", Policy, J], R]
 _SCORES_PER_BATCH = 3_000_000
 _QUERIES_PER_BATCH = 64  # their routes can end in thousands of nodes each
 _DEFAULT_SHORTLIST = 20
+_NO_WORDS = Lexicon()
+_WORTH_THREADS = 3000  # nodes
 _MAX_THREADS = 3  # a third of the work holds the interpreter's lock
 _UNRELATED = 0.3  # the cosine below which two texts are taken to have nothing in common
 
@@ -71,8 +73,8 @@ class Ranker:
         self._pool = pool
         self._first_stage = FirstStage(kb, self._pool) if self._pool else None
         self.kb, self.shortlisted = kb, ShortlistScorer(kb, models or ModelRegistry({}), reranker)
-        self._parsers = lru_cache(maxsize=3)(partial(Parser, kb))
-        self._maps = lru_cache(maxsize=2)(CrossFitted)
+        self._parsers = by_identity(lru_cache(maxsize=3)(partial(Parser, kb)))
+        self._maps = by_identity(CrossFitted, 2)
         self._priors = Priors(kb, ())
         self._shortlists: tuple[tuple[s.Program, int], ByteCache[str, tuple[str, ...]]] | None = (
             None
@@ -94,7 +96,9 @@ class Ranker:
         The first is done here, which builds the indexes for the others. So are all that may pay.
         """
         here = here or any(isinstance(signal.recipe, s.Costly) for signal in policy[PROGRAM])
-        own = len(jobs) if here or not (self.kb.cluster or self._first_stage) else 1
+        own = (
+            len(jobs) if here or not (self.kb.cluster or len(self.kb.nodes) > _WORTH_THREADS) else 1
+        )
         yield from (work(self, policy, job) for job in jobs[:own])
         if self.kb.cluster and jobs[own:]:
             shared = (work, policy.to_json(), self._pool)
@@ -119,10 +123,9 @@ class Ranker:
         self.score(policy.but(program=_without_costly(policy[PROGRAM])), [query])
 
     def parser(self, policy: Policy) -> Parser:
-        needs_one = any(signal.is_built_in for signal in policy[PROGRAM])
-        return self._parsers(
-            policy[LEXICON] or (Lexicon() if needs_one else None), policy[ANSWER_TYPES]
-        )
+        if (lexicon := policy[LEXICON]) is None and any(x.is_built_in for x in policy[PROGRAM]):
+            lexicon = _NO_WORDS
+        return self._parsers(lexicon, policy[ANSWER_TYPES])
 
     def score(self, policy: Policy, queries: Sequence[str | Example]) -> BatchScores:
         """An example's filters and excluded ids are kept to."""

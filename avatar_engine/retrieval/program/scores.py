@@ -15,6 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from avatar_engine.core.data import Array
+from avatar_engine.core.memo import by_identity
 from avatar_engine.core.metrics import leading, top
 from avatar_engine.core.trajectory import ScorePart
 from avatar_engine.retrieval import signals as s
@@ -25,7 +26,7 @@ from avatar_engine.retrieval.parsing.query import ParsedQuery, conditions
 from avatar_engine.retrieval.program.constraints import Sorting, sorting
 from avatar_engine.retrieval.program.node_signals import NodeSignals
 from avatar_engine.retrieval.program.routes import (
-    BASE_SCORE,
+    NEGLIGIBLE_SCORE,
     Routes,
     RouteSignals,
     mass,
@@ -55,7 +56,7 @@ class BatchScores:
     ) -> None:
         self.parsed_queries, self._ruled_out = parsed_queries, ruled_out
         self._kb, self._program, self._values = kb, program, values
-        self._described = [_describe(signal) for signal in program]
+        self._described = _described(program)
         self.scores = np.tile(kb.nodes.blank_scores, (len(parsed_queries), 1))
         for row, nodes in (ruled_out or {}).items():
             self.scores[row, nodes] = -np.inf
@@ -166,11 +167,10 @@ class BatchScores:
 
     def _add_routes(self, signals: RouteSignals) -> None:
         routes, ends = signals.walk(self._program)
-        features, is_open = signals.features(routes, self._program)
-        kept = np.flatnonzero(is_open)
-        kept = kept[np.argsort(routes.query[kept], kind="stable")]
-        self._routes, self._ends, self._features = routes[kept], ends[kept], features.tocsr()[kept]
-        self._mass = mass(BASE_SCORE + self._features @ s.weights(self._program))
+        scores, *self._bearing = signals.scores(routes, self._program)
+        kept = np.flatnonzero(scores > NEGLIGIBLE_SCORE)
+        self._kept = kept = kept[np.argsort(routes.query[kept], kind="stable")]
+        self._routes, self._ends, self._mass = routes[kept], ends[kept], mass(scores[kept])
         mentions, first, group = np.unique(
             self._routes.mention, return_index=True, return_inverse=True
         )
@@ -196,6 +196,7 @@ class BatchScores:
                 continue
             best = own[self._mass[own].argmax()]
             hops = [self._kb.graph.hops[label] for label in routes.labels[best] if label >= 0]
+            columns = np.unique(self._bearing[1][self._bearing[0] == self._kept[best]])
             start, others = int(routes.start[best]), routes.size[best] - 1
             steps.append(
                 ScorePart(
@@ -204,7 +205,7 @@ class BatchScores:
                     arguments={"start": nodes.ids[start], "hops": [vars(hop) for hop in hops]},
                     value=f"{nodes.ids[node]} and {others} more",
                     contribution=part,
-                    rules=tuple(self._described[c][3] for c in _entries(self._features, best)),
+                    rules=tuple(self._described[c][3] for c in columns),
                 )
             )
         return steps
@@ -220,6 +221,11 @@ def _add(scores: Array, weight: Any, matrix: Array | sparse.csr_array, row: int)
 
 def _entries(matrix: sparse.csr_array, line: int) -> Array:
     return matrix.indices[matrix.indptr[line] : matrix.indptr[line + 1]]
+
+
+@by_identity
+def _described(program: s.Program) -> list[tuple[str, str, dict[str, Any], str]]:
+    return [*map(_describe, program)]
 
 
 @lru_cache(maxsize=4096)
