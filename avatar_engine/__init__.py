@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         retrieval_tools,
         rl,
         serve,
+        update,
     )
     from avatar_engine.core.errors import AvatarError, InputError
     from avatar_engine.core.example import Example
@@ -96,6 +97,7 @@ __all__ = [
     "rl",
     "serve",
     "supervise",
+    "update",
     "write_report",
 ]
 
@@ -115,6 +117,7 @@ _HOMES = {
         "retrieval_tools",
         "rl",
         "serve",
+        "update",
     ),
     "core.errors": ("AvatarError", "InputError"),
     "core.example": ("Example",),

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from avatar_engine.runs.loaded import LoadedActor
     from avatar_engine.runs.own_agents import AgentArgument
     from avatar_engine.runs.saved import Run
+    from avatar_engine.runs.updating import Update
     from avatar_engine.train.rewards import Reward
 
 Place = str | Path | None
@@ -94,6 +95,8 @@ class SearchOptions(_ActingOptions, total=False):
     comparator_prompts: Literal["short", "long"] | None
     lock: str | Sequence[str] | None
     priors: bool | None
+    learn_encoder: bool | None
+    finetune: str | None
     encoders: Sequence[str] | None
 
 
@@ -340,6 +343,26 @@ def export(
     return exporting.export(
         saved.SavedRun(run, actors.either(actor, agent)), folder, merge, include, progress
     )
+
+
+def update(
+    run: RunPath,
+    nodes: str | Path,
+    edges: str | Path | None = None,
+    *,
+    out: str | Path,
+    replace: bool | None = None,
+    progress: bool = True,
+) -> Update:
+    """Write a bundle with a run's policy over a changed knowledge base. It needs no labels.
+
+    A file of `nodes` that has most of the run's ids is the whole new knowledge base. Any other adds
+    and changes nodes. `replace` says which it is. Only new and changed texts are embedded.
+    """
+    from avatar_engine.runs import saved, updating
+
+    files = Path(nodes).expanduser(), Path(edges).expanduser() if edges else None
+    return updating.update(saved.SavedRun(run), *files, Path(out).expanduser(), replace, progress)
 
 
 def serve(

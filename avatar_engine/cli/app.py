@@ -122,6 +122,9 @@ def optimize(
         bool | None, Option("--priors/--no-priors", help="Allow rules on degree and past answers.")
     ] = None,
     embedding_model: EmbeddingModel = None,
+    finetune: Annotated[
+        str | None, Option(metavar="NAME", help="A Hugging Face encoder to fine-tune, at the end.")
+    ] = None,
     reranker: Annotated[
         str | None, Option(metavar="NAME", help="A Hugging Face cross-encoder, for shortlists.")
     ] = None,
@@ -215,6 +218,9 @@ def ask(
     ] = None,
     k: Annotated[
         int | None, Option("--top", "-k", min=1, help="Nodes to give. [default: 5; 20 in JSON]")
+    ] = None,
+    where: Annotated[
+        list[str] | None, Option(metavar="FILTER", help="Only such nodes: type=book, 'price<20'.")
     ] = None,
     explain: Annotated[bool, Option("--explain", help="Show how it got there.")] = False,
     model: Model = None,
@@ -389,6 +395,24 @@ def export(
 ) -> None:
     """Write a run's actor as a bundle that works by itself."""
     dispatch("export", locals())
+
+
+@app.command()
+def update(
+    run: RunPath,
+    nodes: Annotated[Path, Option(metavar="FILE", help="All the nodes, or the new and changed.")],
+    out: Annotated[Path, Option(metavar="DIR", help="A new folder, for the bundle.")],
+    edges: Annotated[Path | None, Option(metavar="FILE", help="Edges, likewise.")] = None,
+    replace: Annotated[
+        bool | None,
+        Option(
+            "--replace/--add", help="Whether the files are all. [default: if most ids are there]"
+        ),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Put a run's policy over a changed knowledge base, with no labels."""
+    dispatch("update", locals())
 
 
 @app.command()

@@ -16,7 +16,7 @@ import avatar_engine as api
 from avatar_engine.cli import output
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.record import WATCHING
-from avatar_engine.core.trajectory import RANKED, UNSCORED, Trajectory
+from avatar_engine.core.trajectory import NO_MATCH, RANKED, UNSCORED, Trajectory
 from avatar_engine.report import views
 from avatar_engine.report.terminal import Watcher, plain
 
@@ -90,12 +90,15 @@ def ask(
     field: list[str] | None,
     input: Path | None,
     k: int | None,
+    where: list[str] | None,
     explain: bool,
     json: bool,
     **settings: Any,
 ) -> None:
     from avatar_engine.data.choices import OPTIONS, as_options
+    from avatar_engine.retrieval.knowledge.filters import parse_filters
 
+    filters = parse_filters(where or ())
     if (query is None and not field) == (input is None):
         raise InputError("give either a query or --input FILE.")
     if wrong := [item for item in field or () if "=" not in item]:
@@ -103,13 +106,13 @@ def ask(
     with Watcher(True).bars(), output.kept_clean() as results:
         actor = api.load_actor(run, **settings)
         if input is not None:
-            _ask_file(actor, input, k or RANKED, explain, results)
+            _ask_file(actor, input, k or RANKED, filters, explain, results)
             return
         inputs = dict(item.split("=", 1) for item in field or ())
         if OPTIONS in inputs:
             inputs[OPTIONS] = as_options(inputs[OPTIONS])
         trajectory = actor.ask(
-            query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs
+            query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs, where=filters
         )
     _show_answer(actor, query, trajectory, explain, json)
 
@@ -150,6 +153,15 @@ def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, jso
     lines.append(f"It holds {examples:,} training {'example' if examples == 1 else 'examples'}.")
     lines += [f"It also needs {need}." for need in needs]
     output.show(map(plain, [*lines, f"  avatar serve {shlex.quote(str(path))}"]))
+
+
+def update(run: Path, json: bool, **options: Any) -> None:
+    with output.kept_clean():
+        done = api.update(run, **options)
+    counts = {name: getattr(done, name) for name in ("added", "changed", "removed", "unchanged")}
+    listed = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    message = f"Wrote {done.path}. Nodes: {listed}.\n  avatar serve {shlex.quote(str(done.path))}"
+    _say(message, {"folder": str(done.path), **counts}, json)
 
 
 def serve(run: Path, **options: Any) -> None:
@@ -219,14 +231,23 @@ def _show_run(run: api.Run, task: str, store: Path | None, json: bool) -> None:
     output.show(plain(f"For the leaderboard: {f}") for f in sorted(run.path.glob("rankings/*.csv")))
 
 
-def _ask_file(actor: api.LoadedActor, file: Path, k: int, explain: bool, results: TextIO) -> None:
+def _ask_file(
+    actor: api.LoadedActor,
+    file: Path,
+    k: int,
+    where: dict[str, Any],
+    explain: bool,
+    results: TextIO,
+) -> None:
     """Every row is printed, and then any outages fail the command."""
     from avatar_engine.data.example_files import read_queries
     from avatar_engine.models.budget import BudgetError
 
     examples, lost, answered = read_queries(file, actor.inputs), [], 0
     try:
-        for example, trajectory in zip(examples, actor.ask_many(examples, k=k), strict=True):
+        for example, trajectory in zip(
+            examples, actor.ask_many(examples, k=k, where=where), strict=True
+        ):
             output.show_json({"id": example.id, **_reply(trajectory, explain)}, results)
             if trajectory.status in UNSCORED:
                 lost.append(trajectory.error)
@@ -244,8 +265,6 @@ def _show_answer(
         opening = "" if trajectory.status == "ok" else "No answer: "
         log.warning("%s%s.", opening, trajectory.error.rstrip("."))
     by_scores = loaded.actor.ranks and loaded.actor.scores_nodes
-    if by_scores and not trajectory.steps:
-        log.warning("Nothing matched this query, so the order of these nodes means nothing.")
     if json:
         output.show_json({"query": query, **_reply(trajectory, explain)})
     elif by_scores:
@@ -261,7 +280,14 @@ def _show_answer(
 
 
 def _show_ranking(actor: api.LoadedActor, trajectory: Trajectory, explain: bool) -> None:
-    output.show([_nodes(actor, trajectory.ids)])
+    output.show(
+        plain(f'Read "{typed}" as "{read}".', "dim") for typed, read in trajectory.corrections
+    )
+    if not trajectory.ids:
+        return output.show([plain(NO_MATCH)])
+    output.show([_nodes(actor, trajectory.ids, trajectory.scores)])
+    if trajectory.confidence is not None:
+        output.show([plain(f"Confidence in the first: {trajectory.confidence:.0%}", "dim")])
     titles = ("Why {} won", "And {}, next") if explain else ()
     for node, title in zip(trajectory.ids, titles, strict=False):
         name = _node(actor, node).name or node
@@ -269,10 +295,13 @@ def _show_ranking(actor: api.LoadedActor, trajectory: Trajectory, explain: bool)
         output.show(views.steps(actor.explain(trajectory.query, node), actor.policy))
 
 
-def _nodes(actor: api.LoadedActor, ids: Sequence[str]) -> Table:
+def _nodes(actor: api.LoadedActor, ids: Sequence[str], scores: Sequence[float] = ()) -> Table:
     nodes = (_node(actor, node) for node in ids)
-    rows = ((rank, n.name or n.text[:80], n.type, n.id) for rank, n in enumerate(nodes, 1))
-    return views.table(["", "name", "type", "id"], rows, right=[0])
+    rows = [(rank, n.name or n.text[:80], n.type, n.id) for rank, n in enumerate(nodes, 1)]
+    if not scores:
+        return views.table(["", "name", "type", "id"], rows, right=[0])
+    scored = ((*row, f"{score:.2f}") for row, score in zip(rows, scores, strict=True))
+    return views.table(["", "name", "type", "id", "score"], scored, right=[0, 4])
 
 
 def _node(actor: api.LoadedActor, node: str) -> api.Node:
@@ -290,13 +319,16 @@ def _wrote(
 
 
 def _reply(trajectory: Trajectory, explain: bool) -> dict[str, Any]:
-    reply = {
+    reply: dict[str, Any] = {
         "ids": trajectory.ids,
+        "scores": trajectory.scores,
         "answer": trajectory.answer,
         "tool_calls": trajectory.tool_calls,
     }
     if trajectory.confidence is not None:
         reply["confidence"] = trajectory.confidence
+    if trajectory.corrections:
+        reply["corrections"] = dict(trajectory.corrections)
     if trajectory.status != "ok":
         reply |= {"status": trajectory.status, "error": trajectory.error}
     return reply | {"steps": trajectory.steps} if explain else reply

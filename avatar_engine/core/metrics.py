@@ -73,9 +73,10 @@ def leading(scores: Array, k: int) -> Array:
 
 def ranks_of(scores: Array, positions: Sequence[int]) -> tuple[int, ...]:
     """The rank, from 1, that each of the `positions` has in the order of `top`."""
-    if len(positions) > 64:
-        rank = np.argsort(top(scores, len(scores))) + 1
-        return tuple(rank[list(positions)].tolist())
+    if len(positions) > 16:
+        rivals = np.flatnonzero(scores >= scores[list(positions)].min())
+        rank = np.argsort(np.argsort(-scores[rivals], kind="stable")) + 1
+        return tuple(rank[rivals.searchsorted(positions)].tolist())
     ahead = (
         np.count_nonzero(scores[:p] >= scores[p]) + np.count_nonzero(scores[p:] > scores[p])
         for p in positions

@@ -57,6 +57,7 @@ LIVE = "live"
 """The split of trajectories that were served, imported or watched."""
 RANKED = 20
 """How many of the best nodes a trajectory keeps."""
+NO_MATCH = "Nothing matches this query."
 
 
 @dataclass(frozen=True, slots=True)

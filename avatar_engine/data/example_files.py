@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from avatar_engine.core.answers import WITHOUT_ANSWERS, is_answer_metric
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
@@ -262,6 +264,15 @@ def _examples(
             ids = tuple(grades)
         if "answer" in row.values and not (answer or ids or ranks):
             blank.append(row.where)
+        is_listed = isinstance(cell := row.values.get("answer_ids"), list | tuple | np.ndarray)
+        if (
+            ranks
+            and grades is None
+            and not (ids or answer or is_listed or str(cell).strip() == "[]")
+        ):
+            raise row.error(
+                "answer_ids must list at least one node's id, or be [] if no node answers."
+            )
         if OPTIONS in inputs and not ranks:
             file.metric = "choice"
         meta = {k: str(v) if isinstance(v, Formatted) else v for k, v in row.extra.items()}

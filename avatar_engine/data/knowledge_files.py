@@ -56,7 +56,7 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
     if listed and graph and kind_of(graph) in (".graphml", ".nt"):
         raise InputError(f"{folder} has both {listed.name} and {graph.name}. Keep one.")
     if listed:
-        read = partial(_from_tables, listed, edges, graph, config)
+        read = partial(read_tables, listed, edges, graph, config)
     elif graph:
         read = partial(graph_files.read_graph, graph, config.candidates)
     else:
@@ -72,7 +72,7 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
     )
 
 
-def _from_tables(
+def read_tables(
     path: Path, table: Path | None, triples: Path | None, config: TaskConfig
 ) -> KnowledgeBase:
     spool = VectorSpool()

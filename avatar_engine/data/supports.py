@@ -36,7 +36,7 @@ def _guess(kb: KnowledgeBase, example: Example) -> tuple[str, ...]:
     leaders, lift = top(scores, _LEADERS), np.zeros_like(scores)
     for leader in leaders[::-1]:
         lift[kb.graph.around(int(leader))[1]] = scores[leader] / 2
-    holders = np.flatnonzero(index.holding(example.answer))
+    holders = index.holding(example.answer)
     sought = f" {text.key(example.answer)} "
     for node in holders[top((scores + lift)[holders], _CHECKED)] if len(holders) else ():
         if sought in f" {text.key(documents[node])} ":

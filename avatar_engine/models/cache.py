@@ -44,6 +44,16 @@ def noting() -> Iterator[set[Path]]:
 
 
 @contextmanager
+def unnoted() -> Iterator[None]:
+    """For entries that are read only to make another."""
+    token = _used.set(None)
+    try:
+        yield
+    finally:
+        _used.reset(token)
+
+
+@contextmanager
 def supplied_by(fetch: Callable[[str, Path], bool]) -> Iterator[None]:
     """Before an entry is made, `fetch("kind/key", folder)` may fill it from elsewhere."""
     token = _supply.set(fetch)

@@ -115,6 +115,7 @@ class RunFolder:
         self.merged, self.stage = self.path / "merged", self.training / "stage.safetensors"
         self.log, self.report = self.training / "log.jsonl", self.path / "report.html"
         self.indexes, self.embedding = self.path / "indexes", self.path / "embedding"
+        self.encoders = self.path / "encoders"
         self.rankings = self.path / "rankings"
         self.unfinished = self.path / ".unfinished"  # until the store and every file are written
         self.is_bundle = (self.path / MANIFEST).is_file()

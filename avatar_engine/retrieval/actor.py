@@ -1,13 +1,15 @@
 """The program actor: it ranks a knowledge base by a weighted sum of signals, with no model."""
 
 import math
+import shutil
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from statistics import fmean
+from types import ModuleType
 
 from avatar_engine.config import SearchSettings, Settings
-from avatar_engine.core.errors import InputError
+from avatar_engine.core.errors import InputError, missing_extra
 from avatar_engine.core.example import Example
 from avatar_engine.core.playbook import Rule
 from avatar_engine.core.policy import Policy, Proposal
@@ -22,13 +24,16 @@ from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.search import Search
 from avatar_engine.retrieval.components import (
     ENCODER,
+    LEXICON,
     PROGRAM,
+    QUERY_MAP,
     SHORTLIST,
     advice_in,
     policy_for,
     uses_vectors,
+    with_encoder,
 )
-from avatar_engine.retrieval.encoders import encoder_name
+from avatar_engine.retrieval.encoders import TUNED, encoder_name
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.learner.advised import AdvisedComparator
 from avatar_engine.retrieval.learner.basics import Basics
@@ -53,6 +58,7 @@ from avatar_engine.retrieval.signals import (
 )
 
 _PROBES = 100
+_MAX_TUNED = 20_000
 _BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
 
 
@@ -120,7 +126,19 @@ class ProgramActor(Actor):
 
     def comparators(self, search: SearchContext) -> Sequence[Comparator]:
         edits = partial(self._edits, search.task.answerable(), search.advisor, {})
-        return [on_failures(edits), on_failures(self.other_encoders)]
+
+        def before_the_map(epoch: Epoch) -> Iterable[Proposal]:
+            """The map is learned for one encoder, so the others get their chance first."""
+            is_due = epoch.policy[LEXICON] and not epoch.policy[QUERY_MAP]
+            return self.other_encoders(epoch) if is_due else ()
+
+        in_order: tuple[Comparator, ...] = (
+            before_the_map,
+            edits,
+            self.other_encoders,
+            self._finetuned,
+        )
+        return [*map(on_failures, in_order)]
 
     def other_encoders(self, epoch: Epoch) -> Iterator[Proposal]:
         """The same program under each of the setting `encoders`."""
@@ -129,7 +147,30 @@ class ProgramActor(Actor):
             rule = Rule.saying(f"Embed with {encoder}.")
             is_new = encoder != (policy[ENCODER] or self.encoders.default)
             if is_new and uses_vectors(policy) and rule.id not in epoch.memory.failed():
-                yield Proposal(policy.but(encoder=encoder), rule.text, (rule,), origin="encoder")
+                yield Proposal(with_encoder(policy, encoder), rule.text, (rule,), origin="encoder")
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if name := self.context.settings.finetune:
+            _finetuning().check_encoder(name)
+
+    def _finetuned(self, epoch: Epoch) -> Iterator[Proposal]:
+        """It is tried once, when nothing else helps, since the training queries then seem easy."""
+        name, policy, encoders = self.context.settings.finetune, epoch.policy, self.encoders
+        rule = Rule.saying(f"Embed with {name}, fine-tuned on the training queries.")
+        tried = (r.id for comparison in epoch.memory.comparisons for r in comparison.added)
+        if not name or rule.id in tried:
+            return
+        folder = encoders.tuned / policy.id
+        folder.mkdir(parents=True, exist_ok=True)
+        cases, sampled = list(epoch.cases), {example.id for example, _ in epoch.cases}
+        if rest := [e for e in epoch.trials.examples if e.id not in sampled]:
+            cases += zip(rest[:_MAX_TUNED], epoch.trial(policy, rest[:_MAX_TUNED]), strict=True)
+        budget = self.context.models.budget
+        _finetuning().finetune(name, encoders.nodes, cases, epoch.rng, budget, folder)
+        tuned = with_encoder(policy, TUNED + folder.name)
+        yield Proposal(tuned, rule.text, (rule,), origin="encoder")
+        shutil.rmtree(folder)  # it was refused
 
     def probe(self, task: Task, policy: Policy) -> Mapping[str, float]:
         """Signals that cost are left out."""
@@ -215,6 +256,14 @@ class ProgramActor(Actor):
             else:
                 made[ranker] = EvidenceComparator(basics, task, settings)
         return made[ranker](epoch)
+
+
+def _finetuning() -> ModuleType:
+    try:
+        from avatar_engine.retrieval.learner import finetuning
+    except ImportError as error:
+        raise missing_extra("--finetune", "train", error) from None
+    return finetuning
 
 
 def optimize_program(

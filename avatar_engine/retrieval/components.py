@@ -165,6 +165,16 @@ def with_program(policy: Policy, program: Program, tallies: Mapping[str, Tally])
     return _without_unused(policy.but(program=program, playbook=(*rules, *advice_in(policy))))
 
 
+def with_encoder(policy: Policy, encoder: str) -> Policy:
+    """A map suits only the vectors that it was learned on, so the new ones take over its weight."""
+    learned, plain = (Signal(recipe=Match(method=method)) for method in ("learned", "vector"))
+    signals = {signal.id: signal for signal in policy[PROGRAM]}
+    if mapped := signals.pop(learned.id, None):
+        earlier = signals[plain.id].weight if plain.id in signals else 0
+        signals[plain.id] = plain.weighted(max(earlier, 0) + mapped.weight)
+    return with_program(policy, tuple(signals.values()), {}).but(encoder=encoder)
+
+
 def _without_unused(policy: Policy) -> Policy:
     """A calibration goes too, as it holds only for the program that it was made for."""
     signals = policy[PROGRAM]

@@ -22,6 +22,8 @@ from avatar_engine.retrieval.knowledge.cluster import Cluster
 log = logging.getLogger(__name__)
 
 NO_MODEL = "none"
+TUNED = "tuned:"
+"""Starts the name of an encoder that a run fine-tuned. The rest names its folder there."""
 
 
 def encoder_name(given: str) -> str:
@@ -30,7 +32,14 @@ def encoder_name(given: str) -> str:
 
 
 class Encoders:
-    """`choice` is the user's embedding model, if any. `ray` is the address of a Ray cluster."""
+    """`choice` is the user's embedding model, if any. `ray` is the address of a Ray cluster.
+
+    `tuned` is the folder of the run's fine-tuned encoders. `earlier` is the knowledge base that this
+    one was changed from, whose vectors are used again.
+    """
+
+    tuned = Path()
+    earlier: KnowledgeBase | None = None
 
     def __init__(
         self, kb: KnowledgeBase, models: ModelRegistry, choice: str | None, ray: str | None = None
@@ -60,6 +69,8 @@ class Encoders:
         with self._lock:
             if encoder not in self._kbs:
                 kb = self._plain.embedded_by(self._embedder(encoder) if encoder else None)
+                if kb.vectors and self.earlier:
+                    kb.vectors.earlier = self.earlier.embedded_by(kb.vectors.embedder).vectors
                 if self._ray:
                     kb = copy.copy(kb)
                     kb.cluster = Cluster(self._ray, kb)
@@ -83,9 +94,17 @@ class Encoders:
             raise InputError(f"the policy needs the embedding model {name}. Name no other.")
         return self._models.embedder()
 
+    def place_of(self, name: str) -> str:
+        """Where a model is found from anywhere."""
+        return (
+            str(self.tuned / Path(name.removeprefix(TUNED)).name)
+            if name.startswith(TUNED)
+            else name
+        )
+
     def _local(self, name: str) -> OnnxEmbedder:
         try:
-            return OnnxEmbedder(name)
+            return OnnxEmbedder(self.place_of(name))
         except ModelUnavailableError as error:
             if self._choice is None and name == DEFAULT_MODEL:
                 raise AvatarError(
@@ -107,7 +126,7 @@ class SavedEncoders(Encoders):
         self, kb: KnowledgeBase, models: ModelRegistry, name: str | None, own: Path, ray: str | None
     ) -> None:
         super().__init__(kb, models, name, ray)
-        self.default, self._own = name, own
+        self.default, self._own, self.tuned = name, own, own.with_name("encoders")
 
     def _local(self, name: str) -> OnnxEmbedder:
         has_copy = name == self.default and self._own.is_dir()
@@ -119,7 +138,7 @@ class SavedEncoders(Encoders):
                     f"{self._own} is damaged ({error}). Copy or export it again."
                 ) from None
         try:
-            return OnnxEmbedder(str(self._own) if has_copy else name)
+            return OnnxEmbedder(str(self._own) if has_copy else self.place_of(name))
         except ModelUnavailableError as error:
             raise ModelUnavailableError(
                 f"{error}. The policy of {self._own.parent} was learned with it. To do without, "

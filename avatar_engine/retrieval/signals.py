@@ -93,9 +93,15 @@ class AnswerType(Data, frozen=True):
 
 
 class Alone(Data, frozen=True):
-    """The nodes that the query only names or describes, but for words such as "what is"."""
+    """The nodes whose name is all that the query holds, but for words such as "what is"."""
 
     tool: Literal["alone"] = "alone"
+
+
+class Closest(Data, frozen=True):
+    """The nodes whose names are closest to a query that is only a part of a name, or other words."""
+
+    tool: Literal["closest"] = "closest"
 
 
 class Limits(Data, frozen=True):
@@ -203,7 +209,7 @@ class Trait(Data, frozen=True):
 Costly = Code | Rerank
 """These see only a shortlist."""
 NodeRecipe = (
-    Match | Spread | OfType | AnswerType | Named | Alone | Amount | Limits | Negated | Prior
+    Match | Spread | OfType | AnswerType | Named | Alone | Closest | Amount | Limits | Negated | Prior
     | Code | Rerank
 )  # fmt: skip
 RouteRecipe = Path | Walk | Cue | Via | Trait

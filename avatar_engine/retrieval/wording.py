@@ -100,7 +100,9 @@ def _action(recipe: s.Recipe, positive: bool) -> str:
         case s.AnswerType():
             return f"{prefer} nodes of the type that such wording asks for"
         case s.Alone():
-            return f"{prefer} the node that a query only names or describes"
+            return f"{prefer} a node whose name is all that the query says"
+        case s.Closest():
+            return f"{prefer} the node with the closest name, if the query is only a description"
         case s.Limits():
             return f'{prefer} nodes within the query\'s limits, such as "under 50"'
         case s.Negated():

@@ -20,6 +20,8 @@ from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.actor import Actor, Context
 from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder
 from avatar_engine.report.terminal import Watcher
+from avatar_engine.retrieval.knowledge import saved as saved_knowledge
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.runs.actors import COMMAND, ActorSource
 from avatar_engine.runs.saved import SavedRun
 from avatar_engine.runs.settings import layered
@@ -37,7 +39,9 @@ def export(
     merge: bool,
     include: Sequence[str | Path],
     progress: bool,
+    changed: KnowledgeBase | None = None,
 ) -> Path:
+    """With `changed`, the bundle has that knowledge base, on which its test was not made."""
     source, record, target = saved.folder, saved.record, Path(folder).expanduser()
     if merge and not saved.policy[ADAPTER]:
         raise InputError(f"{source.path} has no adapter to merge. Remove --merge.")
@@ -53,11 +57,19 @@ def export(
         if absent and not code.environment:
             needs.append(f"the tools that were given in Python: {', '.join(absent)}")
         tools = [own.get(name, name) for name in record.task.tools if name not in absent]
-        context = saved.context(layered(None, {}, saved.settings_for_use()), tools)
+        context = saved.context(layered(None, {}, saved.settings_for_use()), tools, changed)
         with closing(context.models):
             actor = _saved_actor(saved, context, draft, home, lacking)
             actor.warm(adapted := actor.adapt(policy), record.task.sample or "query")
-        bundle.copy(dict(_parts(saved, context, indexes)), draft.path)
+        parts = dict(_parts(saved, context, indexes))
+        if changed:
+            del parts["knowledge"]
+            saved_knowledge.save(changed, draft.path / "knowledge")
+            task = record.task.model_copy(
+                update={"nodes": len(changed.nodes), "edges": changed.edge_count}
+            )
+            record = record.model_copy(update={"task": task, "test": None})
+        bundle.copy(parts, draft.path)
         if draft.embedding.is_dir():
             checksums.seal(draft.embedding)
         if source.is_bundle and source.merged.is_dir():

@@ -23,9 +23,10 @@ from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Actor, Context, in_order
 from avatar_engine.optimizer.run_folder import slug
 from avatar_engine.report.terminal import Watcher, console, plain
-from avatar_engine.retrieval.components import PROGRAM, advice_in, rule_for
+from avatar_engine.retrieval.components import PROGRAM, advice_in, rule_for, senses_in
 from avatar_engine.retrieval.encoders import Encoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.knowledge.filters import allowed
 from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 from avatar_engine.runs.actors import ActorSource
 from avatar_engine.runs.saved import Function, SavedRun, load_models
@@ -64,14 +65,20 @@ class LoadedActor:
         return f"<LoadedActor {self.policy.id}: {len(self.policy.playbook)} rules>"
 
     def ask(
-        self, query: str = "", *, k: int = RANKED, inputs: Mapping[str, str] | None = None
+        self,
+        query: str = "",
+        *,
+        k: int = RANKED,
+        inputs: Mapping[str, str] | None = None,
+        where: Mapping[str, Any] | None = None,
     ) -> Trajectory:
         """`.answer` is the answer, `.ids` the best `k` nodes, and `.steps` how it got there.
 
-        If a program's `.steps` is empty, nothing matched and the order means nothing. If the
-        model's server gives no proper reply, this raises `AvatarError`.
+        A program also gives `.scores` and a `.confidence`, and no ids where nothing matches. It
+        ranks only the nodes that `where` allows, such as `{"price": {"$lt": 20}}`. If the model's
+        server gives no proper reply, this raises `AvatarError`.
         """
-        return self._answered(Example("", query, inputs=inputs or {}), k)
+        return self._answered(Example("", query, inputs=inputs or {}, where=where or {}), k)
 
     def chat(
         self,
@@ -104,11 +111,16 @@ class LoadedActor:
         return trajectory
 
     def ask_many(
-        self, queries: Iterable[str | Example], *, k: int = RANKED
+        self,
+        queries: Iterable[str | Example],
+        *,
+        k: int = RANKED,
+        where: Mapping[str, Any] | None = None,
     ) -> Iterator[Trajectory]:
         """The same for many queries, in order, and much faster. An outage shows in `.status`."""
         listed = [queries] if isinstance(queries, str) else queries
-        examples = [self.checked(q if isinstance(q, Example) else Example("", q)) for q in listed]
+        given = (each if isinstance(each, Example) else Example("", each) for each in listed)
+        examples = [self.checked(replace(each, where=where) if where else each) for each in given]
         if k < 1:
             raise InputError("k must be at least 1.")
         return in_order(self.actor.run_many(self.policy, examples, k))
@@ -172,6 +184,10 @@ class LoadedActor:
         if not example.text.strip():
             raise InputError("the query is empty. Give some text.")
         check_length(example)
+        if example.where:
+            if not (self.actor.scores_nodes and self.kb and isinstance(example.where, Mapping)):
+                raise InputError("where takes filters by field, and is for a program or a reader.")
+            allowed(self.kb, example.where)
         order = [name for name in self.inputs if name in example.inputs]
         if self.inputs and (odd := [name for name in example.inputs if name not in order]):
             raise InputError(
@@ -214,7 +230,14 @@ def _with_program(policy: Policy, signals: Sequence[Mapping[str, Any]]) -> Polic
         raise InputError("program is for a run that has one, and needs at least one signal.")
     program, known = Policy(program=signals)[PROGRAM], {rule.id: rule for rule in policy.playbook}
     rules = (known.get(signal.id) or rule_for(signal) for signal in program)
-    return policy.but(program=program, playbook=(*rules, *advice_in(policy)))
+    if program == policy[PROGRAM]:
+        return policy
+    playbook = (
+        *rules,
+        *(known[x.id] for x in senses_in(policy) if x.id in known),
+        *advice_in(policy),
+    )
+    return policy.but(program=program, playbook=playbook, calibration=None)
 
 
 def serve(

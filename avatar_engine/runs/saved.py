@@ -27,7 +27,7 @@ from avatar_engine.optimizer.actor import Actor, Context
 from avatar_engine.optimizer.comparator import Comparator
 from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.retrieval.components import ENCODER, PROGRAM
-from avatar_engine.retrieval.encoders import SavedEncoders
+from avatar_engine.retrieval.encoders import TUNED, SavedEncoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.runs import own_agents
 from avatar_engine.runs.actors import ActorSource, Given
@@ -155,8 +155,13 @@ class SavedRun:
         own = self.folder.tools.parent
         return {"agent_folder": str((own if own.is_dir() else Path()).resolve())}
 
-    def context(self, settings: Settings, tools: Sequence[str | Function]) -> Context:
-        """Its own task's, for answering with no task at hand.
+    def context(
+        self,
+        settings: Settings,
+        tools: Sequence[str | Function],
+        changed: KnowledgeBase | None = None,
+    ) -> Context:
+        """Its own task's, for answering with no task at hand, perhaps from `changed` knowledge.
 
         Its environment is used only if some of the run's tools are not among these.
         """
@@ -164,6 +169,9 @@ class SavedRun:
         models = models_for(settings.deployed(), Budget(settings.limits), self.record.base_url)
         models.adapters = self.folder.adapters
         encoders = self.encoders(self.folder.knowledge(), models, settings) if task.nodes else None
+        if changed:
+            encoders = self.encoders(changed, models, settings)
+            encoders.earlier = self.folder.knowledge()
         usual = task.name, settings, models, task.on_answers, (*tools,), encoders, task.reading
         lacking = set(task.own_tools) - {Tool(t).name for t in tools if not isinstance(t, str)}
         if not (lacking and (kind := self._code.environment)):
@@ -219,6 +227,10 @@ class SavedRun:
             kept |= {"model": None, "roles": kept["roles"] | {"actor": {}}}
         if self.encoder != self.record.embedding_model:  # the gate chose it
             kept["embedding_model"] = self.encoder
+        if self.encoder and self.encoder.startswith(TUNED):
+            own_copy = self.folder.encoders / self.encoder.removeprefix(TUNED)
+            place = self.folder.embedding if self.folder.is_bundle else own_copy
+            kept |= {"embedding_model": str(place.resolve()), "finetune": None}
         return kept | learned(self.policy) | self._command_folder()
 
     def policy_to_inherit(self) -> Policy:

@@ -283,6 +283,8 @@ class Setup:
 
     def _prepare(self, folder: RunFolder, record: RunRecord) -> None:
         self.models.adapters = folder.adapters
+        if encoders := self.actor.context.encoders:
+            encoders.tuned = folder.encoders
         self.models.budget.keep_in(folder.ledger)
         folder.unfinished.touch()
         if self.settings.cache:

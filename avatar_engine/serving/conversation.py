@@ -15,7 +15,7 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.core.messages import Message, ToolCall, from_openai, to_openai
-from avatar_engine.core.trajectory import Trajectory
+from avatar_engine.core.trajectory import NO_MATCH, Trajectory
 from avatar_engine.models import keys
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
@@ -80,7 +80,7 @@ class Conversations:
             return ChatReply(said, calls, trajectory)
         if ranked and trajectory.ids:
             return ChatReply(_ranking(ranked, trajectory.ids[:k]), (), trajectory)
-        return ChatReply(trajectory.answer, (), trajectory)
+        return ChatReply(trajectory.answer or (NO_MATCH if ranked else ""), (), trajectory)
 
     def _steps_before(self, turn: Message) -> list[Message]:
         return [step for call in turn.calls for step in self._steps.get(call.id) or ()]

@@ -126,7 +126,7 @@ class Deployment:
     def _reply(self, job: Job, trajectory: Trajectory) -> Answer:
         ids = trajectory.ids[: job.k]
         results = self._results(job.example.text, ids, job.explain)
-        kept = replace(trajectory, ids=trajectory.ids[:RANKED])
+        kept = replace(trajectory, ids=trajectory.ids[:RANKED], scores=())
         example = replace(job.example, id=job.id, group=group_of(job.example, trajectory))
         self.spool.add(Served(example, kept, job.at))
         self._recent.put(
@@ -139,6 +139,7 @@ class Deployment:
             id=job.id,
             answer=trajectory.answer,
             ids=list(ids),
+            scores=list(trajectory.scores[: job.k]),
             results=results,
             tool_calls=trajectory.tool_calls,
             status=trajectory.status,
@@ -154,7 +155,9 @@ class Deployment:
             return []
         places = map(kb.nodes.position, ids)
         results = [
-            Result(id=node, name=kb.nodes.label(place), type=kb.nodes[place].type)
+            Result(
+                id=node, name=kb.nodes.label(place), type=kb.nodes.type_names[kb.nodes.types[place]]
+            )
             for node, place in zip(ids, places, strict=True)
         ]
         why = self.actor.why(query, ids[:_MAX_EXPLAINED]) if explain else ()
@@ -168,7 +171,7 @@ def remembering(ask: Ask) -> Ask:
     known = ByteCache[Hashable, Trajectory](32 * MB, _trajectory_bytes)
 
     def remembered(examples: Sequence[Example], k: int) -> list[Trajectory]:
-        keys = [(k, e.text, *e.conversation_key) for e in examples]
+        keys = [(k, e.text, repr(e.where), *e.conversation_key) for e in examples]
         found = {key: trajectory for key in keys if (trajectory := known.get(key))}
         new = {key: e for key, e in zip(keys, examples, strict=True) if key not in found}
         for key, trajectory in zip(new, ask(list(new.values()), k), strict=True):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from typing import Any
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
@@ -30,11 +31,15 @@ def server(service: Service) -> MCPServer:
 
     @mcp.tool(description=" ".join(filter(None, description)))
     async def ask(
-        query: str, k: int = 5, explain: bool = False, inputs: dict[str, str] | None = None
+        query: str,
+        k: int = 5,
+        explain: bool = False,
+        inputs: dict[str, str] | None = None,
+        where: dict[str, Any] | None = None,
     ) -> Answer:
         with _as_tool_errors():
             return await service.ask(
-                Question(query=query, k=k, explain=explain, inputs=inputs or {})
+                Question(query=query, k=k, explain=explain, inputs=inputs or {}, where=where or {})
             )
 
     @mcp.tool()

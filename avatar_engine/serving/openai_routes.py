@@ -85,7 +85,7 @@ def openai_routes(service: Service) -> APIRouter:
         answer, reply = await turn(None)
         choice = {"index": 0, "message": reply.message, "finish_reason": _finish(answer, reply)}
         completion = {"object": "chat.completion", "choices": [choice], "usage": _usage(answer)}
-        return JSONResponse(head | completion | {"ids": answer.ids})
+        return JSONResponse(head | completion | _ranking(answer))
 
     return router
 
@@ -152,7 +152,7 @@ async def _hang_up_on_disconnect(connection: Request, stream: AnswerStream) -> N
 def _ending(answer: Answer, reply: ChatReply, include_usage: bool) -> Iterator[Json]:
     for index, call in enumerate(reply.message.get("tool_calls", ())):
         yield _delta({"tool_calls": [{"index": index, **call}]})
-    yield _delta({}, _finish(answer, reply)) | {"ids": answer.ids}
+    yield _delta({}, _finish(answer, reply)) | _ranking(answer)
     if include_usage:
         yield {"choices": [], "usage": _usage(answer)}
 
@@ -174,3 +174,7 @@ def _finish(answer: Answer, reply: ChatReply) -> str:
 def _usage(answer: Answer) -> dict[str, int]:
     usage = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
     return usage | {"total_tokens": sum(usage.values())}
+
+
+def _ranking(answer: Answer) -> dict[str, Any]:
+    return answer.model_dump(include={"ids", "scores", "confidence"} if answer.scores else {"ids"})

@@ -21,6 +21,7 @@ class Question(BaseModel, extra="forbid"):
     inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
     k: int = Field(default=RANKED, ge=1, le=MAX_RESULTS, description="The nodes to give.")
     explain: bool = Field(default=False, description="Give the steps, and why the top nodes won.")
+    where: dict[str, Any] = Field(default={}, description='Filters, as in {"price": {"$lt": 20}}.')
 
 
 class Reason(BaseModel):
@@ -45,12 +46,13 @@ class Call(BaseModel):
 class Answer(BaseModel):
     id: str = Field(description="Names this request in feedback.")
     answer: str
-    ids: list[str]
+    ids: list[str] = Field(description="Best first. Empty where nothing matches.")
+    scores: list[float] = Field(default=[], description="A program's, one for each id.")
     results: list[Result]
     tool_calls: int
     status: Status
     error: str | None = None
-    confidence: float | None = None
+    confidence: float | None = Field(default=None, description="That the first id is right.")
     steps: list[Call] | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0

@@ -66,7 +66,7 @@ class Service:
     # Answering
 
     async def ask(self, request: Question) -> Answer:
-        example = Example("", keys.scrub(request.query), inputs=request.inputs)
+        example = Example("", keys.scrub(request.query), inputs=request.inputs, where=request.where)
         job, _ = self._queued(Job(new_request_id(), example, request.k, request.explain))
         return (await asyncio.wrap_future(job.reply)).answer
 

@@ -206,7 +206,7 @@ def with_typo(query: str, rng: random.Random) -> str:
         return query
     word = rng.choices(words, [len(each[0]) for each in words])[0]
     at = rng.randrange(word.start() + 1, word.end() - 1)
-    letter, following = query[at : at + 2]
+    letter, following = query[at], query[at + 1]
     other = rng.choice("abcdefghijklmnopqrstuvwxyz".replace(letter.lower(), ""))
     slips = (following, letter + letter + following, other + following, following + letter)
     return query[:at] + rng.choice(slips) + query[at + 2 :]

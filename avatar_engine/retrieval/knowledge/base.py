@@ -28,7 +28,7 @@ J = TypeVar("J")
 R = TypeVar("R")
 
 _MENTION_STRENGTH = 0.5
-_MENTIONS_VERSION = "5"  # raise when linking changes
+_MENTIONS_VERSION = "6"  # raise when linking changes
 
 DEFAULT_RELATION = "related to"
 Edge = tuple[str, str, str]
@@ -88,6 +88,10 @@ class KnowledgeBase:
     @property
     def relations(self) -> Sequence[str]:
         return self._edges.relations
+
+    @property
+    def edge_list(self) -> Edges:
+        return self._edges
 
     @property
     def edge_count(self) -> int:

@@ -78,7 +78,7 @@ class Linker:
             (n, m[0]) for n, m in enumerate(text.WORD.finditer(content)) if m.end() not in endings
         ]
         places, words = [n for n, _ in found], [word for _, word in found]
-        has_case = content != content.lower()
+        has_case = not all(word == word.lower() or word == "I" for word in words[1:])
         mentions, taken = [], set[int]()
         for start, end, named in sorted(self._spans(words), key=lambda span: span[0] - span[1]):
             if taken.isdisjoint(range(start, end)) and (
@@ -126,7 +126,7 @@ class Linker:
     ) -> Mention | None:
         """Of the nodes whose names have these stems, keep those that are named most exactly."""
         surface = words[start:end]
-        phrase, folded = " ".join(surface), [*map(_singular, surface)]
+        phrase, folded = " ".join(surface), [*map(singular, surface)]
         if len(surface) == 1 and not text.terms(phrase) and (start == 0 or phrase.islower()):
             return None
 
@@ -137,10 +137,10 @@ class Linker:
                 text.words(" ".join(spelled)) == text.words(phrase),
             )
             return (
-                [*map(_singular, spelled)] == folded,
+                [*map(singular, spelled)] == folded,
                 is_same,
                 whole,
-                has_case and spelled == surface,
+                spelled == surface and (has_case or not phrase.islower()),
             )
 
         grades = [exactness(node, name) for node, name in named]
@@ -153,7 +153,7 @@ class Linker:
         return Mention(start, end, nodes[:MAX_NAMESAKES], strength, is_exact=best[0])
 
 
-def _singular(word: str) -> str:
+def singular(word: str) -> str:
     """Near enough to tell a plural from another word with the same stem."""
     return text.fold(word).removesuffix("s").removesuffix("ie").removesuffix("e").removesuffix("y")
 

@@ -1,7 +1,7 @@
 """Dense retrieval: the nodes' embeddings, cosine similarity and nearest-neighbour search."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -17,13 +17,16 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.core.metrics import top
 from avatar_engine.core.progress import progress
-from avatar_engine.models.cache import cached, cached_array, unsealed_array
+from avatar_engine.models.cache import cached, cached_array, unnoted, unsealed_array
 from avatar_engine.models.cache_space import cache_folder
 from avatar_engine.models.embedding import Embedder, embed_cached, is_unit, unit
 from avatar_engine.retrieval.knowledge.graph import Edges
 from avatar_engine.retrieval.knowledge.nodes import BATCH, Nodes
 from avatar_engine.retrieval.knowledge.sparse import find_sorted
 from avatar_engine.retrieval.signals import NEIGHBOURS, WHOLE
+
+Known = Iterable[tuple[str, Array]]
+"""Texts with their vectors."""
 
 _FEW_QUERIES, _BLOCK = 16, 32
 _WORTH_AN_INDEX = 50_000
@@ -91,12 +94,14 @@ class Vectors:
     """The embeddings of queries and nodes under one model.
 
     Each field is embedded when it is first used. `precomputed` stands in for whole nodes' vectors.
+    A text that the `earlier` version of the knowledge base had keeps its vector.
     """
 
     def __init__(
         self, nodes: Nodes, edges: Edges, embedder: Embedder, precomputed: NodeVectors | None
     ) -> None:
         self._nodes, self._edges, self.embedder = nodes, edges, embedder
+        self.earlier: Vectors | None = None
         self._fields: dict[str, NodeVectors] = {}
         self._queries = ByteCache[str, Array](96 * MB, getsizeof)
         if precomputed is not None:
@@ -127,7 +132,13 @@ class Vectors:
             column = self._nodes.column(field)
             label = "nodes" if field == WHOLE else f"each node's {field}"
             key = digest([self.embedder.key, column.key])
-            self._fields[field] = NodeVectors(self._matrix(column, key, label), key, len(column))
+
+            def known(old: Vectors) -> Known:
+                return zip(old._nodes.column(field), old.of_nodes(field).matrix, strict=True)
+
+            self._fields[field] = NodeVectors(
+                self._matrix(column, key, label, known), key, len(column)
+            )
         return self._fields[field]
 
     def similarity(
@@ -149,8 +160,12 @@ class Vectors:
     def _named(self) -> NodeVectors:
         texts, owners = self._nodes.all_names
 
+        def known(old: Vectors) -> Known:
+            texts, owners = old._nodes.all_names
+            return zip(texts, unit(2 * old._named.matrix - old.of_nodes().of(owners)), strict=True)
+
         def build() -> Array:
-            names = embed_cached(self.embedder, texts, "Embedding names and aliases (once)")
+            names = self._embedded(texts, "names and aliases", known)
             return (names + self.of_nodes().of(owners)) / 2
 
         key = digest([self.of_nodes().key, self.embedder.key, texts.key])
@@ -180,16 +195,37 @@ class Vectors:
         flat = [part for node in long for part in pieces[node]]
         starts = np.cumsum([0, *(len(pieces[node]) for node in long)])[:-1]
         key = digest([self.embedder.key, *flat])
-        return long, starts, self._matrix(flat, key, "passages") if flat else np.empty(0)
 
-    def _matrix(self, texts: Sequence[str], key: str, label: str) -> Array:
+        def known(old: Vectors) -> Known:
+            each = (text.chunks(document) for document in old._nodes.column(WHOLE))
+            return zip(
+                (p for parts in each if parts[1:] for p in parts), old._chunks[2], strict=True
+            )
+
+        return long, starts, self._matrix(flat, key, "passages", known) if flat else np.empty(0)
+
+    def _matrix(
+        self, texts: Sequence[str], key: str, label: str, known: Callable[["Vectors"], Known]
+    ) -> Array:
         def build() -> Array:
             shipped = unsealed_array("vectors", key)  # making it again could take a server
             if shipped is not None and shipped.shape[:-1] == (len(texts),) and is_unit(shipped):
                 return shipped
-            return embed_cached(self.embedder, texts, f"Embedding {label} (once)")
+            return self._embedded(texts, label, known)
 
         return cached_array("vectors", key, build)
+
+    def _embedded(
+        self, texts: Sequence[str], label: str, known: Callable[["Vectors"], Known]
+    ) -> Array:
+        label = f"Embedding {label} (once)"
+        if self.earlier is None:
+            return embed_cached(self.embedder, texts, label)
+        with unnoted():
+            found = dict(known(self.earlier))
+        if new := [each for each in texts if each not in found]:
+            found |= zip(new, embed_cached(self.embedder, new, label), strict=True)
+        return np.stack([found[each] for each in texts])
 
 
 class VectorSpool:

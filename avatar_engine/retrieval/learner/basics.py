@@ -70,6 +70,8 @@ def _built_in_signals(ranker: Ranker, lexicon: Lexicon, train: Sequence[Example]
     parsed_queries = ranker.parser(policy)([example.text for example in train])
     cases = list(zip(train, parsed_queries, strict=True))
     kept = [signal for signal in signals if _is_borne_out(ranker, policy, signal, cases)]
+    if kb.edge_count and any(isinstance(signal.recipe, s.Alone) for signal in kept):
+        kept.append(s.Signal(recipe=s.Closest(), weight=_DECISIVE / 2))
     if any(kb.nodes.texts):
         kept.append(DESCRIBED)
     return (*kept, *([s.Signal(recipe=s.Superlative(), weight=_AS_GOOD)] if has_measures else ()))
@@ -87,8 +89,6 @@ def _is_borne_out(
         values = ranker.node_signals(policy, [parsed])(signal.recipe)
         scores = signal.weight * (values if isinstance(values, np.ndarray) else values.toarray())[0]
         answers = [*map(ranker.kb.nodes.position, example.answer_ids)]
-        if isinstance(signal.recipe, s.Alone):  # a guess is often wrong where nothing does better
-            scores *= max(parsed.alone.values(), default=0) == 1
         applied += bool(np.any(scores))
         against += bool(scores[answers].max() < scores.max())
     return against <= _BEARABLE * applied

@@ -117,7 +117,9 @@ class ProgramComparator:
         policy = with_program(policy, after.program, tallies).child_of(epoch.policy)
         old, new = ({rule.id for rule in each.playbook} for each in (epoch.policy, policy))
         metric = rank_metric(self._task.rank_metric_name)
-        earned = np.array([metric(t.ranks) for _, t in (*epoch.negatives, *epoch.positives)])
+        ranks = {example.id: trajectory.ranks for example, trajectory in epoch.cases}
+        examples = before.evidence.examples[: before.evidence.training]
+        earned = np.array([metric(ranks[example.id]) for example in examples])
         return Proposal(
             policy=policy,
             diagnosis=diagnosis(epoch),
@@ -131,11 +133,11 @@ class ProgramComparator:
 class EvidenceComparator(ProgramComparator):
     """Proposes the edits that counting shows would lift answers over the wrong winners."""
 
+    _last: tuple[object, ScoredProgram] | None = None
+    _encoded: Policy | None = None
+
     def __call__(self, epoch: Epoch) -> Iterator[Proposal]:
-        misses = [example for example, _ in epoch.negatives]
-        paths = mine_paths(self._ranker.parser(self._equipped(epoch.policy)), misses)
-        spreads = mine_spreads(self._ranker.kb, misses)
-        before = self._score_incumbent(epoch, self._feature_set(epoch, paths, spreads))
+        before = self._scored(epoch)
         finder, start = EditFinder(before.evidence), fit(before.evidence, before.program)
         programs = _fallbacks(_greedy_search(finder, start, epoch.memory.failed(), priors=False))
         if start.loss < before.loss - _MIN_REFIT_GAIN or not epoch.policy[LEXICON]:
@@ -151,11 +153,23 @@ class EvidenceComparator(ProgramComparator):
             programs = _fallbacks(_greedy_search(finder, start, epoch.memory.failed(), priors=True))
             yield from _helpful(self._proposal(epoch, before, program) for program in programs)
 
+    def _scored(self, epoch: Epoch) -> ScoredProgram:
+        """An epoch with the last one's policy and queries has its evidence too."""
+        key = (epoch.policy, frozenset(example.id for example, _ in epoch.cases))
+        if self._last is None or self._last[0] != key:
+            self._last, misses = None, [example for example, _ in epoch.negatives]
+            paths = mine_paths(self._ranker.parser(self._equipped(epoch.policy)), misses)
+            spreads = mine_spreads(self._ranker.kb, misses)
+            self._last = key, self._score_incumbent(epoch, self._feature_set(epoch, paths, spreads))
+        return self._last[1]
+
     def _with_learned_encoder(self, epoch: Epoch, start: ScoredProgram) -> Iterator[Proposal]:
         recipe, evidence = s.Match(method="learned"), start.evidence
         signal, taken = s.Signal(recipe=recipe), {x.id for x in start.program}
         is_wanted = self._settings.learn_encoder and evidence.training >= _FEWEST_FOR_AN_ENCODER
-        if is_wanted and evidence.kb.vectors and signal.id not in taken | epoch.memory.failed():
+        is_new = signal.id not in taken | epoch.memory.failed() and self._encoded != epoch.policy
+        if is_wanted and evidence.kb.vectors and is_new:
+            self._encoded = epoch.policy
             folds, values = fit_query_map(start)
             start = replace(
                 start, evidence=replace(evidence, values={**evidence.values, recipe: values})

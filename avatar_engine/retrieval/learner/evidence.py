@@ -251,6 +251,13 @@ def _collect_batch(
     links = np.array([ends.indptr.searchsorted(kept, "right") - 1, pair[kept]])
     is_gold, sample_weight = gold[row, node], 1 / probability[row, node]
     for signal in policy[PROGRAM]:
+        if signal.is_built_in and signal.recipe in recipes:
+            # Where it is wrong, other signals must not be bent to undo it.
+            own = values[recipes.index(signal.recipe)]
+            best, right = np.full((2, len(examples)), -np.inf)
+            np.maximum.at(best, row, signal.weight * own)
+            np.maximum.at(right, row[is_gold], signal.weight * own[is_gold])
+            own[(right < best)[row]] = 0
         if isinstance(signal.recipe, s.Superlative):
             for number, parsed in enumerate(parsed_queries):
                 own = np.flatnonzero(row == number) if parsed.orders else row[:0]

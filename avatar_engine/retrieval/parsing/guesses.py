@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.core.metrics import top
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.knowledge.linking import Mention
+from avatar_engine.retrieval.knowledge.linking import Mention, singular
 from avatar_engine.retrieval.parsing import english
 
 _LONGEST_RUN = 12
-_MOST_BEARERS, _NEAREST, _CANDIDATES = 500, 64, 6
+_MOST_BEARERS, _NEAREST, _CHECKED, _CANDIDATES = 500, 64, 24, 6
 _LEAST_COVERED, WELL_COVERED = 0.2, 0.7
 _UNRELATED, _AS_CLOSE = 0.5, 0.12  # the least closeness, and how far below the best
 _COMMONNESS = 0.15  # people more often mean an entity that has many edges
@@ -46,8 +47,13 @@ def by_words(kb: KnowledgeBase, phrase: str) -> Candidates:
     if not 0 < len(names := index.holding(phrase)) <= _MOST_BEARERS:
         return {}
     covered = index.document_share([phrase], names)[0]
-    names, covered = names[covered >= _LEAST_COVERED], covered[covered >= _LEAST_COVERED]
-    return _closest(kb, kb.nodes.all_names.owners[names], 0.5 + 0.4 * covered)
+    (texts, owners), wanted = (
+        kb.nodes.all_names,
+        set(map(singular, set(text.words(phrase)) - text.STOP_WORDS)),
+    )
+    best = [n for n in top(covered, _CHECKED).tolist() if covered[n] >= _LEAST_COVERED]
+    best = [n for n in best if wanted <= set(map(singular, text.words(texts[int(names[n])])))]
+    return _closest(kb, owners[names[best]], 0.5 + 0.4 * covered[best])
 
 
 def by_meaning(kb: KnowledgeBase, phrases: Sequence[str]) -> Iterator[Candidates]:

@@ -23,12 +23,13 @@ from avatar_engine.retrieval.parsing.query import (
     facts_of,
 )
 from avatar_engine.retrieval.parsing.schema import Schema
-from avatar_engine.retrieval.parsing.spelling import Speller
+from avatar_engine.retrieval.parsing.spelling import Speller, is_everyday
 from avatar_engine.retrieval.parsing.superlatives import Superlative, find_superlatives
 
 _MAX_MENTIONS, _MAX_GUESSES = 6, 3
 _CERTAIN_MENTION = 0.7
 _EARLY_WORDS = 4
+_WORTH_A_ROUTE = 0.6
 _AS_GOOD_AS_ITS_PARTS = 0.03
 _NAMED = "_"  # stands for a word of a name
 _PUNCTUATION = re.compile(r"[,;:.?!]\s|[()]")
@@ -101,7 +102,9 @@ class Draft:
             head, self._corrections = parser.speller(head)
         self._head, self.words = head, text.words(head)
         self._spans = [match.span() for match in text.WORD.finditer(head)]
-        strongest = sorted(self._kb.linker.link(head), key=lambda mention: -mention.strength)
+        linked = self._kb.linker.link(head)
+        linked = [m for m in linked if not (parser.lexicon and self._is_only_a_word(m))]
+        strongest = sorted(linked, key=lambda mention: -mention.strength)
         self._mentions, self._guesses = strongest[:_MAX_MENTIONS], list[Mention]()
         # Words of names make no conditions or cues: a rule about one entity would not carry over.
         self.free = list(self.words)
@@ -150,6 +153,8 @@ class Draft:
             if mention.closeness[0] >= max(parts, default=0) - _AS_GOOD_AS_ITS_PARTS:
                 self._guesses, self._runs = [mention], [self._whole]
             return
+        if mention and len(self._runs) > 1 and mention.closeness[0] < _WORTH_A_ROUTE:
+            return
         exact = (other.nodes for other in self._mentions if other.is_exact)
         if mention and not any(mention.nodes[0] in nodes for nodes in exact):
             self._guesses.append(mention)
@@ -166,9 +171,8 @@ class Draft:
         ]
         names = [(self._spans[m.start][0], self._spans[m.end - 1][1]) for m in self._mentions]
         facts = facts_of(self._kb, self.free, mentions)
-        alone = dict.fromkeys(self._alone, 1.0)
-        if alone or self._is_plain():
-            facts["is", "plain"], alone = "plain", alone or self._meant(mentions)
+        if (is_plain := self._is_plain()) or self._alone:
+            facts["is", "plain"] = "plain"
         return ParsedQuery(
             typed=self._typed,
             query=self._without(self._cuts),
@@ -177,13 +181,24 @@ class Draft:
             cues=tuple(context_words(self._kb, self.free, each, mentions) for each in mentions),
             facts=facts,
             corrections=tuple(self._corrections),
-            alone=alone,
+            alone=self._alone,
+            closest=self._meant(mentions) if is_plain else {},
             limits=tuple(self._limits),
             orders=tuple(order for each in self.superlatives for order in each.orders),
             negated=tuple(self.written(*span) for span in self._negated),
             is_foreign=bool(self._parser.lexicon) and not (mentions or self._has_known_word()),
             wording=self._wording(mentions) if self._parser.lexicon else (),
         )
+
+    def _is_only_a_word(self, mention: Mention) -> bool:
+        """In a sentence, "son" is not the gene SON."""
+        if mention.end - mention.start > 1 or len(self.words) == 1:
+            return False
+        word, name = (
+            self.written(mention.start, mention.end),
+            self._kb.nodes.names[mention.nodes[0]],
+        )
+        return name.isupper() and not word.isupper() and is_everyday(text.fold(word))
 
     def _blank(self, start: int, end: int) -> None:
         self.free[start:end] = [""] * (end - start)
@@ -347,7 +362,9 @@ class Draft:
             if {"and", "or"}.issuperset(self.words[last:first]) and self._is_bare(start, end):
                 self._whole = (start, end)
         for span in spans_tried:
-            found = guesses.by_words(self._kb, self.written(*span))
+            content = [w for w in self.words[slice(*span)] if w not in english.FUNCTION_WORDS]
+            is_telling = not all(map(is_everyday, content))
+            found = guesses.by_words(self._kb, self.written(*span)) if is_telling else {}
             if lexicon.by_meaning and max(found.values(), default=0) < guesses.WELL_COVERED:
                 self.unlinked[span] = found
             else:

@@ -47,10 +47,10 @@ class ParsedQuery:
     the names of its `mentions`, and `cues` has the words around each mention. `facts` maps each
     condition that holds to its value as the query spelled it.
 
-    The query is nothing but a name or description of the nodes in `alone`, each with its closeness. `orders` are the ways to sort that it
-    may ask for, and `negated` the phrases that it rules out. From its `wording`, a classifier
-    gives the chances of the `answer_types`. It `is_foreign` if neither the nodes nor the training
-    queries have any of its words.
+    The query is nothing but a name of the nodes in `alone`, or else a description of one of the
+    `closest`. `orders` are the ways to sort that it may ask for, and `negated` the phrases that it
+    rules out. From its `wording`, a classifier gives the chances of the `answer_types`. It
+    `is_foreign` if neither the nodes nor the training queries have any of its words.
     """
 
     typed: str
@@ -60,7 +60,8 @@ class ParsedQuery:
     cues: tuple[tuple[ContextWord, ...], ...]
     facts: dict[Fact, str]
     corrections: tuple[tuple[str, str], ...]
-    alone: dict[int, float]
+    alone: tuple[int, ...]
+    closest: dict[int, float]
     limits: tuple[Limit, ...]
     orders: tuple[Order, ...]
     negated: tuple[str, ...]

@@ -35,6 +35,7 @@ _UNSEEN_WORDS = 2000  # added to each total, so that a word of a small text does
 _COMMON_SLIP, _VOWEL_SLIP, _OTHER_SLIP, _AT_THE_START = 1e-3, 3e-4, 5e-5, 0.2
 _SECOND_SLIP, _CUT_SHORT = 1e-6, 1e-5
 _NEW_WORD = 0.01  # the share of words that are right and in no list
+_EVERYDAY = 3e-5
 _VOWELS = frozenset("aeiouy")
 _DIGITS = re.compile(r"\d")
 
@@ -219,6 +220,12 @@ def _english() -> Any:
     from spellchecker import SpellChecker
 
     return SpellChecker(distance=1)
+
+
+def is_everyday(word: str) -> bool:
+    """Whether it is among the two thousand or so commonest words of English."""
+    counts = _english().word_frequency
+    return word.isalpha() and counts.dictionary.get(word, 0) > _EVERYDAY * counts.total_words
 
 
 def _slip(typed: str, meant: str) -> float:

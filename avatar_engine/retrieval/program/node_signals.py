@@ -167,7 +167,9 @@ class NodeSignals:
             case s.AnswerType():
                 return self._answer_types()
             case s.Alone():
-                return self._by_node([parsed.alone for parsed in self._parsed_queries])
+                return self._by_node([dict.fromkeys(q.alone, 1.0) for q in self._parsed_queries])
+            case s.Closest():
+                return self._by_node([parsed.closest for parsed in self._parsed_queries])
             case s.Limits():
                 return constraints.breaches(self._kb, self._parsed_queries)
             case s.Negated():

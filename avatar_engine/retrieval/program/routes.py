@@ -258,7 +258,7 @@ class RouteSignals:
         spots = routes.mention[route], places[route, hop]
         pairs = matcher.around[spots], routes.labels[route, hop]
         owner = cue_weights.owners[pairs]
-        yield route[owner >= 0], owner[owner >= 0], np.ones(np.sum(owner >= 0))
+        yield route[owner >= 0], owner[owner >= 0], np.ones(np.count_nonzero(owner >= 0))
         for column, recipe in cues.items():
             if not isinstance(recipe, s.Trait):
                 continue
