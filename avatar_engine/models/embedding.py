@@ -85,6 +85,7 @@ class OnnxEmbedder:
         import onnxruntime
 
         self._threads = threads or cores()
+        self._pool = ThreadPoolExecutor(self._threads)
         self.files = _files(name)
         tokenizer, weights = self.files["tokenizer.json"], self.files["model.onnx"]
         options = onnxruntime.SessionOptions()
@@ -109,11 +110,12 @@ class OnnxEmbedder:
         # a batch a text's vector would depend on its neighbours. Threads supply the speed.
         if len(texts) == 1 or self._threads == 1:
             return unit(np.stack([*map(self._one, texts)]))
-        pool = ThreadPoolExecutor(self._threads)
+        pending = [self._pool.submit(self._one, text) for text in texts]
         try:
-            return unit(np.stack(list(pool.map(self._one, texts))))
+            return unit(np.stack([each.result() for each in pending]))
         finally:
-            pool.shutdown(cancel_futures=True)
+            for each in pending:
+                each.cancel()
 
     def copy_to(self, folder: Path) -> None:
         for name, source in self.files.items():

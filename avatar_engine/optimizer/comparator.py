@@ -173,7 +173,8 @@ def _completed(given: object, incumbent: Policy, comparator: str) -> Proposal:
         slips = (f"The component {name!r} is new.{hint}" for name, hint in near.items() if hint)
         proposal = replace(proposal, notes=(*proposal.notes, *slips))
         old, new = incumbent.playbook, policy.playbook
-        added: tuple[Rule, ...] = tuple(rule for rule in new if rule not in old)
-        removed = tuple(rule for rule in old if rule not in new)
+        was, now = ({(rule.id, rule.text) for rule in rules} for rules in (old, new))
+        added: tuple[Rule, ...] = tuple(rule for rule in new if (rule.id, rule.text) not in was)
+        removed = tuple(rule for rule in old if (rule.id, rule.text) not in now)
         proposal = replace(proposal, added=added, removed=removed)
     return replace(proposal, policy=policy.child_of(incumbent))

@@ -250,7 +250,9 @@ class Signal(Data, frozen=True):
     @property
     def is_built_in(self) -> bool:
         """It holds for the language at large, so its weight is set and not fitted."""
-        return self.when is None and isinstance(self.recipe, Alone | Limits | Negated | Superlative)
+        return self.when is None and isinstance(
+            self.recipe, Alone | Closest | Limits | Negated | Superlative
+        )
 
     def weighted(self, weight: float) -> "Signal":
         return self.model_copy(update={"weight": float(weight)})

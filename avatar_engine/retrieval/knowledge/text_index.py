@@ -5,9 +5,11 @@ of a run of words is a polynomial rolling hash of theirs.
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
 from hashlib import blake2b
+from math import log, log1p
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -17,7 +19,7 @@ from scipy import sparse
 
 from avatar_engine.core import text
 from avatar_engine.core.data import Array, digest, encodable
-from avatar_engine.core.memo import MB, memoized, per_word
+from avatar_engine.core.memo import per_word
 from avatar_engine.core.metrics import leading
 from avatar_engine.core.progress import progress
 from avatar_engine.models.cache import cached_array, cached_arrays
@@ -27,7 +29,7 @@ from avatar_engine.retrieval.knowledge.sparse import concat_ranges, find_sorted
 _VERSION = "4"  # raise when tokenizing or weighting changes
 _LEAD_POSTINGS = 250_000
 _SPARSE = 12
-_TERM_BYTES = 350  # its arrays are views of the index
+_LONGEST_KEPT = 100  # characters of a term, in a cache
 _SLOW_TO_BUILD = 50_000
 
 _K1, _B = 1.5, 0.75
@@ -59,6 +61,11 @@ class _Term(NamedTuple):
     weights: Array
     times: int
     idf: float
+    place: int
+
+
+def _by_rarity(term: _Term) -> tuple[int, int]:
+    return len(term.documents), term.place
 
 
 class TextIndex:
@@ -74,9 +81,8 @@ class TextIndex:
             "text", self._key, Postings._fields, lambda: _build_postings(documents, terms, shown)
         )
         self._postings = Postings(*arrays)
-        self._query_terms = memoized(
-            self._find_terms, 8 * MB, lambda found: _TERM_BYTES * len(found[0])
-        )
+        self._term = lru_cache(maxsize=1 << 14)(self._look_up)
+        self._recent_terms = lru_cache(maxsize=256)(self._find_terms)
 
     def bm25(self, queries: Sequence[str], among: Array | None = None) -> Array:
         return self._score(queries, among, None)
@@ -136,15 +142,15 @@ class TextIndex:
         return best, scores
 
     def rarity(self, phrase: str) -> float:
-        """From 0 to 1, where 1 means that its terms are enough to single out one document."""
-        found, unknown = self._query_terms(phrase)
-        counts = [1] * unknown + [len(term.documents) for term in found]
-        information = sum(np.log((self._size + 1) / count) for count in counts)
-        return min(1.0, float(information / np.log(self._size + 1)))
+        """From 0 to 1, where 1 means that its words are enough to single out one document."""
+        terms = map(self._term, set(text.terms(phrase)))
+        counts = (len(term.documents) if term else 1 for term in terms)
+        information = sum(log((self._size + 1) / count) for count in counts)
+        return min(1.0, information / log(self._size + 1))
 
     def count(self, word: str) -> int:
         """How many documents hold a word, or two words together in an index of phrases."""
-        found, _ = self._query_terms(word)
+        found, _ = self._find_terms(word)
         return len(found[0].documents) if found else 0
 
     def holding(self, phrase: str) -> Array:
@@ -157,24 +163,35 @@ class TextIndex:
             held = held[find_sorted(term.documents, held) >= 0]
         return held
 
+    def _query_terms(self, query: str) -> tuple[list[_Term], int]:
+        return (self._recent_terms if len(query) < 10 * _LONGEST_KEPT else self._find_terms)(query)
+
     def _find_terms(self, query: str) -> tuple[list[_Term], int]:
         """The distinct terms that some document holds, rarest first, and how many none does."""
-        known, starts, documents, weights = self._postings
         if split := _SPLITS.get(self._terms):
-            words = hash_words(term for piece in query.split() for term in split(piece))
+            terms = [term for piece in query.split() for term in split(piece)]
         else:
-            words = hash_words(text.terms(query))
-        words = hash_pairs(words) if self._terms == "phrases" else words
-        codes, times = np.unique(words, return_counts=True)
-        place = find_sorted(known, codes)
-        place, times = place[place >= 0], times[place >= 0]
-        first, last = starts[place], starts[place + 1]
-        columns = (first, last, times, _idf(last - first, self._size))
-        found = [
-            _Term(documents[a:b], weights[a:b], count, idf)
-            for a, b, count, idf in zip(*(column.tolist() for column in columns), strict=True)
-        ]
-        return sorted(found, key=lambda term: len(term.documents)), len(codes) - len(found)
+            terms = text.pairs(text.terms(query)) if self._terms == "phrases" else text.terms(query)
+        counts, found = Counter(terms), []
+        for spelled, times in counts.items():
+            if (
+                term := self._term(spelled)
+                if len(spelled) < _LONGEST_KEPT
+                else self._look_up(spelled)
+            ):
+                found.append(term if times == 1 else term._replace(times=times))
+        return sorted(found, key=_by_rarity), len(counts) - len(found)
+
+    def _look_up(self, term: str) -> _Term | None:
+        known, starts, documents, weights = self._postings
+        words = term.split(" ") if self._terms == "phrases" else [term]
+        codes = (int.from_bytes(_hash_word(word), "little") for word in words)
+        code = np.uint64(sum(each * _BASE**n for n, each in enumerate(codes)) % 2**64)
+        if (place := int(known.searchsorted(code))) == len(known) or known[place] != code:
+            return None
+        first, last = starts[place : place + 2].tolist()
+        idf = log1p((self._size - (last - first) + 0.5) / (last - first + 0.5))
+        return _Term(documents[first:last], weights[first:last], 1, idf, place)
 
     def _score(
         self,

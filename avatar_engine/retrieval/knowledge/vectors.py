@@ -29,7 +29,7 @@ Known = Iterable[tuple[str, Array]]
 """Texts with their vectors."""
 
 _FEW_QUERIES, _BLOCK = 16, 32
-_WORTH_AN_INDEX = 50_000
+_WORTH_AN_INDEX = 25_000
 
 _VERSION = "1"  # raise when the index is built in another way
 _LISTS_PER_ROOT = 2

@@ -71,7 +71,7 @@ def _built_in_signals(ranker: Ranker, lexicon: Lexicon, train: Sequence[Example]
     cases = list(zip(train, parsed_queries, strict=True))
     kept = [signal for signal in signals if _is_borne_out(ranker, policy, signal, cases)]
     if kb.edge_count and any(isinstance(signal.recipe, s.Alone) for signal in kept):
-        kept.append(s.Signal(recipe=s.Closest(), weight=_DECISIVE / 2))
+        kept.append(s.Signal(recipe=s.Closest(), weight=_DECISIVE))
     if any(kb.nodes.texts):
         kept.append(DESCRIBED)
     return (*kept, *([s.Signal(recipe=s.Superlative(), weight=_AS_GOOD)] if has_measures else ()))

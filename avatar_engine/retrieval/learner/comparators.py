@@ -35,7 +35,7 @@ from avatar_engine.retrieval.components import (
     with_program,
 )
 from avatar_engine.retrieval.learner.basics import Basics
-from avatar_engine.retrieval.learner.edits import EditFinder
+from avatar_engine.retrieval.learner.edits import EditFinder, price_of_vectors
 from avatar_engine.retrieval.learner.evidence import collect_evidence
 from avatar_engine.retrieval.learner.features import (
     MAX_PATHS,
@@ -174,8 +174,9 @@ class EvidenceComparator(ProgramComparator):
             start = replace(
                 start, evidence=replace(evidence, values={**evidence.values, recipe: values})
             )
-            extended = epoch.policy.but(query_map=folds)
-            yield self._proposal(epoch, start, (*start.program, signal), extended)
+            if (trial := start.trial(signal)).gain > price_of_vectors(evidence):
+                extended = epoch.policy.but(query_map=folds)
+                yield self._proposal(epoch, start, (*start.program, trial.signal), extended)
 
     def _advised_proposals(
         self, epoch: Epoch, before: ScoredProgram, program: s.Program

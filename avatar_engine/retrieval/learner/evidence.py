@@ -34,6 +34,7 @@ from avatar_engine.retrieval.program.scores import BatchScores
 _HARD_NEGATIVES = 24
 _SAMPLED = 24
 _MAX_GOLD = 32
+_OVERRULED = 10.0
 # Among hundreds of relations, a program that knows no cues yet would never come upon the right
 # routes. These steer the search towards relations that the query names; they add to no score.
 _EXPLORATION = (
@@ -49,11 +50,15 @@ class CandidatePairs:
     A query's nodes are its answers (a sample, if there are many), its hard negatives, and a sample
     of the other nodes. `sample_weight` is 1 over the probability that a pair was drawn. `gold`
     marks the answers, and every query has one.
+
+    A query on which a built-in rule is wrong `is_fitted` by no weight, or other rules would be bent
+    to undo that one.
     """
 
     query: Array
     gold: Array
     sample_weight: Array
+    is_fitted: Array
     metric: str
 
     def __len__(self) -> int:
@@ -62,7 +67,11 @@ class CandidatePairs:
     def __getitem__(self, pairs: Array) -> "CandidatePairs":
         """Take all the pairs of some queries."""
         return CandidatePairs(
-            self.query[pairs], self.gold[pairs], self.sample_weight[pairs], self.metric
+            self.query[pairs],
+            self.gold[pairs],
+            self.sample_weight[pairs],
+            self.is_fitted[pairs],
+            self.metric,
         )
 
     @cached_property
@@ -102,6 +111,7 @@ class CandidatePairs:
         total = np.add.reduceat(wrong, self.starts)
         margin = scores[golds] - (peak + np.log(total))[owner]
         share = self.sample_weight[golds] / np.bincount(owner, self.sample_weight[golds])[owner]
+        share *= self.is_fitted[golds]
         loss, gold_descent = share @ np.logaddexp(0, -margin), share * expit(-margin)
         if with_gradient:
             wrong *= np.repeat(np.add.reduceat(gold_descent, first) / total, self.counts)
@@ -176,7 +186,9 @@ def collect_evidence(
     with progress("Contrasting answers with wrong winners", len(examples)) as advance:
         for batch, part in zip(batches, ranker.map(collect, policy, jobs, costly), strict=True):
             first, found = batch.start, part.routes
-            pairs.append((part.query + first, part.node, part.gold, part.sample_weight))
+            pairs.append(
+                (part.query + first, part.node, part.gold, part.sample_weight, part.is_fitted)
+            )
             values.append(part.values)
             links.append(part.links + np.array([[route_count], [pair_count]]))
             routes.append(
@@ -187,7 +199,7 @@ def collect_evidence(
 
     all_routes, (route, pair) = Routes.join(routes), np.concatenate(links, axis=1)
     keys, arrival = np.unique(all_routes.mention[route] * pair_count + pair, return_inverse=True)
-    query, nodes, is_gold, sample_weight = map(np.concatenate, zip(*pairs, strict=True))
+    query, nodes, is_gold, sample_weight, is_fitted = map(np.concatenate, zip(*pairs, strict=True))
     return Evidence(
         kb=ranker.kb,
         feature_set=feature_set,
@@ -195,7 +207,7 @@ def collect_evidence(
         training=len(train),
         parsed_queries=parsed_queries,
         nodes=nodes,
-        pairs=CandidatePairs(query, is_gold, sample_weight.astype(float), metric),
+        pairs=CandidatePairs(query, is_gold, sample_weight.astype(float), is_fitted, metric),
         values=dict(zip(recipes, np.concatenate(values, axis=1), strict=True)),
         route_signals=RouteSignals(ranker.kb, parsed_queries),
         routes=all_routes,
@@ -211,6 +223,7 @@ class _BatchEvidence(NamedTuple):
     node: Array
     gold: Array
     sample_weight: Array
+    is_fitted: Array
     values: Array
     routes: Routes
     links: Array
@@ -250,20 +263,20 @@ def _collect_batch(
     kept = np.flatnonzero(pair >= 0)
     links = np.array([ends.indptr.searchsorted(kept, "right") - 1, pair[kept]])
     is_gold, sample_weight = gold[row, node], 1 / probability[row, node]
+    is_fitted = np.ones(len(row), bool)
     for signal in policy[PROGRAM]:
-        if signal.is_built_in and signal.recipe in recipes:
-            # Where it is wrong, other signals must not be bent to undo it.
-            own = values[recipes.index(signal.recipe)]
+        if signal.is_built_in and isinstance(signal.recipe, s.NodeRecipe):
+            added = signal.weight * values[recipes.index(signal.recipe)]
             best, right = np.full((2, len(examples)), -np.inf)
-            np.maximum.at(best, row, signal.weight * own)
-            np.maximum.at(right, row[is_gold], signal.weight * own[is_gold])
-            own[(right < best)[row]] = 0
+            np.maximum.at(best, row, added)
+            np.maximum.at(right, row[is_gold], added[is_gold])
+            is_fitted &= (right >= best - _OVERRULED)[row]
         if isinstance(signal.recipe, s.Superlative):
             for number, parsed in enumerate(parsed_queries):
                 own = np.flatnonzero(row == number) if parsed.orders else row[:0]
                 behind = own[_sorted_behind(kb, parsed, node[own], is_gold[own])]
                 sample_weight[behind] *= np.exp(-2 * signal.weight)
-    return _BatchEvidence(row, node, is_gold, sample_weight, values, found, links)
+    return _BatchEvidence(row, node, is_gold, sample_weight, is_fitted, values, found, links)
 
 
 def _sorted_behind(kb: KnowledgeBase, parsed: ParsedQuery, nodes: Array, gold: Array) -> Array:

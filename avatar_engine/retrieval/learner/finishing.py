@@ -115,6 +115,8 @@ def _bears_on(part: s.Signal | s.Sense, parsed: ParsedQuery) -> bool:
             return f" {text.key(word)} " in f" {text.key(parsed.query)} "
         case s.Alone() | s.Limits() | s.Negated() | s.Superlative():
             return bool(parsed.alone or parsed.limits or parsed.negated or parsed.orders)
+        case s.Closest():
+            return bool(parsed.closest)
     return part.when is None or part.when.fact in parsed.facts
 
 

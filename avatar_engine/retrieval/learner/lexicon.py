@@ -19,7 +19,7 @@ from avatar_engine.retrieval.program.constraints import signed_values
 from avatar_engine.retrieval.signals import WHOLE, Measure, Sense
 
 _MAX_WORDS, _MAX_QUERIES, _MAX_SENSES = 3000, 2000, 24
-_FRAME_SHARE, _FRAME_RATIO = 0.005, 3
+_FRAME_SHARE, _FRAME_RATIO = 0.004, 3
 _GUESSES_TRIED, _USEFUL_GUESSES, _WIDEST_GUESS = 300, 0.02, 1000
 _MAX_MEASURES = 12
 # A sense must be right for this share of its queries, and be unlikely by this many nats otherwise.
@@ -38,22 +38,33 @@ def learn_lexicon(kb: KnowledgeBase, train: Sequence[Example]) -> Lexicon:
         *_limit_senses(parser, drafts, answers),
         *_superlative_senses(parser, drafts, answers),
     ]
-    lexicon = lexicon.model_copy(update={"frames": _frames(kb, drafts), "senses": tuple(senses)})
+    lexicon = lexicon.model_copy(
+        update={"frames": _frames(kb, drafts, answers), "senses": tuple(senses)}
+    )
     guessing = lexicon.model_copy(update={"by_meaning": True})
     if kb.vectors and kb.edge_count and _guesses_help(Parser(kb, guessing, None), train):
         return guessing
     return lexicon
 
 
-def _frames(kb: KnowledgeBase, drafts: Sequence[Draft]) -> tuple[str, ...]:
-    """The stems that are common outside names, and much more so in queries than in nodes."""
+def _frames(
+    kb: KnowledgeBase, drafts: Sequence[Draft], answers: Sequence[Array]
+) -> tuple[str, ...]:
+    """The stems that are common outside names, and that either are much rarer among the nodes, or
+    often stand alone and are not in the answer."""
     spelled = {text.stem(word): word for draft in drafts for word in draft.unnamed}
     counts = Counter(stem for draft in drafts for stem in set(map(text.stem, draft.unnamed)))
+    lone = Counter[str]()
+    for draft, gold in zip(drafts, answers, strict=True):
+        held = set(text.terms(kb.nodes.column(WHOLE)[gold[0]]))
+        lone.update({stem: -2 if stem in held else 1 for stem in map(text.stem, draft.lone_words)})
+    fewest, size = max(3, _FRAME_SHARE * len(drafts)), len(kb.nodes)
     return tuple(
         stem
         for stem, count in sorted(counts.items())
-        if count >= max(3, _FRAME_SHARE * len(drafts))
-        and count / len(drafts) > _FRAME_RATIO * kb.index().count(spelled[stem]) / len(kb.nodes)
+        if count >= fewest
+        if lone[stem] >= fewest
+        or count / len(drafts) > _FRAME_RATIO * kb.index().count(spelled[stem]) / size
     )
 
 

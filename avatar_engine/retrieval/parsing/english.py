@@ -22,9 +22,7 @@ JOINS = _words("and but or nor with without except has have had also both")
 """These stand between two things that a query speaks of."""
 FILLERS = FUNCTION_WORDS - _words("can down few more no not off out over t too under up very")
 """These are not the first or last word of a description, as "out" is of "passing out"."""
-AROUND_PLAIN = LOOKUP_WORDS | _words(
-    "am be been being had has have he her his it m my our she you your"
-)
+AROUND_PLAIN = LOOKUP_WORDS | _words("am be been being have he her his it m my our she you your")
 """These may stand around a description, in a query that asks for what it describes."""
 WORD_FOR = re.compile(
     r"\W*(?:what(?:['’]?s| is) )?(?:(?:an?|the) )?(?:\w+ )?(?:term|word|name) for\b"

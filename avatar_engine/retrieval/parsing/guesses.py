@@ -12,10 +12,11 @@ from avatar_engine.retrieval.knowledge.linking import Mention, singular
 from avatar_engine.retrieval.parsing import english
 
 _LONGEST_RUN = 12
-_MOST_BEARERS, _NEAREST, _CHECKED, _CANDIDATES = 500, 64, 24, 6
-_LEAST_COVERED, WELL_COVERED = 0.2, 0.7
+_MOST_BEARERS, _NEAREST, _CHECKED, _CANDIDATES = 500, 200, 24, 6
+_LEAST_COVERED, WELL_COVERED = 0.2, 0.75
 _UNRELATED, _AS_CLOSE = 0.5, 0.12  # the least closeness, and how far below the best
-_COMMONNESS = 0.15  # people more often mean an entity that has many edges
+_SHARED_WORDS = 0.2
+_COMMONNESS = 0.2  # people more often mean an entity that has many edges
 
 Span = tuple[int, int]
 Candidates = dict[int, float]
@@ -59,7 +60,9 @@ def by_words(kb: KnowledgeBase, phrase: str) -> Candidates:
 def by_meaning(kb: KnowledgeBase, phrases: Sequence[str]) -> Iterator[Candidates]:
     assert kb.vectors is not None
     found = kb.vectors.nearest_named(kb.vectors.of_texts(phrases), _NEAREST)
-    return (_closest(kb, nodes, cosines) for nodes, cosines in zip(*found, strict=True))
+    for phrase, nodes, cosines in zip(phrases, *found, strict=True):
+        shared = kb.index().whole_share([phrase], nodes)[0]
+        yield _closest(kb, nodes, cosines + _SHARED_WORDS * (shared - 0.5))
 
 
 def guess(span: Span, candidates: Candidates, is_by_meaning: bool) -> Mention | None:
@@ -72,7 +75,7 @@ def guess(span: Span, candidates: Candidates, is_by_meaning: bool) -> Mention | 
 
 def _closest(kb: KnowledgeBase, nodes: Array, closeness: Array) -> Candidates:
     closeness = np.round(closeness + _COMMONNESS * kb.graph.prominence[nodes].astype(float), 3)
-    best = top(closeness, _NEAREST)[::-1]  # of a node's names, the closest comes last and stays
+    best = top(closeness, _CHECKED)[::-1]  # of a node's names, the closest comes last and stays
     return dict(
         reversed(dict(zip(nodes[best].tolist(), closeness[best].tolist(), strict=True)).items())
     )

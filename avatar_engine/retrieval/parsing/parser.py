@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
-from statistics import fmean
 
 import numpy as np
 from scipy.special import softmax
@@ -29,6 +28,8 @@ from avatar_engine.retrieval.parsing.superlatives import Superlative, find_super
 _MAX_MENTIONS, _MAX_GUESSES = 6, 3
 _CERTAIN_MENTION = 0.7
 _EARLY_WORDS = 4
+_STEEPNESS = 4
+_NO_THINGS = english.FUNCTION_WORDS | english.NEGATIONS
 _WORTH_A_ROUTE = 0.6
 _AS_GOOD_AS_ITS_PARTS = 0.03
 _NAMED = "_"  # stands for a word of a name
@@ -129,12 +130,31 @@ class Draft:
             self._find_limits(parser.lexicon)
             self._find_superlatives(parser.lexicon)
             self._find_negations()
+            self._complete_names()
             self._runs = self._find_runs(self._in_runs)
             self._guess_by_words()
 
     @property
     def named(self) -> list[int]:
         return [node for mention in self._mentions for node in mention.nodes]
+
+    @property
+    def lone_words(self) -> list[str]:
+        """Those that have only names and function words beside them."""
+        named = {n for m in self._mentions for n in range(m.start, m.end)}
+        is_content = [
+            False,
+            *(
+                bool(word) and n not in named and word not in english.FUNCTION_WORDS
+                for n, word in enumerate(self.free)
+            ),
+            False,
+        ]
+        return [
+            word
+            for n, word in enumerate(self.free)
+            if is_content[n : n + 3] == [False, True, False]
+        ]
 
     @property
     def unnamed(self) -> list[str]:
@@ -154,6 +174,9 @@ class Draft:
                 self._guesses, self._runs = [mention], [self._whole]
             return
         if mention and len(self._runs) > 1 and mention.closeness[0] < _WORTH_A_ROUTE:
+            return
+        if mention and self._is_plain():
+            self._guesses.append(mention)
             return
         exact = (other.nodes for other in self._mentions if other.is_exact)
         if mention and not any(mention.nodes[0] in nodes for nodes in exact):
@@ -182,7 +205,7 @@ class Draft:
             facts=facts,
             corrections=tuple(self._corrections),
             alone=self._alone,
-            closest=self._meant(mentions) if is_plain else {},
+            closest=self._closest() if is_plain else {},
             limits=tuple(self._limits),
             orders=tuple(order for each in self.superlatives for order in each.orders),
             negated=tuple(self.written(*span) for span in self._negated),
@@ -232,7 +255,8 @@ class Draft:
             return
         for bound in limits.find_bounds(self._head):
             inside = [n for n, (a, b) in enumerate(spans) if a < bound.end and b > bound.start]
-            if not all(self.free[n] for n in inside):
+            is_idle = bound.floor is None and not schema.measures.fields and len(bound.numbers) < 2
+            if is_idle or not all(self.free[n] for n in inside):
                 continue
             if limit := limits.resolve(schema, lexicon.senses, bound, self.words):
                 self._add_limit(limit, bound)
@@ -240,9 +264,11 @@ class Draft:
                 self.bounds.append(bound)
         for mention in list(self._mentions) if "than" in self.words else ():
             place = spans[mention.start][0], spans[mention.end - 1][1]
-            if compared := limits.compared_with(self._head, *place):
-                if limit := limits.by_entity(schema, compared, mention.nodes, self.words):
-                    self._add_limit(limit, compared)
+            compared = limits.compared_with(self._head, *place)
+            if compared and (
+                limit := limits.by_entity(schema, compared, mention.nodes, self.words)
+            ):
+                self._add_limit(limit, compared)
 
     def _add_limit(self, limit: limits.Limit, bound: limits.Bound) -> None:
         inside = [n for n, (a, b) in enumerate(self._spans) if a < bound.end and b > bound.start]
@@ -293,15 +319,29 @@ class Draft:
             for start, end in guesses.runs(words[first:last], self._parser.is_frame)
         ]
 
+    def _complete_names(self) -> None:
+        """In "Parkinson's disease", a word that elsewhere puts the question is part of a name."""
+        named = {mention.end for mention in self._mentions if mention.is_exact}
+        for start, end in self._find_runs(self._in_runs) if self._kb.edge_count else ():
+            end += self.words[end : end + 1] == ["s"]
+            following = " ".join(self._in_runs[end : end + 1])
+            if (
+                following
+                and following not in english.FUNCTION_WORDS
+                and named.isdisjoint((end, end - 1))
+            ):
+                if self._parser.is_frame(following) and guesses.by_words(
+                    self._kb, self.written(start, end + 1)
+                ):
+                    self._in_runs[end] = _NAMED
+
     def _find_negations(self) -> None:
         """A negation takes in the name or the run that follows, and any joined to that by "or"."""
         if not (places := [*filter(self._negates, range(1, len(self.words)))]):
             return
         schema, known = self._parser.schema, self._kb.index().count
         named = [(mention.start, mention.end) for mention in self._mentions]
-        runs = self._find_runs(
-            ["" if w in english.FUNCTION_WORDS | english.NEGATIONS else w for w in self._in_runs]
-        )
+        runs = self._find_runs(["" if w in _NO_THINGS else w for w in self._in_runs])
         things = named + [
             (start, end)
             for start, end in runs
@@ -344,16 +384,19 @@ class Draft:
         """Only routes need guesses: the text of other nodes is matched as it is."""
         if not (self._kb.edge_count and (lexicon := self._parser.lexicon)):
             return
-        words, named = list(self._in_runs), set[int]()
+        words, named, is_plain = list(self._in_runs), set[int](), self._is_plain()
         for mention in (each for each in self._mentions if each.is_exact):
             named.update(range(mention.start, mention.end))
-            if mention.strength >= _CERTAIN_MENTION:
+            if mention.strength >= _CERTAIN_MENTION and not is_plain:
                 words[mention.start : mention.end] = [""] * (mention.end - mention.start)
         spans = (
             (start, end)
             for start, end in filter(guesses.could_name, self._find_runs(words))
             if any(
-                n not in named and words[n] not in english.FUNCTION_WORDS for n in range(start, end)
+                n not in named
+                and words[n] not in english.FUNCTION_WORDS
+                and not words[n].isdecimal()
+                for n in range(start, end)
             )
         )
         spans_tried = list(islice(spans, _MAX_GUESSES))
@@ -364,6 +407,8 @@ class Draft:
         for span in spans_tried:
             content = [w for w in self.words[slice(*span)] if w not in english.FUNCTION_WORDS]
             is_telling = not all(map(is_everyday, content))
+            if not (is_telling or is_plain or content[1:]):
+                continue
             found = guesses.by_words(self._kb, self.written(*span)) if is_telling else {}
             if lexicon.by_meaning and max(found.values(), default=0) < guesses.WELL_COVERED:
                 self.unlinked[span] = found
@@ -388,18 +433,13 @@ class Draft:
             [*self.words[self._opening : start], *self.words[end:]]
         )
 
-    def _meant(self, mentions: Sequence[Mention]) -> dict[int, float]:
-        """What a plain query may mean: its guesses, or a name that is most of it."""
-        [(start, end)], found = self._runs, dict[int, float]()
-        content = [n for n in range(start, end) if self.words[n] not in english.FUNCTION_WORDS]
-        for mention in mentions:
-            share = fmean(mention.start <= place < mention.end for place in content)
-            if mention.closeness and share > 0.5:
-                behind = (mention.closeness[0] - each for each in mention.closeness)
-                found = dict(zip(mention.nodes, (0.9 - 4 * x for x in behind), strict=True)) | found
-            elif mention.is_exact and share > 0.5:
-                found |= dict.fromkeys(mention.nodes, 0.95 * share)
-        return found if self._kb.edge_count else {}
+    def _closest(self) -> dict[int, float]:
+        """What a plain query may mean: its guess, or else the one name that it has."""
+        for guess in self._guesses[:1]:
+            behind = (guess.closeness[0] - each for each in guess.closeness)
+            return dict(zip(guess.nodes, (1 - _STEEPNESS * x for x in behind), strict=True))
+        named = [m for m in self._mentions if m.is_exact and (m.start, m.end) in self._runs]
+        return dict.fromkeys(named[0].nodes, 1.0) if named and self._kb.edge_count else {}
 
     def _wording(self, mentions: Sequence[Mention]) -> tuple[str, ...]:
         """Its words and pairs of words, with each name as its type, and its first words again."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import islice, pairwise
 from math import log1p
 from typing import NamedTuple
 
@@ -111,14 +111,17 @@ def context_words(
     That is the order in which relations apply: "the job of the son of Ada's friend" reads
     friend, son, job.
     """
-    after = list(_phrase_spans(kb, words, mention.end, len(words)))
+    after = islice(_phrase_spans(kb, words, mention.end, len(words)), _CUE_WINDOW)
     before = list(_phrase_spans(kb, words, 0, mention.start))[::-1]
+    others = [
+        (m.start, m.end, m.strength) for m in mentions if m is not mention and not m.closeness
+    ]
     found = []
-    for start, end in (*after[:_CUE_WINDOW], *before[:_CUE_WINDOW]):
-        own = max(mention.start - end, start - mention.end)
-        others = (m for m in mentions if not m.closeness)
-        nearer = (m for m in others if 0 <= max(m.start - end, start - m.end) < own)
-        foreign = max((m.strength for m in nearer), default=0)
+    for start, end in (*after, *before[:_CUE_WINDOW]):
+        own, foreign = max(mention.start - end, start - mention.end), 0.0
+        for first, last, strength in others:
+            if strength > foreign and 0 <= max(first - end, start - last) < own:
+                foreign = strength
         found.append(
             ContextWord(" ".join(words[start:end]), foreign, start > mention.start, log1p(own))
         )
@@ -132,8 +135,8 @@ def _phrase_spans(
     while start < stop:
         end = start + 1
         if words[start] and words[start] not in text.STOP_WORDS:
-            run = end
-            while run < stop and tuple(map(text.stem, words[start : run + 1])) in kb.graph.phrases:
+            run, phrases = end, kb.graph.phrases
+            while run < stop and tuple(map(text.stem, words[start : run + 1])) in phrases:
                 run += 1
                 end = end if words[run - 1] in text.STOP_WORDS else run
             yield start, end

@@ -1,6 +1,5 @@
 """The words for a knowledge base's types, relations and numeric fields."""
 
-import os.path
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -13,6 +12,7 @@ from avatar_engine.retrieval.parsing import english
 from avatar_engine.retrieval.signals import Measure
 
 COUNT_WORDS = frozenset(["number", "num", "count", "total", "amount", "average", "avg", "n", "of"])
+_NOT_COUNTED = english.FUNCTION_WORDS | COUNT_WORDS
 _SAME_ROOT = 5
 
 
@@ -80,7 +80,7 @@ class Schema:
 
         A relation that the rest of the `query` names narrows it down.
         """
-        words = [word for word in words if word not in english.FUNCTION_WORDS | COUNT_WORDS][:2]
+        words = [word for word in words if word not in _NOT_COUNTED][:2]
         if not (self.kb.edge_count and words and self.is_word(words[0])):
             return None
         hops = self.kb.graph.hops
@@ -114,6 +114,6 @@ def _naming_words(field: str) -> list[str]:
 
 def _alike(word: str, other: str) -> bool:
     """As "populous" and "population" are, or "weighs" and "weight"."""
-    shared = len(os.path.commonprefix([word, other]))
-    is_root = shared >= _SAME_ROOT and word not in english.ADJECTIVES
+    is_long = len(word) >= _SAME_ROOT and word not in english.ADJECTIVES
+    is_root = is_long and word[:_SAME_ROOT] == other[:_SAME_ROOT]
     return is_root or text.stem(word) == text.stem(other)

@@ -85,6 +85,8 @@ class Speller:
 
     def _joined(self, query: str, words: list[re.Match[str]]) -> tuple[int, str | None]:
         """Words that the nodes write as one, such as "XR-500" for "XR500", and where they end."""
+        if all(word[0].isalpha() and self.knows(word[0]) for word in words):
+            return words[0].end(), None
         for count in range(len(words), 1, -1):
             written, parts = query[words[0].start() : words[count - 1].end()], words[:count]
             if len(joined := "".join(part[0] for part in parts)) + count - 1 != len(written):

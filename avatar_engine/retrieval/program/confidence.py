@@ -1,10 +1,9 @@
 """Confidence: the chance that the first node is right, from how it won."""
 
 from collections.abc import Sequence
-from math import log1p
+from math import asinh, exp, log, log1p
 
-import numpy as np
-from scipy.special import expit, logsumexp
+from scipy.special import expit
 
 from avatar_engine.core.data import Array
 from avatar_engine.core.trajectory import ScorePart
@@ -19,12 +18,13 @@ def clues(scores: Array, parts: Sequence[ScorePart]) -> dict[str, float]:
 
     A query may have many right answers that tie, so the lead of that whole group counts too.
     """
-    gaps = np.append(np.minimum(scores[0] - scores[1:RIVALS], _FAR), _FAR)
+    first, *others = scores[:RIVALS].tolist()
+    gaps = [*(min(first - other, _FAR) for other in others), _FAR]
     found = {
         "lead": log1p(gaps[0]),
-        "group lead": log1p(gaps[gaps > _TIED][0]),
-        "odds": float(np.arcsinh(-logsumexp(-gaps))),
-        "ties": log1p(np.sum(gaps <= _TIED)),
+        "group lead": log1p(next(gap for gap in gaps if gap > _TIED)),
+        "odds": asinh(-log(sum(exp(-gap) for gap in gaps))),
+        "ties": log1p(sum(gap <= _TIED for gap in gaps)),
     }
     for part in parts:
         name = "routes" if part.tool == "follow_path" else part.rules[0]
