@@ -12,9 +12,9 @@ from hypothesis.extra.numpy import arrays
 from avatar_engine import KnowledgeBase, Node
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import Answered, policy_for
-from avatar_engine.retrieval.program.node_signals import _above_cutoff
-from avatar_engine.retrieval.program.query import parse_query
-from avatar_engine.retrieval.program.routes import CueMatcher, CueWeights
+from avatar_engine.retrieval.knowledge.sparse import above_cutoff
+from avatar_engine.retrieval.parsing.parser import Parser
+from avatar_engine.retrieval.program.cues import CueMatcher, CueWeights
 
 SPOUSE, PARENT = s.Hop(relation="spouse"), s.Hop(relation="parent")
 FAMILY = KnowledgeBase(
@@ -108,7 +108,7 @@ def test_ties_go_to_the_lowest_id():
     st.lists(st.integers(0, 3), min_size=1, max_size=3),
 )
 def test_alignment_is_the_best_one_that_keeps_order(table, labels):
-    matcher = CueMatcher(FAMILY, [parse_query(FAMILY, "Ada one two three four")])
+    matcher = CueMatcher(FAMILY, Parser(FAMILY, None, None)(["Ada one two three four"]))
     table[0], table[:, -1] = 0, 0
     padded = np.array([[*labels, -1, -1][:3]])
     found = matcher.align(CueWeights(table, np.zeros((1, 4))), np.array([0]), padded)
@@ -125,7 +125,7 @@ def test_alignment_is_the_best_one_that_keeps_order(table, labels):
 
 @given(arrays("f4", st.tuples(st.integers(1, 3), st.integers(4, 200)), elements=st.integers(0, 30)))
 def test_the_cutoff_keeps_those_above_the_fourth_best(scores):
-    row, column, floor = _above_cutoff(scores, 3)
+    row, column, floor = above_cutoff(scores, 3)
     fourth = np.sort(scores, axis=1)[:, -4]
     assert set(zip(row, column, strict=True)) == set(
         map(tuple, np.argwhere(scores > fourth[:, None]))

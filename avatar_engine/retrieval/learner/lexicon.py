@@ -15,7 +15,7 @@ from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.parsing import english
 from avatar_engine.retrieval.parsing.parser import Draft, Parser
 from avatar_engine.retrieval.parsing.superlatives import Order
-from avatar_engine.retrieval.program.constraints import signed_values
+from avatar_engine.retrieval.program.constraints import breaches, negated, signed_values
 from avatar_engine.retrieval.signals import WHOLE, Measure, Sense
 
 _MAX_WORDS, _MAX_QUERIES, _MAX_SENSES = 3000, 2000, 24
@@ -34,13 +34,12 @@ def learn_lexicon(kb: KnowledgeBase, train: Sequence[Example]) -> Lexicon:
     train, parser = train[:_MAX_QUERIES], Parser(kb, lexicon, None)
     drafts = [Draft(parser, example.text) for example in train]
     answers = [np.array([*map(kb.nodes.position, e.answer_ids)]) for e in train]
-    senses = [
-        *_limit_senses(parser, drafts, answers),
-        *_superlative_senses(parser, drafts, answers),
-    ]
-    lexicon = lexicon.model_copy(
-        update={"frames": _frames(kb, drafts, answers), "senses": tuple(senses)}
-    )
+    limits = tuple(_limit_senses(parser, drafts, answers))
+    if limits:
+        parser = Parser(kb, lexicon.model_copy(update={"senses": limits}), None)
+        drafts = [Draft(parser, example.text) for example in train]
+    senses = (*limits, *_superlative_senses(parser, drafts, answers))
+    lexicon = lexicon.model_copy(update={"frames": _frames(kb, drafts, answers), "senses": senses})
     guessing = lexicon.model_copy(update={"by_meaning": True})
     if kb.vectors and kb.edge_count and _guesses_help(Parser(kb, guessing, None), train):
         return guessing
@@ -153,7 +152,9 @@ def _superlative_senses(
             ]
         if not (keys and measures):
             continue
-        scopes = [*_scopes(kb, draft, gold[0])]
+        parsed = [draft.finished()]
+        barred = (breaches(kb, parsed) - negated(kb, parsed)).sum(axis=0) < 0
+        scopes = [scope[~barred[scope]] for scope in _scopes(kb, draft, gold[0])]
         is_known = any(_surprise(kb, o, gold, scopes) for each in phrases for o in each.orders[:1])
         for order in (Order(measure, high, kind) for measure in measures for high in (True, False)):
             surprise = _surprise(kb, order, gold, scopes)

@@ -239,7 +239,13 @@ def resolve(
         if sense.role == "limit" and text.stem(sense.word) in stems
     )
     implied = ((Measure(field=name), bound.floor) for name in _implied_fields(schema, bound))
-    readings = chain(learned, _named_readings(schema, bound, query), implied)
+    readings: Iterator[tuple[Measure, bool | None]] = chain(
+        learned, _named_readings(schema, bound, query), implied
+    )
+    if suited := [
+        name for name in schema.measures.fields if _suits(bound, schema.measures.unit(name))
+    ]:
+        readings = (reading for reading in readings if reading[0].field in suited)
     return next(filter(None, (bound.on(schema, *reading) for reading in readings)), None)
 
 

@@ -140,8 +140,9 @@ class Draft:
 
     @property
     def lone_words(self) -> list[str]:
-        """Those that have only names and function words beside them."""
+        """Those that have only names and function words beside them, and are not negated."""
         named = {n for m in self._mentions for n in range(m.start, m.end)}
+        named.update(n for span in self._negated for n in range(*span))
         is_content = [
             False,
             *(

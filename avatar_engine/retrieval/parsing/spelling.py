@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property, lru_cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ _VERSION = "3"  # raise when words are counted in another way
 _SHORTEST, _LONGEST, _TWO_EDITS_FROM = 3, 30, 7
 _MAX_ABBREVIATED = 100_000
 _MAX_PARTS = 3
+_SHORTEST_NUMBER = 7  # of a part number; a shorter one with a hyphen is a range
 _UNSEEN_WORDS = 2000  # added to each total, so that a word of a small text does not seem common
 
 # The chance of a slip: a letter dropped, doubled or swapped with the next; one vowel for another;
@@ -37,6 +39,7 @@ _SECOND_SLIP, _CUT_SHORT = 1e-6, 1e-5
 _NEW_WORD = 0.01  # the share of words that are right and in no list
 _EVERYDAY = 3e-5
 _VOWELS = frozenset("aeiouy")
+_SOUNDS = str.maketrans("kqsz", "cccc", "aeiouyh")
 _DIGITS = re.compile(r"\d")
 
 
@@ -91,9 +94,8 @@ class Speller:
             written, parts = query[words[0].start() : words[count - 1].end()], words[:count]
             if len(joined := "".join(part[0] for part in parts)) + count - 1 != len(written):
                 continue
-            is_code = bool(_DIGITS.search(joined)) and (
-                " " not in written or not joined.isdecimal()
-            )
+            is_number = joined.isdecimal() and (" " in written or len(joined) < _SHORTEST_NUMBER)
+            is_code = bool(_DIGITS.search(joined)) and not is_number
             if len(joined) > _LONGEST or not written.replace(" ", "").replace("-", "").isalnum():
                 continue
             if not is_code and all(self.knows(part[0]) for part in parts):
@@ -108,11 +110,14 @@ class Speller:
 
     def _correct(self, typed: str) -> str | None:
         word = text.fold(typed)
+        if word.endswith("nt") and word[:-1] in FUNCTION_WORDS and word not in _english():
+            return f"{typed[:-1]}'t"
         is_english = word in _english()
-        if (typed.isupper() or not is_english) and (typed.isupper() or len(word) >= _SHORTEST):
-            name = self._vocabulary.initials.get(word)
-            if name and (typed.isupper() or not self._best(word, False)):
-                return name
+        name = self._vocabulary.initials.get(word)
+        if name and typed.isupper():
+            return name
+        if name and typed.islower() and len(word) >= _SHORTEST and not is_english:
+            return self._best(word, is_english) or name
         if len(word) < _SHORTEST + typed.isupper() or not (best := self._best(word, is_english)):
             return None
         return best.upper() if typed.isupper() else best.capitalize() if typed.istitle() else best
@@ -143,7 +148,7 @@ class Speller:
             is_swap = sorted(other) == sorted(word) and _DIGITS.findall(other) == _DIGITS.findall(
                 word
             )
-            if distance > 1 and word[0] != other[0]:
+            if distance > 1 and _sound(word) != _sound(other):
                 continue
             if is_swap or (word + other).isalpha():  # any other change to a code makes another code
                 slip = _slip(word, other) if distance == 1 else _SECOND_SLIP
@@ -228,6 +233,12 @@ def is_everyday(word: str) -> bool:
     """Whether it is among the two thousand or so commonest words of English."""
     counts = _english().word_frequency
     return word.isalpha() and counts.dictionary.get(word, 0) > _EVERYDAY * counts.total_words
+
+
+def _sound(word: str) -> str:
+    """Its consonants, roughly as they are said. Two slips are believed only if they keep those."""
+    consonants = word.replace("ph", "f").translate(_SOUNDS)
+    return "".join(letter for letter, _ in groupby(consonants))
 
 
 def _slip(typed: str, meant: str) -> float:
