@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from avatar_engine.config import Settings
+from avatar_engine.core import workers
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra, suggest
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import ADAPTER, Policy
@@ -44,6 +45,7 @@ T = TypeVar("T")
 _REPORTED = 5
 _PORT = 8000
 _BATCH = 16
+_QUICK_WORKERS = 2
 
 
 class LoadedActor:
@@ -328,7 +330,7 @@ def _deployment(
 
 
 def _deployed(loaded: LoadedActor, source: Hashable) -> Deployed:
-    """An actor that calls no model is fastest in batches on one thread. Others mostly wait."""
+    """An actor that calls no model is fastest in batches on few threads. Others mostly wait."""
     actor, policy = loaded.actor, loaded.policy
     is_quick = actor.is_deterministic(policy)
 
@@ -344,7 +346,9 @@ def _deployed(loaded: LoadedActor, source: Hashable) -> Deployed:
         why=partial(actor.explain, policy),
         close=actor.context.models.close,
         source=source,
-        workers=1 if is_quick else actor.context.models.concurrency,
+        workers=min(_QUICK_WORKERS, workers.cores())
+        if is_quick
+        else actor.context.models.concurrency,
         batch=_BATCH if is_quick else 1,
     )
 

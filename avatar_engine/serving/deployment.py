@@ -167,7 +167,7 @@ class Deployment:
 
 
 def remembering(ask: Ask) -> Ask:
-    """`ask` with a cache. For one thread, and an actor whose answer to a query never changes."""
+    """`ask` with a cache. For an actor whose answer to a query never changes."""
     known = ByteCache[Hashable, Trajectory](32 * MB, _trajectory_bytes)
 
     def remembered(examples: Sequence[Example], k: int) -> list[Trajectory]:

@@ -20,7 +20,6 @@ from avatar_engine.retrieval.knowledge.sparse import (
     concat_ranges,
     find_sorted,
     gather,
-    product,
     row_indices,
 )
 from avatar_engine.retrieval.signals import Hop
@@ -230,9 +229,16 @@ class Graph:
             )
         starts = self._adjacency.starts[group[taken]]
         sizes = self._adjacency.starts[group[taken] + 1] - starts
-        weights = _rows(np.arange(len(taken), dtype=np.int32), counts, len(taken), sets.data[taken])
-        return product(
-            weights, _rows(gather(self._adjacency.ends, starts, sizes), sizes, self._size)
+        ends, values = (
+            gather(self._adjacency.ends, starts, sizes),
+            np.repeat(sets.data[taken], sizes),
+        )
+        rows = np.repeat(row[taken], sizes)
+        if counts.max(initial=0) > 1:  # two nodes of a set may lead to the same one
+            cells, cell = np.unique(rows * self._size + ends, return_inverse=True)
+            (rows, ends), values = np.divmod(cells, self._size), np.bincount(cell, values)
+        return _rows(
+            ends.astype(np.int32), np.bincount(rows, minlength=len(counts)), self._size, values
         )
 
     def leaving(self, label: int) -> Array:

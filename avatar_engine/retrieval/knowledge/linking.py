@@ -80,19 +80,19 @@ class Linker:
         places, words = [n for n, _ in found], [word for _, word in found]
         has_case = not all(word == word.lower() or word == "I" for word in words[1:])
         mentions, taken = [], set[int]()
-        for start, end, named in sorted(self._spans(words), key=lambda span: span[0] - span[1]):
+        for start, end, code in sorted(self._spans(words), key=lambda span: span[0] - span[1]):
             if taken.isdisjoint(range(start, end)) and (
-                mention := self._resolve(words, start, end, named, has_case)
+                mention := self._resolve(words, start, end, code, has_case)
             ):
                 mentions.append(replace(mention, start=places[start], end=places[end - 1] + 1))
                 taken.update(range(start, end))
         return sorted(mentions, key=lambda mention: mention.start)
 
-    def _spans(self, words: list[str]) -> Iterator[tuple[int, int, list[tuple[int, str]]]]:
+    def _spans(self, words: list[str]) -> Iterator[tuple[int, int, np.uint64]]:
         lengths = self._lengths[self._lengths <= len(words)]
         start, end, codes = hash_spans(hash_words(map(text.stem, words)), lengths)
         for span in np.flatnonzero(find_sorted(self._codes, codes) >= 0).tolist():
-            yield int(start[span]), int(end[span]), self._named(codes[span], _MAX_COMPARED)
+            yield int(start[span]), int(end[span]), codes[span]
 
     def _named(self, code: np.uint64, most: int | None = None) -> list[tuple[int, str]]:
         found = slice(self._codes.searchsorted(code), self._codes.searchsorted(code, "right"))
@@ -122,7 +122,7 @@ class Linker:
         return [codes[order], owners[order], variants[order], np.unique(lengths)]
 
     def _resolve(
-        self, words: list[str], start: int, end: int, named: list[tuple[int, str]], has_case: bool
+        self, words: list[str], start: int, end: int, code: np.uint64, has_case: bool
     ) -> Mention | None:
         """Of the nodes whose names have these stems, keep those that are named most exactly."""
         surface = words[start:end]
@@ -143,6 +143,7 @@ class Linker:
                 spelled == surface and (has_case or not phrase.islower()),
             )
 
+        named = self._named(code, _MAX_COMPARED)
         grades = [exactness(node, name) for node, name in named]
         best = max(grades)
         named = [pair for pair, grade in zip(named, grades, strict=True) if grade == best]

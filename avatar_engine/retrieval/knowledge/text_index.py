@@ -7,7 +7,7 @@ of a run of words is a polynomial rolling hash of theirs.
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from hashlib import blake2b
 from math import log, log1p
 from typing import Literal, NamedTuple
@@ -41,6 +41,7 @@ _SHORTEST_CODE, _LONGEST_CODE = 3, 14
 Terms = Literal["words", "phrases", "letters", "codes"]
 """Stems; pairs of adjacent stems; three letters in a row; or the beginnings of model numbers."""
 
+_KEPT_POWERS = 1024
 _BASE = 0x9E3779B97F4A7C15
 _INVERSE = pow(_BASE, -1, 2**64)
 
@@ -376,6 +377,15 @@ def hash_spans(words: Array, lengths: Array) -> tuple[Array, Array, Array]:
 
 
 def _powers(base: int, count: int) -> Array:
+    return _first_powers(base)[:count] if count <= _KEPT_POWERS else _computed_powers(base, count)
+
+
+@cache
+def _first_powers(base: int) -> Array:
+    return _computed_powers(base, _KEPT_POWERS)
+
+
+def _computed_powers(base: int, count: int) -> Array:
     powers = np.full(count, base, np.uint64)
     powers[:1] = 1
     return powers.cumprod()

@@ -35,7 +35,7 @@ from avatar_engine.retrieval.components import (
     with_program,
 )
 from avatar_engine.retrieval.learner.basics import Basics
-from avatar_engine.retrieval.learner.edits import EditFinder, price_of_vectors
+from avatar_engine.retrieval.learner.edits import EditFinder
 from avatar_engine.retrieval.learner.evidence import collect_evidence
 from avatar_engine.retrieval.learner.features import (
     MAX_PATHS,
@@ -46,7 +46,7 @@ from avatar_engine.retrieval.learner.features import (
     mine_spreads,
     path_recipe,
 )
-from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit, fit_and_prune, tally
+from avatar_engine.retrieval.learner.fitting import ScoredProgram, fit, fit_and_prune, price, tally
 from avatar_engine.retrieval.learner.linear_models import fit_query_map
 from avatar_engine.retrieval.program.ranker import Ranker
 
@@ -174,7 +174,7 @@ class EvidenceComparator(ProgramComparator):
             start = replace(
                 start, evidence=replace(evidence, values={**evidence.values, recipe: values})
             )
-            if (trial := start.trial(signal)).gain > price_of_vectors(evidence):
+            if (trial := start.trial(signal)).gain > price(evidence, signal, ()):
                 extended = epoch.policy.but(query_map=folds)
                 yield self._proposal(epoch, start, (*start.program, trial.signal), extended)
 

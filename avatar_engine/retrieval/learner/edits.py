@@ -18,14 +18,13 @@ from scipy import sparse
 from avatar_engine.core.data import Array
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.learner.evidence import Evidence
-from avatar_engine.retrieval.learner.fitting import TYPICAL_CUE, ScoredProgram
+from avatar_engine.retrieval.learner.fitting import TYPICAL_CUE, ScoredProgram, price
 from avatar_engine.retrieval.parsing.query import condition_matrix
 from avatar_engine.retrieval.program.cues import is_cue, is_placement
 
 _MIN_QUERIES = 3
 _PLACES: Final = ("first", "last", "any")
 _GAIN_PER_LOG_CHOICE = 0.5
-_NATS_PER_QUERY, _MANY_NODES = 0.04, 30_000
 _FUNCTION_WORDS = frozenset(STOPWORDS_EN_PLUS)
 
 
@@ -103,15 +102,12 @@ class EditFinder:
                 min_gain = _min_gain(len(evidence.feature_set.traits))
                 candidates.append(CandidateEdit(s.Signal(recipe=trait, weight=sign), min_gain))
             candidates += self._best_cues(scored, route_gradient, route_probability, wanted)
-        priced = (self._priced(each, scored.program) for each in candidates if wanted(each.signal))
+        priced = (
+            replace(edit, min_gain=edit.min_gain + price(evidence, edit.signal, scored.program))
+            for edit in candidates
+            if wanted(edit.signal)
+        )
         return list({each.signal.id: each for each in priced}.values())
-
-    def _priced(self, edit: CandidateEdit, program: s.Program) -> CandidateEdit:
-        """A new pass over many vectors slows every query, so it must earn more."""
-        source = _vector_source(edit.signal.recipe)
-        if source is None or source in (_vector_source(signal.recipe) for signal in program):
-            return edit
-        return replace(edit, min_gain=edit.min_gain + price_of_vectors(self._evidence))
 
     def _best_recipes(
         self,
@@ -217,16 +213,6 @@ class EditFinder:
             *(s.Via(hop=hop, at=at) for at in _PLACES for hop in hops),
         ]
         return recipes, sparse.hstack([values, *vias], "csr")
-
-
-def price_of_vectors(evidence: Evidence) -> float:
-    """The loss that a pass over all nodes' vectors must save."""
-    return _NATS_PER_QUERY * evidence.training * min(1, len(evidence.kb.nodes) / _MANY_NODES) ** 2
-
-
-def _vector_source(recipe: s.Recipe) -> s.Recipe | None:
-    source = recipe.source if isinstance(recipe, s.Spread) else recipe
-    return source if isinstance(source, s.Match | s.Prior) and s.needs_vectors(source) else None
 
 
 def _specificity(phrase: str) -> float:

@@ -1,6 +1,6 @@
 """A program's loss on the evidence: trying one more signal, fitting all weights, and pruning."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,6 +24,7 @@ TYPICAL_CUE = 4.0
 
 _MIN_WEIGHT = 1e-3
 _MIN_GAIN_TO_KEEP = 0.5
+_PASS, _VECTOR_PASS, _MANY_NODES = 0.008, 0.04, 30_000  # nats a query, from this many nodes on
 
 
 def penalty(signal: s.Signal) -> float:
@@ -35,6 +36,23 @@ def penalty(signal: s.Signal) -> float:
     if is_cue(signal.recipe):
         return 0.3  # a guess from a relation's name should give way to a cue that was learned
     return 0.2 if signal.when is not None or isinstance(signal.recipe, s.Via) else 0.02
+
+
+def price(evidence: Evidence, signal: s.Signal, others: Iterable[s.Signal]) -> float:
+    """The loss that a signal must save to pay for the passes over many nodes that it adds."""
+    added = _passes(signal.recipe).difference(*(_passes(other.recipe) for other in others))
+    nats = sum(_VECTOR_PASS if _reads_vectors(each) else _PASS for each in added)
+    return nats * evidence.training * min(1, len(evidence.kb.nodes) / _MANY_NODES) ** 2
+
+
+def _passes(recipe: s.Recipe) -> set[s.Recipe]:
+    if isinstance(recipe, s.Spread):
+        return {recipe, recipe.source}
+    return {recipe} if isinstance(recipe, s.Match) or s.uses_answers(recipe) else set()
+
+
+def _reads_vectors(recipe: s.Recipe) -> bool:
+    return s.needs_vectors(recipe) and not isinstance(recipe, s.Spread)
 
 
 def tally(before: Array, after: Array, training: int, is_for_probes: bool = False) -> Tally:
@@ -342,7 +360,7 @@ def most_harmful(tallies: Mapping[str, Tally]) -> list[str]:
 
 def _needed(scored: ScoredProgram) -> s.Program:
     """The program without the signals that others have made needless."""
-    kept = []
+    kept: list[s.Signal] = []
     for column, signal in enumerate(scored.program):
         effect = scored.effect_of(column)
         if (
@@ -356,7 +374,8 @@ def _needed(scored: ScoredProgram) -> s.Program:
         gain = -scored.loss_saved(effect)(-signal.weight)
         if gain <= _MIN_GAIN_TO_KEEP and opens_routes(signal):  # its routes may close with it
             gain = scored.without(signal).loss - scored.loss
-        if gain > _MIN_GAIN_TO_KEEP:
+        others = (*kept, *scored.program[column + 1 :])
+        if gain > _MIN_GAIN_TO_KEEP + price(scored.evidence, signal, others):
             kept.append(signal)
     return tuple(kept) or scored.program
 

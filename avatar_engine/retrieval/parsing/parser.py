@@ -1,8 +1,10 @@
 """From a query as it was typed to a `ParsedQuery`."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import islice, pairwise
 
 import numpy as np
@@ -47,6 +49,7 @@ class Parser:
         if lexicon:
             self.speller, self.schema = Speller(kb, dict(lexicon.words)), Schema(kb)
             self._frames = frozenset(lexicon.frames)
+            self.is_frame = lru_cache(maxsize=1 << 12)(self._is_frame)
         if classifier:
             self._columns = {feature: n for n, feature in enumerate(classifier.features)}
             self._type_models = CrossFitted(classifier.folds)
@@ -65,7 +68,7 @@ class Parser:
         if self.lexicon and self.lexicon.by_meaning and self.kb.vectors:
             next(guesses.by_meaning(self.kb, ["a"]))
 
-    def is_frame(self, word: str) -> bool:
+    def _is_frame(self, word: str) -> bool:
         """Whether it helps to put a question, and so names nothing."""
         is_common = word in english.FUNCTION_WORDS or text.stem(word) in self._frames
         return is_common or self.schema.is_word(word)
@@ -103,6 +106,9 @@ class Draft:
             head, self._corrections = parser.speller(head)
         self._head, self.words = head, text.words(head)
         self._spans = [match.span() for match in text.WORD.finditer(head)]
+        starts = [start for start, _ in self._spans]
+        marks = (bisect_left(starts, match.start()) for match in _PUNCTUATION.finditer(head))
+        self._after_punctuation = sorted({place for place in marks if 0 < place < len(starts)})
         linked = self._kb.linker.link(head)
         linked = [m for m in linked if not (parser.lexicon and self._is_only_a_word(m))]
         strongest = sorted(linked, key=lambda mention: -mention.strength)
@@ -308,12 +314,7 @@ class Draft:
             _NAMED if word and not free else word
             for word, free in zip(words, self.free, strict=True)
         ]
-        gaps = enumerate(
-            (self._head[end:start] for (_, end), (start, _) in pairwise(self._spans)), 1
-        )
-        breaks = [
-            n for n, gap in gaps if _PUNCTUATION.search(gap) and {*words[n - 1 : n + 1]} != {_NAMED}
-        ]
+        breaks = [n for n in self._after_punctuation if {*words[n - 1 : n + 1]} != {_NAMED}]
         return [
             (first + start, first + end)
             for first, last in pairwise([0, *breaks, len(words)])

@@ -63,8 +63,15 @@ class Speller:
     def __call__(self, query: str) -> tuple[str, list[tuple[str, str]]]:
         """The corrected query, and each change as what was typed and what is read."""
         words, pieces, changes, done = list(text.WORD.finditer(query)), [], [], 0
+        is_odd = [
+            len(w[0]) <= _LONGEST and not (w[0].isalpha() and self.knows(w[0])) for w in words
+        ]
         for place, word in enumerate(words):
-            if word.start() < done or len(word[0]) > _LONGEST:
+            if (
+                word.start() < done
+                or len(word[0]) > _LONGEST
+                or not any(is_odd[place : place + _MAX_PARTS])
+            ):
                 continue
             end, read = self._joined(query, words[place : place + _MAX_PARTS])
             if read is None and not self.knows(word[0]):
@@ -88,8 +95,6 @@ class Speller:
 
     def _joined(self, query: str, words: list[re.Match[str]]) -> tuple[int, str | None]:
         """Words that the nodes write as one, such as "XR-500" for "XR500", and where they end."""
-        if all(word[0].isalpha() and self.knows(word[0]) for word in words):
-            return words[0].end(), None
         for count in range(len(words), 1, -1):
             written, parts = query[words[0].start() : words[count - 1].end()], words[:count]
             if len(joined := "".join(part[0] for part in parts)) + count - 1 != len(written):
