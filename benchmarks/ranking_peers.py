@@ -1,4 +1,4 @@
-"""What the usual libraries give on a retrieval task, each with the settings that do best on validation.
+"""What the usual libraries give on a retrieval task, with the settings best on validation.
 
 pip install scikit-learn lightgbm "sentence-transformers[train]"
 python benchmarks/ranking_peers.py TASK... [--peers NAME...]

@@ -34,8 +34,8 @@ def encoder_name(given: str) -> str:
 class Encoders:
     """`choice` is the user's embedding model, if any. `ray` is the address of a Ray cluster.
 
-    `tuned` is the folder of the run's fine-tuned encoders. `earlier` is the knowledge base that this
-    one was changed from, whose vectors are used again.
+    `tuned` is the folder of the run's fine-tuned encoders. `earlier` is the knowledge base that
+    this one was changed from, whose vectors are used again.
     """
 
     tuned = Path()

@@ -99,7 +99,7 @@ class Alone(Data, frozen=True):
 
 
 class Closest(Data, frozen=True):
-    """The nodes whose names are closest to a query that is only a part of a name, or other words."""
+    """The nodes whose names are closest to a query that is only a description."""
 
     tool: Literal["closest"] = "closest"
 
@@ -209,8 +209,8 @@ class Trait(Data, frozen=True):
 Costly = Code | Rerank
 """These see only a shortlist."""
 NodeRecipe = (
-    Match | Spread | OfType | AnswerType | Named | Alone | Closest | Amount | Limits | Negated | Prior
-    | Code | Rerank
+    Match | Spread | OfType | AnswerType | Named | Alone | Closest | Amount | Limits | Negated
+    | Prior | Code | Rerank
 )  # fmt: skip
 RouteRecipe = Path | Walk | Cue | Via | Trait
 Recipe = NodeRecipe | RouteRecipe | Superlative

@@ -64,7 +64,7 @@ def finetune(
 ) -> None:
     """Train with a contrastive loss, and write what `OnnxEmbedder` reads into `folder`.
 
-    A query's rivals are one of the wrong nodes that the program put first, and the rest of its batch.
+    A query's rivals are one of the wrong nodes that the program put first, and those of its batch.
     """
     torch.manual_seed(int(rng.integers(2**31)))
     encoder = _MeanPooled(name).to("cuda" if torch.cuda.is_available() else "cpu").train()

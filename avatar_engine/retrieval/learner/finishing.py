@@ -1,4 +1,4 @@
-"""Finishing the program that a run ships: exact counts for its rules, and a calibrated confidence."""
+"""Finishing the program that a run ships: exact counts for its rules, and its confidence."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ _PENALTY = 3.0
 
 
 def finished(ranker: Ranker, policy: Policy, task: Task, basics: Basics | None) -> Policy:
-    """With `basics`, a policy that learned nothing gets them, unless validation speaks against it."""
+    """A policy that learned nothing gets the `basics`, unless validation speaks against that."""
     train, val = ([e for e in split if e.answer_ids] for split in (task.train, task.val))
     metric, is_free = (
         task.rank_metric_name,
@@ -62,7 +62,7 @@ def finished(ranker: Ranker, policy: Policy, task: Task, basics: Basics | None) 
 def _recounted(
     ranker: Ranker, policy: Policy, train: Sequence[Example], probes: Sequence[Example], metric: str
 ) -> Policy:
-    """Run the training queries without each rule in turn. One that does more harm than good goes."""
+    """Run the training queries without each rule in turn, and drop any that does harm."""
     while True:
         tallies = _tallies(ranker, policy, [*train, *probes], len(train), metric)
         if not (worst := most_harmful(tallies)):

@@ -340,7 +340,7 @@ def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgra
 
 
 def fit_and_prune(evidence: Evidence, program: s.Program) -> tuple[ScoredProgram, dict[str, Tally]]:
-    """Without needless signals, and those that break more than they fix. Also gives their counts."""
+    """Without the signals that are needless or break more than they fix, and with the counts."""
     scored = fit(evidence, program)
     if (pruned := _needed(scored)) != scored.program:
         scored = fit(evidence, pruned)

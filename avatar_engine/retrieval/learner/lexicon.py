@@ -13,7 +13,8 @@ from avatar_engine.core.example import Example
 from avatar_engine.retrieval.components import Lexicon
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.parsing import english
-from avatar_engine.retrieval.parsing.parser import Draft, Parser
+from avatar_engine.retrieval.parsing.draft import Draft
+from avatar_engine.retrieval.parsing.parser import Parser
 from avatar_engine.retrieval.parsing.superlatives import Order
 from avatar_engine.retrieval.program.constraints import breaches, negated, signed_values
 from avatar_engine.retrieval.signals import WHOLE, Measure, Sense
@@ -32,12 +33,12 @@ def learn_lexicon(kb: KnowledgeBase, train: Sequence[Example]) -> Lexicon:
     repeated = sorted((w, n) for w, n in counts.items() if n > 1)
     lexicon = Lexicon(words=tuple(sorted(repeated, key=lambda pair: -pair[1])[:_MAX_WORDS]))
     train, parser = train[:_MAX_QUERIES], Parser(kb, lexicon, None)
-    drafts = [Draft(parser, example.text) for example in train]
+    drafts = [parser.draft(example.text)[0] for example in train]
     answers = [np.array([*map(kb.nodes.position, e.answer_ids)]) for e in train]
     limits = tuple(_limit_senses(parser, drafts, answers))
     if limits:
         parser = Parser(kb, lexicon.model_copy(update={"senses": limits}), None)
-        drafts = [Draft(parser, example.text) for example in train]
+        drafts = [parser.draft(example.text)[0] for example in train]
     senses = (*limits, *_superlative_senses(parser, drafts, answers))
     lexicon = lexicon.model_copy(update={"frames": _frames(kb, drafts, answers), "senses": senses})
     guessing = lexicon.model_copy(update={"by_meaning": True})
@@ -152,8 +153,9 @@ def _superlative_senses(
             ]
         if not (keys and measures):
             continue
-        parsed = [draft.finished()]
-        barred = (breaches(kb, parsed) - negated(kb, parsed)).sum(axis=0) < 0
+        [parsed] = parser([draft.text])
+        barred = breaches(kb, [parsed]).sum(axis=0) < 0
+        barred[negated(kb, parsed)] = True
         scopes = [scope[~barred[scope]] for scope in _scopes(kb, draft, gold[0])]
         is_known = any(_surprise(kb, o, gold, scopes) for each in phrases for o in each.orders[:1])
         for order in (Order(measure, high, kind) for measure in measures for high in (True, False)):
@@ -175,7 +177,7 @@ def _superlative_senses(
 
 
 def _could_sort(parser: Parser, word: str) -> bool:
-    return word.isalpha() and not parser.is_frame(word)
+    return word.isalpha() and not parser.schema.is_frame(word)
 
 
 def _is_implausible(sense: Sense) -> bool:
@@ -196,7 +198,8 @@ def _scopes(kb: KnowledgeBase, draft: Draft, gold: int) -> Iterator[Array]:
     """The sets that the query may be choosing from: the answer's type, the neighbours of an entity
     that it names, and the nodes that hold all its words that the answer does."""
     yield np.flatnonzero(kb.nodes.types == kb.nodes.types[gold])
-    for node in draft.named if kb.edge_count else ():
+    named = (node for mention in draft.mentions for node in mention.nodes)
+    for node in named if kb.edge_count else ():
         labels, others = kb.graph.around(node)
         yield from (others[labels == label] for label in labels[others == gold])
     own = set(text.terms(kb.nodes.column(WHOLE)[gold]))

@@ -26,7 +26,8 @@ def _amount(name: str) -> str:
     spelled = "|".join(english.NUMBER_WORDS)
     return (
         rf"(?P<{name}_sign>[$€£¥₹] ?)?"
-        rf"(?P<{name}>-?(?:{digits})(?![\d,.]?\d)|(?:{spelled})\b|an?(?= (?:hundred|thousand|[mb]illion)))"
+        rf"(?P<{name}>-?(?:{digits})(?![\d,.]?\d)|(?:{spelled})\b"
+        r"|an?(?= (?:hundred|thousand|[mb]illion)))"
         rf"(?: ?(?P<{name}_times>{'|'.join(english.MULTIPLES)})\b)?"
     )
 

@@ -1,7 +1,7 @@
 """A parsed query, the words around the entities that it names, and its conditions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice, pairwise
 from math import log1p
 from typing import NamedTuple
@@ -67,7 +67,7 @@ class ParsedQuery:
     negated: tuple[str, ...]
     wording: tuple[str, ...]
     is_foreign: bool
-    answer_types: dict[str, float] = field(default_factory=dict)
+    answer_types: dict[str, float]
 
     def size(self) -> int:
         """About how many bytes it holds."""

@@ -1,7 +1,7 @@
 """The words for a knowledge base's types, relations and numeric fields."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -17,15 +17,23 @@ _SAME_ROOT = 5
 
 
 class Schema:
-    """Its methods take words in lower case."""
+    """Its methods take words in lower case. `frames` are those of a lexicon."""
 
-    def __init__(self, kb: KnowledgeBase) -> None:
+    def __init__(self, kb: KnowledgeBase, frames: Iterable[str]) -> None:
         self.kb, self.measures = kb, kb.measures
         types = kb.nodes.type_names if len(kb.nodes.type_names) > 1 else ()
         self._types, self._relations = _by_stem(types), _by_stem(kb.relations)
-        self._field_words = {name: _naming_words(name) for name in self.measures.fields}
+        self._frames = frozenset([*frames, *self._types, *self._relations])
         self.extent = lru_cache(maxsize=1024)(self._extent)
         self.fields = lru_cache(maxsize=4096)(self._fields)
+
+    @cached_property
+    def _field_words(self) -> dict[str, list[str]]:
+        return {name: _naming_words(name) for name in self.measures.fields}
+
+    def is_frame(self, word: str) -> bool:
+        """Whether it helps to put a question, and so names nothing."""
+        return word in english.FUNCTION_WORDS or text.stem(word) in self._frames
 
     def is_word(self, word: str) -> bool:
         """Whether it names a type or a relation."""

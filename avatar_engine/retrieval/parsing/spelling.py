@@ -28,7 +28,7 @@ from avatar_engine.retrieval.signals import WHOLE
 _VERSION = "3"  # raise when words are counted in another way
 _SHORTEST, _LONGEST, _TWO_EDITS_FROM = 3, 30, 7
 _MAX_ABBREVIATED = 100_000
-_MAX_PARTS = 3
+_MAX_PARTS, _MAX_CORRECTED = 3, 32
 _SHORTEST_NUMBER = 7  # of a part number; a shorter one with a hyphen is a range
 _UNSEEN_WORDS = 2000  # added to each total, so that a word of a small text does not seem common
 
@@ -63,6 +63,7 @@ class Speller:
     def __call__(self, query: str) -> tuple[str, list[tuple[str, str]]]:
         """The corrected query, and each change as what was typed and what is read."""
         words, pieces, changes, done = list(text.WORD.finditer(query)), [], [], 0
+        tries = 0
         is_odd = [
             len(w[0]) <= _LONGEST and not (w[0].isalpha() and self.knows(w[0])) for w in words
         ]
@@ -74,7 +75,7 @@ class Speller:
             ):
                 continue
             end, read = self._joined(query, words[place : place + _MAX_PARTS])
-            if read is None and not self.knows(word[0]):
+            if read is None and not self.knows(word[0]) and (tries := tries + 1) <= _MAX_CORRECTED:
                 read = self._corrected(word[0])
             if read is not None:
                 pieces += [query[done : word.start()], read]

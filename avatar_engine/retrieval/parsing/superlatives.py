@@ -42,7 +42,7 @@ class Superlative:
 def find_superlatives(
     schema: Schema, senses: Sequence[Sense], words: Sequence[str], beside_names: set[int]
 ) -> list[Superlative]:
-    """Words of names are blank. A type's word `beside_names`, as in "the Nile river", is no subject."""
+    """Words of names are blank. One `beside_names`, as in "the Nile river", is no subject."""
     senses = [sense for sense in senses if sense.role == "superlative"]
     learned, found = {text.stem(sense.word) for sense in senses}, list[Superlative]()
     done = 0

@@ -16,7 +16,8 @@ from avatar_engine.retrieval.signals import WHOLE
 
 _MOST_READ = 2000
 _DENIAL = re.compile(
-    r"\b(?:no|not|non|without|free of)\b[ -]((?:\w+[ -]?){1,3})|(\w+)(?:[ -]free\b|: (?:no|false|none)\b)",
+    r"\b(?:no|not|non|without|free of)[ -](\w+(?:[ -]\w+){0,2})"
+    r"|\b(\w+)(?:[ -]free|: (?:no|false|none))\b",
     re.IGNORECASE,
 )
 
@@ -33,28 +34,18 @@ def breaches(kb: KnowledgeBase, parsed_queries: Sequence[ParsedQuery]) -> Array 
     return values
 
 
-def negated(kb: KnowledgeBase, parsed_queries: Sequence[ParsedQuery]) -> sparse.csr_array:
-    """For each query, 1 for the nodes that it rules out."""
-    rows = [
-        _ruled_out(kb, parsed) if parsed.negated else np.empty(0, int) for parsed in parsed_queries
-    ]
-    starts = np.cumsum([0, *map(len, rows)])
-    parts = (np.ones(starts[-1], np.float32), np.concatenate(rows), starts)
-    return sparse.csr_array(parts, (len(rows), len(kb.nodes)))
-
-
-def _ruled_out(kb: KnowledgeBase, parsed: ParsedQuery) -> Array:
-    found = [np.empty(0, int)]
-    for mention in parsed.mentions:
-        for node in mention.nodes[: 1 if mention.closeness else None] if mention.is_negated else ():
+def negated(kb: KnowledgeBase, parsed: ParsedQuery) -> Array:
+    """The nodes that a query rules out. Of a guess, only the closest node counts."""
+    found, documents = [np.empty(0, int)], kb.nodes.column(WHOLE)
+    for mention in (each for each in parsed.mentions if each.is_negated):
+        for node in mention.nodes[: 1 if mention.closeness else None]:
             found += [np.array([node]), *([kb.graph.around(node)[1]] if kb.edge_count else [])]
-    documents = kb.nodes.column(WHOLE)
     for phrase in parsed.negated:
         holders, terms = kb.index().holding(phrase), set(text.terms(phrase))
         if len(holders) <= _MOST_READ:  # one that says "no sugar" holds the word, but not the thing
             holders = holders[[not _denies(documents[node], terms) for node in holders.tolist()]]
         found.append(holders)
-    return np.unique(np.concatenate(found))
+    return np.concatenate(found)
 
 
 def _denies(document: str, terms: set[str]) -> bool:
@@ -71,7 +62,7 @@ class Sorting(NamedTuple):
 
 
 def sorting(kb: KnowledgeBase, parsed: ParsedQuery, scores: Array, within: float) -> Sorting | None:
-    """By the first order that suits any of the nodes whose scores are `within` reach of the best."""
+    """By the first order that suits a node whose score is `within` reach of the best."""
     if not parsed.orders or not np.isfinite(peak := scores.max()):
         return None
     near, types = np.flatnonzero(scores >= peak - within), kb.nodes.types

@@ -1,4 +1,4 @@
-"""Cues: aligning the words around an entity with a route's hops, so that a word can stand for one."""
+"""Cues: aligning the words around an entity with a route's hops, for which they can stand."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

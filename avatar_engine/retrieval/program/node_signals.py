@@ -173,7 +173,8 @@ class NodeSignals:
             case s.Limits():
                 return constraints.breaches(self._kb, self._parsed_queries)
             case s.Negated():
-                return constraints.negated(self._kb, self._parsed_queries)
+                found = (constraints.negated(self._kb, parsed) for parsed in self._parsed_queries)
+                return self._by_node([dict.fromkeys(each.tolist(), 1.0) for each in found])
             case s.Prior():
                 return self._priors.values(recipe, self._parsed_queries)
             case s.Code() | s.Rerank():

@@ -109,8 +109,7 @@ class Ranker:
 
     def warm(self, policy: Policy, query: str) -> None:
         """Build or load every index that the policy can need, whatever its conditions."""
-        if (parser := self.parser(policy)).lexicon:
-            parser.warm()
+        (parser := self.parser(policy)).warm()
         values = self.node_signals(policy, parser([query]))
         signals = (*policy[PROGRAM], *policy[SHORTLIST])
         for recipe in dict.fromkeys(signal.recipe for signal in signals):

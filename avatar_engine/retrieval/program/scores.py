@@ -112,17 +112,19 @@ class BatchScores:
                     text, tool, arguments, rule = self._described[column]
                     seen = f"{value:.3f} for {self._kb.nodes.ids[node]}"
                     steps.append(ScorePart(text, tool, arguments, seen, part, (rule,)))
-        if row in self._sortings:
-            column, (order, nodes, lifts) = self._sortings[row]
-            for lift in lifts[nodes == node].tolist():
-                _, tool, arguments, rule = self._described[column]
-                end, value = (
-                    "highest" if order.high else "lowest",
-                    self._kb.measures.values(order.measure)[node],
-                )
-                reason = f"Of the {len(nodes):,} best matches, put the {end} {wording.measure(order.measure)} first"
-                steps.append(ScorePart(reason, tool, arguments, f"{value:g}", lift, (rule,)))
+        steps += self._sorting_steps(row, node)
         return tuple(sorted(steps, key=lambda step: -abs(step.contribution)))
+
+    def _sorting_steps(self, row: int, node: int) -> list[ScorePart]:
+        if row not in self._sortings:
+            return []
+        column, (order, nodes, lifts) = self._sortings[row]
+        _, tool, arguments, rule = self._described[column]
+        first = f"{'highest' if order.high else 'lowest'} {wording.measure(order.measure)}"
+        reason = f"Of the {len(nodes):,} best matches, put the {first} first"
+        value = f"{self._kb.measures.values(order.measure)[node]:g}"
+        own = lifts[nodes == node].tolist()
+        return [ScorePart(reason, tool, arguments, value, lift, (rule,)) for lift in own]
 
     def _sort(self, column: int) -> None:
         for row, parsed in enumerate(self.parsed_queries):
