@@ -23,6 +23,7 @@ from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext,
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.optimizer.search import Search
 from avatar_engine.retrieval.components import (
+    CALIBRATION,
     ENCODER,
     LEXICON,
     PROGRAM,
@@ -58,7 +59,7 @@ from avatar_engine.retrieval.signals import (
 )
 
 _PROBES = 100
-_MAX_TUNED = 20_000
+_MAX_TUNED, _TUNED_WEIGHT = 20_000, 10.0
 _BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
 
 
@@ -168,7 +169,7 @@ class ProgramActor(Actor):
             cases += zip(rest[:_MAX_TUNED], epoch.trial(policy, rest[:_MAX_TUNED]), strict=True)
         budget = self.context.models.budget
         _finetuning().finetune(name, encoders.nodes, cases, epoch.rng, budget, folder)
-        tuned = with_encoder(policy, TUNED + folder.name)
+        tuned = with_encoder(policy, TUNED + folder.name, _TUNED_WEIGHT)
         yield Proposal(tuned, rule.text, (rule,), origin="encoder")
         shutil.rmtree(folder)  # it was refused
 
@@ -185,6 +186,8 @@ class ProgramActor(Actor):
         }
 
     def finish(self, task: Task, policy: Policy) -> Policy:
+        if policy[CALIBRATION] and not self.context.settings.epochs:  # an earlier run's, unchanged
+            return policy
         ranker = self.ranker(policy, learning=True)
         basics = self._basics(ranker, task.answerable()) if self.context.settings.epochs else None
         return finished(ranker, policy, task, basics)

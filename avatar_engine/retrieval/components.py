@@ -165,13 +165,13 @@ def with_program(policy: Policy, program: Program, tallies: Mapping[str, Tally])
     return _without_unused(policy.but(program=program, playbook=(*rules, *advice_in(policy))))
 
 
-def with_encoder(policy: Policy, encoder: str) -> Policy:
+def with_encoder(policy: Policy, encoder: str, least_weight: float = 0) -> Policy:
     """A map suits only the vectors that it was learned on, so the new ones take over its weight."""
     learned, plain = (Signal(recipe=Match(method=method)) for method in ("learned", "vector"))
     signals = {signal.id: signal for signal in policy[PROGRAM]}
-    if mapped := signals.pop(learned.id, None):
-        earlier = signals[plain.id].weight if plain.id in signals else 0
-        signals[plain.id] = plain.weighted(max(earlier, 0) + mapped.weight)
+    weight = sum(signals[each.id].weight for each in (learned, plain) if each.id in signals)
+    if signals.pop(learned.id, None) or least_weight:
+        signals[plain.id] = plain.weighted(max(weight, least_weight))
     return with_program(policy, tuple(signals.values()), {}).but(encoder=encoder)
 
 

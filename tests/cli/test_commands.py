@@ -37,7 +37,7 @@ def test_ask_answers_a_file_as_bench_scored_it(learned):
     test = ae.load_task("starter").test
     lines = avatar("ask", learned.path, "--input", ROOT / "tasks/starter/test.csv").stdout
     replies = [json.loads(line) for line in lines.splitlines()]
-    assert list(replies[0]) == ["id", "ids", "answer", "tool_calls"]
+    assert list(replies[0]) == ["id", "ids", "scores", "answer", "tool_calls", "confidence"]
     assert {len(reply["ids"]) for reply in replies} == {20}
     right = sum(r["ids"][0] in e.answer_ids for r, e in zip(replies, test, strict=True))
     result = avatar_json("bench", "starter", learned.path)
@@ -61,7 +61,8 @@ def test_a_run_works_after_it_is_moved_and_its_task_and_store_are_gone(task):
 
 @pytest.mark.slow
 def test_ask_says_when_nothing_matched(learned):
-    assert "Nothing matched" in avatar("ask", learned.path, "zzzqqq").stderr
+    assert "Nothing matches" in avatar("ask", learned.path, "zzzqqq").stdout
+    assert avatar_json("ask", learned.path, "zzzqqq")["ids"] == []
 
 
 def test_bench_warns_about_queries_that_the_run_saw(learned):

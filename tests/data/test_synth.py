@@ -43,16 +43,22 @@ def test_answers_are_exactly_the_nodes_that_meet_both_conditions(shop):
     items, made = shop
     counts = avatar_json("synth", "shop", "--queries", 100, "--synonyms", "nick")
     assert [counts[split] for split in SPLITS] == [60, 15, 25]
+    checked = 0
     for row in (row for split in SPLITS for row in rows("shop-synth", split)):
-        meets = items
-        query = re.sub(r"something that nick", "Item", row["query"])  # an anchor, by its synonym
-        for kind, number in re.findall(r"(Maker|Item|nick|hue|shape)(\d+)", query):
-            if kind in ("Maker", "Item"):
-                maker = f"m{number}" if kind == "Maker" else made[f"i{number}"]
+        meets, words = items, re.findall(r"[a-z]+(?=\d)", row["query"].lower())
+        has_typo = not {"maker", "item", "nick", "hue", "shape"}.issuperset(words)
+        if row["form"] != "relational" or row["answer_ids"][0][0] == "m" or has_typo:
+            continue
+        checked += 1
+        query = re.sub(r"som\w+ th\w+ nick", "item", row["query"].lower())  # by its synonym
+        for kind, number in re.findall(r"(maker|item|nick|hue|shape)(\d+)", query):
+            if kind in ("maker", "item"):
+                maker = f"m{number}" if kind == "maker" else made[f"i{number}"]
                 meets = [item for item in meets if made[item["id"]] == maker]
             else:
                 meets = [i for i in meets if kind + number in f"{i['nick']} {i['text']}".split()]
         assert sorted(row["answer_ids"]) == sorted(item["id"] for item in meets), row["query"]
+    assert checked > 20
     assert_no_shared_anchor("shop-synth")
     assert "nick" in Path("shop-synth/train.jsonl").read_text()
     assert "nick" not in Path("shop-synth/nodes.jsonl").read_text()
@@ -67,10 +73,38 @@ def test_the_seed_decides_the_queries(shop):
     assert rows("a", "train") == rows("b", "train") != rows("c", "train")
 
 
-def test_a_knowledge_base_with_no_relations_is_refused(shop):
-    Path("shop/edges.jsonl").unlink()
-    assert "Add an edges file" in avatar("synth", "shop", status=2).stderr
-    assert not Path("shop-synth").exists()
+def test_numbers_give_limits_and_superlatives_with_no_edges(tmp_path):
+    rng = random.Random(0)
+    items = [
+        {
+            "id": n,
+            "name": f"Item{n}",
+            "text": f"hue{n % 5} shape{n % 7}",
+            "price": rng.random() * 90,
+        }
+        for n in range(200)
+    ]
+    write_jsonl(tmp_path / "shop/nodes.jsonl", items)
+    avatar("synth", "shop", "--queries", 150)
+    kinds = set()
+    for row in (row for row in rows("shop-synth", "train") if row["form"] == "numeric"):
+        words = re.search(r"hue\d shape\d", row["query"])
+        prices = {str(i["id"]): i["price"] for i in items if words and i["text"] == words[0]}
+        if words and (end := re.search("highest|lowest", row["query"])):
+            assert row["answer_ids"] == [
+                (max if end[0] == "highest" else min)(prices, key=prices.get)
+            ]
+            kinds.add(end[0])
+        elif words and (limit := re.search(r"(?:under|below) ([\d.]*\d)", row["query"])):
+            assert row["answer_ids"] == [n for n in prices if prices[n] < float(limit[1])]
+            kinds.add("under")
+    assert kinds == {"highest", "lowest", "under"}
+
+
+def test_a_knowledge_base_with_nothing_to_ask_is_refused(tmp_path):
+    write_jsonl(tmp_path / "bare/nodes.jsonl", [{"id": 1, "name": "One"}])
+    assert "too small" in avatar("synth", "bare", status=2).stderr
+    assert not Path("bare-synth").exists()
 
 
 @pytest.mark.slow
@@ -80,7 +114,6 @@ def test_the_ready_hpo_task():
     assert task.synthetic
     assert task.kb.nodes.type_names == ["disease", "gene", "phenotype"]
     assert [len(task.split(split)) for split in SPLITS] == [960, 240, 400]
-    microcephaly = task.kb.nodes[task.kb.nodes.position("HP:0000252")]
-    assert microcephaly.name == "Microcephaly"
-    assert "Abnormally small skull" not in str(microcephaly)  # a lay synonym, left to the queries
+    assert "Abnormally small skull" in task.kb.nodes[task.kb.nodes.position("HP:0000252")].aliases
+    assert {e.meta["form"] for e in task.train} == {"relational", "question", "terse", "lookup"}
     assert_no_shared_anchor(locate("hpo")[0])

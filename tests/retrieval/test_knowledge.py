@@ -101,13 +101,16 @@ def test_a_name_is_searched_even_if_the_text_begins_with_its_letters():
         (["1.234,5 €", "99,9 €", "1.000 €"], [1, 2, 0]),
         (["1\u202f234,5", "99,9", "1\u202f000"], [1, 2, 0]),
         (["8", "N/A", "2"], [2, 1, 0]),
-        (["500 g", "2 kg", "1 lb"], None),
+        (["500 g", "2 kg", "1 lb"], [2, 0, 1]),
+        (["500 g", "2 km", "1 h"], None),
+        (["2020-03-01", "2019-12-31", "2020-02"], [1, 2, 0]),
         (["red", "3", "blue"], None),
     ],
 )
 def test_numeric_fields(values, order):
-    nodes = KnowledgeBase(Node(n, fields={"x": value}) for n, value in enumerate(values)).nodes
-    assert (np.argsort(nodes.amounts["x"]).tolist() if nodes.amounts else None) == order
+    kb = KnowledgeBase(Node(n, fields={"x": value}) for n, value in enumerate(values))
+    measures = kb.measures
+    assert (np.argsort(measures.percentiles("x")).tolist() if measures.fields else None) == order
 
 
 def test_an_alias_given_as_a_number_is_text():

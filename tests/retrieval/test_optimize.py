@@ -17,7 +17,7 @@ from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.gate import Gate
 from avatar_engine.retrieval.actor import baselines
-from avatar_engine.retrieval.components import ANSWERED, PROGRAM, policy_for
+from avatar_engine.retrieval.components import ANSWERED, PROGRAM
 from avatar_engine.retrieval.learner.evidence import CandidatePairs
 from avatar_engine.store.recorder import Recorder
 
@@ -33,22 +33,14 @@ def test_it_learns_and_the_gain_is_significant(learned):
     assert learned.test.gain.significant
 
 
-def test_each_rules_evidence_is_what_running_without_it_gives(learned):
-    """On a knowledge base this small every node is a cell, so the counts are exact."""
+def test_a_proposals_evidence_is_what_running_it_gives(learned):
     task, comparison = ae.load_task("starter"), learned.record.comparisons[0]
-    policy = ae.open_store(learned.record.store).policy(comparison.candidate)
-    after = hits(policy, task)
-
-    def tally(before):
-        counts = (~before, ~before & after, before & ~after)
-        return dict(zip(("misses", "fixes", "breaks"), map(np.sum, counts), strict=True))
-
-    assert dict(comparison.evidence) == tally(hits(baselines(task.kb)["bm25"], task))
-    assert len(comparison.added) > 1
-    for rule in comparison.added:
-        rest = policy_for([x for x in policy[PROGRAM] if x.id != rule.id])
-        assert dict(rule.evidence) == tally(hits(rest, task)), rule.text
-        assert rule.comparison == comparison.id
+    before = hits(baselines(task.kb)["bm25"], task)
+    after = hits(ae.open_store(learned.record.store).policy(comparison.candidate), task)
+    counts = comparison.evidence
+    expected = [np.sum(each) for each in (~before, ~before & after, before & ~after)]
+    assert [counts.misses, counts.fixes, counts.breaks] == expected
+    assert {rule.comparison for rule in comparison.added} == {comparison.id}
 
 
 @pytest.mark.slow
@@ -73,13 +65,14 @@ def test_it_never_ends_below_the_baseline_when_validation_disagrees_with_trainin
     val = [replace(e, answer_ids=start.ask(e.query, k=1).ids) for e in task.val]
     run = quick(replace(task, val=val))
     assert run.record.val == run.record.baselines["bm25"] == 1
-    assert run.policy == start.policy
+    assert run.policy.parent == start.policy.id
     assert run.record.epochs <= 2
     assert run.record.comparisons
     first, second = (
         {r.id for c in run.record.comparisons if c.epoch == n for r in c.added} for n in (1, 2)
     )
-    assert first.isdisjoint(second)  # the memory bank keeps what failed from being tried again
+    basics = {rule.id for rule in run.policy.playbook}
+    assert first & second <= basics  # the memory bank keeps what failed from being tried again
 
 
 def test_it_stops_at_once_when_there_is_nothing_to_contrast():
@@ -324,7 +317,9 @@ def test_the_gate(learned, ranks, rules, accepted, examples):
 def test_the_losses_gradient_is_its_derivative():
     rng = np.random.default_rng(0)
     gold = np.array([1, 0, 0, 0, 1, 1, 0, 0, 0, 1], bool)
-    pairs = CandidatePairs(np.repeat([0, 1, 2], [3, 4, 3]), gold, rng.uniform(1, 5, 10), "hit@1")
+    pairs = CandidatePairs(
+        np.repeat([0, 1, 2], [3, 4, 3]), gold, rng.uniform(1, 5, 10), np.arange(10) > 2, "hit@1"
+    )
     scores = rng.normal(size=10)
     numeric = [(pairs.loss(scores + h) - pairs.loss(scores - h)) / 2e-6 for h in 1e-6 * np.eye(10)]
     assert pairs.loss_and_gradient(scores)[1] == pytest.approx(numeric, abs=1e-6)

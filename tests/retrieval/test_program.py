@@ -98,8 +98,8 @@ def test_the_type_that_the_query_names_first():
 
 
 def test_ties_go_to_the_lowest_id():
-    kb = KnowledgeBase([Node(i) for i in ("b", "10", "9", "a")])
-    tied = acting(policy_for([s.Signal(recipe=s.Match(method="bm25"))]), kb).ask("nothing")
+    kb = KnowledgeBase([Node(i, text="same") for i in ("b", "10", "9", "a")])
+    tied = acting(policy_for([s.Signal(recipe=s.Match(method="bm25"))]), kb).ask("same")
     assert tied.ids == ("9", "10", "a", "b")
 
 

@@ -136,7 +136,7 @@ def test_the_native_route_explains_and_bad_requests_are_refused(learned, serving
     server.stop()
     assert sql("SELECT len(ids), contains(query, 'DROP') FROM trajectories") == [
         (20, False),
-        (20, True),
+        (0, True),
     ]
 
 

@@ -69,7 +69,7 @@ class Measures:
             known = self.fields.get(measure.field)
             return known.values if known else np.full(len(nodes), np.nan)
         graph = self._graph()
-        counts = graph.counts([graph.labels.get(hop, -1) for hop in measure.count])
+        counts = graph.counts([graph.labels.get(hop, -1) for hop in measure.count]).astype(float)
         return np.where((np.bincount(nodes.types, counts) > 0)[nodes.types], counts, np.nan)
 
     def _types(self, measure: Measure) -> tuple[str, ...]:

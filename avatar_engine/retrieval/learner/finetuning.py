@@ -20,6 +20,7 @@ from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.retrieval.signals import WHOLE
 
 _PASSES, _BATCH, _LEARNING_RATE, _WARM_UP = 4, 32, 1e-4, 0.1
+_FEWEST_STEPS = 60
 _HARD_NEGATIVES, _MAX_TOKENS, _SCALE = 4, 192, 20.0
 
 
@@ -68,13 +69,13 @@ def finetune(
     """
     torch.manual_seed(int(rng.integers(2**31)))
     encoder = _MeanPooled(name).to("cuda" if torch.cuda.is_available() else "cpu").train()
-    steps = _PASSES * math.ceil(len(cases) / _BATCH)
+    per_pass = math.ceil(len(cases) / _BATCH)
+    passes = max(_PASSES, math.ceil(_FEWEST_STEPS / per_pass))
+    steps = passes * per_pass
     optimizer = torch.optim.AdamW(encoder.parameters(), _LEARNING_RATE, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimizer, int(_WARM_UP * steps), steps)
     batches = (
-        b
-        for _ in range(_PASSES)
-        for b in np.array_split(rng.permutation(len(cases)), steps // _PASSES)
+        b for _ in range(passes) for b in np.array_split(rng.permutation(len(cases)), per_pass)
     )
     with progress("Fine-tuning the encoder", steps) as advance:
         for batch in batches:
