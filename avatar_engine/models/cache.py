@@ -78,15 +78,14 @@ def cached(kind: str, key: str, write: Callable[[Path], None], read: Callable[[P
             used.add(entry)
         return value
 
-    shipped = _shipped_as(name)
-    for entry in shipped:
+    for entry in _shipped_as(name):
         with suppress(*_DAMAGED):
             return use(entry)
     entry = cache_space.cache_root() / name
     cache_space.hold(entry)
     with suppress(*_DAMAGED):
         return use(entry)
-    if shipped and not _is_writable(kind):  # a bundle needs no cache
+    if _shipped and not _is_writable(kind):  # a bundle needs no cache
         entry = _temporary_cache() / name
     else:
         cache_folder(kind)

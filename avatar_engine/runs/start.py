@@ -214,7 +214,7 @@ class Setup:
         training: AbstractContextManager[Trainer | None] = nullcontext()
         if self.settings.student_model:
             training = students.training(
-                task, self.actor.context, self.settings, folder, recorder, self.reward
+                task.answerable(), self.actor.context, self.settings, folder, recorder, self.reward
             )
         if logs := folder.logs():
             self.guard.cover(seeding.guarded_examples(logs))
