@@ -70,6 +70,17 @@ def test_every_node_is_found_by_its_name_and_most_by_their_text(learned):
     assert np.mean([actor.ask(node.text).ids[0] == node.id for node in nodes if node.text]) >= 0.9
 
 
+@pytest.mark.parametrize(
+    ("query", "kind"),
+    [("Mara Voss's books", "book"), ("Low Tide's author", "author"), ("Tobin Hale's town", "town")],
+)
+def test_a_small_task_answers_wordings_that_it_never_saw(learned, query, kind):
+    actor = ae.load_actor(learned)
+    [name], first = ae.retrieval_tools(actor.kb).link_entities(query), actor.ask(query).ids[0]
+    assert actor.kb.nodes[actor.kb.nodes.position(first)].type == kind
+    assert any({name, first} == {source, target} for source, _, target in actor.kb.edges())
+
+
 def test_the_gate_refuses_a_gain_that_loses_the_basics():
     route = s.Signal(recipe=s.Walk(length=1), weight=12)
     asked = s.Signal(recipe=s.OfType(), weight=5)

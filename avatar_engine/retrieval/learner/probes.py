@@ -15,13 +15,21 @@ from avatar_engine.core.example import Example
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.signals import Match, Signal
 
-NAMES, DESCRIPTIONS, PARTS = "names", "descriptions", "parts of names"
+NAMES, DESCRIPTIONS, PARTS, NEIGHBOURS = "names", "descriptions", "parts of names", "neighbours"
 DESCRIBED = Signal(recipe=Match(method="described"), weight=10)
 """The rule that finds a node by its description, and leaves most other queries alone."""
 _TRIES_EACH = 5
 _MOST_ANSWERS = 10
 _FEWEST_WORDS, _MOST_WORDS = 6, 24
 _KEPT = 0.8
+_FEW_QUERIES = 150  # more show enough wordings by themselves
+_OF_A_NEIGHBOUR = (
+    "{name}'s {type}s",
+    "{type}s of {name}",
+    "{type}s by {name}",
+    "which {type} has {name}",
+    "a {type} from {name}",
+)
 _SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n")
 
 Probe = tuple[str, Iterable[int]]
@@ -39,6 +47,8 @@ def make_probes(
         makers |= {NAMES: _name, PARTS: _part_of_name} if kb.edge_count else {NAMES: _name}
     if not _contradict(kb, train, lambda query: _describes(kb, query)):
         makers[DESCRIPTIONS] = _description
+    if kb.edge_count and len(nodes.type_names) > 1 and len(train) < _FEW_QUERIES:
+        makers[NEIGHBOURS] = _by_a_neighbour
     found = {}
     for kind, make in makers.items():
         drawn = rng.sample(range(len(candidates)), min(len(candidates), _TRIES_EACH * count))
@@ -82,6 +92,17 @@ def _part_of_name(kb: KnowledgeBase, node: int, rng: random.Random) -> Probe | N
         return None
     part = " ".join(word for word in words if word != commonest)
     return None if kb.linker.called(part) else (part, index.holding(part)[:100].tolist())
+
+
+def _by_a_neighbour(kb: KnowledgeBase, node: int, rng: random.Random) -> Probe | None:
+    """Such as "Voss's books": the nodes of a type that are next to a named one."""
+    nodes, kind = kb.nodes, kb.nodes.types[node]
+    others = [n for n in kb.graph.around(node)[1][:100].tolist() if nodes.types[n] != kind]
+    if not others or not (name := nodes.names[neighbour := rng.choice(others)]):
+        return None
+    around = np.unique(kb.graph.around(neighbour)[1])
+    query = rng.choice(_OF_A_NEIGHBOUR).format(name=name, type=nodes.type_names[kind])
+    return query, around[nodes.types[around] == kind][:100].tolist()
 
 
 def _description(kb: KnowledgeBase, node: int, rng: random.Random) -> Probe | None:
