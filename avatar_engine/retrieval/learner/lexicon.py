@@ -69,12 +69,16 @@ def _frames(
 
 
 def _guesses_help(parser: Parser, train: Sequence[Example]) -> bool:
-    """Whether entities that are found by meaning often are the answer, or are next to it."""
+    """Whether entities found by meaning are often next to the answer, or are all that is asked.
+
+    Where one is the answer to a longer query, a match by vectors finds it for less work.
+    """
     kb, train, helped = parser.kb, train[:_GUESSES_TRIED], 0
     for example, parsed in zip(train, parser([e.text for e in train]), strict=True):
         guessed = [m.nodes[0] for m in parsed.mentions if m.is_by_meaning]
         narrow = [node for node in guessed if kb.graph.degree[node] <= _WIDEST_GUESS]
-        reached = {*guessed, *(n for node in narrow for n in kb.graph.around(node)[1].tolist())}
+        reached = {n for node in narrow for n in kb.graph.around(node)[1].tolist()}
+        reached |= parsed.closest.keys() & guessed
         helped += not reached.isdisjoint(map(kb.nodes.position, example.answer_ids))
     return helped >= _USEFUL_GUESSES * len(train)
 

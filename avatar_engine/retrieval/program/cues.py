@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -149,8 +149,8 @@ class CueMatcher:
         return np.minimum(total, 1) * [*(len(name) > 1 for name in self._name_stems), False]
 
     @cached_property
-    def _name_stems(self) -> list[set[str]]:
-        return [set(text.terms(text.spoken(hop.relation))) for hop in self._kb.graph.hops]
+    def _name_stems(self) -> list[frozenset[str]]:
+        return [_stems_of(hop.relation) for hop in self._kb.graph.hops]
 
     @cached_property
     def _names(self) -> Array:
@@ -190,6 +190,11 @@ class CueMatcher:
             cosine = embed(self.words[1:]) @ embed([text.spoken(h.relation) for h in hops]).T
             table[1:, :-1] = np.maximum(cosine - _UNRELATED, 0) / (1 - _UNRELATED)
         return table
+
+
+@lru_cache(maxsize=4096)
+def _stems_of(relation: str) -> frozenset[str]:
+    return frozenset(text.terms(text.spoken(relation)))
 
 
 def _parts(stem: str) -> Iterator[str]:

@@ -90,6 +90,7 @@ class _Plan:
         for column, signal in enumerate(program):
             if isinstance(signal.recipe, s.RouteRecipe) and column not in self.cues | paths:
                 self.others.setdefault(signal.recipe, []).append(column)
+        self.is_size = np.array([signal.recipe == s.Trait(of="size") for signal in program], bool)
         self.avoids_negated = any(isinstance(signal.recipe, s.Negated) for signal in program)
 
 
@@ -243,11 +244,11 @@ class RouteSignals:
 
     def _may_count(self, routes: Routes, program: s.Program) -> Array:
         """A route's size is not known yet, so each is judged at its best: 1, or its edges."""
-        scores = self.scores(routes, program)[0]
-        if s.Trait(of="size") in _plan(self._kb, program).others:
-            smallest = replace(routes, size=np.ones(len(routes)))
-            scores = np.maximum(scores, self.scores(smallest, program)[0])
-        return scores > NEGLIGIBLE_SCORE
+        plan, (row, column, value) = _plan(self._kb, program), self.entries(routes, program)
+        parts = value * plan.weights[column]
+        parts[plan.is_size[column] & (parts < 0)] = 0
+        is_open = np.bincount(row, plan.opens[column], len(routes)) > 0
+        return is_open & (BASE_SCORE + np.bincount(row, parts, len(routes)) > NEGLIGIBLE_SCORE)
 
     def _cue_entries(
         self, routes: Routes, program: s.Program, cues: Mapping[int, s.Recipe]
