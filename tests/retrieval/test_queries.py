@@ -211,10 +211,9 @@ def test_a_bad_filter_is_explained(shop, where, message):
         shop.ask("laptop", where=where)
 
 
-PIECES = (
-    "no not t ' under over between and to - $ 5 1,000 .5 k m kg most least est than at by the largest "
-    "state river rivers Ob laptop price or more + , ? with other of 's Avalon fewest number"
-).split()  # noqa: SIM905
+WORDS = "no not t under over between and to k m kg most least est than at by the largest state"
+MORE = "river rivers Ob laptop price or more with other of 's Avalon fewest number"
+PIECES = [*WORDS.split(), *MORE.split(), "'", "-", "$", "5", "1,000", ".5", "+", ",", "?"]
 
 
 @settings(max_examples=300, deadline=None)
