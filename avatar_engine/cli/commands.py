@@ -321,10 +321,11 @@ def _wrote(
 def _reply(trajectory: Trajectory, explain: bool) -> dict[str, Any]:
     reply: dict[str, Any] = {
         "ids": trajectory.ids,
-        "scores": trajectory.scores,
         "answer": trajectory.answer,
         "tool_calls": trajectory.tool_calls,
     }
+    if trajectory.scores:
+        reply["scores"] = trajectory.scores
     if trajectory.confidence is not None:
         reply["confidence"] = trajectory.confidence
     if trajectory.corrections:

@@ -245,8 +245,10 @@ def is_match(ranker: Ranker, policy: Policy, scored: BatchScores, row: int, best
     if parsed.negated or not (score and parsed.is_foreign):
         return bool(parsed.negated or score)
     tools = {part.arguments.get("method", part.tool) for part in scored.why(row, best)}
-    if tools & {"code", "codes"} or not tools & {"vector", "chunks", "learned", "letters", "prior"}:
-        return bool(tools & {"code", "codes", "superlative"})
+    if tools & {"code", "codes", "rerank"}:
+        return True
+    if not tools & {"vector", "chunks", "learned", "letters", "prior"}:
+        return "superlative" in tools
     if kb.vectors is None or not uses_vectors(policy):
         return "letters" in tools
     return bool(kb.vectors.similarity([parsed.query], among=np.array([best]))[0, 0] >= _UNRELATED)
