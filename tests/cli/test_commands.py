@@ -37,7 +37,7 @@ def test_ask_answers_a_file_as_bench_scored_it(learned):
     test = ae.load_task("starter").test
     lines = avatar("ask", learned.path, "--input", ROOT / "tasks/starter/test.csv").stdout
     replies = [json.loads(line) for line in lines.splitlines()]
-    assert list(replies[0]) == ["id", "ids", "scores", "answer", "tool_calls", "confidence"]
+    assert list(replies[0]) == ["id", "ids", "answer", "tool_calls", "scores", "confidence"]
     assert {len(reply["ids"]) for reply in replies} == {20}
     right = sum(r["ids"][0] in e.answer_ids for r, e in zip(replies, test, strict=True))
     result = avatar_json("bench", "starter", learned.path)

@@ -39,7 +39,12 @@ def penalty(signal: s.Signal) -> float:
 
 
 def price(evidence: Evidence, signal: s.Signal, others: Iterable[s.Signal]) -> float:
-    """The loss that a signal must save to pay for the passes over many nodes that it adds."""
+    """The loss that a signal must save to pay for the passes over many nodes that it adds.
+
+    A large knowledge base is searched by indexes, and makes no such passes.
+    """
+    if evidence.kb.nodes.is_large:
+        return 0.0
     added = _passes(signal.recipe).difference(*(_passes(other.recipe) for other in others))
     nats = sum(_VECTOR_PASS if _reads_vectors(each) else _PASS for each in added)
     return nats * evidence.training * min(1, len(evidence.kb.nodes) / _MANY_NODES) ** 2
