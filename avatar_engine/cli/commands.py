@@ -248,7 +248,7 @@ def _ask_file(
         for example, trajectory in zip(
             examples, actor.ask_many(examples, k=k, where=where), strict=True
         ):
-            output.show_json({"id": example.id, **_reply(trajectory, explain)}, results)
+            output.show_json({"id": example.id, **_reply(actor, trajectory, explain)}, results)
             if trajectory.status in UNSCORED:
                 lost.append(trajectory.error)
             answered += 1
@@ -266,7 +266,7 @@ def _show_answer(
         log.warning("%s%s.", opening, trajectory.error.rstrip("."))
     by_scores = loaded.actor.ranks and loaded.actor.scores_nodes
     if json:
-        output.show_json({"query": query, **_reply(trajectory, explain)})
+        output.show_json({"query": query, **_reply(loaded, trajectory, explain)})
     elif by_scores:
         _show_ranking(loaded, trajectory, explain)
     else:
@@ -318,13 +318,13 @@ def _wrote(
         output.show([plain(f"{message}\n  avatar optimize {shlex.quote(str(folder))}{options}")])
 
 
-def _reply(trajectory: Trajectory, explain: bool) -> dict[str, Any]:
+def _reply(loaded: api.LoadedActor, trajectory: Trajectory, explain: bool) -> dict[str, Any]:
     reply: dict[str, Any] = {
         "ids": trajectory.ids,
         "answer": trajectory.answer,
         "tool_calls": trajectory.tool_calls,
     }
-    if trajectory.scores:
+    if loaded.actor.ranks and loaded.actor.scores_nodes:
         reply["scores"] = trajectory.scores
     if trajectory.confidence is not None:
         reply["confidence"] = trajectory.confidence
