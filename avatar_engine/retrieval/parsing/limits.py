@@ -1,7 +1,7 @@
 """Limits in a query, such as "under $50", "from 2 to 4 kg" or "at least three authors"."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from math import inf, isfinite
@@ -155,7 +155,7 @@ def _bound(query: str, match: re.Match[str], lead: str, said: re.Match[str] | No
         start=match.start(),
         end=end,
         numbers=tuple(numbers),
-        before=tuple(text.words(_BREAK.split(lead)[-1])[-_WORDS_BEFORE:]),
+        before=_last_words(lead),
         after=(*text.words(_BREAK.split(rest)[0])[:_WORDS_AFTER], "")[:_WORDS_AFTER],
         unit=unit_of(sign) if sign else unit,
         floor=True if match["plus"] else None,
@@ -171,6 +171,10 @@ def _bound(query: str, match: re.Match[str], lead: str, said: re.Match[str] | No
                 floor = adjective.high if adjective else floor
                 return replace(bound, end=later.end(), floor=floor, adjective=adjective)
     return bound
+
+
+def _last_words(lead: str) -> tuple[str, ...]:
+    return tuple(text.words(_BREAK.split(lead)[-1])[-_WORDS_BEFORE:])
 
 
 def _sided(bound: Bound, said: re.Match[str]) -> Bound | None:
@@ -203,8 +207,7 @@ def compared_with(query: str, start: int, end: int) -> Bound | None:
     lead = query[max(0, start - _CONTEXT_CHARS) : start]
     if not (said := _BEFORE.search(lead)) or not said["adjective"]:
         return None
-    before = tuple(text.words(_BREAK.split(lead)[-1])[-_WORDS_BEFORE:])
-    return _sided(Bound(start - len(said[0]), end, (0.0,), before, ("",)), said)
+    return _sided(Bound(start - len(said[0]), end, (0.0,), _last_words(lead), ("",)), said)
 
 
 def by_entity(
@@ -243,9 +246,7 @@ def resolve(
     readings: Iterator[tuple[Measure, bool | None]] = chain(
         learned, _named_readings(schema, bound, query), implied
     )
-    if suited := [
-        name for name in schema.measures.fields if _suits(bound, schema.measures.unit(name))
-    ]:
+    if suited := _in_its_unit(schema, bound, schema.measures.fields):
         readings = (reading for reading in readings if reading[0].field in suited)
     return next(filter(None, (bound.on(schema, *reading) for reading in readings)), None)
 
@@ -269,8 +270,7 @@ def _named_readings(
         if count := schema.count(bound.after, query):
             yield count, bound.floor
     yield from fields(schema.best_field(before), schema.best_field(after) if bound.unit else None)
-    suited = [name for name, _ in on_scale if _suits(bound, schema.measures.unit(name))]
-    yield from fields(*suited)
+    yield from fields(*_in_its_unit(schema, bound, (name for name, _ in on_scale)))
     if not (bound.unit and bound.adjective and bound.adjective.scale in english.VAGUE):
         yield from fields(*(name for name, _ in on_scale if not bound.has_noun))
     for adjective in map(english.ADJECTIVES.get, after[:2] if bound.unit else ()):  # "5 km long"
@@ -280,7 +280,7 @@ def _named_readings(
 def _implied_fields(schema: Schema, bound: Bound) -> list[str]:
     fields = list(schema.measures.fields)
     if bound.unit:
-        suited = [name for name in fields if _suits(bound, schema.measures.unit(name))]
+        suited = _in_its_unit(schema, bound, fields)
         suited = suited or schema.fields_called(english.NOUNS_OF_UNITS.get(bound.unit.kind, ""))
         return sorted(suited, key=lambda name: not _spans(schema, name, bound))
     if bound.has_noun or (bound.floor is None and {"between", "from"}.isdisjoint(bound.before)):
@@ -291,8 +291,12 @@ def _implied_fields(schema: Schema, bound: Bound) -> list[str]:
     return fitting if len(fitting) == 1 else [name for name, _ in usual if name in fitting]
 
 
-def _suits(bound: Bound, unit: Unit | None) -> bool:
-    return bool(bound.unit and unit and unit.dimension == bound.unit.dimension)
+def _in_its_unit(schema: Schema, bound: Bound, fields: Iterable[str]) -> list[str]:
+    """The fields whose unit the bound's converts to."""
+    if not bound.unit:
+        return []
+    units = ((name, schema.measures.unit(name)) for name in fields)
+    return [name for name, unit in units if unit and unit.dimension == bound.unit.dimension]
 
 
 def _spans(schema: Schema, field: str, bound: Bound) -> bool:

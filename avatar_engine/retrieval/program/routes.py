@@ -93,6 +93,12 @@ class _Plan:
         self.is_size = np.array([signal.recipe == s.Trait(of="size") for signal in program], bool)
         self.avoids_negated = any(isinstance(signal.recipe, s.Negated) for signal in program)
 
+    def totals(self, row: Array, column: Array, parts: Array, count: int) -> Array:
+        """The scores of `count` routes, from the part that each signal adds to each."""
+        scores = BASE_SCORE + np.bincount(row, parts, count)
+        scores[np.bincount(row, self.opens[column], count) == 0] = -np.inf
+        return scores
+
 
 class _Paths:
     """Some path recipes: their `labels`, padded with -1, and the types that they start from."""
@@ -187,9 +193,7 @@ class RouteSignals:
         """Each route's score, which is minus infinity if it is not opened; and where each signal
         bears on it, as routes and signals."""
         plan, (row, column, value) = _plan(self._kb, program), self.entries(routes, program)
-        scores = BASE_SCORE + np.bincount(row, value * plan.weights[column], len(routes))
-        scores[np.bincount(row, plan.opens[column], len(routes)) == 0] = -np.inf
-        return scores, row, column
+        return plan.totals(row, column, value * plan.weights[column], len(routes)), row, column
 
     def walk(
         self, program: s.Program, also: Sequence[s.Path | s.Walk] = ()
@@ -247,8 +251,7 @@ class RouteSignals:
         plan, (row, column, value) = _plan(self._kb, program), self.entries(routes, program)
         parts = value * plan.weights[column]
         parts[plan.is_size[column] & (parts < 0)] = 0
-        is_open = np.bincount(row, plan.opens[column], len(routes)) > 0
-        return is_open & (BASE_SCORE + np.bincount(row, parts, len(routes)) > NEGLIGIBLE_SCORE)
+        return plan.totals(row, column, parts, len(routes)) > NEGLIGIBLE_SCORE
 
     def _cue_entries(
         self, routes: Routes, program: s.Program, cues: Mapping[int, s.Recipe]
