@@ -1,5 +1,6 @@
 """Using a run's actor: asking it in Python, and serving it."""
 
+import gc
 import secrets
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -279,6 +280,8 @@ def serve(
             listener = stack.enter_context(
                 app.listening(host, _PORT if port is None else port, key)
             )
+        gc.freeze()  # or each full collection would go through every module, and stall requests
+        stack.callback(gc.unfreeze)
         with Watcher(True).bars():
             service = stack.enter_context(closing(Service(deploy, budget)))
         stack.enter_context(reloading_on_signals(service))
@@ -330,9 +333,11 @@ def _deployment(
 
 
 def _deployed(loaded: LoadedActor, source: Hashable) -> Deployed:
-    """An actor that calls no model is fastest in batches on few threads. Others mostly wait."""
+    """An actor that calls a model mostly waits. Any other is fastest in batches, and a second
+    thread helps only a large knowledge base, whose searches release the interpreter's lock."""
     actor, policy = loaded.actor, loaded.policy
     is_quick = actor.is_deterministic(policy)
+    threads = min(_QUICK_WORKERS, workers.cores()) if loaded.kb and loaded.kb.nodes.is_large else 1
 
     def ask(examples: Sequence[Example], k: int) -> list[Trajectory]:
         return list(loaded.ask_many(examples, k=k))
@@ -346,9 +351,7 @@ def _deployed(loaded: LoadedActor, source: Hashable) -> Deployed:
         why=partial(actor.explain, policy),
         close=actor.context.models.close,
         source=source,
-        workers=min(_QUICK_WORKERS, workers.cores())
-        if is_quick
-        else actor.context.models.concurrency,
+        workers=threads if is_quick else actor.context.models.concurrency,
         batch=_BATCH if is_quick else 1,
     )
 
