@@ -45,9 +45,11 @@ def price(evidence: Evidence, signal: s.Signal, others: Iterable[s.Signal]) -> f
     """
     if evidence.kb.nodes.is_large:
         return 0.0
-    added = _passes(signal.recipe).difference(*(_passes(other.recipe) for other in others))
+    paid = (_passes(other.recipe) for other in others if other.when in (None, signal.when))
+    added = _passes(signal.recipe).difference(*paid)
     nats = sum(_VECTOR_PASS if _reads_vectors(each) else _PASS for each in added)
-    return nats * evidence.training * min(1, len(evidence.kb.nodes) / _MANY_NODES) ** 2
+    applying = conditions((signal,), evidence.parsed_queries[: evidence.training]).sum()
+    return nats * float(applying) * min(1, len(evidence.kb.nodes) / _MANY_NODES) ** 2
 
 
 def _passes(recipe: s.Recipe) -> set[s.Recipe]:
