@@ -48,6 +48,7 @@ class _ActingOptions(TypedDict, total=False):
     max_time: float | None
     seed: int | None
     embedding_model: str | None
+    image_model: str | None
     reranker: str | None
     pool: int | None
     shortlist: int | None

@@ -145,6 +145,7 @@ class RetrievalSettings(Data, frozen=True):
     learn_encoder: bool = True
     finetune: str | None = None
     embedding_model: str | None = None
+    image_model: str | None = None
     encoders: tuple[str, ...] = ()
     reranker: str | None = None
     pool: int | None = Field(default=None, ge=0)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from avatar_engine.core.example import Example
-from avatar_engine.core.messages import Image, Message
+from avatar_engine.core.messages import Message
 
 
 def system_prompt(own: str, example: Example) -> str:
@@ -20,7 +20,7 @@ def turns(example: Example) -> list[Message]:
         if message.role != "system"
     ]
     if not any(map(is_user_turn, messages)):
-        return [Message("user", example.prompt), *messages]
+        return [example.asked, *messages]
     if example.inputs:
         last = last_user_turn(messages)
         messages[last] = _with_text(messages[last], example.prompt)
@@ -38,4 +38,4 @@ def last_user_turn(messages: Sequence[Message]) -> int:
 
 def _with_text(message: Message, text: str) -> Message:
     """One text, at the end: the window takes any before it for passages, which it may shorten."""
-    return Message("user", [*(part for part in message.content if isinstance(part, Image)), text])
+    return Message("user", [*message.images, text])

@@ -17,6 +17,7 @@ from avatar_engine.config import AgentSettings
 from avatar_engine.core.errors import suggest
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import (
+    Image,
     Message,
     Text,
     Thinking,
@@ -39,6 +40,7 @@ from avatar_engine.models.chat import (
     TruncatedError,
 )
 from avatar_engine.models.model import Model, metered
+from avatar_engine.retrieval.tools.image_tools import query_image
 from avatar_engine.tools.tool import Result, Tool
 
 LAST_CHANCE = "No more tool calls are allowed. Give your final answer now."
@@ -179,7 +181,7 @@ class Episode:
             for hook in self.hooks:
                 result = hook.after_call(self, call, output, result)
             result = self.window.cut(result, has_label=bool(output.ids))
-            self.messages.append(Message("tool", result))
+            self.messages.append(Message("tool", [result, *map(Image, output.images)]))
             if result.error == "outage" and self.ends_at_outage:
                 self.end("outage", result.text)
             if self.status:
@@ -200,6 +202,7 @@ class Episode:
             problem = f"there is no tool {name!r}.{suggest(name, known)}"
             listed = ", ".join(known) or "none"
             return Result(f"Error: {problem} The tools: {listed}.", "unknown_tool")
+        query_image.set(self.example.image)
         for hook in self.hooks:
             call = hook.before_call(self, call)
         return self.tools[call.name](call.arguments, self.settings.tool_timeout)

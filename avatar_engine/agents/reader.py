@@ -9,7 +9,8 @@ from avatar_engine.agents.actor import PromptActor, require_model
 from avatar_engine.agents.agent import Agent
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
-from avatar_engine.core.messages import Message
+from avatar_engine.core.images import for_model
+from avatar_engine.core.messages import Image, Message
 from avatar_engine.core.policy import Policy, Proposal
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import RANKED, Step, Trajectory, messages_of
@@ -89,7 +90,9 @@ class Reader(PromptActor):
     def warm(self, policy: Policy, query: str) -> None:
         self.program.warm(policy, query)
 
-    def explain(self, policy: Policy, query: str, nodes: Sequence[str]) -> list[tuple[Step, ...]]:
+    def explain(
+        self, policy: Policy, query: str | Example, nodes: Sequence[str]
+    ) -> list[tuple[Step, ...]]:
         return self.program.explain(policy, query, nodes)
 
     def needs(self, policy: Policy) -> list[str]:
@@ -123,6 +126,18 @@ class Reader(PromptActor):
             message = f"Validation {retrieval.metric_name} of the supporting passages: {scores}."
             yield Proposal(gate.incumbent, message, origin="evidence", notes=(message,))
 
+    def _with_images(
+        self, ids: Sequence[str], texts: Sequence[str], before: int
+    ) -> tuple[list[Image], list[str]]:
+        """The passages' images, which follow so many of the query's; and texts that name them."""
+        nodes, shown, named = self.program.encoders.nodes, list[Image](), []
+        for position, text in zip(map(nodes.position, ids), texts, strict=False):
+            if nodes.image_keys[position]:
+                shown.append(Image(for_model(nodes.unchanged_image(position))))
+                text = f"Image {before + len(shown)}: {text or nodes.ids[position]}"
+            named.append(text)
+        return shown, named
+
     def _read(
         self, policy: Policy, examples: Sequence[Example], k: int
     ) -> Generator[Trajectory, None, None]:
@@ -133,11 +148,13 @@ class Reader(PromptActor):
             [nodes.column(WHOLE)[nodes.position(node)] for node in ranked.ids[: self._passages]]
             for ranked in found
         ]
-        for episode, texts in zip(episodes, passages, strict=True):
+        for episode, texts, ranked in zip(episodes, passages, found, strict=True):
             if texts:
                 question = f"Question: {episode.example.prompt}"
                 last = history.last_user_turn(episode.messages)
-                episode.messages[last] = Message("user", [*texts, question])
+                own = episode.messages[last].images
+                theirs, texts = self._with_images(ranked.ids, texts, len(own))
+                episode.messages[last] = Message("user", [*own, *theirs, *texts, question])
         for trajectory, ranked, texts in zip(
             self.agent.play(episodes), found, passages, strict=True
         ):

@@ -72,7 +72,7 @@ class Window:
                 recorded += [Message("system", self.short_system)] if self.short_system else []
             elif passages := _passages(message):
                 shortened = (shorten(passage, self.max_chars) for passage in passages)
-                recorded.append(Message("user", [*shortened, message.content[-1]]))
+                recorded.append(Message("user", [*message.images, *shortened, message.content[-1]]))
             else:
                 recorded.append(message)
         return recorded

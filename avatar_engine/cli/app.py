@@ -20,6 +20,7 @@ from avatar_engine.cli.options import (
     EmbeddingModel,
     Epochs,
     FromRun,
+    ImageModel,
     Indicators,
     Json,
     JudgeModel,
@@ -122,6 +123,7 @@ def optimize(
         bool | None, Option("--priors/--no-priors", help="Allow rules on degree and past answers.")
     ] = None,
     embedding_model: EmbeddingModel = None,
+    image_model: ImageModel = None,
     finetune: Annotated[
         str | None, Option(metavar="NAME", help="A Hugging Face encoder to fine-tune, at the end.")
     ] = None,
@@ -195,6 +197,7 @@ def bench(
     max_cost: MaxCost = None,
     max_time: MaxTime = None,
     embedding_model: EmbeddingModel = None,
+    image_model: ImageModel = None,
     ray: Ray = None,
     out: Annotated[
         Path | None, Option(metavar="FOLDER", help="Write rankings here, as CSV and TREC files.")
@@ -212,6 +215,9 @@ def ask(
     query: Annotated[str | None, Argument(metavar="[QUERY]")] = None,
     field: Annotated[
         list[str] | None, Option(metavar="NAME=TEXT", help="A further input of the query.")
+    ] = None,
+    image: Annotated[
+        Path | None, Option(metavar="FILE", help="An image, as the query or a part of it.")
     ] = None,
     input: Annotated[
         Path | None, Option(metavar="FILE", help="Rows of id and query; prints a JSON line each.")
@@ -246,6 +252,7 @@ def doctor(
     comparator_model: ComparatorModel = None,
     judge_model: JudgeModel = None,
     embedding_model: EmbeddingModel = None,
+    image_model: ImageModel = None,
     supervisor_model: SupervisorModel = None,
     base_url: BaseUrl = None,
     config: Config = None,
@@ -262,8 +269,8 @@ def init(
         str,
         Option(
             metavar="NAME",
-            help="starter (retrieval), trivia (QA), ferries or shop (own tools), or hotel (an "
-            "environment).",
+            help="starter (retrieval), crockery (images), trivia (QA), ferries or shop (own "
+            "tools), or hotel (an environment).",
         ),
     ] = "starter",
     json: Json = False,
@@ -274,7 +281,9 @@ def init(
 
 @app.command()
 def synth(
-    source: Annotated[str, Argument(metavar="FOLDER", help="Holds nodes and edges files.")],
+    source: Annotated[
+        str, Argument(metavar="FOLDER", help="Holds nodes and edges files, or images.")
+    ],
     out: Annotated[
         Path | None, Option(metavar="FOLDER", help="A new folder. [default: FOLDER-synth]")
     ] = None,
@@ -319,6 +328,7 @@ def evolve(
     dry_run: DryRun = False,
     cache: Cache = None,
     embedding_model: EmbeddingModel = None,
+    image_model: ImageModel = None,
     reward: Reward = None,
     smart: Smart = False,
     indicators: Indicators = False,
@@ -400,7 +410,9 @@ def export(
 @app.command()
 def update(
     run: RunPath,
-    nodes: Annotated[Path, Option(metavar="FILE", help="All the nodes, or the new and changed.")],
+    nodes: Annotated[
+        Path, Option(metavar="FILE", help="All nodes, the changed, or a folder of images.")
+    ],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder, for the bundle.")],
     edges: Annotated[Path | None, Option(metavar="FILE", help="Edges, likewise.")] = None,
     replace: Annotated[

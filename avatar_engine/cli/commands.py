@@ -88,6 +88,7 @@ def ask(
     run: Path,
     query: str | None,
     field: list[str] | None,
+    image: Path | None,
     input: Path | None,
     k: int | None,
     where: list[str] | None,
@@ -99,7 +100,7 @@ def ask(
     from avatar_engine.retrieval.knowledge.filters import parse_filters
 
     filters = parse_filters(where or ())
-    if (query is None and not field) == (input is None):
+    if (query is None and not field and image is None) == (input is None):
         raise InputError("give either a query or --input FILE.")
     if wrong := [item for item in field or () if "=" not in item]:
         raise InputError(f"--field takes NAME=TEXT, not {wrong[0]!r}.")
@@ -112,9 +113,13 @@ def ask(
         if OPTIONS in inputs:
             inputs[OPTIONS] = as_options(inputs[OPTIONS])
         trajectory = actor.ask(
-            query or "", k=k or (RANKED if json else _NODES_SHOWN), inputs=inputs, where=filters
+            query or "",
+            k=k or (RANKED if json else _NODES_SHOWN),
+            inputs=inputs,
+            where=filters,
+            image=image,
         )
-    _show_answer(actor, query, trajectory, explain, json)
+    _show_answer(actor, query, image, trajectory, explain, json)
 
 
 def doctor(config: Path | None, json: bool, **settings: Any) -> None:
@@ -175,7 +180,7 @@ def init(folder: Path, example: str, json: bool) -> None:
     message = (
         f"Wrote {', '.join(files)} to {folder}. Put your own rows in them, or try it as it is:"
     )
-    options = "" if example == "starter" else " --model openai:NAME"
+    options = "" if example in ("starter", "crockery", "hpo") else " --model openai:NAME"
     _wrote(folder, message, {"files": files}, json, options)
 
 
@@ -259,7 +264,12 @@ def _ask_file(
 
 
 def _show_answer(
-    loaded: api.LoadedActor, query: str | None, trajectory: Trajectory, explain: bool, json: bool
+    loaded: api.LoadedActor,
+    query: str | None,
+    image: Path | None,
+    trajectory: Trajectory,
+    explain: bool,
+    json: bool,
 ) -> None:
     if trajectory.error:
         opening = "" if trajectory.status == "ok" else "No answer: "
@@ -268,7 +278,7 @@ def _show_answer(
     if json:
         output.show_json({"query": query, **_reply(loaded, trajectory, explain)})
     elif by_scores:
-        _show_ranking(loaded, trajectory, explain)
+        _show_ranking(loaded, image, trajectory, explain)
     else:
         output.show(views.conversation(trajectory) if explain else [plain(trajectory.answer)])
         if explain and trajectory.confidence is not None:
@@ -279,7 +289,9 @@ def _show_answer(
             output.show([_nodes(loaded, trajectory.ids)])
 
 
-def _show_ranking(actor: api.LoadedActor, trajectory: Trajectory, explain: bool) -> None:
+def _show_ranking(
+    actor: api.LoadedActor, image: Path | None, trajectory: Trajectory, explain: bool
+) -> None:
     output.show(
         plain(f'Read "{typed}" as "{read}".', "dim") for typed, read in trajectory.corrections
     )
@@ -292,16 +304,32 @@ def _show_ranking(actor: api.LoadedActor, trajectory: Trajectory, explain: bool)
     for node, title in zip(trajectory.ids, titles, strict=False):
         name = _node(actor, node).name or node
         output.show([plain("\n" + title.format(name), "bold")])
-        output.show(views.steps(actor.explain(trajectory.query, node), actor.policy))
+        output.show(views.steps(actor.explain(trajectory.query, node, image=image), actor.policy))
 
 
 def _nodes(actor: api.LoadedActor, ids: Sequence[str], scores: Sequence[float] = ()) -> Table:
     nodes = (_node(actor, node) for node in ids)
+    rows: list[tuple[object, ...]]
     rows = [(rank, n.name or n.text[:80], n.type, n.id) for rank, n in enumerate(nodes, 1)]
-    if not scores:
-        return views.table(["", "name", "type", "id"], rows, right=[0])
-    scored = ((*row, f"{score:.2f}") for row, score in zip(rows, scores, strict=True))
-    return views.table(["", "name", "type", "id", "score"], scored, right=[0, 4])
+    header = ["", "name", "type", "id"]
+    if scores:
+        header.append("score")
+        rows = [(*row, f"{score:.2f}") for row, score in zip(rows, scores, strict=True)]
+    if any(paths := _image_paths(actor, ids)):
+        header.append("image")
+        rows = [(*row, _nearby(path or "")) for row, path in zip(rows, paths, strict=True)]
+    return views.table(header, rows, right=[0, 4] if scores else [0])
+
+
+def _image_paths(actor: api.LoadedActor, ids: Sequence[str]) -> list[str | None]:
+    if not (actor.kb and actor.kb.nodes.has_images):
+        return []
+    return [actor.kb.nodes.image_path(actor.kb.nodes.position(node)) for node in ids]
+
+
+def _nearby(path: str) -> str:
+    """From the current folder, if it lies in that."""
+    return str(Path(path).relative_to(Path.cwd())) if Path.cwd() in Path(path).parents else path
 
 
 def _node(actor: api.LoadedActor, node: str) -> api.Node:
@@ -326,6 +354,8 @@ def _reply(loaded: api.LoadedActor, trajectory: Trajectory, explain: bool) -> di
     }
     if loaded.actor.ranks and loaded.actor.scores_nodes:
         reply["scores"] = trajectory.scores
+    if paths := _image_paths(loaded, trajectory.ids):
+        reply["images"] = paths
     if trajectory.confidence is not None:
         reply["confidence"] = trajectory.confidence
     if trajectory.corrections:

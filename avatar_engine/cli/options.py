@@ -26,6 +26,10 @@ EmbeddingModel = Annotated[
         help="A Hugging Face model with ONNX weights, a folder, openai:NAME or none.",
     ),
 ]
+ImageModel = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A CLIP or SigLIP model on Hugging Face, or a folder."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON value.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder, or a bundle.")]
 FromRun = Annotated[

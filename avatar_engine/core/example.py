@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from avatar_engine.core import images
 from avatar_engine.core.errors import InputError
-from avatar_engine.core.messages import Message, from_openai, to_openai
+from avatar_engine.core.messages import Image, Message, from_openai, to_openai
 
 GROUP = "group"
 UNRANKED = 10**9
@@ -31,6 +32,9 @@ class Example:
 
     `where` has hard filters on the nodes to rank, such as `{"price": {"$lt": 20}}`.
 
+    `image` is a picture that is part of the query: a path, a `data:` URL, a file's bytes or a
+    Pillow image. It is kept as a whole path or a `data:` URL. With one, `query` can be empty.
+
     A task sets `scenario` where the same query can pose different problems, as it can in an
     environment. Examples that differ in it are not repeats of each other.
     """
@@ -49,6 +53,7 @@ class Example:
     caller_tools: tuple[Mapping[str, Any], ...] = ()
     scenario: str = field(default="", repr=False)
     where: Mapping[str, Any] = field(default_factory=dict)
+    image: str | None = None
 
     def __post_init__(self) -> None:
         ids = [self.answer_ids] if isinstance(self.answer_ids, str | int) else self.answer_ids
@@ -64,6 +69,7 @@ class Example:
         object.__setattr__(self, "group", None if group is None else str(group).strip() or None)
         object.__setattr__(self, "messages", from_openai(self.messages))
         object.__setattr__(self, "caller_tools", tuple(map(_tool_schema, self.caller_tools)))
+        object.__setattr__(self, "image", images.source_of(self.image))
 
     def without_gold(self) -> "Example":
         """What an actor may be given: no answer, and no `meta`."""
@@ -74,7 +80,19 @@ class Example:
             messages=self.messages,
             caller_tools=self.caller_tools,
             where=self.where,
+            image=self.image,
         )
+
+    @property
+    def image_key(self) -> str:
+        """A hash of its image's bytes, or nothing."""
+        return images.key_of(self.image) if self.image else ""
+
+    @property
+    def asked(self) -> Message:
+        """The user's turn that puts it to a model."""
+        shown = [Image(images.for_model(self.image))] if self.image else []
+        return Message("user", [*shown, self.prompt])
 
     @property
     def caller_tool_names(self) -> list[str]:

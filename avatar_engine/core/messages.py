@@ -1,8 +1,8 @@
 """The typed messages of a transcript, and their form in OpenAI's chat completions."""
 
 import json
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Discriminator
@@ -46,7 +46,7 @@ class Thinking:
 
 @dataclass(frozen=True, slots=True)
 class Image:
-    """`url` is an address, a `data:` URL or a path."""
+    """`url` is a `data:` URL or an address. A tool, or an actor in `chat`, may give a path."""
 
     url: str
     type: Literal["image"] = field(default="image", repr=False)
@@ -158,6 +158,14 @@ class Message:
         return "\n\n".join(part.text for part in self.content if isinstance(part, Thinking))
 
     @property
+    def images(self) -> list[Image]:
+        return [part for part in self.content if isinstance(part, Image)]
+
+    def with_image_urls(self, change: Callable[[str], str]) -> "Message":
+        parts = (Image(change(p.url)) if isinstance(p, Image) else p for p in self.content)
+        return replace(self, content=tuple(parts)) if self.images else self
+
+    @property
     def calls(self) -> list[ToolCall]:
         return [part for part in self.content if isinstance(part, ToolCall)]
 
@@ -188,27 +196,34 @@ def to_openai(messages: Iterable[Message], thinking: bool = False) -> list[dict[
 
 
 def _tool_messages(message: Message) -> list[dict[str, Any]]:
-    """One for each result. Text that follows a result is added to it."""
-    chat: list[dict[str, Any]] = []
+    """One for each result, with the text and images that follow it."""
+    groups: list[list[Part]] = []
     for part in message.content:
-        if isinstance(part, Text) and chat:
-            chat[-1]["content"] += f"\n\n{part.text}"
-        elif isinstance(part, Text | ToolResult):
-            answered = part.call_id if isinstance(part, ToolResult) else ""
-            chat.append({"role": "tool", "tool_call_id": answered, "content": part.text})
-    return chat
+        if isinstance(part, ToolResult) or not groups:
+            groups.append([])
+        groups[-1].append(part)
+    return [
+        {
+            "role": "tool",
+            "tool_call_id": next((result.call_id for result in own.results), ""),
+            "content": _openai_content(own),
+        }
+        for own in (Message("tool", parts) for parts in groups)
+    ]
 
 
 def _openai_content(message: Message) -> Any:
-    if not any(isinstance(part, Image) for part in message.content):
+    if not message.images:
         return message.text
     return [
-        {"type": "image_url", "image_url": {"url": part.url}}
-        if isinstance(part, Image)
-        else {"type": "text", "text": part.text}
+        image_part(part.url) if isinstance(part, Image) else {"type": "text", "text": part.text}
         for part in message.content
-        if isinstance(part, Image | Text | ToolResult)
+        if isinstance(part, Image) or (isinstance(part, Text | ToolResult) and part.text)
     ]
+
+
+def image_part(url: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _openai_call(call: ToolCall) -> dict[str, Any]:

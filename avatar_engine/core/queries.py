@@ -36,12 +36,12 @@ _remembered = memoized(same_query, 16 * MB, getsizeof)
 
 def query_key(example: Example) -> str:
     """Two examples with the same key ask the same thing."""
-    return _remembered(example.text) + example.scenario
+    return _remembered(example.text) + example.scenario + example.image_key
 
 
 def as_typed(example: Example) -> str:
     """Its text without case or spacing. Hashes of this order a task's rows, and are in old runs."""
-    return " ".join(example.text.casefold().split())
+    return " ".join(example.text.casefold().split()) + example.image_key
 
 
 def units(examples: Sequence[Example]) -> Array:

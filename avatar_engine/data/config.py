@@ -36,6 +36,7 @@ class ColumnNames(Data, frozen=True):
     text: str | None = None
     aliases: str | None = None
     vector: str | None = None
+    image: str | None = None
     source: str | None = None
     relation: str | None = None
     target: str | None = None
@@ -79,6 +80,8 @@ class TaskConfig(Data, frozen=True):
     time_price: float = Field(default=0, ge=0)
     synthetic: bool = False
     embedding_model: str | None = None
+    image_model: str | None = None
+    images: bool = True
     examples: str | None = None
     format: str | None = None
     option_answers: AnswerStyle | None = None
@@ -124,9 +127,10 @@ def read_config(folder: Path) -> TaskConfig:
         config = TaskConfig.model_validate(read_toml(path) if path.exists() else {})
     except ValidationError as error:
         raise invalid(path, error) from None
-    if config.embedding_model and (model := folder / config.embedding_model).is_dir():
-        return config.model_copy(update={"embedding_model": str(model.resolve())})
-    return config
+    named = config.model_dump(include={"embedding_model", "image_model"}, exclude_none=True)
+    places = {key: folder / name for key, name in named.items() if name}
+    own = {key: str(place.resolve()) for key, place in places.items() if place.is_dir()}
+    return config.model_copy(update=own)
 
 
 def read_schema(config: TaskConfig, folder: Path) -> Any:

@@ -18,15 +18,18 @@ import numpy as np
 from avatar_engine.core.answers import WITHOUT_ANSWERS, is_answer_metric
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import GROUP, Example
+from avatar_engine.core.images import is_inline
 from avatar_engine.data import chats, choices, formats, judgements
 from avatar_engine.data.choices import OPTIONS
 from avatar_engine.data.config import TaskConfig, read_config
 from avatar_engine.data.formats import FORMATS, PLAIN, TaskParts
+from avatar_engine.data.image_files import IMAGE, ImageCells
 from avatar_engine.data.judgements import BETWEEN_IDS, RELEVANCE
 from avatar_engine.data.rows import (
     INPUT,
     Columns,
     Formatted,
+    NoColumnError,
     References,
     Row,
     as_shown,
@@ -37,8 +40,9 @@ from avatar_engine.data.rows import (
     no_column,
 )
 from avatar_engine.data.table import ARROW_SUFFIXES, arrow_metadata, holds_lists, read_table
-from avatar_engine.data.task import Located
+from avatar_engine.data.task import Located, check_images
 from avatar_engine.data.text_files import unpacked_name
+from avatar_engine.data.workbooks import file_of
 from avatar_engine.retrieval.knowledge.nodes import Node
 
 log = logging.getLogger(__name__)
@@ -48,6 +52,7 @@ _QUERY_COLUMNS = {
     "id": ["id", "query_id", "qid", "_id"],
     "query": ["query", "question", "problem", "prompt", "input", "text"],
     OPTIONS: ["options", "choices"],
+    IMAGE: [IMAGE],
 }
 _EXAMPLE_COLUMNS = {
     RELEVANCE: [],  # first, since it may be given the name of another, such as label
@@ -58,7 +63,7 @@ _EXAMPLE_COLUMNS = {
     "answer": ["answer", "label", "output", "target", "expected"],
 }
 _OTHER_QUERIES = ("instruction", "sentence", "messages", "conversations")
-_DEFAULT_ID = "default id"
+_DEFAULT_ID, _IMAGE_SOURCE = "default id", "image source"
 
 _UNLABELLED = "-1"
 """What Hugging Face's data sets have in place of a class."""
@@ -148,9 +153,6 @@ def read_splits(
         file.metric = file.metric or next(
             filter(None, (FORMATS[f].metric for f in used[name])), None
         )
-        if any(OPTIONS in row.values and row.extra.get("image") for row in rows):
-            message = "%s: the images are not read. The model sees only the text."
-            log.warning(message, splits[name].files[0])
     return files
 
 
@@ -161,27 +163,36 @@ def read_queries(path: Path, inputs: Sequence[str]) -> list[Example]:
     columns = {role: [*own[role], *names] for role, names in _QUERY_COLUMNS.items()}
     rows = _rows(path, columns, inputs, [])
     names = [name for name in _formats(rows, config) if name in ("alpaca", "arc", "chat")]
-    examples = []
+    examples, cells = list[Located](), ImageCells(file_of(path).parent, config)
     for number, row in enumerate(_converted(rows, names, TaskParts(True)), 1):
+        row = row.updated({_IMAGE_SOURCE: (image := cells.source(row, path))})
         query, given = _asked(formats.with_lettered_options(row) if OPTIONS in inputs else row, "")
-        examples.append(Example(row.text("id") or str(number), query, inputs=given))
-    return examples
+        example = Example(row.text("id") or str(number), query, inputs=given, image=image)
+        examples.append((row.where, example))
+    check_images(examples)
+    return [example for _, example in examples]
 
 
 def _rows(path: Path, columns: Columns, inputs: Sequence[str], chosen: Sequence[str]) -> list[Row]:
-    """With further inputs, a row needs no query of its own."""
+    """With further inputs or an image, a row needs no query of its own."""
     named = {INPUT + name: [name] for name in inputs if column_key(name) not in columns[OPTIONS]}
     if not named and "query" not in chosen:
         columns = {**columns, "query": [*columns["query"], *_OTHER_QUERIES]}
-    return read_table(path, {**named, **columns}, [*(named or ["query"]), *chosen])
+    try:
+        return read_table(path, {**named, **columns}, [*(named or ["query"]), *chosen])
+    except NoColumnError:
+        with suppress(NoColumnError):
+            return read_table(path, {**named, **columns}, [*named, IMAGE, *chosen])
+        raise
 
 
 def _split_rows(split: Split, folder: Path, config: TaskConfig) -> list[Row]:
     columns = dict(config.columns.over(_EXAMPLE_COLUMNS))
     columns |= {"answers": []} if config.columns.answer else {}
-    found: list[Row] = []
+    chosen = [role for role in config.columns.chosen(columns) if role != IMAGE]  # or the nodes'
+    found, cells = list[Row](), ImageCells(folder, config)
     for path in split.files:
-        if not (rows := _rows(path, columns, config.inputs, config.columns.chosen(columns))):
+        if not (rows := _rows(path, columns, config.inputs, chosen)):
             continue
         group = column_key(config.columns.group or GROUP)
         role = next((role for role, name in rows[0].names.items() if name == group), "")
@@ -192,6 +203,8 @@ def _split_rows(split: Split, folder: Path, config: TaskConfig) -> list[Row]:
         for row in _with_class_names(rows, path, folder):
             cell = row.values.get(role) if role and is_input else row.extra.get(group)
             about = {GROUP: as_text(cell), _DEFAULT_ID: f"{split.name}-{len(found) + 1}"}
+            if IMAGE in row.values:
+                about[_IMAGE_SOURCE] = cells.source(row, path) or ""
             found.append(_with_alternatives(row, has_lists).updated(about))
     if not found:
         raise InputError(f"{split.files[0]} has no rows. Add queries or remove the file.")
@@ -276,6 +289,8 @@ def _examples(
         if OPTIONS in inputs and not ranks:
             file.metric = "choice"
         meta = {k: str(v) if isinstance(v, Formatted) else v for k, v in row.extra.items()}
+        if isinstance(named := row.values.get(IMAGE), str) and not is_inline(named):
+            meta[row.names[IMAGE]] = str(named)
         example = Example(
             row.text("id") or row.text(_DEFAULT_ID),
             query,
@@ -286,6 +301,7 @@ def _examples(
             meta,
             grades=grades or {},
             group=row.text(GROUP),
+            image=row.values.get(_IMAGE_SOURCE),
         )
         file.located.append((row.where, example))
     are_few = 0 < len(blank) <= _MOST_BLANK * len(rows)  # of more, the check of the task speaks
@@ -302,7 +318,7 @@ def _asked(row: Row, instructions: str) -> tuple[str, dict[str, str]]:
     inputs = {role.removeprefix(INPUT): as_shown(row.values[role]) for role in roles}
     if options := choices.options_of(row).texts:
         inputs[OPTIONS] = choices.lettered_text(options)
-    if not any(value for name, value in inputs.items() if name != OPTIONS):
+    if not (row.values.get(_IMAGE_SOURCE) or any(v for n, v in inputs.items() if n != OPTIONS)):
         row.need("query")
     parts = ["" if instructions else row.text(chats.SYSTEM), as_shown(row.values.get("query"))]
     return "\n\n".join(filter(None, parts)), inputs

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from avatar_engine.core import images
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
@@ -47,6 +48,8 @@ def with_feedback(
 def _in_task(task: Task) -> Callable[[Example], bool]:
     """A held-out query is known by its words alone, with any inputs, unless training shares it."""
     whole = set(map(query_key, task.examples))
+    served = (replace(e, image=images.for_model(e.image)) for e in task.examples if e.image)
+    whole.update(map(query_key, served))  # a server keeps an image as it would send it
     held_out = {same_query(e.query) for e in (*task.val, *task.test)}
     bare = held_out - {same_query(e.query) for e in task.train} - {""}
     return lambda e: query_key(e) in whole or same_query(e.query) in bare

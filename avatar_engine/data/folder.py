@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,10 @@ from avatar_engine.core.answers import ENVIRONMENT, TOOL_CALLS, WITHOUT_ANSWERS,
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.tool_calls import EXPECTED
-from avatar_engine.data import environment, judgements, workbooks
+from avatar_engine.data import environment, flickr30k, judgements, workbooks
 from avatar_engine.data.config import read_config, read_schema
-from avatar_engine.data.example_files import Split, read_splits, single
+from avatar_engine.data.example_files import ExampleFile, Split, read_splits, single
+from avatar_engine.data.image_files import read_image_folder, with_whole_paths
 from avatar_engine.data.knowledge_files import has_knowledge, knowledge_tables, read_knowledge
 from avatar_engine.data.own_code import OwnCode, read_tools, run_module
 from avatar_engine.data.rows import References
@@ -32,6 +33,7 @@ from avatar_engine.data.task import (
     with_scenarios,
 )
 from avatar_engine.data.text_files import kind_of, unpacked_name
+from avatar_engine.models import checksums
 from avatar_engine.models.cache import cached
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
@@ -42,7 +44,8 @@ _PACKAGE = Path(__file__).parent.parent
 _HOME = _PACKAGE / "_tasks" if (_PACKAGE / "_tasks").is_dir() else _PACKAGE.parent / "tasks"
 
 
-_ABOUT = {"description", "instructions", "synthetic", "embedding_model", "metric_timeout"}
+_ABOUT = {"description", "instructions", "synthetic", "embedding_model", "image_model"}
+_ABOUT |= {"metric_timeout"}
 _ABOUT |= {"rubric", "ordered_calls", "free_tools", "token_price", "time_price"}
 
 _NAMES = {"train": ["train"], "val": ["val", "validation", "valid", "dev"], "test": ["test"]}
@@ -99,6 +102,9 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         corpus = read_knowledge(path, config, "corpus")
         judged: dict[str, Any] = judgements.read_beir(path, corpus.nodes)
         return Task(kb=corpus, metric=metric_name or config.metric, **judged, **about)
+    if path.is_dir() and flickr30k.is_flickr30k(path):
+        parts = flickr30k.read_flickr30k(path, config)
+        return Task(metric=metric_name or config.metric, **parts, **about)
     code = find_file(folder, "tools.py")
     runs_code = path.is_dir() and code.is_file()
     if code.is_file() and not runs_code:
@@ -127,7 +133,7 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     found = read_splits(paths, folder, config, References(kb.nodes) if kb else None, needs_answers)
     files = found.splits
     if kb is None and any(file.ranks_nodes for file in files.values()):
-        kb = read_knowledge(folder, config)  # which says what is missing
+        kb = _images_as_nodes(folder, files) or read_knowledge(folder, config)  # it says what lacks
     if kb is None and found.passages:
         kb = KnowledgeBase(found.passages.values())
     about["instructions"] = "\n\n".join(filter(None, [found.instructions, config.instructions]))
@@ -177,6 +183,16 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
         on_answers=on_answers,
         **about,
     )
+
+
+def _images_as_nodes(folder: Path, files: Mapping[str, ExampleFile]) -> KnowledgeBase | None:
+    """Those in the folder that are no query's. The examples' answers become their ids."""
+    asked = (example.image for file in files.values() for _, example in file.located)
+    if kb := read_image_folder(folder, asked):
+        for file in files.values():
+            places, examples = zip(*file.located, strict=True)
+            file.located = list(zip(places, with_whole_paths(examples, kb), strict=True))
+    return kb
 
 
 def _find_splits(path: Path) -> tuple[dict[str, Split], bool]:
@@ -284,14 +300,13 @@ def ready_tasks() -> list[str]:
 
 
 def copy_ready(target: Path, name: str = "starter") -> list[str]:
-    names = [each for each in ready_tasks() if not (_HOME / each / "prepare.py").exists()]
-    if name not in names:
+    if name not in (names := ready_tasks()):
         raise InputError(f"there is no example {name!r} to copy. Use {', '.join(names)}.")
-    files = sorted(path for path in (_HOME / name).iterdir() if path.is_file())
+    ignored = shutil.ignore_patterns("__pycache__", checksums.FILE)
     with new_folder(target):
-        for path in files:
-            shutil.copyfile(path, target / path.name)
-    return [path.name for path in files]
+        source = _prepared(_HOME / name)
+        shutil.copytree(source, target, False, ignored, shutil.copyfile, dirs_exist_ok=True)
+    return sorted(path.name for path in target.iterdir())
 
 
 @contextmanager

@@ -83,7 +83,7 @@ def _arc(row: Row, task_parts: TaskParts) -> Row:
 
 
 def _is_arxivqa(row: Row) -> bool:
-    return OPTIONS in row.values and {"image", "rationale"} <= row.extra.keys()
+    return OPTIONS in row.values and "image" in row.values and "rationale" in row.extra
 
 
 def _arxivqa(row: Row, task_parts: TaskParts) -> Row:

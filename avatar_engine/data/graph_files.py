@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -16,7 +17,9 @@ import pyarrow.parquet
 
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
-from avatar_engine.data.config import ColumnNames
+from avatar_engine.core.images import ImageError
+from avatar_engine.data.config import ColumnNames, TaskConfig
+from avatar_engine.data.image_files import IMAGE, ImageCells
 from avatar_engine.data.rows import Columns, NoColumnError, References, Row, absent, as_text
 from avatar_engine.data.table import (
     delimited_records,
@@ -163,8 +166,8 @@ def find(folder: Path) -> Path | None:
     return found[0] if found else None
 
 
-def read_graph(path: Path, candidates: Iterable[str]) -> KnowledgeBase:
-    vectors = None
+def read_graph(path: Path, config: TaskConfig) -> KnowledgeBase:
+    vectors, cells = None, ImageCells(path.parent, config)
     if kind_of(path) == ".graphml":
         nodes, edges, vectors = _graphml(path)
     elif kind_of(path) == ".nt":
@@ -173,10 +176,21 @@ def read_graph(path: Path, candidates: Iterable[str]) -> KnowledgeBase:
         edges = [edge for _, edge in triples(path)]
         ids = dict.fromkeys(end for source, _, target in edges for end in (source, target))
         nodes = [Node(node, name=node.replace("_", " ")) for node in ids]
+    nodes = [_with_image(node, path, cells) for node in nodes]
     try:
-        return KnowledgeBase(nodes, edges, vectors, candidates=tuple(candidates))
+        return KnowledgeBase(nodes, edges, vectors, candidates=config.candidates)
+    except ImageError as error:
+        raise cells.located(error) from None
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def _with_image(node: Node, path: Path, cells: ImageCells) -> Node:
+    if IMAGE not in node.fields:
+        return node
+    if not (image := cells.source(Row(f"{path}, node {node.id}", node.fields, {}), path)):
+        return node
+    return replace(node, image=image, fields={k: v for k, v in node.fields.items() if k != IMAGE})
 
 
 def triples(path: Path) -> Iterator[tuple[str, Edge]]:
@@ -300,7 +314,7 @@ def _graphml(path: Path) -> tuple[list[Node], list[Edge], dict[str, Any]]:
             own["vector"] = own["vector"].strip("[] ").replace(",", " ").split()
     for *_, own in graph.edges(data=True):
         _renamed(own, graph.graph["edge_default"], {"relation": ("label", "type")})
-    return read_networkx(graph)
+    return read_networkx(graph, has_images=False)  # a file's paths are checked first
 
 
 def _renamed(own: dict[str, Any], defaults: Any, usual: dict[str, tuple[str, ...]]) -> None:

@@ -1,5 +1,6 @@
 """Changing a knowledge base by files of nodes and edges."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
@@ -11,6 +12,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
 from avatar_engine.data import graph_files
 from avatar_engine.data.config import TaskConfig
+from avatar_engine.data.image_files import read_image_folder
 from avatar_engine.data.knowledge_files import read_tables
 from avatar_engine.models.embedding import embed_cached
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase, from_columns
@@ -35,12 +37,13 @@ def changed_knowledge(
     """With `replace`, the files are the whole knowledge base. Without, they add to it.
 
     By default they replace it if they have most of its ids. Where no edges replace them, the old
-    ones stay between the nodes that do.
+    ones stay between the nodes that do. `nodes` may also be a folder of images.
     """
-    for path in filter(None, (nodes, edges)):
+    given = read_image_folder(nodes) if nodes.is_dir() else None
+    for path in filter(None, (None if given else nodes, edges)):
         if not path.is_file():
             raise InputError(f"there is no file {path}.")
-    given = read_tables(nodes, None, None, config.model_copy(update={"candidates": ()}))
+    given = given or read_tables(nodes, None, None, config.model_copy(update={"candidates": ()}))
     known = sum(node in old.nodes for node in given.nodes.ids)
     replace = 2 * known > len(old.nodes) if replace is None else replace
     kept = () if replace else (node for node in _each(old.nodes) if node.id not in given.nodes)
@@ -50,13 +53,18 @@ def changed_knowledge(
 
     moved = np.array([new.position(node) if node in new else -1 for node in old.nodes.ids])
     stayed = np.flatnonzero(moved >= 0).tolist()
-    same = np.array([n for n in stayed if old.nodes[n] == new[int(moved[n])]], int)
+    same = np.array([n for n in stayed if _content(old.nodes, n) == _content(new, moved[n])], int)
     parts = [] if replace and edges else [(old.edge_list, moved)]
     if edges:
         parts.append((graph_files.read_edges(edges, config.columns, new), np.arange(len(new))))
     kb = from_columns(new, _joined(parts, len(new)), _ready_vectors(old, given, new, same, moved))
     counts = (len(new) - len(stayed), len(stayed) - len(same), len(moved) - len(stayed), len(same))
     return kb, Changes(*counts)
+
+
+def _content(nodes: Nodes, position: int) -> tuple[Node, str]:
+    """An image counts by its bytes, wherever it lies."""
+    return dataclasses.replace(nodes[position], image=None), nodes.image_keys[position]
 
 
 def _each(nodes: Nodes) -> Iterator[Node]:

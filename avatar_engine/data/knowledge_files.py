@@ -12,8 +12,16 @@ import numpy as np
 from avatar_engine.core import text
 from avatar_engine.core.data import Array
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.images import ImageError, write_image
 from avatar_engine.data import graph_files
 from avatar_engine.data.config import ColumnNames, TaskConfig
+from avatar_engine.data.image_files import (
+    IMAGE,
+    ImageCells,
+    read_image_folder,
+    read_regions,
+    with_regions,
+)
 from avatar_engine.data.rows import Row, as_text, unrounded
 from avatar_engine.data.table import find_table, stream_table
 from avatar_engine.data.text_files import kind_of
@@ -32,8 +40,9 @@ _NODE_COLUMNS = {
     "text": ["text", "description"],
     "aliases": ["aliases"],
     "vector": ["vector", "embedding"],
+    IMAGE: [IMAGE],
 }
-_VERSION = "3"  # raise when files are read in another way
+_VERSION = "4"  # raise when files are read in another way
 _BAD_VECTOR = "vector must be a list of numbers, as long as every other node's."
 _WORTH_KEEPING = 1 << 24
 
@@ -46,7 +55,8 @@ def knowledge_tables(folder: Path) -> list[Path]:
     """Those that `read_knowledge` reads."""
     listed, edges = find_table(folder, "nodes"), find_table(folder, "edges")
     graph = None if edges and listed else graph_files.find(folder)
-    return [path for path in (listed, listed and edges, graph) if path]
+    regions = listed and find_table(folder, "regions")
+    return [path for path in (listed, listed and edges, graph, regions) if path]
 
 
 def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> KnowledgeBase:
@@ -58,7 +68,9 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
     if listed:
         read = partial(read_tables, listed, edges, graph, config)
     elif graph:
-        read = partial(graph_files.read_graph, graph, config.candidates)
+        read = partial(graph_files.read_graph, graph, config)
+    elif kb := read_image_folder(folder):
+        return kb
     else:
         raise InputError(
             f"{folder} has no nodes file, such as nodes.jsonl or nodes.csv, to retrieve from. "
@@ -67,16 +79,20 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
     files = [file_of(path) for path in (listed, edges, graph) if path]
     if sum(path.stat().st_size for path in files) < _WORTH_KEEPING:
         return read()
-    return saved.build_cached(
-        files, _VERSION + config.model_dump_json(include={"columns", "candidates"}), read
-    )
+    how = _VERSION + config.model_dump_json(include={"columns", "candidates", "images"})
+    kb = saved.build_cached(files, how, read)
+    return read() if kb.nodes.has_images else kb  # they may have changed, though no table has
 
 
 def read_tables(
     path: Path, table: Path | None, triples: Path | None, config: TaskConfig
 ) -> KnowledgeBase:
-    spool = VectorSpool()
-    nodes, order = build_nodes(_nodes(path, config.columns, spool), config.candidates)
+    spool, cells = VectorSpool(), ImageCells(file_of(path).parent, config)
+    try:
+        stream = _with_regions(_nodes(path, config.columns, spool, cells), path.parent)
+        nodes, order = build_nodes(stream, config.candidates)
+    except ImageError as error:
+        raise cells.located(error) from None
     ready = NodeVectors.precomputed(spool.matrix(order), len(nodes)) if spool.width else None
     if table:
         edges = graph_files.read_edges(table, config.columns, nodes)
@@ -96,8 +112,18 @@ def read_tables(
     return from_columns(nodes, edges, ready)
 
 
-def _nodes(path: Path, names: ColumnNames, spool: VectorSpool) -> Iterator[Node]:
-    required = ["node_id", *names.chosen(_NODE_COLUMNS)]
+def _with_regions(nodes: Iterable[Node], folder: Path) -> Iterable[Node]:
+    if (table := find_table(folder, "regions")) is None:
+        return nodes
+    nodes = list(nodes)
+    sources = {node.id: node.image for node in nodes if node.image}
+    found = read_regions(table, sources) if sources else {}
+    return (with_regions(node, found[node.id]) if node.id in found else node for node in nodes)
+
+
+def _nodes(path: Path, names: ColumnNames, spool: VectorSpool, cells: ImageCells) -> Iterator[Node]:
+    chosen = (role for role in names.chosen(_NODE_COLUMNS) if role != IMAGE)  # or the examples'
+    required = ["node_id", *chosen]
     rows, seen, bare = partial(stream_table, path, names.over(_NODE_COLUMNS), required), set(), None
     for row in rows():
         if not (node_id := unrounded(row.where, row.text("node_id"))):
@@ -114,17 +140,23 @@ def _nodes(path: Path, names: ColumnNames, spool: VectorSpool) -> Iterator[Node]
             spool.add(vector)
         if bare and spool.width:
             raise bare.error(_BAD_VECTOR)
-        yield _node(node_id, row)
+        yield _node(node_id, row, cells.source(row, path) if IMAGE in row.values else None)
     if not seen:
         raise InputError(f"{path} has no rows. Add a row for each node.")
 
 
 def write_knowledge(folder: Path, kb: KnowledgeBase) -> None:
     nodes, vectors = map(kb.nodes.__getitem__, range(len(kb.nodes))), kb.vectors_by_id() or {}
-    write_rows(folder / "nodes.jsonl", (_node_row(node, vectors.get(node.id)) for node in nodes))
+    rows = (_node_row(node, vectors.get(node.id)) | _copied_image(node, folder) for node in nodes)
+    write_rows(folder / "nodes.jsonl", rows)
     if kb.edge_count:
         edges = (dict(zip(graph_files.COLUMNS, edge, strict=True)) for edge in kb.edges())
         write_rows(folder / "edges.jsonl", edges)
+
+
+def _copied_image(node: Node, folder: Path) -> dict[str, str]:
+    """Its cell."""
+    return {IMAGE: write_image(node.image, folder)} if node.image else {}
 
 
 def write_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -149,16 +181,19 @@ def _node_row(node: Node, vector: Array | None) -> dict[str, Any]:
     return row | dict(node.fields)
 
 
-def _node(node_id: str, row: Row) -> Node:
+def _node(node_id: str, row: Row, image: str | None) -> Node:
     fields = {key: content for key, value in row.extra.items() if (content := as_text(value))}
+    if not image and isinstance(cell := row.values.get(IMAGE), str | int | float) and as_text(cell):
+        fields[row.names[IMAGE]] = as_text(cell)
     name, content = row.text("name"), row.text("text")
     return Node(
         id=node_id,
         type=row.text("type") or DEFAULT_TYPE,
-        name=name if name or content else node_id,
+        name=name if name or content or image else node_id,
         text=content,
         aliases=row.items("aliases", "|;\n"),
         fields=fields,
+        image=image,
     )
 
 

@@ -24,6 +24,7 @@ from avatar_engine.core.answers import (
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.core.example import GROUP, UNRANKED, Example
+from avatar_engine.core.images import ImageError
 from avatar_engine.core.matching import only_number
 from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.price import Price
@@ -33,6 +34,7 @@ from avatar_engine.data import environment, scoring, user
 from avatar_engine.data.chains import CHAIN, MISSING, PERSONA
 from avatar_engine.data.own_code import METRIC_SECONDS, UserMetric, call_metric
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.knowledge.image_checks import checked_keys
 from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.retrieval.tools import toolbox
 from avatar_engine.tools.tool import Tool
@@ -98,6 +100,7 @@ class Task:
     instructions: str = ""
     synthetic: bool = False
     embedding_model: str | None = None
+    image_model: str | None = None
     on_answers: bool | None = None
     leaderboard: Leaderboard | None = None
     source: str | None = field(default=None, init=False)  # of a loaded task, until it is changed
@@ -143,6 +146,10 @@ class Task:
         return [example for split in SPLITS for example in self.split(split)]
 
     @property
+    def has_image_queries(self) -> bool:
+        return any(example.image for example in self.examples)
+
+    @property
     def metric_name(self) -> str:
         return "metric" if callable(self.metric) else self.metric or "hit@1"
 
@@ -185,7 +192,9 @@ class Task:
         if self.kb is None or any(isinstance(tool, str) for tool in self.tools):
             return list(self.tools)
         own = {Tool(tool).name for tool in self.tools if not isinstance(tool, str)}
-        usual = toolbox.PRIMITIVES if self.kb.edge_count else toolbox.PRIMITIVES[:2]
+        usual = [*toolbox.PRIMITIVES] if self.kb.edge_count else [*toolbox.PRIMITIVES[:2]]
+        if self.kb.nodes.has_images:
+            usual = [*(usual if self.kb.nodes.has_text else usual[1:]), *toolbox.IMAGE_PRIMITIVES]
         return [*(name for name in usual if name not in own), *self.tools]
 
     @cached_property
@@ -228,6 +237,7 @@ class Task:
         if callable(self.metric) or self.environment:
             return []
         known = [*_KNOWN_COLUMNS, *_METRIC_COLUMNS.get(self.metric_name, ())]
+        known += ["image"] if self.has_image_queries else []
         return [name for name in self.train[0].meta if name not in known]
 
     @cached_property
@@ -242,7 +252,9 @@ class Task:
     def fingerprint(self) -> str:
         """Saved runs hold this, so the way that it is made must never change."""
         rows = (
-            json.dumps([split, e.id, e.query, dict(e.inputs), e.answers, e.answer_ids]) + e.scenario
+            json.dumps([split, e.id, e.query, dict(e.inputs), e.answers, e.answer_ids])
+            + e.scenario
+            + e.image_key
             for split in SPLITS
             for e in self.split(split)
         )
@@ -457,6 +469,7 @@ def check_examples(
             "example an answer and use a metric such as exact_match."
         )
     for split, examples in splits.items():
+        check_images(examples)
         ids: dict[str, str] = {}
         has_ids = any(example.answer_ids for _, example in examples)
         for where, example in examples:
@@ -488,6 +501,14 @@ def check_examples(
                         f"{where}: the answer {answer!r} is of a type that is not among the "
                         "candidates. Add its type to them, or remove the answer."
                     )
+
+
+def check_images(examples: Sequence[Located]) -> None:
+    places = {example.image: where for where, example in reversed(examples) if example.image}
+    try:
+        checked_keys(list(reversed(places)))
+    except ImageError as error:
+        raise error.at(places[error.source]) from None
 
 
 def _check_columns(where: str, example: Example, metric: object) -> None:

@@ -25,7 +25,7 @@ class RequestError(Exception):
 
 @dataclass(frozen=True)
 class Asked:
-    """An agent's request, in either API, with each message's content as one string."""
+    """An agent's request, in either API, as messages of Chat Completions."""
 
     messages: list[ChatMessage]
     tools: Tools = ()
@@ -107,7 +107,7 @@ def read(body: Json) -> Asked:
 
 def _message(given: _Message) -> Json:
     role = "system" if given.role == "developer" else given.role
-    message: Json = {"role": role, "content": text_of(given.content)}
+    message: Json = {"role": role, "content": _content(role, given.content)}
     if given.tool_calls:
         message["tool_calls"] = [call.model_dump() for call in given.tool_calls]
     if role == "tool":
@@ -122,14 +122,28 @@ def _tool(given: _Tool) -> Json:
     return {"type": "function", "function": about | {"parameters": parameters}}
 
 
-def text_of(content: str | list[Json] | None) -> str:
+def _content(role: str, content: str | list[Json] | None) -> str | list[Json]:
+    """One string, unless it has an image."""
     if not isinstance(content, list):
         return content or ""
-    texts = [part.get("text", part.get("refusal")) for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
-            raise RequestError(f"the gateway passes on text alone, not {part.get('type')!r}.")
-    return "\n".join(map(str, texts))
+    parts = [_part(role, part) for part in content]
+    return "\n".join(p["text"] for p in parts) if all("text" in p for p in parts) else parts
+
+
+def _part(role: str, part: Json) -> Json:
+    """Of either API."""
+    if isinstance(text := part.get("text", part.get("refusal")), str):
+        return {"type": "text", "text": text}
+    if part.get("type") not in ("image_url", "input_image") or role not in ("user", "tool"):
+        raise RequestError(
+            f"the gateway passes on text, and users' or tools' images; not {part.get('type')!r}."
+        )
+    given = part.get("image_url")
+    image = given if isinstance(given, dict) else {"url": given, "detail": part.get("detail")}
+    if not str(image.get("url")).startswith(("data:image/", "https://", "http://")):
+        raise RequestError("an image must be a data: URL or a web address.")
+    kept = {name: image[name] for name in ("url", "detail") if image.get(name)}
+    return {"type": "image_url", "image_url": kept}
 
 
 def completion(answered: Answered, model: str) -> Json:

@@ -23,7 +23,7 @@ from avatar_engine.gateway import chat_api, responses_api
 from avatar_engine.gateway.chat_api import Json, RequestError
 from avatar_engine.gateway.session import Session
 
-MAX_BYTES = 8_000_000
+MAX_BYTES = 32_000_000
 _CHUNK = 65_536
 
 _starting = threading.Lock()

@@ -22,6 +22,7 @@ _KINDS = (
     "embeddings",
     "graph",
     "knowledge",
+    "images",
     "mentions",
     "names",
     "nearest",

@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from avatar_engine.core.errors import AvatarError
+from avatar_engine.core.messages import image_part
 from avatar_engine.core.usage import Usage
 
 ChatMessage = Mapping[str, Any]
 """A message as it is sent, in the form of OpenAI's chat completions."""
+
+Content = str | Sequence[Mapping[str, Any]]
+"""A message's: a text, or parts if it has an image."""
 
 Tools = Sequence[Mapping[str, Any]]
 """Tools as they are sent, in that form too."""
@@ -27,7 +31,23 @@ def text_of(message: ChatMessage) -> str:
     content = message.get("content") or ""
     if isinstance(content, str):
         return content
-    return "\n".join(part.get("text") or "" for part in content)
+    return "\n".join(part["text"] for part in content if part.get("text"))
+
+
+def parts_of(content: Content) -> list[Mapping[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return list(content)
+
+
+def images_of(message: ChatMessage) -> list[Mapping[str, Any]]:
+    return [part for part in parts_of(message.get("content") or "") if part["type"] == "image_url"]
+
+
+def joined(first: Content, between: str, second: Content) -> Content:
+    if isinstance(first, str) and isinstance(second, str):
+        return first + between + second
+    return [*parts_of(first), *parts_of(second)]
 
 
 class Lora(NamedTuple):
@@ -72,8 +92,10 @@ class Request:
     on_text: Callable[[str], None] | None = field(default=None, compare=False, repr=False)
 
     @classmethod
-    def of(cls, prompt: str, **options: Any) -> "Request":
-        return cls([{"role": "user", "content": prompt}], **options)
+    def of(cls, prompt: str, images: Sequence[str] = (), **options: Any) -> "Request":
+        """`images` are `data:` URLs."""
+        content = joined([*map(image_part, images)], "", prompt) if images else prompt
+        return cls([{"role": "user", "content": content}], **options)
 
 
 class Call(NamedTuple):

@@ -3,14 +3,17 @@
 import json
 import logging
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra
+from avatar_engine.core.images import is_inline, split_inline
 from avatar_engine.models import completions, keys, server_errors
 from avatar_engine.models.chat import (
     AdaptedError,
     BadReplyError,
+    Content,
     ContextError,
     ModelError,
     OptionError,
@@ -94,7 +97,7 @@ class DspyChat:
         """A request is sent with its own options alone, so the model's are copied into it."""
         temperature = request.temperature if with_temperature else None
         options = {"max_tokens": request.max_tokens, "temperature": temperature}
-        messages = [(m["role"], encodable(m["content"])) for m in request.messages]
+        messages = [(m["role"], self._content(m["content"])) for m in request.messages]
         return self._lm15.Request(
             model=self._lm.model,
             system="\n\n".join(text for role, text in messages if role == "system") or None,
@@ -105,6 +108,16 @@ class DspyChat:
             ),
             config=self._build(self._lm, "-", options).config,
         )
+
+    def _content(self, content: Content) -> Any:
+        return encodable(content) if isinstance(content, str) else [*map(self._part, content)]
+
+    def _part(self, part: Mapping[str, Any]) -> Any:
+        if part["type"] != "image_url":
+            return self._lm15.TextPart(encodable(part["text"]))
+        if not is_inline(url := part["image_url"]["url"]):
+            return self._lm15.ImagePart(url=url)
+        return self._lm15.ImagePart(split_inline(url)[0], url.partition(",")[2])
 
     def _failure(self, error: Any, request: Request) -> AvatarError:
         errors, name = self._errors, str(self._endpoint.model)

@@ -102,7 +102,7 @@ class OnnxEmbedder:
         self._inputs = [item.name for item in self._session.get_inputs()]
         if unknown := [each for each in self._inputs if each not in _FED]:
             raise ModelUnavailableError(f"{name} is no embedding model: it needs {unknown[0]}")
-        hashes = (_hash(path) for file, path in self.files.items() if ".onnx" in file)
+        hashes = (file_hash(path) for file, path in self.files.items() if ".onnx" in file)
         self.key = digest([*hashes, tokenizer.read_bytes(), f"{_MAX_TOKENS} {self._first_token}"])
 
     def embed(self, texts: Sequence[str]) -> Array:
@@ -141,7 +141,7 @@ def _encoder(path: Path) -> Callable[[str], Any]:
     return tokenizer.encode
 
 
-def _hash(path: Path) -> bytes:
+def file_hash(path: Path) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
 
@@ -182,7 +182,7 @@ def _is_intact(path: Path) -> bool:
 
     def holds() -> bool:
         if len(claim) == 64:
-            return _hash(path).hex() == claim
+            return file_hash(path).hex() == claim
         content = path.read_bytes()
         blob = b"blob %d\0%b" % (len(content), content)
         return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == claim
@@ -231,45 +231,67 @@ def _gathered(name: str, get: Callable[[str], Any]) -> dict[str, Path]:
 
 def embed_cached(embedder: Embedder, texts: Sequence[str], label: str | None) -> Array:
     """Embed only the texts never seen before, so an edit or an interruption costs little."""
-    path = cache_space.cache_folder("embeddings") / f"{embedder.key}.sqlite"
-    cache_space.hold(path)
+
+    def embed(batch: list[str]) -> list[bytes]:
+        return [*map(bytes, embedder.embed(batch))]
+
     found: dict[str, bytes] = {}
-    try:
-        try:
-            _fill(found, path, embedder, texts, label)
-        except (sqlite3.Error, UnicodeDecodeError) as error:  # a message may quote damaged bytes
-            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _NOT_DAMAGE:
-                raise
-            path.unlink(missing_ok=True)
-            _fill(found, path, embedder, texts, label)
-    except (sqlite3.Error, PermissionError) as error:
-        raise AvatarError(
-            f"cannot use the vector cache {path}: {error}. Check the disk; the file can be deleted."
-        ) from error
+    fill_cached(embedder.key, texts, embed, found.__setitem__, label, _BATCH)
     joined = b"".join(found[text] for text in texts)
     return np.frombuffer(joined, np.float32).reshape(len(texts), -1)
 
 
-def _fill(
-    found: dict[str, bytes], path: Path, embedder: Embedder, texts: Sequence[str], label: str | None
+def fill_cached(
+    name: str,
+    items: Sequence[str],
+    embed: Callable[[list[str]], list[bytes]],
+    keep: Callable[[str, bytes], None],
+    label: str | None,
+    batch_size: int,
 ) -> None:
-    with closing(sqlite3.connect(path, timeout=60)) as db:
-        db.executescript(_TABLES)
-        for text in dict.fromkeys(texts):
-            if text not in found and (vector := _stored(db, digest([text]))):
-                found[text] = vector
-        missing = [text for text in dict.fromkeys(texts) if text not in found]
-        with progress(label, len(missing)) as advance:
-            for start in range(0, len(missing), _BATCH):
-                batch = missing[start : start + _BATCH]
-                found.update(zip(batch, map(bytes, embedder.embed(batch)), strict=True))
-                rows = [(digest([text]), found[text]) for text in batch]
-                with db:
-                    db.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", rows)
-                    sums = [(key, _crc(key, vector)) for key, vector in rows]
-                    db.executemany("INSERT OR REPLACE INTO checksums VALUES (?, ?)", sums)
-                cache_space.wrote(path, sum(len(vector) for _, vector in rows))
-                advance(len(batch))
+    """Give `keep` each item's vector. Those that the cache of this `name` lacks are embedded, and
+    each batch is saved at once."""
+    path, waiting = cache_space.cache_folder("embeddings") / f"{name}.sqlite", dict.fromkeys(items)
+    cache_space.hold(path)
+
+    def fill() -> None:
+        with closing(sqlite3.connect(path, timeout=60)) as db:
+            db.executescript(_TABLES)
+            for item in list(waiting):
+                if vector := _stored(db, digest([item])):
+                    keep(item, vector)
+                    del waiting[item]
+            missing = list(waiting)
+            with progress(label, len(missing)) as advance:
+                for start in range(0, len(missing), batch_size):
+                    batch = missing[start : start + batch_size]
+                    rows = list(zip(batch, embed(batch), strict=True))
+                    for item, vector in rows:
+                        keep(item, vector)
+                        del waiting[item]
+                    _store(db, [(digest([item]), vector) for item, vector in rows])
+                    cache_space.wrote(path, sum(len(vector) for _, vector in rows))
+                    advance(len(batch))
+
+    try:
+        try:
+            fill()
+        except (sqlite3.Error, UnicodeDecodeError) as error:  # a message may quote damaged bytes
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in _NOT_DAMAGE:
+                raise
+            path.unlink(missing_ok=True)
+            fill()
+    except (sqlite3.Error, PermissionError) as error:
+        raise AvatarError(
+            f"cannot use the vector cache {path}: {error}. Check the disk; the file can be deleted."
+        ) from error
+
+
+def _store(db: sqlite3.Connection, rows: Sequence[tuple[str, bytes]]) -> None:
+    with db:
+        db.executemany("INSERT OR REPLACE INTO vectors VALUES (?, ?)", rows)
+        sums = [(key, _crc(key, vector)) for key, vector in rows]
+        db.executemany("INSERT OR REPLACE INTO checksums VALUES (?, ?)", sums)
 
 
 def _stored(db: sqlite3.Connection, key: str) -> bytes | None:

@@ -81,6 +81,7 @@ class Endpoint(Data, frozen=True):
     retries: int = Field(default=4, ge=0)
     tool_protocol: Literal["auto", "native", "text", "compact"] = "auto"
     json_schema: bool = False
+    vision: bool = True
     adapter: str | None = None
     adapter_path: str | None = None
     device: str | None = None

@@ -26,6 +26,7 @@ from avatar_engine.models.chat import (
     Request,
     ToolSchemaError,
     TruncatedError,
+    images_of,
     text_of,
 )
 from avatar_engine.models.endpoint import Endpoint
@@ -37,6 +38,7 @@ _CACHED_FIELDS = [field.name for field in fields(Reply) if field.name != "sample
 _LEAST_OUTPUT = 16
 _PER_MESSAGE = 8
 _TEMPLATE = 64  # a chat template may add a system prompt, and a longer one about tools
+_USUAL_IMAGE, _LARGEST_IMAGE = 800, 5000  # tokens; each provider counts in its own way
 _SMALLEST_WINDOW = 250  # a count below this is a made-up one, not a truncated prompt's
 
 
@@ -98,7 +100,7 @@ class Model:
         self._compact = endpoint.tool_protocol == "compact"
         self._adapter = adapters.found(endpoint)
         self._reported_window: int | None = None
-        self._overrun = 0
+        self._overrun, self._largest_image = 0, _LARGEST_IMAGE
         self._truncated_to: set[int] = set()
         self._warned: set[str] = set()
         self._lock, self._answers = threading.Lock(), streaming.AnswerFilter()
@@ -129,6 +131,8 @@ class Model:
         return digest([self._identity, json.dumps(parts), *request.choices, *opening])
 
     def __call__(self, request: Request) -> Reply:
+        if any(map(images_of, request.messages)):
+            request = self._for_its_sight(request)
         if listener := streaming.listener_of(self):
             listener.stream.check()
             if request.answer_prefix is not None:
@@ -138,6 +142,16 @@ class Model:
         if listener:
             listener.stream.end_turn()
         return reply
+
+    def _for_its_sight(self, request: Request) -> Request:
+        if not self.endpoint.vision:
+            return prompts.without_images(request)
+        if not self.endpoint.remote:
+            raise ModelError(
+                f"{self.endpoint.model} cannot be shown an image. Serve a model that sees as "
+                f"openai:NAME; or to leave images out, set vision = false {self._where}."
+            )
+        return prompts.with_results_as_text(request)
 
     def _cached(self, request: Request) -> Reply:
         """Only replies are cached. An outage or a truncated prompt is tried again next time."""
@@ -195,12 +209,17 @@ class Model:
         most = tokens.at_most(prompt) + overhead + _TEMPLATE * (4 if request.tools else 1)
         if carried_tokens := getattr(self._backend, "carried_tokens", None):
             most += carried_tokens(request)
+        image_count = sum(len(images_of(message)) for message in request.messages)
+        most += image_count * self._largest_image
         output = max(cap, self._overrun)
         temperature = self.endpoint.temperature or 0.0
         request = replace(request, max_tokens=cap, temperature=temperature, adapter=self._adapter)
         usage = Usage(1, most + output, self.endpoint.highest_cost(most, output))
-        send = partial(self._once, request, size)
+        send = partial(self._once, request, size + image_count * _USUAL_IMAGE)
         reply = attempt(send, usage, self.role, self.endpoint, self._budget)
+        if image_count:
+            each = ((reply.prompt_tokens or 0) - size) // image_count
+            self._largest_image = max(self._largest_image, each + _TEMPLATE)
         if self.endpoint.remote:
             self._check(reply, cap, size, tokens.at_least(content))
         return reply

@@ -8,13 +8,27 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from avatar_engine.core.tokens import shorten
-from avatar_engine.models.chat import Call, ChatMessage, Parameters, Request, parameters, text_of
+from avatar_engine.models.chat import (
+    Call,
+    ChatMessage,
+    Content,
+    Parameters,
+    Request,
+    images_of,
+    joined,
+    parameters,
+    text_of,
+)
+
+_RESULTS_IMAGES = "The images of those results:"
+_NOT_SHOWN = "[An image is left out here.]"
 
 
 def render(beside: str, template: str, /, **values: object) -> str:
@@ -73,8 +87,34 @@ def without_system(request: Request) -> Request:
     """The same conversation, with the system text at the start of the first user turn."""
     system = [m["content"] for m in request.messages if m["role"] == "system"]
     first, *others = (m for m in request.messages if m["role"] != "system")
-    joined = {**first, "content": "\n\n".join([*system, first["content"]])}
-    return replace(request, messages=[joined, *others])
+    opening = {**first, "content": joined("\n\n".join(system), "\n\n", first["content"])}
+    return replace(request, messages=[opening if system else first, *others])
+
+
+def with_results_as_text(request: Request) -> Request:
+    """Chat Completions takes images from the user alone, so their turn follows the results."""
+    messages: list[ChatMessage] = []
+    for are_results, group in groupby(request.messages, lambda message: message["role"] == "tool"):
+        own = list(group)
+        shown = [part for message in own for part in images_of(message)] if are_results else []
+        if shown:
+            own = [{**message, "content": text_of(message)} for message in own]
+            own.append({"role": "user", "content": joined(_RESULTS_IMAGES, "", shown)})
+        elif messages and messages[-1]["role"] == own[0]["role"] == "user":
+            content = joined(messages.pop()["content"], "\n\n", own[0]["content"])
+            own[0] = {"role": "user", "content": content}
+        messages += own
+    return replace(request, messages=messages)
+
+
+def without_images(request: Request) -> Request:
+    """For a model that cannot see. It is told where one was."""
+
+    def plain(message: ChatMessage) -> ChatMessage:
+        notes = [_NOT_SHOWN] * len(images_of(message))
+        return {**message, "content": "\n".join([*notes, text_of(message)])} if notes else message
+
+    return replace(request, messages=[*map(plain, request.messages)])
 
 
 def _flattened(request: Request, guide: str, write: Callable[[Call], str], result: str) -> Request:
@@ -91,9 +131,10 @@ def _flattened(request: Request, guide: str, write: Callable[[Call], str], resul
             role, content = "user", result.format(content)
         for call in message.get("tool_calls", ()):
             content = f"{content}\n{write(Call(**call['function']))}".lstrip()
+        whole: Content = message["content"] if images_of(message) else content
         if messages[-1]["role"] == role:  # some templates insist that roles alternate
-            content = f"{messages.pop()['content']}\n{content}"
-        messages.append({"role": role, "content": content})
+            whole = joined(messages.pop()["content"], "\n", whole)
+        messages.append({"role": role, "content": whole})
     return replace(request, messages=messages, tools=())
 
 

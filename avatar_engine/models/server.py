@@ -27,6 +27,7 @@ from avatar_engine.models.chat import (
     Reply,
     Request,
     TransientError,
+    joined,
 )
 from avatar_engine.models.client import Client
 from avatar_engine.models.embedding import unit
@@ -173,7 +174,7 @@ class ServerChat:
             strict = _strict(request.schema)
             schema = {"name": "reply", "strict": True, "schema": strict}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
-            hinted = messages[-1]["content"] + _schema_hint(request.schema)
+            hinted = joined(messages[-1]["content"], "", _schema_hint(request.schema))
             messages[-1] = {**messages[-1], "content": hinted}
         if request.on_text and "stream" not in self._refused:
             body |= {"stream": True, "stream_options": {"include_usage": True}}

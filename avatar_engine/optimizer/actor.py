@@ -23,6 +23,7 @@ from avatar_engine.optimizer import own_episode
 from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext
 from avatar_engine.retrieval.encoders import Encoders
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.tools.results import shown
 from avatar_engine.tools.tool import Tool
 
 Numbered = tuple[int, Trajectory]
@@ -123,6 +124,7 @@ class Actor(ABC):
         The call is under the run's budget and reply cache, and joins the episode's transcript.
         """
         sent = from_openai([Message("user", messages)] if isinstance(messages, str) else messages)
+        sent = tuple(message.with_image_urls(shown) for message in sent)
         own = getattr(self, "_conversation", None) or own_episode.current_conversation.get(None)
         return (own or own_episode.Conversation(None)).chat(self.context.models["actor"], sent).text
 
@@ -138,6 +140,10 @@ class Actor(ABC):
     def is_deterministic(self, policy: Policy) -> bool:
         """Whether it calls no model or tool, so that running it again is quicker than saving it."""
         return False
+
+    def takes_images(self, policy: Policy) -> bool:
+        """Whether a query may have an image."""
+        return True
 
     # Learning
 
@@ -225,8 +231,13 @@ class Actor(ABC):
         if kb := self.context.kb:
             kb.warm()
 
-    def explain(self, policy: Policy, query: str, nodes: Sequence[str]) -> list[tuple[Step, ...]]:
-        """The parts of each node's score, if it `scores_nodes`."""
+    def explain(
+        self, policy: Policy, query: str | Example, nodes: Sequence[str]
+    ) -> list[tuple[Step, ...]]:
+        """The parts of each node's score, if it `scores_nodes`.
+
+        The query is an `Example` only if it has an image.
+        """
         return []
 
     def needs(self, policy: Policy) -> list[str]:

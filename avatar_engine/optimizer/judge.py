@@ -1,6 +1,6 @@
 """A model as the metric."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -60,13 +60,14 @@ def ask_judge(
     fields: Mapping[str, object],
     read: Callable[[Verdict], Scores | None],
     trajectory: Trajectory,
+    images: Sequence[str] = (),
 ) -> Trajectory:
     """The trajectory with the scores that `read` finds in a reply with these JSON `fields`."""
     properties = {"reason": {"type": "string"}, **fields}
     schema = {"type": "object", "properties": properties, "required": list(properties)}
     try:
         for reminder in ("", "\nWrite nothing but that JSON object."):
-            text = model(Request.of(prompt + reminder, sample=0, schema=schema)).text
+            text = model(Request.of(prompt + reminder, images, sample=0, schema=schema)).text
             verdict = first_object(text) or {"correct": text.strip(" .*")}
             if scores := read(verdict):
                 reason = keys.scrub(str(verdict.get("reason", "")))

@@ -59,18 +59,33 @@ class SavedEpisodes:
 
     def get(self, example: Example) -> Trajectory | None:
         saved = self._cache.get(self._key(example))
-        return None if saved is None else _TRAJECTORY.validate_python(saved)
+        if saved is None:
+            return None
+        trajectory = _TRAJECTORY.validate_python(saved)
+        return _with_urls(trajectory, lambda key: self._cache.get(key) or key)
 
     def put(self, example: Example, trajectory: Trajectory) -> None:
         """One that the user's code broke off is not kept, as they may mend the cause."""
         if self._cache.on and trajectory.score is not None and trajectory.status != "exception":
-            self._cache.put(self._key(example), _TRAJECTORY.dump_python(trajectory))
+            saved = _TRAJECTORY.dump_python(_with_urls(trajectory, self._put_image))
+            self._cache.put(self._key(example), saved)
+
+    def _put_image(self, url: str) -> str:
+        """Each is kept once, however many episodes show it."""
+        if self._cache.get(key := f"image {digest([url])}") is None:
+            self._cache.put(key, url)
+        return key
 
     def _key(self, example: Example) -> str:
         scored_by = [example.answers, example.answer_ids, dict(example.grades), dict(example.meta)]
         row = json.dumps(scored_by, skipkeys=True, default=lambda value: type(value).__name__)
         asked = [example.id, example.prompt, row, *example.conversation_key]
+        asked += [example.image_key] if example.image else []
         return f"episode {digest([*self._conditions, *asked])}"
+
+
+def _with_urls(trajectory: Trajectory, change: Callable[[str], str]) -> Trajectory:
+    return replace(trajectory, messages=[m.with_image_urls(change) for m in trajectory.messages])
 
 
 def rollout(

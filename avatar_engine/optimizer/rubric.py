@@ -48,7 +48,8 @@ def graded(model: Model, task: Task, example: Example, trajectory: Trajectory) -
         as_json=partial(json.dumps, ensure_ascii=False, default=str),
     )
     fields = {str(n): {"type": "boolean"} for n in range(1, len(criteria) + 1)}
-    judged = ask_judge(model, prompt, fields, partial(_met, criteria), trajectory)
+    shown = [image.url for image in example.asked.images]
+    judged = ask_judge(model, prompt, fields, partial(_met, criteria), trajectory, shown)
     if judged.status != "ok":
         return judged
     unmet = [f"Not met: {criteria[name]}" for name, met in judged.parts.items() if not met]

@@ -27,7 +27,15 @@ from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 Saved = TypeVar("Saved")
 RUNS = Path("runs")
 _LOCK = ".lock"
-_FIRST = ["knowledge", "adapters", "training", "policy.json", "seen.json", "feedback.json"]
+_FIRST = [
+    "knowledge",
+    "images",
+    "adapters",
+    "training",
+    "policy.json",
+    "seen.json",
+    "feedback.json",
+]
 _FIRST += ["logs.json", "tools.py", "_actor.py", "run.json"]
 """What a run writes before it begins. Until then, its run.json is empty."""
 
@@ -83,7 +91,7 @@ class Checkpoint(Data, frozen=True):
 
 BUNDLE_FORMAT = 3
 MANIFEST = "bundle.json"
-_DISPENSABLE = ("indexes/", "program.py", "prompt.txt", "texts.json", "tools.json")
+_DISPENSABLE = ("indexes/", "images/", "program.py", "prompt.txt", "texts.json", "tools.json")
 
 
 class Manifest(Data, frozen=True):
@@ -115,7 +123,7 @@ class RunFolder:
         self.merged, self.stage = self.path / "merged", self.training / "stage.safetensors"
         self.log, self.report = self.training / "log.jsonl", self.path / "report.html"
         self.indexes, self.embedding = self.path / "indexes", self.path / "embedding"
-        self.encoders = self.path / "encoders"
+        self.encoders, self.image_model = self.path / "encoders", self.path / "image_model"
         self.rankings = self.path / "rankings"
         self.unfinished = self.path / ".unfinished"  # until the store and every file are written
         self.is_bundle = (self.path / MANIFEST).is_file()

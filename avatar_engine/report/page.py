@@ -26,7 +26,9 @@ from avatar_engine.core.trajectory import success_bar
 from avatar_engine.report import views
 from avatar_engine.report.suggestions import untested_suggestions
 from avatar_engine.report.terminal import change, percent
+from avatar_engine.report.thumbnails import Thumbnails
 from avatar_engine.retrieval.components import PROGRAM
+from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.store import trajectories
 from avatar_engine.store.reader import Store
 from avatar_engine.store.trajectories import StoredTrajectory
@@ -127,9 +129,14 @@ def _spread(labels: Sequence[Tick]) -> list[Tick]:
 
 
 def render(
-    record: RunRecord, policy: Policy, store: Store | None, log: Iterable[Mapping[str, Any]]
+    record: RunRecord,
+    policy: Policy,
+    store: Store | None,
+    log: Iterable[Mapping[str, Any]],
+    nodes: Nodes | None,
 ) -> str:
-    """Without the `store`, it has no trajectories. `log` has the steps of training."""
+    """Without the `store`, it has no trajectories. `log` has the steps of training, and `nodes`
+    the images of answers."""
     script = (_TEMPLATES / "page.js").read_text(encoding="utf-8")
     added = {rule.id: c.epoch for c in record.comparisons if c.verdict.accepted for rule in c.added}
     built_in, others = views.split_components(policy)
@@ -146,7 +153,7 @@ def render(
         curve=_learning(record),
         training=list(_training(log)),
         costs=store.query("cost", [record.id]) if store else [],
-        browser=_browser(store, record) if store else None,
+        browser=_browser(store, record, Thumbnails(nodes)) if store else None,
         suggestions=untested_suggestions(record, store),
         frame=_FRAME,
         style=(_TEMPLATES / "page.css").read_text(encoding="utf-8"),
@@ -226,7 +233,7 @@ _FIRST = "SELECT policy_id FROM policies WHERE run_id = ? AND origin = ?"
 _RANGE = "SELECT min(score), max(score) FROM trajectories WHERE run_id = ? AND operation IS NULL"
 
 
-def _browser(store: Store, record: RunRecord) -> dict[str, Any] | None:
+def _browser(store: Store, record: RunRecord, thumbnails: Thumbnails) -> dict[str, Any] | None:
     """A sample of the run's queries, each with a trajectory that succeeded and one that failed."""
     baselines = store.query(_FIRST, [record.id, record.baseline])
     first = baselines[0]["policy_id"] if baselines else None
@@ -238,9 +245,10 @@ def _browser(store: Store, record: RunRecord) -> dict[str, Any] | None:
     sizes = {(case["split"], case["outcome"]): case.pop("alike") for case in cases}
     ranked = [] if record.task.on_answers else [each.trajectory for each in found]
     nodes = {each.ids[0]: each.answer for each in ranked if each.ids}  # the only names stored
-    shown = {each.id: _trajectory(each, names, nodes) for each in found}
+    shown = {each.id: _trajectory(each, names, nodes) | thumbnails.of(*each.case) for each in found}
     counts = [[*key, size] for key, size in sizes.items()]
-    return {"cases": cases, "trajectories": shown, "counts": counts} if cases else None
+    data = {"cases": cases, "trajectories": shown, "counts": counts, "images": thumbnails.urls}
+    return data if cases else None
 
 
 def _trajectory(

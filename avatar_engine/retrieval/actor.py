@@ -51,6 +51,7 @@ from avatar_engine.retrieval.program.source import as_python
 from avatar_engine.retrieval.signals import (
     Code,
     Costly,
+    ImageMatch,
     Match,
     Prior,
     Rerank,
@@ -61,16 +62,24 @@ from avatar_engine.retrieval.signals import (
 _PROBES = 100
 _MAX_TUNED, _TUNED_WEIGHT = 20_000, 10.0
 _BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
+_BY_IMAGES = [Signal(recipe=ImageMatch(query="text")), Signal(recipe=ImageMatch(query="image"))]
+_IMAGE_TO_TEXT = Signal(recipe=ImageMatch(query="image", node="text"))
 
 
-def baselines(kb: KnowledgeBase, encoder: str | None = None) -> dict[str, Policy]:
+def baselines(
+    kb: KnowledgeBase, encoder: str | None = None, has_image_queries: bool = False
+) -> dict[str, Policy]:
     """The untuned programs that an optimized one starts from and is measured against."""
-    programs = {"bm25": [_BM25]}
+    programs = {"bm25": [_BM25]} if kb.nodes.has_text else {}
     if kb.vectors is not None and kb.nodes.is_large:  # passages would have to be embedded
         programs |= {"vector": [_VECTOR], "fusion": [_BM25, _VECTOR]}
     elif kb.vectors is not None:
         programs |= {"vector": [_VECTOR], "multi-vector": [_CHUNKS]}
         programs["fusion"] = [_BM25, _VECTOR, _CHUNKS]
+    if kb.nodes.has_images or has_image_queries:
+        programs["image"] = _BY_IMAGES if kb.nodes.has_images else [_IMAGE_TO_TEXT]
+        if kb.nodes.has_text:
+            programs["image+bm25"] = [*programs["image"], _BM25]
     return {name: policy_for(program).but(encoder=encoder) for name, program in programs.items()}
 
 
@@ -119,11 +128,12 @@ class ProgramActor(Actor):
         return not any(isinstance(signal.recipe, Costly) for signal in policy[PROGRAM])
 
     def initial_policy(self, task: Task) -> Policy:
-        return policy_for([_BM25]).but(encoder=self.encoders.default)
+        program = [_BM25] if self.encoders.nodes.has_text else _BY_IMAGES
+        return policy_for(program).but(encoder=self.encoders.default)
 
     def baselines(self, task: Task) -> Mapping[str, Policy]:
         ranker = self.ranker(self.initial_policy(task), learning=True)
-        return baselines(ranker.kb, self.encoders.default)
+        return baselines(ranker.kb, self.encoders.default, task.has_image_queries)
 
     def comparators(self, search: SearchContext) -> Sequence[Comparator]:
         edits = partial(self._edits, search.task.answerable(), search.advisor, {})
@@ -234,7 +244,13 @@ class ProgramActor(Actor):
         if policy[SHORTLIST]:  # code may call any tool
             ranker.kb.warm()
 
-    def explain(self, policy: Policy, query: str, nodes: Sequence[str]) -> list[tuple[Step, ...]]:
+    def takes_images(self, policy: Policy) -> bool:
+        recipes = (signal.recipe for signal in policy[PROGRAM])
+        return any(isinstance(r, ImageMatch) and r.query in ("image", "learned") for r in recipes)
+
+    def explain(
+        self, policy: Policy, query: str | Example, nodes: Sequence[str]
+    ) -> list[tuple[Step, ...]]:
         scored = self.ranker(policy).score(policy, [query])
         explanations = (scored.why(0, self.encoders.nodes.position(node)) for node in nodes)
         return [tuple(part.as_step() for part in parts) for parts in explanations]

@@ -14,10 +14,13 @@ from avatar_engine.retrieval import wording
 from avatar_engine.retrieval.signals import (
     AnswerType,
     Costly,
+    Distinct,
+    ImageMatch,
     Match,
     Program,
     Sense,
     Signal,
+    needs_images,
     needs_vectors,
     uses_answers,
 )
@@ -118,6 +121,8 @@ ANSWER_TYPES = Component[TypeClassifier | None](
 )
 QUERY_MAP = Component[tuple[Fold, ...]]("query_map", TypeAdapter(tuple[Fold, ...]), ())
 """The learned encoder: a linear map of the query's vector, with the nodes' vectors frozen."""
+IMAGE_MAP = Component[tuple[Fold, ...]]("image_map", TypeAdapter(tuple[Fold, ...]), ())
+"""The same for the image encoder's vectors."""
 CALIBRATION = Component[Calibration | None]("calibration", TypeAdapter(Calibration | None), None)
 
 SHORTLIST = Component[Program]("shortlist", TypeAdapter(Program), ())
@@ -149,6 +154,10 @@ def uses_vectors(policy: Policy) -> bool:
     if (lexicon := policy[LEXICON]) and lexicon.by_meaning:
         return True
     return any(needs_vectors(x.recipe) for x in (*policy[PROGRAM], *policy[SHORTLIST]))
+
+
+def uses_images(policy: Policy) -> bool:
+    return any(needs_images(x.recipe) for x in (*policy[PROGRAM], *policy[SHORTLIST]))
 
 
 def with_program(policy: Policy, program: Program, tallies: Mapping[str, Tally]) -> Policy:
@@ -183,7 +192,8 @@ def _without_unused(policy: Policy) -> Policy:
     signals += policy[SHORTLIST]
     recipes = [signal.recipe for signal in signals]
     is_used: dict[Component[Any], bool] = {
-        ANSWERED: any(map(uses_answers, recipes)),
+        ANSWERED: any(map(uses_answers, recipes)) or Distinct(among="queries") in recipes,
+        IMAGE_MAP: ImageMatch(query="learned") in recipes,
         QUERY_MAP: Match(method="learned") in recipes,
         ANSWER_TYPES: AnswerType() in recipes
         or any(x.when and x.when.test == "asks" for x in signals),

@@ -15,9 +15,11 @@ from avatar_engine.models.embedding import (
     ModelUnavailableError,
     OnnxEmbedder,
 )
+from avatar_engine.models.image_encoder import DEFAULT_IMAGE_MODEL, ImageEncoder
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.knowledge.cluster import Cluster
+from avatar_engine.retrieval.knowledge.image_vectors import ImageVectors
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +41,25 @@ class Encoders:
     """
 
     tuned = Path()
-    earlier: KnowledgeBase | None = None
 
     def __init__(
-        self, kb: KnowledgeBase, models: ModelRegistry, choice: str | None, ray: str | None = None
+        self,
+        kb: KnowledgeBase,
+        models: ModelRegistry,
+        choice: str | None,
+        ray: str | None = None,
+        image_model: str | None = None,
+        earlier: KnowledgeBase | None = None,
     ) -> None:
         self.nodes, self._plain, self._models = kb.nodes, kb, models
-        self._choice, self._ray = choice, ray
+        self._choice, self._ray, self._earlier = choice, ray, earlier
+        self.image_model = encoder_name(image_model or DEFAULT_IMAGE_MODEL)
+        self.image_encoder: ImageEncoder | None = None
+        """It is opened when something first needs it."""
+        old = (
+            ImageVectors(earlier.nodes, earlier.edge_list, self._image_encoder) if earlier else None
+        )
+        self._image_vectors = ImageVectors(kb.nodes, kb.edge_list, self._image_encoder, old)
         self._kbs: dict[str | None, KnowledgeBase] = {}
         self._lock = threading.Lock()
 
@@ -53,6 +67,8 @@ class Encoders:
     def default(self) -> str | None:
         """The name of the run's embedding model, or None if it goes without vectors."""
         if self._choice is not None and self._choice.lower() == NO_MODEL:
+            return None
+        if not self.nodes.has_text:
             return None
         if "embedding" in self._models:
             return self._models.endpoints["embedding"].model
@@ -68,9 +84,10 @@ class Encoders:
         """With this model's vectors, or with none."""
         with self._lock:
             if encoder not in self._kbs:
-                kb = self._plain.embedded_by(self._embedder(encoder) if encoder else None)
-                if kb.vectors and self.earlier:
-                    kb.vectors.earlier = self.earlier.embedded_by(kb.vectors.embedder).vectors
+                embedder = self._embedder(encoder) if encoder else None
+                kb = self._plain.embedded_by(embedder, self._image_vectors)
+                if kb.vectors and self._earlier:
+                    kb.vectors.earlier = self._earlier.embedded_by(kb.vectors.embedder).vectors
                 if self._ray:
                     kb = copy.copy(kb)
                     kb.cluster = Cluster(self._ray, kb)
@@ -81,10 +98,19 @@ class Encoders:
         """The default model and these, so that a wrong name shows at once."""
         for name in (self.default, *map(encoder_name, others)):
             self.kb(name)
+        if self.nodes.has_images:
+            self._image_vectors.of_nodes()
 
     def loaded(self) -> KnowledgeBase:
         """With the default model's vectors if they are in use, which it takes no time to give."""
         return self._kbs.get(self.default) or self.kb(None)
+
+    def _image_encoder(self) -> ImageEncoder:
+        self.image_encoder = self.image_encoder or self._open_image_encoder()
+        return self.image_encoder
+
+    def _open_image_encoder(self) -> ImageEncoder:
+        return ImageEncoder(self.image_model, paid=True)
 
     def _embedder(self, name: str) -> Embedder:
         if not name.startswith("openai:"):
@@ -123,20 +149,28 @@ class SavedEncoders(Encoders):
     """For a saved policy, learned with the model `name`. A bundle has its `own` copy of that."""
 
     def __init__(
-        self, kb: KnowledgeBase, models: ModelRegistry, name: str | None, own: Path, ray: str | None
+        self,
+        kb: KnowledgeBase,
+        models: ModelRegistry,
+        name: str | None,
+        own: Path,
+        ray: str | None,
+        image_model: str | None,
+        earlier: KnowledgeBase | None = None,
     ) -> None:
-        super().__init__(kb, models, name, ray)
+        super().__init__(kb, models, name, ray, image_model, earlier)
         self.default, self._own, self.tuned = name, own, own.with_name("encoders")
 
+    def _open_image_encoder(self) -> ImageEncoder:
+        """A bundle needs no cache, so it keeps its queries' vectors in memory."""
+        if not (own := self._own.with_name("image_model")).is_dir():
+            return super()._open_image_encoder()
+        _verify(own)
+        return ImageEncoder(str(own), paid=False)
+
     def _local(self, name: str) -> OnnxEmbedder:
-        has_copy = name == self.default and self._own.is_dir()
-        if has_copy and checksums.is_sealed(self._own):
-            try:
-                checksums.verify(self._own)
-            except (OSError, ValueError) as error:
-                raise InputError(
-                    f"{self._own} is damaged ({error}). Copy or export it again."
-                ) from None
+        if has_copy := name == self.default and self._own.is_dir():
+            _verify(self._own)
         try:
             return OnnxEmbedder(str(self._own) if has_copy else self.place_of(name))
         except ModelUnavailableError as error:
@@ -144,3 +178,11 @@ class SavedEncoders(Encoders):
                 f"{error}. The policy of {self._own.parent} was learned with it. To do without, "
                 f"optimize again with --embedding-model {NO_MODEL}."
             ) from None
+
+
+def _verify(folder: Path) -> None:
+    try:
+        if checksums.is_sealed(folder):
+            checksums.verify(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{folder} is damaged ({error}). Copy or export it again.") from None

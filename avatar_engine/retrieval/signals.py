@@ -71,6 +71,25 @@ class Match(Data, frozen=True):
     part: Literal["query", "rest"] = "query"
 
 
+class ImageMatch(Data, frozen=True):
+    """How well a part of the `query` fits a part of the `node`, by the image encoder.
+
+    Each of the query's phrases counts alike, and finds the best of the image's regions by itself.
+    "learned" is the whole query under the policy's map.
+    """
+
+    tool: Literal["image"] = "image"
+    query: Literal["text", "phrases", "image", "learned"]
+    node: Literal["image", "regions", "text"] = "image"
+
+
+class Distinct(Data, frozen=True):
+    """How few other descriptions fit a node's image: the nodes' texts, or the training queries."""
+
+    tool: Literal["distinct"] = "distinct"
+    among: Literal["texts", "queries"]
+
+
 class Spread(Data, frozen=True):
     """Start from the best matches of `source` and follow `hops`."""
 
@@ -210,7 +229,7 @@ Costly = Code | Rerank
 """These see only a shortlist."""
 NodeRecipe = (
     Match | Spread | OfType | AnswerType | Named | Alone | Closest | Amount | Limits | Negated
-    | Prior | Code | Rerank
+    | Prior | Code | Rerank | ImageMatch | Distinct
 )  # fmt: skip
 RouteRecipe = Path | Walk | Cue | Via | Trait
 Recipe = NodeRecipe | RouteRecipe | Superlative
@@ -218,9 +237,10 @@ Recipe = NodeRecipe | RouteRecipe | Superlative
 
 class Condition(Data, frozen=True):
     """The query `says` a word or two, `opens` with a word early on, `names` an entity of a type,
-    `asks` for a type, or `is` "plain": one name or description, with no question around it."""
+    `asks` for a type, `has` an "image", or `is` "plain": one name or description, with no question
+    around it."""
 
-    test: Literal["says", "opens", "names", "asks", "is"]
+    test: Literal["says", "opens", "names", "asks", "is", "has"]
     value: str
 
     @cached_property
@@ -276,6 +296,10 @@ def needs_vectors(recipe: Recipe) -> bool:
         case Code(source=source):
             return any(word in source for word in ("similarity", "chunk", "vector"))
     return False
+
+
+def needs_images(recipe: Recipe) -> bool:
+    return isinstance(recipe, ImageMatch | Distinct)
 
 
 def uses_answers(recipe: Recipe) -> bool:

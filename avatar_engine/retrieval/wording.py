@@ -45,7 +45,19 @@ _CONDITIONS = {
     "names": "when the query names an entity of type {}, ",
     "asks": "when the query asks for type {}, ",
     "is": "when the query is only a name or a description, ",
+    "has": "when the query has an image, ",
 }
+_QUERY_PARTS = {
+    "text": "the query",
+    "phrases": "each phrase of the query",
+    "image": "the query's image",
+}
+_NODE_PARTS = {
+    "image": "whose image shows {}",
+    "regions": "whose image has a region that shows {}",
+    "text": "whose text describes the same scene as {}",
+}
+_BANKS = {"texts": "nodes' texts", "queries": "training queries"}
 
 
 def route(hops: Iterable[s.Hop]) -> str:
@@ -86,11 +98,24 @@ def _matching(match: s.Match) -> str:
     )
 
 
+def _showing(match: s.ImageMatch) -> str:
+    if match.query == "learned":
+        return "nodes that the learned image encoder links to the query"
+    wording = _NODE_PARTS[match.node]
+    if match.query == "image":
+        wording = wording.replace("shows", "looks like").replace(" the same scene as", "")
+    return "nodes " + wording.format(_QUERY_PARTS[match.query])
+
+
 def _action(recipe: s.Recipe, positive: bool) -> str:
     prefer, follow = ("prefer", "follow") if positive else ("avoid", "do not follow")
     match recipe:
         case s.Match():
             return f"{prefer} {_matching(recipe)}"
+        case s.ImageMatch():
+            return f"{prefer} {_showing(recipe)}"
+        case s.Distinct():
+            return f"{prefer} images that few other {_BANKS[recipe.among]} would fit"
         case s.Spread():
             return f"{follow} {route(recipe.hops)} from {_matching(recipe.source)}"
         case s.OfType(type=None):

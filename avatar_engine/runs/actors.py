@@ -164,7 +164,9 @@ class ActorSource:
     ) -> Actor:
         """By default with the encoder that the settings name."""
         if encoders is None and task.kb:
-            encoders = Encoders(task.kb, models, settings.embedding_model, settings.ray)
+            encoders = Encoders(
+                task.kb, models, settings.embedding_model, settings.ray, settings.image_model
+            )
         # The built-in agent also gets the usual tools for a knowledge base.
         tools, on_answers = task.tools if self.reference else task.agent_tools, task.on_answers
         usual = task.name, settings, models, bool(on_answers), (*tools,), encoders, reading

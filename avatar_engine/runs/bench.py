@@ -75,8 +75,11 @@ def bench(
         examples = _examples(task, split, saved)
         if out is not None and task.on_answers:
             raise InputError(f"--out writes rankings, and {task.name} is answered in words.")
-        embedding = settings.embedding_model or task.embedding_model
-        settings = settings.model_copy(update={"embedding_model": embedding})
+        encoders = {
+            "embedding_model": settings.embedding_model or task.embedding_model,
+            "image_model": settings.image_model or task.image_model,
+        }
+        settings = settings.model_copy(update=encoders)
         url = first.record.base_url if first else None
         models = models_for(settings, budget, url, judged=task.is_judged)
         stack.callback(models.close)
@@ -139,7 +142,9 @@ class Baselines:
         self._task, self._settings, self._models = task, settings, models
         self._encoders = None
         if task.kb:
-            self._encoders = Encoders(task.kb, models, settings.embedding_model, settings.ray)
+            self._encoders = Encoders(
+                task.kb, models, settings.embedding_model, settings.ray, settings.image_model
+            )
 
     @staticmethod
     def own_starts(runs: Sequence[SavedRun]) -> bool:

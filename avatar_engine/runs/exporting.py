@@ -62,16 +62,18 @@ def export(
             actor = _saved_actor(saved, context, draft, home, lacking)
             actor.warm(adapted := actor.adapt(policy), record.task.sample or "query")
         parts = dict(_parts(saved, context, indexes))
-        if changed:
+        kb = context.encoders.kb(None) if context.encoders else None
+        if kb and (changed or kb.nodes.has_images):
             del parts["knowledge"]
-            saved_knowledge.save(changed, draft.path / "knowledge")
+            saved_knowledge.save(kb, draft.path / "knowledge", with_images=True)
+        if changed:
             task = record.task.model_copy(
                 update={"nodes": len(changed.nodes), "edges": changed.edge_count}
             )
             record = record.model_copy(update={"task": task, "test": None})
         bundle.copy(parts, draft.path)
-        if draft.embedding.is_dir():
-            checksums.seal(draft.embedding)
+        for model in filter(Path.is_dir, (draft.embedding, draft.image_model)):
+            checksums.seal(model)
         if source.is_bundle and source.merged.is_dir():
             bundle.copy({"merged": source.merged}, draft.path)
         elif merge and (adapter := policy[ADAPTER]):
@@ -222,6 +224,8 @@ def _parts(saved: SavedRun, context: Context, indexes: set[Path]) -> Iterator[tu
     vectors = context.encoders.loaded().vectors if context.encoders else None
     if vectors and isinstance(vectors.embedder, OnnxEmbedder):
         yield from ((f"embedding/{name}", file) for name, file in vectors.embedder.files.items())
+    if context.encoders and (encoder := context.encoders.image_encoder):
+        yield from ((f"image_model/{file.name}", file) for file in encoder.files)
 
 
 def _merge(base: str, adapter: Path, folder: Path) -> None:

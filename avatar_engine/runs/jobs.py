@@ -31,7 +31,16 @@ log = logging.getLogger(__name__)
 RunPath = str | PathLike[str]
 Config = str | Path | None
 
-_FIXED = ["actor", "metric", "seed", "embedding_model", "pool", "passages", "val_sample"]
+_FIXED = [
+    "actor",
+    "metric",
+    "seed",
+    "embedding_model",
+    "image_model",
+    "pool",
+    "passages",
+    "val_sample",
+]
 _FIXED += ["constrained", "smart", "supervised", "supervisor", "student_model"]
 """The settings that cannot change within a run."""
 

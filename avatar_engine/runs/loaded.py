@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from avatar_engine.config import Settings
-from avatar_engine.core import workers
+from avatar_engine.core import images, workers
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra, suggest
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import ADAPTER, Policy
@@ -74,14 +74,18 @@ class LoadedActor:
         k: int = RANKED,
         inputs: Mapping[str, str] | None = None,
         where: Mapping[str, Any] | None = None,
+        image: Any = None,
     ) -> Trajectory:
         """`.answer` is the answer, `.ids` the best `k` nodes, and `.steps` how it got there.
 
         A program also gives `.scores` and a `.confidence`, and no ids where nothing matches. It
         ranks only the nodes that `where` allows, such as `{"price": {"$lt": 20}}`. If the model's
         server gives no proper reply, this raises `AvatarError`.
+
+        `image` is a part of the query: a path, a `data:` URL, a file's bytes or a Pillow image.
         """
-        return self._answered(Example("", query, inputs=inputs or {}, where=where or {}), k)
+        example = Example("", query, inputs=inputs or {}, where=where or {}, image=image)
+        return self._answered(example, k)
 
     def chat(
         self,
@@ -154,13 +158,15 @@ class LoadedActor:
         Tool(named(alone))  # refuses a name that cannot be a tool's
         return alone
 
-    def explain(self, query: str, node: str) -> tuple[Step, ...]:
+    def explain(self, query: str, node: str, *, image: Any = None) -> tuple[Step, ...]:
         """The parts of any node's score for a query under a program, largest first."""
         if not self.actor.scores_nodes:
             raise InputError(
                 f"this {self.actor.name} gives nodes no scores. See the .steps of its answer."
             )
-        return self.actor.explain(self.policy, query, [node])[0]
+        return self.actor.explain(
+            self.policy, Example("", query, image=image) if image else query, [node]
+        )[0]
 
     def _report(self, actor: Actor, query: str) -> Result:
         [trajectory] = in_order(
@@ -184,8 +190,14 @@ class LoadedActor:
         """Without its answers, and with its inputs in the order that the policy learned."""
         if not isinstance(example.query, str):
             raise InputError("a query must be a string. For several, use ask_many.")
-        if not example.text.strip():
+        if not (example.text.strip() or example.image):
             raise InputError("the query is empty. Give some text.")
+        if example.image and not self.actor.takes_images(self.policy):
+            raise InputError(
+                "this actor reads only text: it was optimized on a task with no image."
+            )
+        if example.image:
+            images.decode(example.image, side=1)
         check_length(example)
         if example.where:
             if not (self.actor.scores_nodes and self.kb and isinstance(example.where, Mapping)):

@@ -168,10 +168,9 @@ class SavedRun:
         task = self.record.task
         models = models_for(settings.deployed(), Budget(settings.limits), self.record.base_url)
         models.adapters = self.folder.adapters
-        encoders = self.encoders(self.folder.knowledge(), models, settings) if task.nodes else None
-        if changed:
-            encoders = self.encoders(changed, models, settings)
-            encoders.earlier = self.folder.knowledge()
+        encoders = None
+        if own := self.folder.knowledge() if task.nodes else None:
+            encoders = self.encoders(changed or own, models, settings, own if changed else None)
         usual = task.name, settings, models, task.on_answers, (*tools,), encoders, task.reading
         lacking = set(task.own_tools) - {Tool(t).name for t in tools if not isinstance(t, str)}
         if not (lacking and (kind := self._code.environment)):
@@ -181,9 +180,14 @@ class SavedRun:
         )
 
     def encoders(
-        self, kb: KnowledgeBase, models: ModelRegistry, settings: Settings
+        self,
+        kb: KnowledgeBase,
+        models: ModelRegistry,
+        settings: Settings,
+        earlier: KnowledgeBase | None = None,
     ) -> SavedEncoders:
-        return SavedEncoders(kb, models, self.encoder, self.folder.embedding, settings.ray)
+        image_model, own = self.record.settings.get("image_model"), self.folder.embedding
+        return SavedEncoders(kb, models, self.encoder, own, settings.ray, image_model, earlier)
 
     def tools(self, given: Sequence[Function]) -> list[str | Function]:
         """Those given, and the others from tools.py. Its environment brings its own."""
@@ -231,6 +235,8 @@ class SavedRun:
             own_copy = self.folder.encoders / self.encoder.removeprefix(TUNED)
             place = self.folder.embedding if self.folder.is_bundle else own_copy
             kept |= {"embedding_model": str(place.resolve()), "finetune": None}
+        if self.folder.image_model.is_dir():
+            kept["image_model"] = str(self.folder.image_model.resolve())
         return kept | learned(self.policy) | self._command_folder()
 
     def policy_to_inherit(self) -> Policy:

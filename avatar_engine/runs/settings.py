@@ -14,7 +14,9 @@ from avatar_engine.data.config import read_toml
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.endpoint import Endpoint, url_from_environment
+from avatar_engine.models.image_encoder import DEFAULT_IMAGE_MODEL
 from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.retrieval.encoders import encoder_name
 from avatar_engine.runs.tasks import resolve_metric
 from avatar_engine.supervisor.triggers import SUPERVISOR
 
@@ -89,6 +91,9 @@ def resolve(task: Task, settings: Settings) -> tuple[Task, Settings]:
         )
     embedding = settings.embedding_model or settings.roles.embedding.model or task.embedding_model
     usual = {"embedding_model": embedding, "patience": settings.patience or (4 if advised else 2)}
+    if task.kb and (task.kb.nodes.has_images or task.has_image_queries):
+        named = settings.image_model or task.image_model or DEFAULT_IMAGE_MODEL
+        usual["image_model"] = encoder_name(named)
     return task, settings.model_copy(update=usual)
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from os import PathLike
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.models.jsonl import JsonlLog
 from avatar_engine.optimizer.run_folder import RunFolder
 from avatar_engine.report import page
+from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.store import spool
 from avatar_engine.store.connection import reading
 from avatar_engine.store.reader import DEFAULT_STORE, Store
@@ -88,12 +89,20 @@ def write_report(
         folder, usual = RunFolder(record.folder), Path(f"{record.id}.html")
     steps = JsonlLog(folder.log if record.stages else None).read()
     with reading(opened.path) if opened else nullcontext():  # opening it once is much quicker
-        content, path = page.render(record, policy, opened, steps), Path(out or usual).expanduser()
+        content = page.render(record, policy, opened, steps, _nodes_with_images(folder, record))
+    path = Path(out or usual).expanduser()
     try:
         path.write_text(content, encoding="utf-8")
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise InputError(f"cannot write {path}: {error.strerror}. Choose another --out.") from None
     return path
+
+
+def _nodes_with_images(folder: RunFolder, record: RunRecord) -> Nodes | None:
+    """A stored run's folder may be gone."""
+    with suppress(InputError):
+        return folder.knowledge().nodes if record.settings.get("image_model") else None
+    return None
 
 
 def _holding(run_id: str, path: str | Path, named: bool) -> Store | None:

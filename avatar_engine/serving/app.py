@@ -35,7 +35,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.types import Message as ASGIMessage
 
-from avatar_engine.core import workers
+from avatar_engine.core import images, workers
 from avatar_engine.core.data import encodable
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.record import RunRecord
@@ -80,6 +80,12 @@ def application(
     async def feedback(request: Verdict) -> Receipt:
         """Attach a score or the right answer to a reply, for the next run to learn from."""
         return await service.feedback(request)
+
+    @app.get("/v1/images/{node:path}")
+    def image(node: str) -> Response:
+        """A node's image, upright and of a size that any page can show."""
+        media_type, content = images.split_inline(images.for_model(service.image_file(node)))
+        return Response(content, media_type=media_type)
 
     @app.get("/health")
     async def health() -> dict[str, str]:

@@ -100,6 +100,8 @@ def _portable(record: RunRecord, policy: Policy) -> RunRecord:
         for comparison in record.comparisons
     )
     places = {"rl": record.settings.get("rl", {}) | {"reward": None}, "agent_folder": None}
+    if Path(image_model := record.settings.get("image_model") or "").is_absolute():
+        places["image_model"] = Path(image_model).name
     changes = {
         "folder": "",
         "store": "",

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from avatar_engine.core import images
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
@@ -20,6 +21,7 @@ from avatar_engine.models import keys
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
 _MOST_TOOLS = 128  # as at OpenAI
+_MOST_IMAGES = 20
 _ID_LENGTH = 9  # Mistral's template wants nine letters or digits
 
 Messages = Sequence[Mapping[str, Any] | Message]
@@ -60,10 +62,13 @@ class Conversations:
         except (RecursionError, PydanticSerializationError):
             problem = "the messages or tools are nested too deeply, or are not JSON in Unicode."
             raise InputError(problem) from None
-        query = next(turn.text for turn in reversed(turns) if turn.role == "user")
+        asked = next(turn for turn in reversed(turns) if turn.role == "user")
+        image = asked.images[-1].url if asked.images else None
         whole = [each for turn in turns for each in (*self._steps_before(turn), turn)]
-        history = tuple(whole) if len(whole) > 1 else ()
-        example = Example("", query, inputs=inputs, messages=history, caller_tools=schemas)
+        history = tuple(whole) if len(whole) > 1 or len(asked.images) > 1 else ()
+        example = Example(
+            "", asked.text, inputs=inputs, messages=history, caller_tools=schemas, image=image
+        )
         _check_names(example.caller_tool_names)
         return example
 
@@ -99,6 +104,13 @@ def _calls_for_caller(example: Example, trajectory: Trajectory) -> list[ToolCall
     return [call for call in last if call.name in example.caller_tool_names]
 
 
+def received_image(url: str) -> str:
+    """A caller's image, checked. A path would let them read this machine's files."""
+    if not (isinstance(url, str) and images.is_inline(url)):
+        raise InputError("send an image as a data: URL, such as data:image/png;base64,...")
+    return images.for_model(url)
+
+
 def _turns(given: Messages) -> list[Message]:
     """Up to the last that awaits a reply."""
     if isinstance(given, str | Mapping | Message):
@@ -106,8 +118,13 @@ def _turns(given: Messages) -> list[Message]:
     chat = [each for m in given for each in (to_openai([m]) if isinstance(m, Message) else [m])]
     turns = list(from_openai(keys.scrub_data(chat)))
     parts = (part for m in chat if isinstance(m.get("content"), list) for part in m["content"])
-    if any(part["type"] != "text" for part in parts):
-        raise InputError("this actor reads only text.")
+    if any(part["type"] not in ("text", "image_url") for part in parts):
+        raise InputError("this actor reads only text and images.")
+    if sum(len(turn.images) for turn in turns) > _MOST_IMAGES:
+        raise InputError(f"a conversation can have up to {_MOST_IMAGES} images.")
+    if any(turn.images for turn in turns if turn.role not in ("user", "tool")):
+        raise InputError("only a user's or a tool's message can have an image.")
+    turns = [turn.with_image_urls(received_image) for turn in turns]
     if all(turn.role != "user" for turn in turns):
         raise InputError("no message is from the user.")
     _check_results(turns)
@@ -155,7 +172,9 @@ def _own_steps(example: Example, trajectory: Trajectory) -> list[Message]:
 
     new = reversed([*takewhile(is_new, reversed(trajectory.messages[:-1]))])
     steps = (message for message in new if message.calls or message.role == "tool")
-    return [Message("tool", step.results) if step.results else step for step in steps]
+    return [
+        Message("tool", [*step.results, *step.images]) if step.results else step for step in steps
+    ]
 
 
 def _ranking(kb: KnowledgeBase, ids: Sequence[str]) -> str:

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import NamedTuple
+from urllib.parse import quote
 
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, ByteCache, text_bytes
@@ -45,7 +46,7 @@ class Deployed:
     check: Callable[[Example], Example]
     ask: Ask
     streaming: Callable[[Example, AnswerStream], AbstractContextManager[None]]
-    why: Callable[[str, Sequence[str]], Sequence[Sequence[Step]]]
+    why: Callable[[str | Example, Sequence[str]], Sequence[Sequence[Step]]]
     close: Callable[[], None]
     source: Hashable
     workers: int
@@ -125,7 +126,9 @@ class Deployment:
 
     def _reply(self, job: Job, trajectory: Trajectory) -> Answer:
         ids = trajectory.ids[: job.k]
-        results = self._results(job.example.text, ids, job.explain)
+        results = self._results(
+            job.example if job.example.image else job.example.text, ids, job.explain
+        )
         kept = replace(trajectory, ids=trajectory.ids[:RANKED], scores=())
         example = replace(job.example, id=job.id, group=group_of(job.example, trajectory))
         self.spool.add(Served(example, kept, job.at))
@@ -150,13 +153,16 @@ class Deployment:
             completion_tokens=trajectory.output_tokens,
         )
 
-    def _results(self, query: str, ids: Sequence[str], explain: bool) -> list[Result]:
+    def _results(self, query: str | Example, ids: Sequence[str], explain: bool) -> list[Result]:
         if (kb := self.actor.kb) is None:
             return []
         places = map(kb.nodes.position, ids)
         results = [
             Result(
-                id=node, name=kb.nodes.label(place), type=kb.nodes.type_names[kb.nodes.types[place]]
+                id=node,
+                name=kb.nodes.label(place),
+                type=kb.nodes.type_names[kb.nodes.types[place]],
+                image=f"/v1/images/{quote(node, safe='')}" if kb.nodes.image_keys[place] else None,
             )
             for node, place in zip(ids, places, strict=True)
         ]
@@ -171,7 +177,7 @@ def remembering(ask: Ask) -> Ask:
     known = ByteCache[Hashable, Trajectory](32 * MB, _trajectory_bytes)
 
     def remembered(examples: Sequence[Example], k: int) -> list[Trajectory]:
-        keys = [(k, e.text, repr(e.where), *e.conversation_key) for e in examples]
+        keys = [(k, e.text, e.image_key, repr(e.where), *e.conversation_key) for e in examples]
         found = {key: trajectory for key in keys if (trajectory := known.get(key))}
         new = {key: e for key, e in zip(keys, examples, strict=True) if key not in found}
         for key, trajectory in zip(new, ask(list(new.values()), k), strict=True):

@@ -31,15 +31,23 @@ def server(service: Service) -> MCPServer:
 
     @mcp.tool(description=" ".join(filter(None, description)))
     async def ask(
-        query: str,
+        query: str = "",
         k: int = 5,
         explain: bool = False,
         inputs: dict[str, str] | None = None,
         where: dict[str, Any] | None = None,
+        image: str | None = None,
     ) -> Answer:
         with _as_tool_errors():
             return await service.ask(
-                Question(query=query, k=k, explain=explain, inputs=inputs or {}, where=where or {})
+                Question(
+                    query=query,
+                    k=k,
+                    explain=explain,
+                    inputs=inputs or {},
+                    where=where or {},
+                    image=image,
+                )
             )
 
     @mcp.tool()

@@ -18,6 +18,7 @@ MAX_RESULTS = 1000
 # Generated clients know the names of these classes from the OpenAPI document, so they stay.
 class Question(BaseModel, extra="forbid"):
     query: str = ""
+    image: str | None = Field(default=None, description="A part of the query, as a data: URL.")
     inputs: dict[str, str] = Field(default={}, description="The task's further inputs, by name.")
     k: int = Field(default=RANKED, ge=1, le=MAX_RESULTS, description="The nodes to give.")
     explain: bool = Field(default=False, description="Give the steps, and why the top nodes won.")
@@ -33,6 +34,7 @@ class Result(BaseModel):
     id: str
     name: str
     type: str
+    image: str | None = Field(default=None, description="Where this server has the node's image.")
     why: list[Reason] | None = Field(default=None, description="The parts of a program's score.")
 
 

@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.models import keys
 from avatar_engine.models.budget import Budget
 from avatar_engine.models.streaming import AnswerStream
-from avatar_engine.serving.conversation import ChatReply, Conversations, Messages
+from avatar_engine.serving.conversation import ChatReply, Conversations, Messages, received_image
 from avatar_engine.serving.deployment import Deployment, Job
 from avatar_engine.serving.schemas import (
     Answer,
@@ -66,7 +66,10 @@ class Service:
     # Answering
 
     async def ask(self, request: Question) -> Answer:
-        example = Example("", keys.scrub(request.query), inputs=request.inputs, where=request.where)
+        with _as_bad_request():
+            image = request.image and await asyncio.to_thread(received_image, request.image)
+        query = keys.scrub(request.query)
+        example = Example("", query, inputs=request.inputs, where=request.where, image=image)
         job, _ = self._queued(Job(new_request_id(), example, request.k, request.explain))
         return (await asyncio.wrap_future(job.reply)).answer
 
@@ -89,6 +92,13 @@ class Service:
         if stream:
             stream.finish(reply.text)
         return answer, reply
+
+    def image_file(self, node: str) -> str:
+        kb = self.current.actor.kb
+        if kb and node in kb.nodes and kb.nodes.image_path(position := kb.nodes.position(node)):
+            with suppress(InputError):
+                return kb.nodes.unchanged_image(position)
+        raise RequestError(404, "not_found", "no node with this id has an image here.")
 
     def _queued(self, job: Job) -> tuple[Job, Deployment]:
         inputs = {keys.scrub(name): keys.scrub(text) for name, text in job.example.inputs.items()}

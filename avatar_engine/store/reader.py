@@ -206,8 +206,17 @@ GROUP BY ALL ORDER BY started_at
 """
 
 
+_DELETE_UNUSED_IMAGES = """
+DELETE FROM _images WHERE image_id NOT IN (
+    SELECT image FROM _trajectories WHERE image IS NOT NULL
+    UNION SELECT text FROM _parts WHERE type = 'image' AND text IS NOT NULL
+)
+"""
+
+
 def _delete(path: Path, runs: Sequence[str]) -> None:
     with writing(path) as db:
         for table in TABLES:
             db.execute(f"DELETE FROM {table} WHERE list_contains(?::VARCHAR[], run_id)", [runs])
+        db.execute(_DELETE_UNUSED_IMAGES)
         db.commit()

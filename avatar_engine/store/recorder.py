@@ -11,6 +11,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
+from avatar_engine.core import images
 from avatar_engine.core.data import digest
 from avatar_engine.core.example import UNRANKED, Example
 from avatar_engine.core.messages import Image, Message, Part, Pattern, ToolCall, ToolResult
@@ -21,6 +22,7 @@ from avatar_engine.core.trajectory import LIVE, UNSCORED, Place, Step, Trajector
 from avatar_engine.store.connection import reading, writing
 
 _OF_A_TRAJECTORY = ("_trajectories", "_steps", "_parts", "_interventions")
+_KEPT_ONCE = {"_texts": "run_id, text_id", "_images": "image_id"}
 _LONG_TEXT = 200
 """A text of so many characters, such as a system prompt, is stored once for each run."""
 
@@ -57,7 +59,7 @@ class Recorder:
     """Rows wait in memory until `commit`, which stores all of them or none."""
 
     def __init__(self, path: Path, run_id: str) -> None:
-        self._path, self._run_id = path, run_id
+        self._path, self._run_id, self._image_ids = path, run_id, set[str]()
         self._rows: dict[str, list[dict[str, Any]]] = defaultdict(list)
         self._scored: set[tuple[str, str, str]] = set()
         self._made: set[tuple[str, int, str, str]] = set()
@@ -162,6 +164,7 @@ class Recorder:
             output_tokens=trajectory.output_tokens,
             confidence=trajectory.confidence,
             example_group=example.group,
+            image=example.image and self._image(images.for_model(example.image)),
             tools=self._contents(number, trajectory),
         )
         return True
@@ -218,7 +221,7 @@ class Recorder:
         if isinstance(part, ToolCall | ToolResult):
             columns["call_id"] = part.id if isinstance(part, ToolCall) else part.call_id
             return columns
-        text = part.url if isinstance(part, Image) else part.text
+        text = self._image(part.url) if isinstance(part, Image) else part.text
         if len(text) < _LONG_TEXT:
             columns["text"] = text
             return columns
@@ -227,6 +230,19 @@ class Recorder:
             self._add("_texts", text_id=self._text_ids[text], text=text)
         columns["text_id"] = self._text_ids[text]
         return columns
+
+    def _image(self, url: str) -> str:
+        """Its id in `_images`. An address, or whatever else a log had, stays as it is."""
+        try:
+            media_type, data = images.split_inline(url)
+        except images.ImageError:
+            return url
+        if (image_id := f"image:{images.hash_of(data)}") not in self._image_ids:
+            self._image_ids.add(image_id)
+            self._rows["_images"].append(
+                {"image_id": image_id, "media_type": media_type, "data": data}
+            )
+        return image_id
 
     def _step(self, number: int, position: int, step: Step, parent: int | None) -> None:
         self._add(
@@ -343,6 +359,7 @@ class Recorder:
             db.commit()
             self._rows.clear()  # still inside, where Ctrl-C is held back
             self._text_ids.clear()
+            self._image_ids.clear()
             self._feedback.clear()
             self._replaced.clear()
 
@@ -355,7 +372,7 @@ def _insert(db: duckdb.DuckDBPyConnection, table: str, batch: pa.Table) -> None:
     columns = "*"
     if "trajectory_id" in batch.column_names:
         columns += " REPLACE (trajectory_id + (SELECT last_trajectory FROM _meta) AS trajectory_id)"
-    new = "batch ANTI JOIN _texts USING (run_id, text_id)" if table == "_texts" else "batch"
+    new = f"batch ANTI JOIN {table} USING ({_KEPT_ONCE[table]})" if table in _KEPT_ONCE else "batch"
     db.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM {new}")
     db.unregister("batch")
 

@@ -119,6 +119,13 @@ MIGRATIONS = [
     ) AS message
     FROM parts ORDER BY trajectory_id, message, part;
     """,
+    # Format 3 has each image once, for all runs. A part's text, or a query's `image`, is its id.
+    """
+    CREATE TABLE _images (image_id VARCHAR, media_type VARCHAR, data BLOB);
+    CREATE VIEW images AS SELECT * FROM _images;
+    ALTER TABLE _trajectories ADD COLUMN image VARCHAR;
+    CREATE OR REPLACE VIEW trajectories AS SELECT * EXCLUDE (example_group) FROM _trajectories;
+    """,
 ]
 TABLES = (
     "_runs",

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import duckdb
 
 from avatar_engine.core.example import Example
+from avatar_engine.core.images import inline
 from avatar_engine.core.messages import (
     Image,
     Intervention,
@@ -56,6 +57,12 @@ _CHOSEN = "trajectory_id IN (SELECT unnest($1::BIGINT[]))"
 _TRAJECTORIES = f"FROM _trajectories WHERE {_CHOSEN}"
 _PARTS = f"FROM _parts WHERE {_CHOSEN} ORDER BY trajectory_id, message, part"
 _TEXTS = f"FROM _texts SEMI JOIN (FROM _parts WHERE {_CHOSEN}) USING (run_id, text_id)"
+_IMAGES = f"""
+FROM _images WHERE image_id IN (
+    SELECT image FROM _trajectories WHERE {_CHOSEN}
+    UNION SELECT text FROM _parts WHERE type = 'image' AND {_CHOSEN}
+)
+"""
 _INTERVENTIONS = f"FROM _interventions WHERE {_CHOSEN} ORDER BY rowid"
 _STEPS = f"""
 SELECT * REPLACE (
@@ -79,6 +86,8 @@ def read(path: Path, ids: Sequence[int], max_chars: int | None = None) -> list[S
         steps = _grouped(_rows(db, _STEPS, [*chosen, max_chars]))
         interventions = _grouped(_rows(db, _INTERVENTIONS, chosen))
         texts = {row["text_id"]: row["text"] for row in _rows(db, _TEXTS, chosen)}
+        shown = _rows(db, _IMAGES, chosen)
+        texts |= {row["image_id"]: inline(row["media_type"], row["data"]) for row in shown}
     return [
         _stored(rows[n], _Contents(parts[n], steps[n], interventions[n], texts))
         for n in ids
@@ -100,7 +109,10 @@ def _grouped(rows: Iterable[Row]) -> dict[int, list[Row]]:
 
 
 class _Contents(NamedTuple):
-    """The rows that hold one trajectory's transcript or explanation."""
+    """The rows that hold one trajectory's transcript or explanation.
+
+    `texts` has the long texts, and the URLs of the images, by their ids.
+    """
 
     parts: list[Row]
     steps: list[Row]
@@ -134,7 +146,7 @@ class _Contents(NamedTuple):
         if row["step"] is None:
             text = self.texts[row["text_id"]] if row["text_id"] else row["text"]
             if row["type"] == "image":
-                return Image(text)
+                return Image(self.texts.get(text, text))
             return Thinking(text) if row["type"] == "thinking" else Text(text)
         step = self.steps[row["step"] - 1]
         if row["type"] == "tool_call":
@@ -167,6 +179,7 @@ def _stored(row: Row, contents: _Contents) -> StoredTrajectory:
         answer=row["expected"],
         inputs=json.loads(row["inputs"] or "{}"),
         group=row["example_group"],
+        image=contents.texts.get(row["image"]),
     )
     trajectory = Trajectory(
         ids=row["ids"],

@@ -11,6 +11,7 @@ from typing import Any
 
 from avatar_engine.core import failures
 from avatar_engine.core.errors import InputError, missing_extra, suggest
+from avatar_engine.core.messages import Fault
 from avatar_engine.models import keys
 from avatar_engine.tools.frameworks import described
 from avatar_engine.tools.tool import Result, resolve_async
@@ -100,7 +101,9 @@ class _Connection:
         if result.structured_content is not None and all(p.type != "text" for p in result.content):
             parts.append(json.dumps(result.structured_content, ensure_ascii=False))
         text = "\n".join(parts)
-        return Result(keys.scrub(text) or "(empty)", "exception" if result.is_error else None)
+        shown = (f"data:{p.mime_type};base64,{p.data}" for p in result.content if p.type == "image")
+        fault: Fault | None = "exception" if result.is_error else None
+        return Result(keys.scrub(text) or "(empty)", fault, images=tuple(shown))
 
     def _is_down(self, error: Exception) -> bool:
         """A server that answers with an error of its own is up, and has rejected the call."""

@@ -12,9 +12,32 @@ from xml.etree import ElementTree
 import numpy as np
 from pydantic import BaseModel
 
+from avatar_engine.core import images
+from avatar_engine.core.messages import Image
+
 _MOST_VALUES = 2_000_000
 _CONVERTERS = ("_asdict", "to_dicts", "to_pylist", "as_py", "tolist", "to_dict", "as_dict")
 """Of named tuples and SQLAlchemy's rows, Polars, Arrow, arrays, and many clients' objects."""
+
+
+def shown(image: Any) -> str:
+    """The URL to send a model, for an image that the user's own code gave."""
+    if isinstance(image, str) and images.is_address(image):
+        return image
+    return images.for_model(images.source_of(image) or "")
+
+
+def split_images(value: Any) -> tuple[Any, tuple[str, ...]]:
+    """A value that is an image or a list with some, as the rest of it and their URLs."""
+    urls, rest = [], []
+    for item in value if type(value) in (list, tuple) else [value]:
+        if isinstance(item, Image) or images.is_pillow_image(item):
+            urls.append(shown(item.url if isinstance(item, Image) else item))
+        else:
+            rest.append(item)
+    if not urls:
+        return value, ()
+    return "\n".join(map(as_text, rest)) or "(see the image)", tuple(urls)
 
 
 def as_text(value: Any) -> str:

@@ -40,12 +40,16 @@ _lock = threading.Lock()
 
 
 class Result(NamedTuple):
-    """`ids` are the nodes that a knowledge base's tool found, and `inner` an agent's messages."""
+    """`ids` are the nodes that a knowledge base's tool found, and `inner` an agent's messages.
+
+    `images` are the URLs of those that the model is shown after the text.
+    """
 
     text: str
     error: Fault | None = None
     ids: tuple[str, ...] = ()
     inner: tuple[Message, ...] = ()
+    images: tuple[str, ...] = ()
 
 
 class _OverdueError(TimeoutError):
@@ -220,8 +224,10 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def _result(value: Any) -> Result:
-    result = value if isinstance(value, Result) else Result(results.as_text(value) or "(empty)")
-    return result._replace(text=keys.scrub(result.text))
+    if not isinstance(value, Result):
+        rest, images = results.split_images(value)
+        value = Result(results.as_text(rest) or "(empty)", images=images)
+    return value._replace(text=keys.scrub(value.text))
 
 
 def tools_in(module: ModuleType, path: Path) -> list[Tool]:

@@ -31,6 +31,11 @@ def check_trainable(task: Task) -> None:
             f"{task.name} has {has}, and no student can be trained on such a task. "
             "Use avatar optimize, which learns a prompt."
         )
+    if task.has_image_queries or (task.kb and task.kb.nodes.has_images):
+        raise InputError(
+            f"{task.name} has images, and a student reads only text. Use avatar optimize, or put "
+            "images = false in task.toml."
+        )
 
 
 @dataclass(frozen=True)

@@ -59,8 +59,11 @@ def best_training_rows(
 
 
 def usable(rows: Sequence[StoredTrajectory], task: Task) -> list[StoredTrajectory]:
-    """The stored rows that are about a training row of the task as it is now: one for each."""
-    train, kept = {e.prompt: e for e in task.train}, dict[str, StoredTrajectory]()
+    """The stored rows that are about a training row of the task as it is now: one for each.
+
+    A query with an image makes no demo, as its words alone do not lead to its answer.
+    """
+    train, kept = {e.prompt: e for e in task.train if not e.image}, dict[str, StoredTrajectory]()
     for row in rows:
         then = row.example
         if (example := train.get(then.query)) is None:
@@ -137,7 +140,7 @@ class DemoComparator:
         given = self._task.train if self._classifies else [case[0] for case in epoch.negatives]
         for example in () if tools else given:
             query = shorten(example.prompt, DEMO_CHARACTERS)
-            if example.answer and same_query(query) not in taken:
+            if example.answer and not example.image and same_query(query) not in taken:
                 taken.add(same_query(query))
                 pool[Demo(query=query, answer=example.answer)] = None
         demos = sorted(pool, key=lambda demo: demo.query)

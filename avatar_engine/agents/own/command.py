@@ -15,6 +15,7 @@ from typing import IO, Any
 from avatar_engine.agents.own import discovery
 from avatar_engine.agents.own.actor import OwnAgent
 from avatar_engine.agents.own.episode import AgentError, Turn
+from avatar_engine.core import images
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import SOURCES, TEXTS, Policy, Source
 from avatar_engine.core.tokens import shorten
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 MAX_OUTPUT, MAX_ERRORS = 1_000_000, 50_000_000
 """In bytes, of standard output and of standard error."""
+IMAGE_VARIABLE = "AVATAR_IMAGE"
 _POLL_SECONDS = 0.02
 _ERRORS_SHOWN = 600
 
@@ -84,7 +86,14 @@ class CommandAgent(OwnAgent):
             )
             query.write(example.prompt.encode("utf-8", "replace"))
             query.seek(0)
-            with self._started(llm, query, output, errors) as process:
+            variables = _environment(llm, self.context.models.endpoints)
+            variables.pop(IMAGE_VARIABLE, None)
+            if image := example.image:
+                if images.is_inline(image):
+                    folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+                    image = str(folder / images.write_image(image, folder))
+                variables[IMAGE_VARIABLE] = image
+            with self._started(variables, query, output, errors) as process:
                 while _is_running(process) and not _flood(output, errors):
                     if turn.is_over():
                         break
@@ -100,7 +109,7 @@ class CommandAgent(OwnAgent):
 
     @contextmanager
     def _started(
-        self, llm: LLM, query: IO[bytes], output: IO[bytes], errors: IO[bytes]
+        self, variables: Mapping[str, str], query: IO[bytes], output: IO[bytes], errors: IO[bytes]
     ) -> Iterator[subprocess.Popen[bytes]]:
         try:
             process = subprocess.Popen(
@@ -109,7 +118,7 @@ class CommandAgent(OwnAgent):
                 stdout=output,
                 stderr=errors,
                 cwd=self._folder,
-                env=_environment(llm, self.context.models.endpoints),
+                env=variables,
                 start_new_session=True,
             )
         except OSError as error:

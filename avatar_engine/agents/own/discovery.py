@@ -15,6 +15,7 @@ from avatar_engine.core.passages import VARIES
 from avatar_engine.core.policy import Source
 from avatar_engine.gateway.chat_api import Asked
 from avatar_engine.models import keys
+from avatar_engine.models.chat import text_of
 
 _UNSPACED = r"\u3000-\u9fff\uff00-\uffef"  # in Chinese and Japanese, each character is a word
 _WORD = re.compile(rf"\s*(?:\{{varies\}}|[^\s{_UNSPACED}]*[^\W{_UNSPACED}]|\S)")
@@ -77,9 +78,7 @@ def located(source: Source, requests: Sequence[Asked]) -> Source | None:
     )
     if source.tool or source.name in tools:
         return source.model_copy(update={"tool": source.tool or source.name})
-    sent = {
-        (message["role"], message["content"]) for asked in requests for message in asked.messages
-    }
+    sent = {(message["role"], text_of(message)) for asked in requests for message in asked.messages}
     for role in _ROLES:
         if any(passages.find(source.original, text) for own, text in sent if own == role):
             return source.model_copy(update={"role": role})
@@ -107,7 +106,12 @@ def swapped(sources: Sequence[Source], texts: Mapping[str, str], asked: Asked) -
 
     def message(given: Mapping[str, Any]) -> Mapping[str, Any]:
         own = [source for source in sources if not source.tool and source.role == given["role"]]
-        return {**given, "content": _edited(given["content"], own, texts)}
+        if isinstance(content := given["content"], str):
+            return {**given, "content": _edited(content, own, texts)}
+        parts = [
+            {**p, "text": _edited(p["text"], own, texts)} if "text" in p else p for p in content
+        ]
+        return {**given, "content": parts}
 
     def tool(given: Mapping[str, Any]) -> Mapping[str, Any]:
         function = given["function"]
@@ -136,8 +140,10 @@ def _edited(prompt: str, sources: Sequence[Source], texts: Mapping[str, str]) ->
 def _prompts(asked: Asked, example: Example) -> list[str]:
     """An agent with no system prompt may have its instructions around the query."""
     prompts = [message["content"] for message in asked.messages if message["role"] == "system"]
-    if not prompts and example.prompt in asked.messages[0]["content"]:
-        prompts = [asked.messages[0]["content"]]
+    if not prompts and example.prompt in text_of(asked.messages[0]):
+        prompts = [text_of(asked.messages[0])]
+    if not example.prompt:  # the query is an image alone
+        return [*map(_masked, prompts)]
     query = re.compile(rf"(?<!\w){re.escape(example.prompt)}(?!\w)")
     is_telling = len(example.prompt.split()) >= _LEAST_RUN or asked.messages[0]["role"] != "system"
     return [_masked(query.sub(VARIES, each) if is_telling else each) for each in prompts]

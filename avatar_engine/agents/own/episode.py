@@ -120,7 +120,7 @@ class Episode:
 
     def _conversation(self, llm: LLM | None, world: World | None) -> Trajectory:
         asked, instance = self._example.without_gold(), world.instance if world else None
-        spoken, told = list(asked.messages or [Message("user", asked.prompt)]), list[Message]()
+        spoken, told = list(asked.messages or [asked.asked]), list[Message]()
         while True:
             trajectory = self._act(Turn(asked, llm, instance, lambda: self._is_over))
             if told:
@@ -134,7 +134,9 @@ class Episode:
                 return trajectory
             told = list(trajectory.messages or told or spoken)
             spoken.append(Message("user", said))
-            asked = Example(asked.id, said, inputs=asked.inputs, messages=tuple(spoken))
+            asked = Example(
+                asked.id, said, inputs=asked.inputs, messages=tuple(spoken), image=asked.image
+            )
 
     def _next_turn(self, spoken: Sequence[Message], world: World | None) -> str | None:
         """The user's model has a time limit of its own, and an environment's `reply` has none."""

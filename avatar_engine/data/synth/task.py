@@ -12,6 +12,7 @@ from avatar_engine.data.knowledge_files import write_knowledge, write_rows
 from avatar_engine.data.rows import column_key
 from avatar_engine.data.synth.clauses import SHARES
 from avatar_engine.data.synth.generator import Generator
+from avatar_engine.data.synth.snapshots import snapshot_rows
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,14 @@ def synthesize(
             withheld[node] = [name.strip() for name in re.split("[;|]", names) if name.strip()]
         kb = _without(kb, synonyms)
 
-    generator = Generator(kb, withheld, config.synth, seed)
-    with progress("Making queries", queries) as advance:
-        splits = {}
-        for split, share in SHARES.items():
-            splits[split] = generator.rows(split, max(1, round(share * queries)))
-            advance(len(splits[split]))
+    if kb.nodes.has_images and not (kb.edge_count or kb.nodes.names.filled):
+        splits = snapshot_rows(kb.nodes, folder, SHARES, queries, seed)
+    else:
+        generator, splits = Generator(kb, withheld, config.synth, seed), {}
+        with progress("Making queries", queries) as advance:
+            for split, share in SHARES.items():
+                splits[split] = generator.rows(split, max(1, round(share * queries)))
+                advance(len(splits[split]))
     counts = {split: len(rows) for split, rows in splits.items()}
     if not all(counts.values()):
         raise InputError(
@@ -58,7 +61,9 @@ def synthesize(
     write_config(
         folder,
         synthetic=True,
-        **config.model_dump(include={"description", "embedding_model", "candidates"}),
+        **config.model_dump(
+            include={"description", "embedding_model", "image_model", "candidates"}
+        ),
     )
     return counts
 

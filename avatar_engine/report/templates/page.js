@@ -1,7 +1,7 @@
 "use strict";
 // Everything from the run is put on the page as text, never as markup.
 const byId = (id) => document.getElementById(id);
-const { cases, trajectories, counts } = JSON.parse(byId("data").textContent);
+const { cases, trajectories, counts, images } = JSON.parse(byId("data").textContent);
 const OUTCOMES = ["fixed", "broken", "mixed", "missed", "right", "unscored"];
 
 function make(tag, className, ...children) {
@@ -12,7 +12,7 @@ function make(tag, className, ...children) {
 
 for (const each of cases) {
   const own = [each.last, each.positive, each.negative].map((id) => trajectories[id]).filter(Boolean);
-  each.query = own[0].query;
+  each.query = own[0].query || "(an image)";
   each.words = new Set(each.query.toLowerCase().match(/[\p{L}\p{N}]+/gu));
   const parts = own.flatMap((t) => [t.answer, t.right, ...t.steps.map((s) => s.tool ?? s.thought)]);
   each.text = [each.query, ...parts].join(" ").toLowerCase();
@@ -37,15 +37,24 @@ function step(s) {
     make("code", "", `${s.tool} ${s.arguments}`), make("pre", s.failed ? "bad" : "", s.observation));
 }
 
+function pictures(numbers, alt) {
+  const each = (number) => Object.assign(make("img", ""), { src: images[number], alt });
+  return numbers && make("div", "pictures", ...numbers.map(each));
+}
+
 function panel(className, title, t) {
   if (!t) return make("article", className, make("h3", "", title), make("p", "quiet", "There is none."));
   const facts = [title, t.by, t.score === null ? "" : `score ${+t.score.toFixed(2)}`, `#${t.id}`];
   return make("article", className,
     make("h3", "", facts.filter(Boolean).join(" · ")),
     make("p", "", make("strong", "", t.query)),
+    pictures(t.queryImages, "The query's image"),
     make("ol", "", ...t.steps.map(step), t.more && make("li", "quiet", `${t.more} more steps`)),
+    pictures(t.seenImages, "An image that the model was shown"),
     make("p", "", make("strong", "", "Answer: "), t.answer || "(none)"),
+    pictures(t.answerImages, "The answer's image"),
     t.right && t.score !== 1 && make("p", "", make("strong", "", "Right: "), t.right),
+    t.score !== 1 && pictures(t.rightImages, "A right answer's image"),
     t.note && make("p", "quiet", t.note));
 }
 

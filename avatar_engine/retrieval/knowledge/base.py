@@ -11,9 +11,11 @@ import numpy as np
 
 from avatar_engine.core.data import Array, digest
 from avatar_engine.core.errors import InputError
+from avatar_engine.core.images import is_image
 from avatar_engine.models.cache import cached_array
 from avatar_engine.models.embedding import Embedder, unit
 from avatar_engine.retrieval.knowledge.graph import Edges, Graph
+from avatar_engine.retrieval.knowledge.image_vectors import ImageVectors
 from avatar_engine.retrieval.knowledge.linking import Linker
 from avatar_engine.retrieval.knowledge.measures import Measures
 from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, Node, Nodes, build_nodes
@@ -64,14 +66,15 @@ class KnowledgeBase:
     def _init_from(self, nodes: Nodes, edges: Edges, precomputed: NodeVectors | None) -> None:
         self.nodes, self._edges, self._precomputed = nodes, edges, precomputed
         self.vectors: Vectors | None = None
+        self._image_vectors: ImageVectors | None = None
         self.cluster: Workers | None = None
         self._folder: Path | None = None
         self._indexes: dict[tuple[str, Terms], TextIndex] = {}
 
     @classmethod
     def from_networkx(cls, graph: "networkx.Graph") -> "KnowledgeBase":
-        """Nodes may have `type`, `name`, `text`, `aliases`, `vector` and any further attributes;
-        edges may have `relation`. An undirected edge runs both ways."""
+        """Nodes may have `type`, `name`, `text`, `aliases`, `image`, `vector` and any further
+        attributes; edges may have `relation`. An undirected edge runs both ways."""
         return cls(*read_networkx(graph))
 
     def to_networkx(self) -> "networkx.MultiDiGraph":
@@ -83,7 +86,14 @@ class KnowledgeBase:
         nodes, precomputed = self.nodes, self._precomputed.key if self._precomputed else ""
         kinds = json.dumps([nodes.type_names, nodes.candidate_types, self._edges.relations])
         columns = (nodes.ids.key, nodes.types_key, nodes.column(WHOLE).key)
-        return digest([*columns, kinds, self._edges.key, precomputed])
+        images = [nodes.image_keys.key] if nodes.has_images else []
+        return digest([*columns, kinds, self._edges.key, precomputed, *images])
+
+    @property
+    def image_vectors(self) -> ImageVectors:
+        if self._image_vectors is None:
+            raise InputError("this needs an image model, and none is in use.")
+        return self._image_vectors
 
     @property
     def relations(self) -> Sequence[str]:
@@ -114,10 +124,12 @@ class KnowledgeBase:
             zip(self.nodes.ids, self._precomputed.of(np.arange(len(self.nodes))), strict=True)
         )
 
-    def embedded_by(self, embedder: Embedder | None) -> "KnowledgeBase":
+    def embedded_by(
+        self, embedder: Embedder | None, image_vectors: ImageVectors | None = None
+    ) -> "KnowledgeBase":
         """The same knowledge base with vector search on, or off."""
         other = copy.copy(self)
-        other.vectors = None
+        other.vectors, other._image_vectors = None, image_vectors
         if embedder:
             other.vectors = Vectors(self.nodes, self._edges, embedder, self._precomputed)
         return other
@@ -130,6 +142,8 @@ class KnowledgeBase:
     def warm(self) -> None:
         """Build or load the indexes that the tools use."""
         _ = self.linker, self.graph, self.vectors and self.vectors.of_nodes().warm()
+        if self._image_vectors and self.nodes.has_images:
+            self._image_vectors.of_nodes()
 
     @cached_property
     def linker(self) -> Linker:
@@ -195,7 +209,9 @@ def _node_vectors(nodes: Nodes, vectors: Mapping[str, Sequence[float] | Array]) 
     return NodeVectors.precomputed(unit(matrix), len(nodes))
 
 
-def read_networkx(graph: "networkx.Graph") -> tuple[list[Node], list[Edge], dict[str, Any]]:
+def read_networkx(
+    graph: "networkx.Graph", has_images: bool = True
+) -> tuple[list[Node], list[Edge], dict[str, Any]]:
     """A networkx graph's nodes, edges and vectors, as `KnowledgeBase` takes them."""
     nodes, vectors = [], {}
     for key, attributes in graph.nodes(data=True):
@@ -209,6 +225,7 @@ def read_networkx(graph: "networkx.Graph") -> tuple[list[Node], list[Edge], dict
                 name=str(given.pop("name", key)),
                 text=str(given.pop("text", "")),
                 aliases=given.pop("aliases", ()),
+                image=given.pop("image") if has_images and is_image(given.get("image")) else None,
                 fields=given,
             )
         )
@@ -232,6 +249,8 @@ def _write_networkx(
         attributes: dict[str, Any] = {"type": node.type, "name": node.name, "text": node.text}
         if node.aliases:
             attributes["aliases"] = list(node.aliases)
+        if node.image:
+            attributes["image"] = node.image
         if vectors:
             attributes["vector"] = vectors[node.id].tolist()
         graph.add_nodes_from([(node.id, {**node.fields, **attributes})])

@@ -9,14 +9,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from avatar_engine.core import images
 from avatar_engine.core.data import Array, digest, encodable
 from avatar_engine.core.errors import InputError, suggest
+from avatar_engine.retrieval.knowledge.image_checks import checked_keys
 from avatar_engine.retrieval.signals import WHOLE
 
 FIELD = "field:"
@@ -30,9 +33,20 @@ BATCH = 16_384
 TEXT = pa.large_string()
 
 
+class Region(NamedTuple):
+    """A thing in an image: the `phrases` that describe it, and where it is, if that is known."""
+
+    id: str
+    phrases: tuple[str, ...]
+    box: images.Box | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Node:
-    """`aliases` are other names by which a query may name the node. Ids and fields become text."""
+    """`aliases` are other names by which a query may name the node. Ids and fields become text.
+
+    `image` is given like an example's, and `regions` are the things in it.
+    """
 
     id: str
     type: str = DEFAULT_TYPE
@@ -40,12 +54,16 @@ class Node:
     text: str = ""
     aliases: tuple[str, ...] = ()
     fields: Mapping[str, str] = field(default_factory=dict)
+    image: str | None = None
+    regions: tuple[Region, ...] = ()
 
     def __post_init__(self) -> None:
         aliases = [self.aliases] if isinstance(self.aliases, str) else self.aliases
         object.__setattr__(self, "id", str(self.id))
         object.__setattr__(self, "aliases", tuple(map(str, aliases)))
         object.__setattr__(self, "fields", {k: str(v) for k, v in self.fields.items()})
+        if self.image is not None:
+            object.__setattr__(self, "image", images.source_of(self.image))
 
 
 class Column(Sequence[T]):
@@ -91,13 +109,29 @@ class TextColumn(Column[str]):
 
     @property
     def filled(self) -> int:
-        return int(np.count_nonzero(np.diff(self._offsets)))
+        return len(self.filled_rows)
+
+    @property
+    def filled_rows(self) -> Array:
+        return np.flatnonzero(np.diff(self._offsets))
 
     def _get(self, row: int) -> str:
         return str(self._bytes[self._offsets[row] : self._offsets[row + 1]], "utf-8")
 
     def _slice(self, start: int, stop: int) -> list[str]:
         return self.array[start:stop].to_pylist()
+
+
+class _Blanks(Column[str]):
+    """Stands for a column that the table lacks."""
+
+    filled_rows = np.empty(0, int)
+
+    def _get(self, row: int) -> str:
+        return ""
+
+    def _slice(self, start: int, stop: int) -> list[str]:
+        return [""] * (stop - start)
 
 
 class ListColumn(Column[tuple[str, ...]]):
@@ -128,10 +162,10 @@ class Nodes:
     """Nodes in ascending order of id (whole numbers by value), which is also the order of ties.
 
     `table` is as `build_nodes` makes it. Only nodes of the `candidate_types` are ranked, if
-    any are named.
+    any are named. The paths of images that were saved with it start from its `folder`.
     """
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: Any, folder: Path = Path()) -> None:
         self.table, about = table, json.loads(table.schema.metadata[b"nodes"])
         keys: dict[str, str] = about["keys"]
         self.keys = keys
@@ -145,6 +179,11 @@ class Nodes:
             for name in sorted(keys)
             if name.startswith(FIELD)
         }
+        self._folder = folder
+        self._images, self.image_keys, self._regions = (
+            TextColumn(arrays[name], keys[name]) if name in keys else _Blanks(len(self.ids), "")
+            for name in ("image", "image_key", "regions")
+        )
         self.types: Array = arrays["type"].to_numpy()
         self.types_key = keys["type"]
         self.type_names: list[str] = about["types"]
@@ -168,7 +207,56 @@ class Nodes:
             self.texts[position],
             self.aliases[position],
             {key: value for key, value in fields if value},
+            self.image(position),
+            _read_regions(self._regions[position]),
         )
+
+    def image(self, position: int) -> str | None:
+        """Its source."""
+        if not (source := self._images[position]) or images.is_inline(source):
+            return source or None
+        return str(self._folder / source)
+
+    def unchanged_image(self, position: int) -> str:
+        """The same, for reading it. A run does not copy images, so one may have changed since."""
+        source = self.image(position) or ""
+        if images.key_of(source) != self.image_keys[position]:
+            raise images.ImageError(source, "has changed since the run. Use avatar update.")
+        return source
+
+    def image_path(self, position: int) -> str | None:
+        """None also for an image that is in no file."""
+        source = self.image(position)
+        return None if source is None or images.is_inline(source) else source
+
+    @cached_property
+    def with_images(self) -> Array:
+        """Their positions."""
+        return self.image_keys.filled_rows
+
+    @cached_property
+    def with_text(self) -> Array:
+        """The positions of those that have any: a name, a text, an alias or a field."""
+        columns = (self.names, self.texts, *self.fields.values())
+        has = np.diff(_offsets(self.aliases.array)) > 0
+        for column in columns:
+            has[column.filled_rows] = True
+        return np.flatnonzero(has)
+
+    @property
+    def has_images(self) -> bool:
+        return "image" in self.keys
+
+    @property
+    def has_text(self) -> bool:
+        return not self.has_images or bool(len(self.with_text))
+
+    def with_sources(self, sources: Sequence[str]) -> "Nodes":
+        """The same nodes, with their images in these places."""
+        column, about = pa.array(sources, TEXT), json.loads(self.table.schema.metadata[b"nodes"])
+        about["keys"]["image"] = key_of(column)
+        table = self.table.set_column(self.table.column_names.index("image"), "image", column)
+        return Nodes(table.replace_schema_metadata({"nodes": json.dumps(about)}))
 
     def position(self, node_id: str) -> int:
         if (position := self._find(str(node_id))) is None:
@@ -264,6 +352,10 @@ def build_nodes(nodes: Iterable[Node], candidates: Sequence[str] = ()) -> tuple[
     ids = columns["id"]
     if len(twice := ids[1:].filter(pc.equal(ids[1:], ids[:-1]))):
         raise InputError(f"two nodes have the id {twice[0].as_py()!r}. Give each its own.")
+    if "image" in columns:
+        sources = columns["image"].to_pylist()
+        found = iter(checked_keys([*filter(None, sources)]))
+        columns["image_key"] = pa.array([source and next(found) for source in sources], TEXT)
     types = sorted(columns["type"].unique().to_pylist())
     columns["type"] = pc.index_in(columns["type"], pa.array(types, TEXT))
     named = [candidates] if isinstance(candidates, str) else list(candidates)
@@ -287,11 +379,26 @@ def _columns(nodes: Iterable[Node]) -> dict[str, Any]:
         for key in {key for node in batch for key in node.fields}:
             values = [encodable(node.fields.get(key, "")) for node in batch]
             columns[FIELD + encodable(key)] = pa.array(values, TEXT)
+        if any(node.image for node in batch):
+            columns["image"] = pa.array([_path_text(node.image or "") for node in batch], TEXT)
+            regions = [json.dumps(node.regions) if node.regions else "" for node in batch]
+            columns["regions"] = pa.array(regions, TEXT)
         tables.append(pa.table(columns))
     if not tables:
         raise InputError("the knowledge base has no nodes.")
     table = pa.concat_tables(tables, promote_options="default")
     return {name: table[name] for name in sorted(table.column_names)}
+
+
+def _path_text(source: str) -> str:
+    if encodable(source) != source:
+        raise images.ImageError(encodable(source), "has a name that is not in UTF-8. Rename it.")
+    return source
+
+
+def _read_regions(written: str) -> tuple[Region, ...]:
+    rows = json.loads(written) if written else ()
+    return tuple(Region(name, tuple(phrases), box and tuple(box)) for name, phrases, box in rows)
 
 
 def _order(ids: Any) -> Array:

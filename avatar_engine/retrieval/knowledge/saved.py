@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from avatar_engine.core import images
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.progress import progress
 from avatar_engine.models import checksums
 from avatar_engine.models.cache import cached, mapped
+from avatar_engine.models.cache_space import cache_root
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase, from_columns
 from avatar_engine.retrieval.knowledge.graph import Edges
 from avatar_engine.retrieval.knowledge.nodes import Nodes, key_of
@@ -22,10 +25,28 @@ KNOWLEDGE_FORMAT = 1
 _WORTH_LINKING = 1 << 24
 
 
-def save(kb: KnowledgeBase, folder: Path) -> None:
-    """Write it with checksums, for `load`."""
+def save(kb: KnowledgeBase, folder: Path, with_images: bool = False) -> None:
+    """Write it with checksums, for `load`.
+
+    The user's images are copied only `with_images`. Any that are in no file of theirs always are.
+    """
+    if kb.nodes.has_images:
+        kb = _with_copied_images(kb, folder, with_images)
     write(kb, folder)
     checksums.seal(folder)
+
+
+def _with_copied_images(kb: KnowledgeBase, folder: Path, copies_all: bool) -> KnowledgeBase:
+    """They lie beside the folder, whose files are all checked whenever it is opened."""
+    nodes, sources, ours = kb.nodes, [""] * len(kb.nodes), cache_root().resolve()
+    with progress("Copying images" if copies_all else None, len(nodes.with_images)) as advance:
+        for node in nodes.with_images.tolist():
+            path = nodes.image_path(node)
+            if copies_all or path is None or Path(path).is_relative_to(ours):
+                path = images.write_image(nodes.unchanged_image(node), folder.parent)
+            sources[node] = path
+            advance(1)
+    return from_columns(nodes.with_sources(sources), kb._edges, kb._precomputed)
 
 
 def write(kb: KnowledgeBase, folder: Path) -> None:
@@ -78,7 +99,7 @@ def read(folder: Path) -> KnowledgeBase:
     try:
         table = pa.ipc.open_file(pa.memory_map(str(folder / "nodes.arrow"))).read_all()
         table.validate()
-        nodes = Nodes(table)
+        nodes = Nodes(table, folder.resolve().parent)
         ends = mapped(folder / "edges.npy")
         edges, precomputed = (
             Edges(ends, metadata["relations"], metadata["bounds"], metadata["edges"]),

@@ -15,7 +15,7 @@ from avatar_engine.retrieval.learner.probes import DESCRIBED, make_probes
 from avatar_engine.retrieval.parsing.query import ParsedQuery
 from avatar_engine.retrieval.program.ranker import Ranker
 
-_DECISIVE = 30.0
+_DECISIVE, _USUAL = 30.0, 10.0
 _AS_GOOD = 3.0  # how far below the best score a node may be, for a superlative to choose it
 _MAX_QUERIES = 5000
 _BEARABLE = 0.25
@@ -62,14 +62,20 @@ class Basics:
 def _built_in_signals(ranker: Ranker, lexicon: Lexicon, train: Sequence[Example]) -> s.Program:
     """Those that can apply to this knowledge base, and that its training queries bear out."""
     kb = ranker.kb
+    by_image = (
+        [s.Signal(recipe=s.ImageMatch(query="image"), weight=_USUAL)] if kb.nodes.has_images else []
+    )
+    if not (kb.nodes.has_text or kb.edge_count):
+        return tuple(by_image)
     signals = [s.Signal(recipe=s.Alone(), weight=2 * _DECISIVE)] if any(kb.nodes.names) else []
     signals.append(s.Signal(recipe=s.Negated(), weight=-_DECISIVE))
     if has_measures := bool(kb.measures.fields or kb.edge_count):
         signals.append(s.Signal(recipe=s.Limits(), weight=_DECISIVE))
     policy = Policy(lexicon=lexicon)
-    parsed_queries = ranker.parser(policy)([example.text for example in train])
+    parsed_queries = ranker.parser(policy)(train)
     cases = list(zip(train, parsed_queries, strict=True))
     kept = [signal for signal in signals if _is_borne_out(ranker, policy, signal, cases)]
+    kept += by_image  # a search by image works, whether or not any training query was one
     if kb.edge_count and any(isinstance(signal.recipe, s.Alone) for signal in kept):
         kept.append(s.Signal(recipe=s.Closest(), weight=_DECISIVE))
     if any(kb.nodes.texts):

@@ -17,6 +17,7 @@ from typing import TypeVar
 import numpy as np
 
 from avatar_engine.config import RetrievalSettings
+from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.metrics import rank_metric
 from avatar_engine.core.policy import Policy, Proposal
@@ -28,12 +29,15 @@ from avatar_engine.optimizer.comparator import Epoch
 from avatar_engine.optimizer.rollouts import rollout
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.components import (
+    IMAGE_MAP,
     LEXICON,
     PROGRAM,
+    QUERY_MAP,
     SHORTLIST,
     Answered,
     with_program,
 )
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors
 from avatar_engine.retrieval.learner.basics import Basics
 from avatar_engine.retrieval.learner.edits import EditFinder
 from avatar_engine.retrieval.learner.evidence import collect_evidence
@@ -66,7 +70,7 @@ class ProgramComparator:
     def __init__(self, basics: Basics, task: Task, settings: RetrievalSettings) -> None:
         self._basics, self._ranker = basics, basics.ranker
         self._task, self._settings = task, settings
-        train = task.train[:_MAX_ANSWERED] if settings.priors else ()
+        train = [e for e in task.train[:_MAX_ANSWERED] if settings.priors and not e.image]
         self._answered = tuple(Answered(query=e.text, answer_ids=e.answer_ids) for e in train)
 
     def _feature_set(
@@ -164,19 +168,39 @@ class EvidenceComparator(ProgramComparator):
         return self._last[1]
 
     def _with_learned_encoder(self, epoch: Epoch, start: ScoredProgram) -> Iterator[Proposal]:
-        recipe, evidence = s.Match(method="learned"), start.evidence
-        signal, taken = s.Signal(recipe=recipe), {x.id for x in start.program}
+        evidence = start.evidence
         is_wanted = self._settings.learn_encoder and evidence.training >= _FEWEST_FOR_AN_ENCODER
-        is_new = signal.id not in taken | epoch.memory.failed() and self._encoded != epoch.policy
-        if is_wanted and evidence.kb.vectors and is_new:
-            self._encoded = epoch.policy
-            folds, values = fit_query_map(start)
-            start = replace(
-                start, evidence=replace(evidence, values={**evidence.values, recipe: values})
+        if not is_wanted or self._encoded == epoch.policy:
+            return
+        self._encoded, taken = epoch.policy, {x.id for x in start.program} | epoch.memory.failed()
+        by_images = s.Signal(recipe=s.ImageMatch(query="learned"))
+        if by_images.id not in taken and any(map(s.needs_images, evidence.feature_set.nodes)):
+            sides = self._ranker.images.learned_sides(evidence.parsed_queries)
+            yield from self._with_map(epoch, start, by_images, IMAGE_MAP.name, *sides)
+        by_texts = s.Signal(recipe=s.Match(method="learned"))
+        if by_texts.id not in taken and (vectors := evidence.kb.vectors):
+            queries = vectors.of_texts([parsed.query for parsed in evidence.parsed_queries])
+            queries = queries * np.array([[bool(q.typed)] for q in evidence.parsed_queries])
+            yield from self._with_map(
+                epoch, start, by_texts, QUERY_MAP.name, queries, vectors.of_nodes()
             )
-            if (trial := start.trial(signal)).gain > price(evidence, signal, ()):
-                extended = epoch.policy.but(query_map=folds)
-                yield self._proposal(epoch, start, (*start.program, trial.signal), extended)
+
+    def _with_map(
+        self,
+        epoch: Epoch,
+        start: ScoredProgram,
+        signal: s.Signal,
+        component: str,
+        queries: Array,
+        nodes: NodeVectors,
+    ) -> Iterator[Proposal]:
+        assert isinstance(signal.recipe, s.NodeRecipe)
+        folds, values = fit_query_map(start, queries, nodes)
+        evidence = replace(start.evidence, values={**start.evidence.values, signal.recipe: values})
+        start = replace(start, evidence=evidence)
+        if (trial := start.trial(signal)).gain > price(evidence, signal, ()):
+            extended = epoch.policy.but(**{component: folds})
+            yield self._proposal(epoch, start, (*start.program, trial.signal), extended)
 
     def _advised_proposals(
         self, epoch: Epoch, before: ScoredProgram, program: s.Program
@@ -220,6 +244,8 @@ def _greedy_search(
     def wanted(signal: s.Signal) -> bool:
         if s.uses_answers(signal.recipe) and signal.weight < 0:
             return False  # avoiding past answers would only learn how the splits were made
+        if isinstance(signal.recipe, s.Distinct) and signal.weight < 0:
+            return False
         return isinstance(signal.recipe, s.Prior) == priors and signal.id not in taken
 
     with progress("Trying edits", ROUNDS) as advance:

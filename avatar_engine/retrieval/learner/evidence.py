@@ -173,18 +173,18 @@ def collect_evidence(
 ) -> Evidence:
     """Run the policy on the examples, sample their pairs, and compute every feature on them."""
     examples = [*train, *probes]
-    parsed_queries = ranker.parser(policy)([example.text for example in examples])
+    parsed_queries = ranker.parser(policy)(examples)
     in_use = (x.recipe for x in policy[PROGRAM] if isinstance(x.recipe, s.NodeRecipe))
     recipes = tuple(dict.fromkeys([*feature_set.nodes, *in_use]))
     batches = ranker.batches(len(examples))
     seeds = rng.integers(2**63, size=len(batches)).tolist()
     jobs = [(examples[b.start : b.stop], seed) for b, seed in zip(batches, seeds, strict=True)]
     collect = partial(_collect_batch, recipes=recipes, openers=feature_set.openers)
-    costly = any(isinstance(recipe, s.Costly) for recipe in recipes)
+    here = any(isinstance(recipe, s.Costly) or s.needs_images(recipe) for recipe in recipes)
     mentions = np.cumsum([0, *(len(parsed.mentions) for parsed in parsed_queries)])
     pairs, values, routes, links, pair_count, route_count = [], [], [], [], 0, 0
     with progress("Contrasting answers with wrong winners", len(examples)) as advance:
-        for batch, part in zip(batches, ranker.map(collect, policy, jobs, costly), strict=True):
+        for batch, part in zip(batches, ranker.map(collect, policy, jobs, here), strict=True):
             first, found = batch.start, part.routes
             pairs.append(
                 (part.query + first, part.node, part.gold, part.sample_weight, part.is_fitted)
@@ -237,7 +237,7 @@ def _collect_batch(
     openers: Sequence[s.Path | s.Walk],
 ) -> _BatchEvidence:
     kb, (examples, seed) = ranker.kb, job
-    parsed_queries = ranker.parser(policy)([example.text for example in examples])
+    parsed_queries = ranker.parser(policy)(examples)
     signals = ranker.node_signals(policy, parsed_queries)
     scores = BatchScores(kb, policy[PROGRAM], parsed_queries, signals).scores
     found, ends = RouteSignals(kb, parsed_queries).walk((*policy[PROGRAM], *_EXPLORATION), openers)

@@ -46,7 +46,8 @@ def build_features(
 ) -> FeatureSet:
     """Every recipe that suits this knowledge base, with the given paths and spreads."""
     has_edges = len(kb.graph) > 0
-    nodes: list[s.NodeRecipe] = [*_matches(kb), s.Named()]
+    nodes: list[s.NodeRecipe] = [*_matches(kb), s.Named()] if kb.nodes.has_text else []
+    nodes += _image_recipes(kb, examples, bool(answered))
     nodes += [s.Amount(field=field) for field in _fullest(kb, kb.measures.fields)]
     if len(kb.nodes.type_names) > 1:
         answers = (kb.nodes.position(i) for example in examples for i in example.answer_ids[:1])
@@ -128,6 +129,27 @@ def _votes(
 def _fullest(kb: KnowledgeBase, fields: Iterable[str]) -> list[str]:
     """The fields that the most nodes fill in."""
     return nlargest(_MAX_FIELDS, fields, key=lambda name: kb.nodes.fields[name].filled)
+
+
+def _image_recipes(
+    kb: KnowledgeBase, examples: Sequence[Example], has_bank: bool
+) -> list[s.NodeRecipe]:
+    """A large base's texts take hours to embed, so they are left to the text encoder."""
+    nodes, found = kb.nodes, list[s.NodeRecipe]()
+    has_text = nodes.has_text and not nodes.is_large
+    if nodes.has_images and any(example.text for example in examples):
+        found += [s.ImageMatch(query="text"), s.ImageMatch(query="text", node="regions")]
+        found += [s.ImageMatch(query="phrases"), s.ImageMatch(query="phrases", node="regions")]
+        if has_bank:
+            found.append(s.Distinct(among="queries"))
+        if has_text:
+            found += [s.ImageMatch(query="text", node="text"), s.Distinct(among="texts")]
+    if any(example.image for example in examples):
+        if nodes.has_images:
+            found += [s.ImageMatch(query="image"), s.ImageMatch(query="image", node="regions")]
+        if has_text:
+            found.append(s.ImageMatch(query="image", node="text"))
+    return found
 
 
 def _matches(kb: KnowledgeBase) -> list[s.Match]:

@@ -1,4 +1,4 @@
-"""Fitting a policy's two linear models out of fold: its type classifier and its learned encoder."""
+"""Fitting a policy's linear models out of fold: its type classifier and its learned encoders."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,10 +12,10 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.progress import progress
 from avatar_engine.core.queries import units
 from avatar_engine.retrieval.components import Fold, Matrix, TypeClassifier
+from avatar_engine.retrieval.knowledge.vectors import NodeVectors
 from avatar_engine.retrieval.learner.fitting import ScoredProgram
 from avatar_engine.retrieval.parsing.folds import CrossFitted
 from avatar_engine.retrieval.parsing.parser import Parser
-from avatar_engine.retrieval.tools.kb_tools import RetrievalTools
 
 _FOLDS = 4
 _MAX_FEATURES, _MAX_TYPES, _TYPE_PENALTY = 2000, 32, 0.3
@@ -55,15 +55,16 @@ def fit_type_classifier(parser: Parser, examples: Sequence[Example]) -> TypeClas
     return TypeClassifier(features=tuple(columns), types=tuple(types), folds=folds)
 
 
-def fit_query_map(scored: ScoredProgram) -> tuple[tuple[Fold, ...], Array]:
+def fit_query_map(
+    scored: ScoredProgram, queries: Array, node_vectors: NodeVectors
+) -> tuple[tuple[Fold, ...], Array]:
     """A map W for which (query W) . node makes up what the program lacks, and that for each pair.
 
     It is trained on the evidence's answers and hard negatives, with the program's own loss.
     """
-    evidence, vectors = scored.evidence, RetrievalTools(scored.evidence.kb).vectors
-    queries = vectors.of_texts([parsed.query for parsed in evidence.parsed_queries])
+    evidence = scored.evidence
     distinct, node = np.unique(evidence.nodes, return_inverse=True)
-    nodes, pairs = vectors.of_nodes().of(distinct), evidence.pairs
+    nodes, pairs = node_vectors.of(distinct), evidence.pairs
     threat = np.where(pairs.gold, np.inf, scored.scores + np.log(pairs.sample_weight))
     place = np.argsort(np.lexsort((-threat, pairs.query))) - np.repeat(pairs.starts, pairs.counts)
     is_hard = place < _NEGATIVES + np.bincount(pairs.query, pairs.gold)[pairs.query]
@@ -88,7 +89,9 @@ def fit_query_map(scored: ScoredProgram) -> tuple[tuple[Fold, ...], Array]:
         return [left[:, : len(roots)] * roots, roots[:, None] * right[: len(roots)]]
 
     folds = _cross_fit(evidence.examples, fit, "Training the encoder")
-    maps = map(CrossFitted(folds).for_query, (example.text for example in evidence.examples))
+    maps = map(
+        CrossFitted(folds).for_query, (parsed.identity for parsed in evidence.parsed_queries)
+    )
     mapped = np.stack([query @ own for query, own in zip(queries, maps, strict=True)])
     return folds, values(mapped, np.arange(len(pairs)))
 
@@ -100,9 +103,8 @@ def _cross_fit(
     fold_of, folds = units(examples) % _FOLDS, []
     with progress(label, _FOLDS) as advance:
         for number in range(_FOLDS):
-            marks = {
-                Fold.mark(examples[n].text) for n in np.flatnonzero(fold_of == number).tolist()
-            }
+            held_out = (examples[n] for n in np.flatnonzero(fold_of == number).tolist())
+            marks = {Fold.mark(each) for e in held_out for each in (e.text, e.text + e.image_key)}
             factors = tuple(map(Matrix.of, fit(fold_of != number)))
             folds.append(Fold(factors=factors, held_out=" ".join(sorted(marks))))
             advance(1)

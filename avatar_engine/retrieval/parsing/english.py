@@ -32,6 +32,9 @@ WORD_FOR = re.compile(
 NEGATIONS = _words("no not never neither nor without except excluding t")
 CLAUSE_STARTS = _words("and but that which who whose where when while")
 
+_ARTICLES = _words("a an the")
+_MAX_PHRASES, _MAX_WORDS_READ = 8, 64
+
 NUMBER_WORDS = {
     word: number
     for number, word in enumerate(
@@ -126,3 +129,15 @@ def _graded(word: str, ending: str) -> Adjective | None:
     root = word.removesuffix(ending)
     roots = [root, f"{root}e", root[:-1], f"{root[:-1]}y", f"{root[:-1]}ey"] if root != word else []
     return next(filter(None, map(ADJECTIVES.get, [_IRREGULAR.get(word, ""), *roots])), None)
+
+
+def phrases(sentence: str) -> list[str]:
+    """Its runs of content words, each with its article. One with none is its own phrase."""
+    runs: list[list[str]] = [[]]
+    for word in re.findall(r"\w[\w'-]*|[,;.]", sentence.lower())[:_MAX_WORDS_READ]:
+        if word in FUNCTION_WORDS or word in ",;.":
+            runs.append([word] if word in _ARTICLES else [])
+        else:
+            runs[-1].append(word)
+    found = dict.fromkeys(" ".join(run) for run in runs if not _ARTICLES.issuperset(run))
+    return list(found)[:_MAX_PHRASES] or [sentence]

@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from avatar_engine.core import text
+from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, ByteCache
 from avatar_engine.retrieval.components import Lexicon, TypeClassifier
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
@@ -47,7 +48,11 @@ class Parser:
             self._columns = {feature: n for n, feature in enumerate(classifier.features)}
             self._type_models = CrossFitted(classifier.folds)
 
-    def __call__(self, queries: Sequence[str]) -> list[ParsedQuery]:
+    def __call__(self, queries: Sequence[str | Example]) -> list[ParsedQuery]:
+        texts = [each if isinstance(each, str) else each.text for each in queries]
+        return [*map(_with_image, self._of_texts(texts), queries)]
+
+    def _of_texts(self, queries: Sequence[str]) -> list[ParsedQuery]:
         """A very long query is not cached, where it would push out hundreds."""
         if max(map(len, queries), default=0) > MAX_PARSED_CHARS:
             return self._parse(queries)
@@ -123,6 +128,17 @@ class Parser:
         logits = self._type_models.for_query(typed)[columns].sum(axis=0)
         odds = np.exp(logits - logits.max())
         return dict(zip(self._classifier.types, (odds / odds.sum()).tolist(), strict=True))
+
+
+def _with_image(parsed: ParsedQuery, asked: str | Example) -> ParsedQuery:
+    """Beside an image, a name is not all that the query says."""
+    if isinstance(asked, str) or not asked.image:
+        return parsed
+    facts = {fact: value for fact, value in parsed.facts.items() if fact[0] != "is"}
+    facts["has", "image"] = "image"
+    return replace(
+        parsed, facts=facts, alone=(), closest={}, image=asked.image, image_key=asked.image_key
+    )
 
 
 def _named_alone(draft: Draft) -> tuple[int, ...]:

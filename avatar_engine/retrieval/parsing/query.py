@@ -50,7 +50,8 @@ class ParsedQuery:
     The query is nothing but a name of the nodes in `alone`, or else a description of one of the
     `closest`. `orders` are the ways to sort that it may ask for, and `negated` the phrases that it
     rules out. From its `wording`, a classifier gives the chances of the `answer_types`. It
-    `is_foreign` if neither the nodes nor the training queries have any of its words.
+    `is_foreign` if neither the nodes nor the training queries have any of its words. `image` is the
+    source of the one that came with it.
     """
 
     typed: str
@@ -68,6 +69,13 @@ class ParsedQuery:
     wording: tuple[str, ...]
     is_foreign: bool
     answer_types: dict[str, float]
+    image: str | None = None
+    image_key: str = ""
+
+    @property
+    def identity(self) -> str:
+        """By this a training query is known again."""
+        return self.typed + self.image_key
 
     def size(self) -> int:
         """About how many bytes it holds."""

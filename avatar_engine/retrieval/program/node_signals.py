@@ -24,6 +24,7 @@ from avatar_engine.retrieval.knowledge.vectors import NodeVectors
 from avatar_engine.retrieval.parsing.folds import CrossFitted
 from avatar_engine.retrieval.parsing.query import ParsedQuery
 from avatar_engine.retrieval.program import constraints
+from avatar_engine.retrieval.program.image_signals import ImageSignals
 from avatar_engine.retrieval.program.priors import Priors
 from avatar_engine.retrieval.program.shortlist import ShortlistScores
 from avatar_engine.retrieval.signals import Match
@@ -102,16 +103,21 @@ class NodeSignals:
         kb: KnowledgeBase,
         priors: Priors,
         query_map: CrossFitted | None,
+        images: ImageSignals,
+        image_map: CrossFitted | None,
         parsed_queries: list[ParsedQuery],
         costly: Callable[[s.Costly], tuple[Array, dict[int, ShortlistScores]]],
         first_stage: FirstStage | None,
     ) -> None:
         self._kb, self._priors, self._query_map = kb, priors, query_map
+        self._images, self._image_map = images, image_map
         self._parsed_queries, self._costly = parsed_queries, costly
         self.first_stage, self.usage = first_stage, [Usage()] * len(parsed_queries)
         self.unscored: dict[int, ShortlistScores] = {}
         """By row, a costly signal that its model's server left without a value."""
         self._shape = (len(parsed_queries), len(kb.nodes))
+        has_text = np.array([[bool(parsed.typed)] for parsed in parsed_queries], np.float32)
+        self._has_text = None if has_text.all() else has_text
         self._cache: dict[s.NodeRecipe, Array | sparse.csr_array] = {}
         self._top: dict[s.Match, tuple[TopK, Array]] = {}
         self._pending: dict[s.Match, Future[TopK] | None] = {}
@@ -132,6 +138,8 @@ class NodeSignals:
 
     def exact(self, match: s.Match, row: int, nodes: Array) -> Array:
         """A match's true values for one query and some nodes."""
+        if not self._parsed_queries[row].typed:
+            return np.zeros(len(nodes), np.float32)
         if match.method == "learned":
             return self._node_vectors().cosines(self._mapped[row : row + 1], nodes)[0]
         query_text = getattr(self._parsed_queries[row], match.part)
@@ -144,6 +152,9 @@ class NodeSignals:
             values = self._values(recipe)
             if isinstance(values, np.ndarray):
                 values = np.broadcast_to(values, self._shape)
+            if self._has_text is not None and s.needs_vectors(recipe):  # no text has a vector too
+                values = values * self._has_text
+                values = values if isinstance(values, np.ndarray) else values.tocsr()
             self._cache[recipe] = values
         return self._cache[recipe]
 
@@ -155,6 +166,12 @@ class NodeSignals:
                     self._approximate(recipe)
                     if self.is_approximate(recipe)
                     else self._match(recipe)
+                )
+            case s.ImageMatch():
+                return self._images.match(recipe, self._parsed_queries, self._image_map)
+            case s.Distinct():
+                return self._images.distinctness(
+                    recipe, self._parsed_queries, self._priors.answered
                 )
             case s.Spread():
                 return self._spread(recipe)
@@ -229,7 +246,7 @@ class NodeSignals:
         vectors = RetrievalTools(self._kb).vectors.of_texts([parsed.query for parsed in queries])
         if self._query_map is None:
             return np.zeros_like(vectors)
-        maps = (self._query_map.for_query(parsed.typed) for parsed in queries)
+        maps = (self._query_map.for_query(parsed.identity) for parsed in queries)
         return np.stack([vector @ own for vector, own in zip(vectors, maps, strict=True)])
 
     def _answer_types(self) -> Array:

@@ -23,12 +23,14 @@ from avatar_engine.retrieval.components import (
     ANSWER_TYPES,
     ANSWERED,
     CALIBRATION,
+    IMAGE_MAP,
     LEXICON,
     PROGRAM,
     QUERY_MAP,
     SHORTLIST,
     SHORTLIST_SIZE,
     Lexicon,
+    uses_images,
     uses_vectors,
 )
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
@@ -37,6 +39,7 @@ from avatar_engine.retrieval.parsing.folds import CrossFitted
 from avatar_engine.retrieval.parsing.parser import Parser
 from avatar_engine.retrieval.parsing.query import ParsedQuery, conditions
 from avatar_engine.retrieval.program import confidence
+from avatar_engine.retrieval.program.image_signals import ImageSignals
 from avatar_engine.retrieval.program.node_signals import DEFAULT_POOL, FirstStage, NodeSignals
 from avatar_engine.retrieval.program.priors import Priors
 from avatar_engine.retrieval.program.scores import BatchScores
@@ -74,7 +77,7 @@ class Ranker:
         self._first_stage = FirstStage(kb, self._pool) if self._pool else None
         self.kb, self.shortlisted = kb, ShortlistScorer(kb, models or ModelRegistry({}), reranker)
         self._parsers = by_identity(lru_cache(maxsize=3)(partial(Parser, kb)))
-        self._maps = by_identity(CrossFitted, 2)
+        self._maps, self.images = by_identity(CrossFitted, 4), ImageSignals(kb)
         self._priors = Priors(kb, ())
         self._shortlists: tuple[tuple[s.Program, int], ByteCache[str, tuple[str, ...]]] | None = (
             None
@@ -96,6 +99,7 @@ class Ranker:
         The first is done here, which builds the indexes for the others. So are all that may pay.
         """
         here = here or any(isinstance(signal.recipe, s.Costly) for signal in policy[PROGRAM])
+        here = here or uses_images(policy)  # their encoder is here, and takes every core
         own = (
             len(jobs) if here or not (self.kb.cluster or len(self.kb.nodes) > _WORTH_THREADS) else 1
         )
@@ -116,6 +120,8 @@ class Ranker:
             if isinstance(recipe, s.Costly):
                 self.shortlisted.check(recipe)
             elif isinstance(recipe, s.NodeRecipe):
+                if isinstance(recipe, s.ImageMatch | s.Distinct):
+                    self.images.warm(recipe)
                 values(recipe)
                 if values.is_approximate(recipe):
                     values.exact(recipe, 0, np.zeros(1, np.int32))
@@ -128,8 +134,7 @@ class Ranker:
 
     def score(self, policy: Policy, queries: Sequence[str | Example]) -> BatchScores:
         """An example's filters and excluded ids are kept to."""
-        texts = [each if isinstance(each, str) else each.text for each in queries]
-        parsed_queries = self.parser(policy)(texts)
+        parsed_queries = self.parser(policy)(queries)
         values = self.node_signals(policy, parsed_queries)
         return BatchScores(
             self.kb, policy[PROGRAM], parsed_queries, values, self.ruled_out(queries)
@@ -149,9 +154,20 @@ class Ranker:
         if policy[ANSWERED] and policy[ANSWERED] is not self._priors.answered:
             self._priors = Priors(self.kb, policy[ANSWERED])
         priors = self._priors if policy[ANSWERED] else Priors(self.kb, ())
-        query_map = self._maps(policy[QUERY_MAP]) if policy[QUERY_MAP] else None
+        query_map, image_map = (
+            self._maps(policy[each]) if policy[each] else None for each in (QUERY_MAP, IMAGE_MAP)
+        )
         costly = partial(self._costly, policy, parsed_queries)
-        return NodeSignals(self.kb, priors, query_map, parsed_queries, costly, self._first_stage)
+        return NodeSignals(
+            self.kb,
+            priors,
+            query_map,
+            self.images,
+            image_map,
+            parsed_queries,
+            costly,
+            self._first_stage,
+        )
 
     def shortlists(self, policy: Policy, queries: Sequence[str]) -> list[Shortlist]:
         """Each query with the ids that its costly signals see."""
@@ -173,12 +189,13 @@ class Ranker:
     def _costly(
         self, policy: Policy, parsed_queries: list[ParsedQuery], recipe: s.Costly
     ) -> tuple[Array, dict[int, ShortlistScores]]:
-        """A costly recipe's values. It is paid for only where a signal with this recipe applies."""
+        """A costly recipe's values. It is paid for only where a signal with this recipe applies,
+        and the query has no image, which it could not see."""
         own = tuple(signal for signal in policy[PROGRAM] if signal.recipe == recipe)
         applies = (
             conditions(own, parsed_queries).any(axis=1) if own else np.ones(len(parsed_queries))
         )
-        rows = np.flatnonzero(applies).tolist()
+        rows = [row for row in np.flatnonzero(applies).tolist() if not parsed_queries[row].image]
         values = np.zeros((len(parsed_queries), len(self.kb.nodes)), np.float32)
         jobs = self.shortlists(policy, [parsed_queries[row].typed for row in rows])
         by_row = dict(zip(rows, self.shortlisted(recipe, jobs), strict=True))
@@ -242,6 +259,8 @@ def is_match(ranker: Ranker, policy: Policy, scored: BatchScores, row: int, best
     if parsed.limits and any(isinstance(signal.recipe, s.Limits) for signal in program):
         values = ((limit, kb.measures.values(limit.measure)[best]) for limit in parsed.limits)
         return all(limit.holds(value) or np.isnan(value) for limit, value in values)
+    if (parsed.image or kb.nodes.has_images) and uses_images(policy):
+        return True
     if parsed.negated or not (score and parsed.is_foreign):
         return bool(parsed.negated or score)
     tools = {part.arguments.get("method", part.tool) for part in scored.why(row, best)}

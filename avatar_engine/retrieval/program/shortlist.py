@@ -17,7 +17,7 @@ from avatar_engine.models.model import metered
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval import signals as s
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.tools import model_tools, toolbox
+from avatar_engine.retrieval.tools import image_tools, model_tools, toolbox
 from avatar_engine.tools import sandbox
 from avatar_engine.tools.sandbox import CodeError
 
@@ -27,7 +27,7 @@ MODEL_CALLS = 4
 _LOGITS_PER_UNIT = 10
 _MAX_SCORED = 5000
 _OPTIONS = {
-    **dict.fromkeys(model_tools.NAMES, "--model"),
+    **dict.fromkeys((*model_tools.NAMES, *image_tools.ASKING), "--model"),
     "rerank": "--reranker",
     "get_relevant_chunk": "--embedding-model",
     "compute_query_node_similarity": "--embedding-model",
@@ -118,7 +118,7 @@ class ShortlistScorer:
 
             return call
 
-        paid = (*model_tools.NAMES, "rerank")
+        paid = (*model_tools.NAMES, *image_tools.ASKING, "rerank")
         functions = {n: limited(f) if n in paid else f for n, f in self.functions.items()}
         value, printed = sandbox.run(
             f"{source}\n\ndef debug_print(*values): print(*values)\nscore(_query, _candidates)",

@@ -235,7 +235,7 @@ class Browser:
             where = slice(None) if among is None else among
             scores[where] += self._tools.match([query], "vector", among=among)[0]
         best = top(scores, max(1, min(k, _MAX_SHOWN)))
-        return self._format_results([self._nodes.ids[p] for p in best if scores[p] > 0])
+        return self.listing([self._nodes.ids[p] for p in best if scores[p] > 0])
 
     def lookup(self, node: str) -> Result:
         """Read one entry, by its id or name, with its relations to others."""
@@ -260,7 +260,7 @@ class Browser:
         names = [nodes] if isinstance(nodes, str) else nodes
         starts = [node for name in names for node in self._require(name)]
         if reached := self._tools.follow_path(starts, [relation]):
-            return self._format_results(reached)
+            return self.listing(reached)
         have = dict.fromkeys(r for s in starts[:5] for r in self._tools.get_relation_dict(s))
         return Result(f"Nothing found. These have the relations: {', '.join(have) or 'none'}.")
 
@@ -276,7 +276,7 @@ class Browser:
             return found
         raise InputError(f"no entry has the id or name {name!r}. Use search to find it.")
 
-    def _format_results(self, ids: Sequence[str]) -> Result:
+    def listing(self, ids: Sequence[str]) -> Result:
         if self._brief:
             shown = ids[:_BRIEFLY_SHOWN]
             lines = [shorten(self._label(node), _MAX_NAME_CHARS) for node in shown]

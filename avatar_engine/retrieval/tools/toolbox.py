@@ -8,7 +8,7 @@ from typing import Any
 from avatar_engine.core.errors import InputError, suggest
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
-from avatar_engine.retrieval.tools import model_tools
+from avatar_engine.retrieval.tools import image_tools, model_tools
 from avatar_engine.retrieval.tools.kb_tools import Browser, RetrievalTools
 from avatar_engine.tools import sandbox
 from avatar_engine.tools.builtin import User, Web
@@ -17,6 +17,7 @@ from avatar_engine.tools.tool import WITHIN, Tool
 Function = Callable[..., Any]
 
 PRIMITIVES = ("search", "lookup", "follow")
+IMAGE_PRIMITIVES = ("search_images", "get_images")
 _RETRIEVAL = (
     "link_entities",
     "get_node_ids_by_type",
@@ -31,8 +32,16 @@ _RETRIEVAL = (
     "compute_recall_score",
 )
 _WITH_VECTORS = ("get_relevant_chunk", "compute_query_node_similarity")
-_NEED_KB = (*PRIMITIVES, *_RETRIEVAL, *_WITH_VECTORS, "rerank", *model_tools.NAMES[1:3])
-BUILT_IN = tuple(dict.fromkeys(("python", "web_search", "ask_user", *_NEED_KB, *model_tools.NAMES)))
+_NEED_KB: tuple[str, ...] = (
+    *PRIMITIVES,
+    *_RETRIEVAL,
+    *_WITH_VECTORS,
+    "rerank",
+    *model_tools.NAMES[1:3],
+)
+_NEED_KB += tuple(name for name in image_tools.NAMES if name not in image_tools.WITHOUT_NODES)
+_OTHERS = ("python", "web_search", "ask_user", *model_tools.NAMES, *image_tools.NAMES)
+BUILT_IN = tuple(dict.fromkeys((*_NEED_KB, *_OTHERS)))
 
 _index_lock = threading.RLock()  # indexes are built on first use, and only once
 
@@ -60,7 +69,8 @@ def for_agent(
     known: dict[str, Function] = {"python": sandbox.python}
     known |= {"web_search": Web(models).web_search, "ask_user": User(models).ask_user}
     paid_tools = model_tools.ModelTools(kb, models, reranker)
-    known |= {name: getattr(paid_tools, name) for name in (*model_tools.NAMES, "rerank")}
+    known |= _named(paid_tools, (*model_tools.NAMES, "rerank"))
+    known |= _named(image_tools.ImageTools(kb, models), image_tools.NAMES)
     if kb is not None:
         local = _kb_functions(kb, brief)
         known |= (
@@ -101,7 +111,15 @@ def for_code(kb: KnowledgeBase, models: ModelRegistry, reranker: str | None) -> 
     names = ["search", *_RETRIEVAL, *(_WITH_VECTORS if kb.vectors else ())]
     paid = [*(model_tools.NAMES if "actor" in models else ()), *(["rerank"] if reranker else ())]
     paid_tools = model_tools.ModelTools(kb, models, reranker)
-    return _locked(RetrievalTools(kb), names) | {name: getattr(paid_tools, name) for name in paid}
+    functions = _locked(RetrievalTools(kb), names) | _named(paid_tools, paid)
+    if kb.nodes.has_images:
+        seeing = (*image_tools.LOCAL, *(image_tools.ASKING if "actor" in models else ()))
+        functions |= _named(image_tools.ImageTools(kb, models), seeing)
+    return functions
+
+
+def _named(owner: object, names: Iterable[str]) -> dict[str, Function]:
+    return {name: getattr(owner, name) for name in names}
 
 
 def _locked(owner: object, names: Iterable[str]) -> dict[str, Function]:

@@ -1,0 +1,205 @@
+"""A task's images: the `image` cell of a row, a bare folder of them, and their regions."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from avatar_engine.core import images, text
+from avatar_engine.core.errors import InputError
+from avatar_engine.core.example import Example
+from avatar_engine.core.images import ImageError
+from avatar_engine.data.config import TaskConfig
+from avatar_engine.data.rows import NoColumnError, Row, as_text
+from avatar_engine.data.table import stream_table
+from avatar_engine.data.workbooks import file_of
+from avatar_engine.retrieval.knowledge.base import KnowledgeBase
+from avatar_engine.retrieval.knowledge.nodes import Node, Region
+
+log = logging.getLogger(__name__)
+
+IMAGE = "image"
+ALLOWED = "AVATAR_IMAGE_FOLDERS"
+"""Names more folders that images may be in. A task.toml cannot, as it comes with the task."""
+
+_UNREADABLE = (".heic", ".heif", ".avif", ".svg")
+_REGION_COLUMNS = {
+    "id": ["id"],
+    "node_id": ["node_id"],
+    "phrases": ["phrases", "phrase", "label"],
+    "box": ["box"],
+    "size": ["size"],
+}
+_SLACK = 1.02  # boxes are often drawn a pixel or two over the edge
+
+
+class ImageCells:
+    """Reads the `image` cells of a task's tables. No path may lead out of its `folder`.
+
+    A cell that names no image file, such as an address, is text like any other.
+    """
+
+    def __init__(self, folder: Path, config: TaskConfig) -> None:
+        more = [Path(each) for each in os.environ.get(ALLOWED, "").split(os.pathsep) if each]
+        self._folders = [each.expanduser().resolve() for each in (folder, *more)]
+        self._is_on, self._is_named = config.images, bool(config.columns.image)
+        self._has_warned = False
+        self.places: dict[str, str] = {}
+        """The first row that has each image."""
+
+    def source(self, row: Row, table: Path) -> str | None:
+        """A path starts from the table's folder."""
+        cell = row.values.get(IMAGE) if self._is_on else None
+        if isinstance(cell, dict):  # as Hugging Face's data sets hold it
+            cell = cell.get("bytes") or cell.get("path")
+        if isinstance(cell, bytes) or images.is_inline(cell := as_text(cell)):
+            found = images.source_of(cell)
+        else:
+            found = self._file(row, cell, file_of(table).parent) if cell else None
+        if found:
+            self.places.setdefault(found, row.where)
+        return found
+
+    def inside(self, path: Path, where: str) -> str:
+        """Its whole path, with any links followed."""
+        if not any(map((real := Path(os.path.realpath(path))).is_relative_to, self._folders)):
+            raise InputError(
+                f"{where}: the image {path} lies outside the task's folder. Copy it there, or "
+                f"allow its folder with {ALLOWED}={real.parent}."
+            )
+        return str(real)
+
+    def located(self, error: ImageError) -> InputError:
+        return error.at(self.places[error.source]) if error.source in self.places else error
+
+    def _file(self, row: Row, cell: str, folder: Path) -> str | None:
+        if images.is_address(cell):
+            if not self._has_warned:
+                message = "%s: image is an address, and none is fetched, so it is only text."
+                log.warning(message + " Download such images, and give their paths.", row.where)
+            self._has_warned = True
+            return None
+        path = folder / cell.replace("\\", "/").replace("\0", "")
+        is_image = path.suffix.lower() in (*images.SUFFIXES, *_UNREADABLE)
+        if not (is_image or self._is_named or os.path.isfile(path)):  # noqa: PTH113 - any text
+            return None
+        return self.inside(path, row.where)
+
+
+# A bare folder
+
+
+def images_in(folder: Path) -> list[Path]:
+    """At any depth, but for hidden files and the folders of runs."""
+    found, unreadable = list[Path](), list[Path]()
+    for place, folders, files in os.walk(folder):
+        if "run.json" in files:
+            folders[:] = files[:] = []
+        folders[:] = (name for name in folders if not name.startswith((".", "__MACOSX")))
+        paths = [Path(place, name) for name in files if not name.startswith(".")]
+        found += (path for path in paths if path.suffix.lower() in images.SUFFIXES)
+        unreadable += (path for path in paths if path.suffix.lower() in _UNREADABLE)
+    if unreadable:
+        message = "%s is left out, as are all %d images of such kinds. Save them as JPEG or PNG."
+        log.warning(message, min(unreadable), len(unreadable))
+    return sorted(found)
+
+
+def read_image_folder(folder: Path, without: Iterable[str | None] = ()) -> KnowledgeBase | None:
+    """A node for each image, but for those whose source is in `without`.
+
+    Its id is its path in the folder, and its text is the words of that.
+    """
+    cells, left_out, nodes = ImageCells(folder, TaskConfig()), set(without), []
+    for path in images_in(folder):
+        if (source := cells.inside(path, str(folder))) not in left_out:
+            relative = path.relative_to(folder)
+            nodes.append(Node(relative.as_posix(), IMAGE, image=source))
+    if not nodes:
+        return None
+    shared = os.path.commonpath([PurePosixPath(node.id).parent for node in nodes])
+    return KnowledgeBase(replace(node, text=_words_in(node.id, shared)) for node in nodes)
+
+
+def _words_in(path: str, shared: str) -> str:
+    """A camera's name for a file, such as IMG_0412, says nothing."""
+    parts = PurePosixPath(path).relative_to(shared).with_suffix("").parts
+    words = ([w for w in text.spoken(part).split() if w.isalpha()] for part in parts)
+    return " ".join(word for some in words if sum(map(len, some)) > 3 for word in some)
+
+
+def with_whole_paths(examples: Iterable[Example], kb: KnowledgeBase) -> Iterator[Example]:
+    """An answer may give an image's file name or stem alone, if no other has the same."""
+    short: dict[str, set[str]] = {}
+    for node in kb.nodes.ids:
+        for name in (PurePosixPath(node).name, PurePosixPath(node).stem):
+            short.setdefault(name, set()).add(node)
+
+    def whole(given: str) -> str:
+        path = PurePosixPath(given.replace("\\", "/")).as_posix()
+        return next(iter(short[path])) if len(short.get(path, ())) == 1 else path
+
+    for example in examples:
+        grades = {whole(node): grade for node, grade in example.grades.items()}
+        yield replace(example, answer_ids=(*map(whole, example.answer_ids),), grades=grades)
+
+
+# Regions
+
+
+def read_regions(path: Path, sources: Mapping[str, str]) -> dict[str, tuple[Region, ...]]:
+    """For the nodes whose images are these. If a box cannot be its image's, none is trusted.
+
+    A table of that name which lacks the columns is taken for one of the user's own.
+    """
+    found: dict[str, list[Region]] = {}
+    misfit = None
+    with suppress(NoColumnError):
+        for row in stream_table(path, _REGION_COLUMNS, ["node_id", "phrases"]):
+            if (node := row.text("node_id")) not in sources:
+                raise row.error(f"{node!r} is not the id of a node with an image.")
+            own, box = found.setdefault(node, []), _box(row, sources[node])
+            if box and max(box) > _SLACK:
+                misfit = misfit or row.where
+            box = box and (box[0], box[1], min(box[2], 1), min(box[3], 1))
+            own.append(Region(row.text("id") or str(len(own) + 1), row.items("phrases", "|;"), box))
+    if misfit:
+        log.warning(
+            "%s: the box does not fit its image, which may have been resized, so the regions keep "
+            "only their phrases. Give the width and height that the boxes were drawn on as size.",
+            misfit,
+        )
+    return {
+        node: tuple(region._replace(box=None) if misfit else region for region in own)
+        for node, own in found.items()
+    }
+
+
+def _box(row: Row, source: str) -> images.Box | None:
+    if not (box := _numbers(row, "box", 4)):
+        return None
+    width, height = _numbers(row, "size", 2) or images.size_of(source)
+    if not (0 <= box[0] < box[2] and 0 <= box[1] < box[3] and min(width, height) > 0):
+        raise row.error("box must be [left, top, right, bottom], in pixels.")
+    return box[0] / width, box[1] / height, box[2] / width, box[3] / height
+
+
+def _numbers(row: Row, column: str, count: int) -> list[float]:
+    try:
+        numbers = [float(each) for each in row.listed(column, ",; ") if each]
+    except ValueError:
+        numbers = [0.0]
+    if len(numbers) not in (0, count):
+        raise row.error(f"{column} must be a list of {count} numbers.")
+    return numbers
+
+
+def with_regions(node: Node, regions: tuple[Region, ...]) -> Node:
+    """Their phrases become the field `phrases`, unless the node's text has them already."""
+    phrases = [phrase for region in regions for phrase in region.phrases]
+    listed = ", ".join(" / ".join(region.phrases) for region in regions)
+    is_new = any(phrase not in node.text for phrase in phrases)
+    fields = {"phrases": listed, **node.fields} if is_new else node.fields
+    return replace(node, regions=regions, fields=fields)

@@ -1,0 +1,168 @@
+"""A CLIP or SigLIP checkpoint: vectors for texts, for images, and for regions of images."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from avatar_engine.core import images, workers
+from avatar_engine.core.data import Array, digest, encodable
+from avatar_engine.core.errors import InputError, missing_extra
+from avatar_engine.models.embedding import ModelUnavailableError, file_hash, unit
+
+DEFAULT_IMAGE_MODEL = "google/siglip-base-patch16-224"
+GRID = 7
+"""An image has so many regions across, and so many down."""
+
+_VERSION = "1"  # raise when images are embedded in another way
+_PACKAGES = ("torch", "transformers", "PIL")
+_SETTINGS = ("*.json", "*.txt", "*.model")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_DECODED_SIDE = 768
+_LONGEST_ASPECT = 16  # CLIP scales up the shorter side, which would make a thin image enormous
+_TEXT_BATCH, _MAX_CHARACTERS = 16, 2000
+
+
+class ImageEncoder:
+    """A model on the Hugging Face hub, or a folder. Its weights are loaded when first needed.
+
+    It is an `Embedder` of texts. If `paid`, their vectors are kept on disk, as each takes as long
+    as a call to a server. `files` are what another folder needs to be this model.
+    """
+
+    def __init__(self, name: str, paid: bool) -> None:
+        for package in (each for each in _PACKAGES if find_spec(each) is None):
+            raise missing_extra("searching images", "images", ModuleNotFoundError(name=package))
+        self.name, self.paid, self.files = name, paid, _files(name)
+        self.key = digest([_VERSION, *map(file_hash, self.files)])
+        self._lock = threading.Lock()
+
+    def warm(self) -> None:
+        with self._lock:
+            _ = self._parts
+
+    def embed(self, texts: Sequence[str]) -> Array:
+        cut = [encodable(text[:_MAX_CHARACTERS]).lower() for text in texts]
+        batches = (cut[start : start + _TEXT_BATCH] for start in range(0, len(cut), _TEXT_BATCH))
+        return unit(np.concatenate([*map(self._embed_texts, batches)]))
+
+    def _embed_texts(self, texts: list[str]) -> Array:
+        """SigLIP was trained on texts that are padded to their full length, with no mask."""
+        with self._lock:
+            tokenizer, _, model = self._parts
+            is_padded = model.config.model_type.startswith("siglip")
+            tokens = tokenizer(
+                texts,
+                padding="max_length" if is_padded else True,
+                max_length=model.config.text_config.max_position_embeddings,
+                truncation=True,
+                return_attention_mask=not is_padded,
+                return_tensors="pt",
+            )
+            return _array(model.get_text_features(**tokens.to(model.device)).pooler_output)
+
+    def embed_images(
+        self, sources: Sequence[str], box: images.Box | None = None
+    ) -> tuple[Array, Array]:
+        """A unit vector for each image, and one for each of its regions, from the same pass."""
+        decoded = list(workers.each(partial(_decoded, box=box), sources, workers.cores()))
+        with self._lock:
+            _, processor, model = self._parts
+            pixels = processor(images=decoded, return_tensors="pt").to(model.device, model.dtype)
+            is_clip = model.config.model_type == "clip"
+            output = model.get_image_features(**pixels, output_hidden_states=is_clip)
+            return _array(output.pooler_output), _array(_regions(model, output))
+
+    @cached_property
+    def _parts(self) -> tuple[Any, Any, Any]:
+        """The tokenizer, the image processor and the model."""
+        from avatar_engine.models.local.hf import load
+
+        folder = str(self.files[0].parent)
+        try:
+            tokenizer, model = load(folder, "ZeroShotImageClassification", None, None)
+            import transformers
+
+            return tokenizer, transformers.AutoImageProcessor.from_pretrained(folder), model
+        except (InputError, OSError, ValueError) as error:
+            cause = str(error).splitlines()[0].replace(folder, self.name)
+            raise _unavailable(self.name, cause) from None
+
+
+def _decoded(source: str, box: images.Box | None) -> Any:
+    image = images.decode(source, _DECODED_SIDE, box)
+    longest = _LONGEST_ASPECT * min(image.size)
+    return image.resize([min(side, longest) for side in image.size])
+
+
+def _regions(model: Any, output: Any) -> Any:
+    """The model's own pooling, over the patches of each region alone."""
+    import torch
+
+    vision = model.vision_model
+    if model.config.model_type == "siglip":
+        pooled = vision.head(_windows(output.last_hidden_state).flatten(0, 1))
+    elif model.config.model_type == "clip":  # its last layer pools into the first token
+        states = output.hidden_states[-2]
+        first = states[:, None, :1].expand(-1, GRID**2, -1, -1)
+        tokens = torch.cat([first, _windows(states[:, 1:])], dim=2).flatten(0, 1)
+        pooled = vision.encoder.layers[-1](tokens, None)[:, 0]
+        pooled = model.visual_projection(vision.post_layernorm(pooled))
+    else:  # its patches lie on no fixed grid
+        pooled = output.pooler_output.repeat_interleave(GRID**2, dim=0)
+    return pooled.unflatten(0, (-1, GRID**2))
+
+
+def _windows(patches: Any) -> Any:
+    """From the shape (images, patches, numbers) to (images, regions, patches, numbers)."""
+    side = round(patches.shape[1] ** 0.5)
+    width = -(-side // GRID)
+    lines = np.linspace(0, side - width, GRID).round().astype(int)[:, None] + np.arange(width)
+    places = side * lines[:, None, :, None] + lines[None, :, None, :]
+    return patches[:, places.reshape(GRID**2, -1)]
+
+
+def _array(vectors: Any) -> Array:
+    return unit(vectors.float().cpu().numpy())
+
+
+def _files(name: str) -> list[Path]:
+    """The network is used only if the model is not on disk."""
+    if Path(name).is_dir():
+        if files := _in_folder(Path(name)):
+            return files
+        raise _unavailable(name, "it lacks its weights, config.json or its processor's settings")
+
+    from huggingface_hub import snapshot_download
+
+    with suppress(OSError, ValueError):
+        if files := _in_folder(Path(snapshot_download(name, local_files_only=True))):
+            return files
+    try:
+        for weights in _WEIGHTS:
+            folder = snapshot_download(name, allow_patterns=[*_SETTINGS, weights])
+            if files := _in_folder(Path(folder)):
+                return files
+    except Exception as error:  # noqa: BLE001 - the hub lets its client's errors through
+        raise _unavailable(name, f"it could not be downloaded: {type(error).__name__}") from None
+    raise _unavailable(name, "it is no model of images")
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """None of them, unless it has a whole model."""
+    weights = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
+    settings = sorted(path for pattern in _SETTINGS for path in folder.glob(pattern))
+    has_settings = (folder / "config.json").is_file() and any(folder.glob("*processor_config.json"))
+    return [*weights, *settings] if weights and has_settings else []
+
+
+def _unavailable(name: str, cause: str) -> ModelUnavailableError:
+    return ModelUnavailableError(
+        f"cannot use the image model {name} ({cause}). --image-model takes a CLIP or SigLIP model "
+        "on Hugging Face, or a folder that holds one."
+    )
