@@ -181,9 +181,10 @@ def _box(row: Row, source: str) -> images.Box | None:
     if not (box := _numbers(row, "box", 4)):
         return None
     width, height = _numbers(row, "size", 2) or images.size_of(source)
-    if not (0 <= box[0] < box[2] and 0 <= box[1] < box[3] and min(width, height) > 0):
-        raise row.error("box must be [left, top, right, bottom], in pixels.")
-    return box[0] / width, box[1] / height, box[2] / width, box[3] / height
+    left, top, across, down = box
+    if not (left >= 0 and top >= 0 and all(side > 0 for side in (across, down, width, height))):
+        raise row.error("box must be [left, top, width, height], in pixels.")
+    return left / width, top / height, (left + across) / width, (top + down) / height
 
 
 def _numbers(row: Row, column: str, count: int) -> list[float]:

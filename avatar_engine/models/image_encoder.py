@@ -1,5 +1,6 @@
 """A CLIP or SigLIP checkpoint: vectors for texts, for images, and for regions of images."""
 
+import json
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +14,7 @@ import numpy as np
 from avatar_engine.core import images, workers
 from avatar_engine.core.data import Array, digest, encodable
 from avatar_engine.core.errors import InputError, missing_extra
+from avatar_engine.core.failures import is_outage
 from avatar_engine.models.embedding import ModelUnavailableError, file_hash, unit
 
 DEFAULT_IMAGE_MODEL = "google/siglip-base-patch16-224"
@@ -21,8 +23,13 @@ GRID = 7
 
 _VERSION = "1"  # raise when images are embedded in another way
 _PACKAGES = ("torch", "transformers", "PIL")
-_SETTINGS = ("*.json", "*.txt", "*.model")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_INDEX = "model.safetensors.index.json"
+_SETTINGS = (
+    "config.json", "preprocessor_config.json", "processor_config.json", _INDEX,
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "spiece.model", "tokenizer.model", "vocab.json", "merges.txt",
+)  # fmt: skip
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _DECODED_SIDE = 768
 _LONGEST_ASPECT = 16  # CLIP scales up the shorter side, which would make a thin image enormous
 _TEXT_BATCH, _MAX_CHARACTERS = 16, 2000
@@ -134,31 +141,62 @@ def _array(vectors: Any) -> Array:
 def _files(name: str) -> list[Path]:
     """The network is used only if the model is not on disk."""
     if Path(name).is_dir():
-        if files := _in_folder(Path(name)):
-            return files
-        raise _unavailable(name, "it lacks its weights, config.json or its processor's settings")
+        files = _in_folder(Path(name))
+    else:
+        from huggingface_hub import try_to_load_from_cache
 
-    from huggingface_hub import snapshot_download
+        config = None
+        with suppress(ValueError):  # it is no model's name, which the download will say
+            config = try_to_load_from_cache(name, "config.json")
+        files = _in_folder(Path(config).parent) if isinstance(config, str) else []
+        files = files or _in_folder(_downloaded(name))
+    if not files:
+        raise _unavailable(name, "it lacks weights, config.json or an image processor's settings")
+    return files
 
-    with suppress(OSError, ValueError):
-        if files := _in_folder(Path(snapshot_download(name, local_files_only=True))):
-            return files
-    try:
-        for weights in _WEIGHTS:
-            folder = snapshot_download(name, allow_patterns=[*_SETTINGS, weights])
-            if files := _in_folder(Path(folder)):
-                return files
-    except Exception as error:  # noqa: BLE001 - the hub lets its client's errors through
-        raise _unavailable(name, f"it could not be downloaded: {type(error).__name__}") from None
-    raise _unavailable(name, "it is no model of images")
+
+def _downloaded(name: str) -> Path:
+    """File by file, since not every mirror lists them. The weights come last, so that a download
+    which has them is whole."""
+    from huggingface_hub import hf_hub_download
+
+    def get(file: str) -> Path | None:
+        try:
+            return Path(hf_hub_download(name, file))
+        except Exception as error:  # noqa: BLE001 - the hub lets its client's errors through
+            if file == "config.json" or is_outage(error):
+                raise _unavailable(name, f"cannot get {file}: {type(error).__name__}") from None
+        return None
+
+    config, *_ = [get(file) for file in _SETTINGS]
+    assert config is not None
+    if _has_settings(config.parent):
+        shards = _shards(config.parent)
+        for file in shards or _WEIGHTS:
+            if get(file) and not shards:
+                break
+    return config.parent
 
 
 def _in_folder(folder: Path) -> list[Path]:
     """None of them, unless it has a whole model."""
-    weights = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
-    settings = sorted(path for pattern in _SETTINGS for path in folder.glob(pattern))
-    has_settings = (folder / "config.json").is_file() and any(folder.glob("*processor_config.json"))
-    return [*weights, *settings] if weights and has_settings else []
+    weights = _shards(folder) or [name for name in _WEIGHTS if (folder / name).is_file()][:1]
+    if not (weights and all((folder / name).is_file() for name in weights)):
+        return []
+    files = (folder / name for name in (*weights, *_SETTINGS))
+    return [path for path in files if path.is_file()] if _has_settings(folder) else []
+
+
+def _has_settings(folder: Path) -> bool:
+    return (folder / "config.json").is_file() and any(folder.glob("*processor_config.json"))
+
+
+def _shards(folder: Path) -> list[str]:
+    """The files of a model whose weights are in several."""
+    with suppress(OSError, ValueError, KeyError):
+        listed = json.loads((folder / _INDEX).read_bytes())["weight_map"].values()
+        return sorted({Path(name).name for name in listed})
+    return []
 
 
 def _unavailable(name: str, cause: str) -> ModelUnavailableError:

@@ -37,7 +37,7 @@ from avatar_engine.retrieval.components import (
 from avatar_engine.retrieval.encoders import TUNED, encoder_name
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 from avatar_engine.retrieval.learner.advised import AdvisedComparator
-from avatar_engine.retrieval.learner.basics import Basics
+from avatar_engine.retrieval.learner.basics import IMAGE_WEIGHT, Basics
 from avatar_engine.retrieval.learner.comparators import (
     BlindComparator,
     EvidenceComparator,
@@ -62,8 +62,10 @@ from avatar_engine.retrieval.signals import (
 _PROBES = 100
 _MAX_TUNED, _TUNED_WEIGHT = 20_000, 10.0
 _BM25, _VECTOR, _CHUNKS = (Signal(recipe=Match(method=m)) for m in ("bm25", "vector", "chunks"))
-_BY_IMAGES = [Signal(recipe=ImageMatch(query="text")), Signal(recipe=ImageMatch(query="image"))]
-_IMAGE_TO_TEXT = Signal(recipe=ImageMatch(query="image", node="text"))
+_BY_IMAGES = [
+    Signal(recipe=ImageMatch(query=part), weight=IMAGE_WEIGHT) for part in ("text", "image")
+]
+_IMAGE_TO_TEXT = Signal(recipe=ImageMatch(query="image", node="text"), weight=IMAGE_WEIGHT)
 
 
 def baselines(
@@ -79,7 +81,7 @@ def baselines(
     if kb.nodes.has_images or has_image_queries:
         programs["image"] = _BY_IMAGES if kb.nodes.has_images else [_IMAGE_TO_TEXT]
         if kb.nodes.has_text:
-            programs["image+bm25"] = [*programs["image"], _BM25]
+            programs["image+bm25"] = [*programs["image"], _BM25.weighted(IMAGE_WEIGHT)]
     return {name: policy_for(program).but(encoder=encoder) for name, program in programs.items()}
 
 

@@ -15,7 +15,9 @@ from avatar_engine.retrieval.learner.probes import DESCRIBED, make_probes
 from avatar_engine.retrieval.parsing.query import ParsedQuery
 from avatar_engine.retrieval.program.ranker import Ranker
 
-_DECISIVE, _USUAL = 30.0, 10.0
+IMAGE_WEIGHT = 10.0
+"""With it, a score is about the logit that the image encoder was trained on."""
+_DECISIVE = 30.0
 _AS_GOOD = 3.0  # how far below the best score a node may be, for a superlative to choose it
 _MAX_QUERIES = 5000
 _BEARABLE = 0.25
@@ -63,7 +65,9 @@ def _built_in_signals(ranker: Ranker, lexicon: Lexicon, train: Sequence[Example]
     """Those that can apply to this knowledge base, and that its training queries bear out."""
     kb = ranker.kb
     by_image = (
-        [s.Signal(recipe=s.ImageMatch(query="image"), weight=_USUAL)] if kb.nodes.has_images else []
+        [s.Signal(recipe=s.ImageMatch(query="image"), weight=IMAGE_WEIGHT)]
+        if kb.nodes.has_images
+        else []
     )
     if not (kb.nodes.has_text or kb.edge_count):
         return tuple(by_image)

@@ -154,8 +154,8 @@ def _image_recipes(
 
 def _matches(kb: KnowledgeBase) -> list[s.Match]:
     matches = [s.Match(method=m) for m in ("bm25", "phrase", "tokens", "vector", "chunks")]
-    matches += [s.Match(method=m, part="rest") for m in ("bm25", "tokens", "vector", "chunks")]
     if any(kb.nodes.names):
+        matches += [s.Match(method=m, part="rest") for m in ("bm25", "tokens", "vector", "chunks")]
         matches += [s.Match(method=m, field="name") for m in ("bm25", "covered", "exact", "vector")]
         matches += [s.Match(method=m, field="name", part="rest") for m in ("bm25", "vector")]
     matches.append(s.Match(method="described"))

@@ -337,7 +337,7 @@ def fit(evidence: Evidence, program: s.Program, steps: int = 40) -> ScoredProgra
         s.weights(program) / scale,
         jac=True,
         method="L-BFGS-B",
-        bounds=[_bounds(signal, x) for signal, x in zip(program, scale, strict=True)],
+        bounds=[*map(_bounds, program, scale, touched > 0)],
         options={"maxiter": steps, "maxcor": 20, "ftol": 1e-5},
     )
     weights = np.round(result.x * scale, 3)
@@ -387,9 +387,10 @@ def _needed(scored: ScoredProgram) -> s.Program:
     return tuple(kept) or scored.program
 
 
-def _bounds(signal: s.Signal, scale: float) -> tuple[float | None, float | None]:
-    smallest = _MIN_WEIGHT / scale
-    if signal.is_built_in or isinstance(signal.recipe, s.Superlative):
+def _bounds(signal: s.Signal, scale: float, is_used: bool) -> tuple[float | None, float | None]:
+    """A search by image keeps its weight where no training query was one."""
+    smallest, is_idle = _MIN_WEIGHT / scale, s.needs_images(signal.recipe) and not is_used
+    if is_idle or signal.is_built_in or isinstance(signal.recipe, s.Superlative):
         return signal.weight / scale, signal.weight / scale
     if signal.always_explores:
         return None, None
