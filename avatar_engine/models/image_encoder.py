@@ -21,7 +21,7 @@ DEFAULT_IMAGE_MODEL = "google/siglip-base-patch16-224"
 GRID = 7
 """An image has so many regions across, and so many down."""
 
-_VERSION = "1"  # raise when images are embedded in another way
+_VERSION = "2"  # raise when images are embedded in another way
 _PACKAGES = ("torch", "transformers", "PIL")
 _INDEX = "model.safetensors.index.json"
 _SETTINGS = (
@@ -81,9 +81,9 @@ class ImageEncoder:
         with self._lock:
             _, processor, model = self._parts
             pixels = processor(images=decoded, return_tensors="pt").to(model.device, model.dtype)
-            is_clip = model.config.model_type == "clip"
-            output = model.get_image_features(**pixels, output_hidden_states=is_clip)
-            return _array(output.pooler_output), _array(_regions(model, output))
+            passes = {"siglip": _siglip_pass, "clip": _clip_pass}
+            whole, regions = passes.get(model.config.model_type, _plain_pass)(model, pixels)
+            return _array(whole), _array(regions)
 
     @cached_property
     def _parts(self) -> tuple[Any, Any, Any]:
@@ -107,26 +107,53 @@ def _decoded(source: str, box: images.Box | None) -> Any:
     return image.resize([min(side, longest) for side in image.size])
 
 
-def _regions(model: Any, output: Any) -> Any:
-    """The model's own pooling, over the patches of each region alone."""
+# A region's vector is the model's own pooling, over the patches of that region alone.
+
+
+def _siglip_pass(model: Any, pixels: Any) -> tuple[Any, Any]:
+    """Its head is written out, so that the image and its regions share the keys and values."""
     import torch
+    from torch.nn.functional import linear
 
     vision = model.vision_model
-    if model.config.model_type == "siglip":
-        pooled = vision.head(_windows(output.last_hidden_state).flatten(0, 1))
-    elif model.config.model_type == "clip":  # its last layer pools into the first token
-        states = output.hidden_states[-2]
-        first = states[:, None, :1].expand(-1, GRID**2, -1, -1)
-        tokens = torch.cat([first, _windows(states[:, 1:])], dim=2).flatten(0, 1)
-        pooled = vision.encoder.layers[-1](tokens, None)[:, 0]
-        pooled = model.visual_projection(vision.post_layernorm(pooled))
-    else:  # its patches lie on no fixed grid
-        pooled = output.pooler_output.repeat_interleave(GRID**2, dim=0)
-    return pooled.unflatten(0, (-1, GRID**2))
+    states = vision.encoder(inputs_embeds=vision.embeddings(pixels["pixel_values"]))
+    patches, head = vision.post_layernorm(states.last_hidden_state), vision.head
+    weights, biases = head.attention.in_proj_weight.chunk(3), head.attention.in_proj_bias.chunk(3)
+    heads = (head.attention.num_heads, head.attention.head_dim)
+    probe = linear(head.probe[0, 0], weights[0], biases[0]).unflatten(0, heads)
+    by_head = (probe[:, :, None] * weights[1].unflatten(0, heads)).sum(dim=1)
+    logits = linear(patches, by_head) / heads[1] ** 0.5
+    values = linear(patches, weights[2], biases[2]).unflatten(2, heads)
+    groups = ((logits[:, None], values[:, None]), (_windows(logits), _windows(values)))
+    attended = [(own.softmax(dim=2)[..., None] * theirs).sum(dim=2) for own, theirs in groups]
+    pooled = head.attention.out_proj(torch.cat(attended, dim=1).flatten(2))
+    pooled = pooled + head.mlp(head.layernorm(pooled))
+    return pooled[:, 0], pooled[:, 1:]
+
+
+def _clip_pass(model: Any, pixels: Any) -> tuple[Any, Any]:
+    """Its last layer pools into the first token."""
+    import torch
+
+    vision, output = (
+        model.vision_model,
+        model.get_image_features(**pixels, output_hidden_states=True),
+    )
+    states = output.hidden_states[-2]
+    first = states[:, None, :1].expand(-1, GRID**2, -1, -1)
+    tokens = torch.cat([first, _windows(states[:, 1:])], dim=2).flatten(0, 1)
+    pooled = vision.post_layernorm(vision.encoder.layers[-1](tokens, None)[:, 0])
+    return output.pooler_output, model.visual_projection(pooled).unflatten(0, (-1, GRID**2))
+
+
+def _plain_pass(model: Any, pixels: Any) -> tuple[Any, Any]:
+    """For a model whose patches lie on no fixed grid, each region is the whole."""
+    whole = model.get_image_features(**pixels).pooler_output
+    return whole, whole[:, None].expand(-1, GRID**2, -1)
 
 
 def _windows(patches: Any) -> Any:
-    """From the shape (images, patches, numbers) to (images, regions, patches, numbers)."""
+    """From the shape (images, patches, ...) to (images, regions, patches, ...)."""
     side = round(patches.shape[1] ** 0.5)
     width = -(-side // GRID)
     lines = np.linspace(0, side - width, GRID).round().astype(int)[:, None] + np.arange(width)

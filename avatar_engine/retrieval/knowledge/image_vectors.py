@@ -20,7 +20,7 @@ from avatar_engine.retrieval.knowledge.graph import Edges
 from avatar_engine.retrieval.knowledge.nodes import Nodes
 from avatar_engine.retrieval.knowledge.vectors import NodeVectors, Vectors
 
-_BATCH = 8
+_BATCH = 4
 _BYTES_PER_NUMBER = 4 + GRID**2  # of a packed row: a float for the image, a byte for each region
 
 
