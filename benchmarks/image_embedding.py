@@ -3,7 +3,7 @@
 python benchmarks/image_embedding.py FOLDER [--images 96]
 
 The loop runs as its documentation shows it, in float32, and then at its best batch size and number
-type. The engine's time includes checking the files, embedding their regions, and saving the vectors.
+type. The engine's time includes checking the files, embedding regions, and saving the vectors.
 """
 
 import argparse

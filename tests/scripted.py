@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
+from avatar_engine.models.chat import text_of
+
 
 @dataclass
 class Raw:
@@ -40,7 +42,7 @@ class Asked(dict):
 
     @property
     def text(self):
-        return "\n".join(message["content"] or "" for message in self["messages"])
+        return "\n".join(map(text_of, self["messages"]))
 
     @property
     def system(self):
@@ -53,7 +55,7 @@ class Asked(dict):
         has_calls = any(m.get("tool_call_id", "").startswith("demo") for m in messages)
         for n, (first, second) in enumerate(pairwise(messages), 1):
             is_answer = first["role"] == "assistant" and not first.get("tool_calls")
-            is_demo = has_calls or (first["content"] or "").startswith("Answer: ")
+            is_demo = has_calls or text_of(first).startswith("Answer: ")
             if is_answer and is_demo and second["role"] == "user":
                 ends.append(n)
         return [m for m in messages[: ends[-1]] if m["role"] != "system"]
