@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *M
 MODEL_URL = "http://localhost:11434/v1"
 
 # The commands of these pages need large data, training or a cluster, and have tests of their own.
-ONLY_PARSED = ("figures.md", "limits.md", "training.md")
+ONLY_PARSED = ("figures.md", "images.md", "limits.md", "training.md")
 WITH_EXAMPLES = [
     page
     for page in (ROOT / "README.md", *MANUAL)

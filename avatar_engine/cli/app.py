@@ -252,7 +252,6 @@ def doctor(
     comparator_model: ComparatorModel = None,
     judge_model: JudgeModel = None,
     embedding_model: EmbeddingModel = None,
-    image_model: ImageModel = None,
     supervisor_model: SupervisorModel = None,
     base_url: BaseUrl = None,
     config: Config = None,

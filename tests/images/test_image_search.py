@@ -162,7 +162,7 @@ def test_update_embeds_only_new_images_even_with_no_cache(encoders, embedded, mo
 def test_a_changed_image_is_never_taken_for_the_one_that_was_measured(encoders):
     run = quick(tiles("task", text=False), image_model=encoders())
     tile(60).save("task/images/3.png")
-    with pytest.raises(ae.InputError, match=r"3\.png has changed since the run"):
+    with pytest.raises(ae.InputError, match=r"3\.png is gone, or has changed since the run"):
         ae.export(run, "bundle")
     assert not Path("bundle").exists()
 

@@ -6,6 +6,7 @@ A node is known by its *position* in the table, which indexes every array of sco
 import json
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -220,9 +221,11 @@ class Nodes:
     def unchanged_image(self, position: int) -> str:
         """The same, for reading it. A run does not copy images, so one may have changed since."""
         source = self.image(position) or ""
-        if images.key_of(source) != self.image_keys[position]:
-            raise images.ImageError(source, "has changed since the run. Use avatar update.")
-        return source
+        with suppress(images.ImageError):
+            if images.key_of(source) == self.image_keys[position]:
+                return source
+        problem = "is gone, or has changed since the run. Put it back, or use avatar update."
+        raise images.ImageError(source, problem)
 
     def image_path(self, position: int) -> str | None:
         """None also for an image that is in no file."""
