@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import shlex
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -15,6 +16,7 @@ from rich.table import Table
 import avatar_engine as api
 from avatar_engine.cli import output
 from avatar_engine.core.errors import AvatarError, InputError
+from avatar_engine.core.images import is_image
 from avatar_engine.core.record import WATCHING
 from avatar_engine.core.trajectory import NO_MATCH, RANKED, UNSCORED, Trajectory
 from avatar_engine.report import views
@@ -101,7 +103,9 @@ def ask(
 
     filters = parse_filters(where or ())
     if (query is None and not field and image is None) == (input is None):
-        raise InputError("give either a query or --input FILE.")
+        raise InputError("give either a query, which may be an --image, or --input FILE.")
+    if query and is_image(query) and os.path.isfile(query):  # noqa: PTH113 - it may be any text
+        raise InputError(f"{query} is an image. To ask with it, put --image before it.")
     if wrong := [item for item in field or () if "=" not in item]:
         raise InputError(f"--field takes NAME=TEXT, not {wrong[0]!r}.")
     with Watcher(True).bars(), output.kept_clean() as results:
@@ -165,6 +169,8 @@ def update(run: Path, json: bool, **options: Any) -> None:
         done = api.update(run, **options)
     counts = {name: getattr(done, name) for name in ("added", "changed", "removed", "unchanged")}
     listed = ", ".join(f"{count:,} {name}" for name, count in counts.items())
+    if done.removed and options["replace"] is None:
+        listed += ". To keep those that the file lacks, update with --add"
     message = f"Wrote {done.path}. Nodes: {listed}.\n  avatar serve {shlex.quote(str(done.path))}"
     _say(message, {"folder": str(done.path), **counts}, json)
 

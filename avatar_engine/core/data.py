@@ -1,5 +1,6 @@
 """The base of everything that is saved as JSON, and content hashes."""
 
+import base64
 import dataclasses
 import hashlib
 import math
@@ -38,6 +39,8 @@ def jsonable(value: Any) -> Any:
         return {str(key): jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
     if isinstance(value, float | Decimal):
         return float(value) if math.isfinite(value) else None
     return value if value is None or isinstance(value, int | str) else str(value)

@@ -110,11 +110,11 @@ def content_of(source: str) -> bytes:
 
 
 def state_of(path: str) -> tuple[int, int, int]:
-    """A file's size, and the times that change whenever it does."""
+    """A file's size, its inode and when it was written. A new link to it changes none of them."""
     try:
         if Path(path).is_file():
             stat = Path(path).stat()
-            return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+            return stat.st_size, stat.st_ino, stat.st_mtime_ns
     except OSError as error:
         raise ImageError(path, f"cannot be read: {error.strerror}.") from None
     raise ImageError(path, "is missing.")

@@ -203,8 +203,8 @@ def _split_rows(split: Split, folder: Path, config: TaskConfig) -> list[Row]:
         for row in _with_class_names(rows, path, folder):
             cell = row.values.get(role) if role and is_input else row.extra.get(group)
             about = {GROUP: as_text(cell), _DEFAULT_ID: f"{split.name}-{len(found) + 1}"}
-            if IMAGE in row.values:
-                about[_IMAGE_SOURCE] = cells.source(row, path) or ""
+            if image := cells.source(row, path):
+                about[_IMAGE_SOURCE] = image
             found.append(_with_alternatives(row, has_lists).updated(about))
     if not found:
         raise InputError(f"{split.files[0]} has no rows. Add queries or remove the file.")

@@ -134,6 +134,11 @@ def read_task(path: Path, name: str, metric_name: str | None = None) -> Task:
     files = found.splits
     if kb is None and any(file.ranks_nodes for file in files.values()):
         kb = _images_as_nodes(folder, files) or read_knowledge(folder, config)  # it says what lacks
+    has_images = any(example.image for file in files.values() for _, example in file.located)
+    if config.images and config.columns.image and not (has_images or (kb and kb.nodes.has_images)):
+        raise InputError(
+            f"{folder / 'task.toml'}: no table has an image in a column {config.columns.image!r}."
+        )
     if kb is None and found.passages:
         kb = KnowledgeBase(found.passages.values())
     about["instructions"] = "\n\n".join(filter(None, [found.instructions, config.instructions]))

@@ -188,7 +188,9 @@ def read_graph(path: Path, config: TaskConfig) -> KnowledgeBase:
 def _with_image(node: Node, path: Path, cells: ImageCells) -> Node:
     if IMAGE not in node.fields:
         return node
-    if not (image := cells.source(Row(f"{path}, node {node.id}", node.fields, {}), path)):
+    if not (
+        image := cells.source(Row(f"{path}, node {node.id}", node.fields, {}, {IMAGE: IMAGE}), path)
+    ):
         return node
     return replace(node, image=image, fields={k: v for k, v in node.fields.items() if k != IMAGE})
 

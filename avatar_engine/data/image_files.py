@@ -2,10 +2,12 @@
 
 import logging
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 from avatar_engine.core import images, text
 from avatar_engine.core.errors import InputError
@@ -32,6 +34,9 @@ _REGION_COLUMNS = {
     "box": ["box"],
     "size": ["size"],
 }
+_SUFFIX = re.compile(rf"(?:{'|'.join(map(re.escape, images.SUFFIXES))})\b", re.IGNORECASE)
+_BETWEEN = re.compile(r"\s*[,;|]\s*")
+_ROWS_SEEN = 20
 _SLACK = 1.02  # boxes are often drawn a pixel or two over the edge
 
 
@@ -45,13 +50,18 @@ class ImageCells:
         more = [Path(each) for each in os.environ.get(ALLOWED, "").split(os.pathsep) if each]
         self._folders = [each.expanduser().resolve() for each in (folder, *more)]
         self._is_on, self._is_named = config.images, bool(config.columns.image)
-        self._has_warned = False
+        self._has_warned, self._rows_seen = False, 0
         self.places: dict[str, str] = {}
         """The first row that has each image."""
 
     def source(self, row: Row, table: Path) -> str | None:
         """A path starts from the table's folder."""
-        cell = row.values.get(IMAGE) if self._is_on else None
+        if not self._is_on:
+            return None
+        if IMAGE not in row.names:
+            self._name_a_likely_column(row, file_of(table).parent)
+            return None
+        cell = row.values.get(IMAGE)
         if isinstance(cell, dict):  # as Hugging Face's data sets hold it
             cell = cell.get("bytes") or cell.get("path")
         if isinstance(cell, bytes) or images.is_inline(cell := as_text(cell)):
@@ -74,6 +84,15 @@ class ImageCells:
     def located(self, error: ImageError) -> InputError:
         return error.at(self.places[error.source]) if error.source in self.places else error
 
+    def _name_a_likely_column(self, row: Row, folder: Path) -> None:
+        self._rows_seen += 1
+        for name, cell in row.extra.items() if self._rows_seen <= _ROWS_SEEN else ():
+            if isinstance(cell, str) and images.is_image(cell) and _spelled(folder, cell):
+                message = '%s: to have the images of the column %s read, put image = "%s" under '
+                log.warning(message + "[columns] in task.toml.", row.where, name, name)
+                self._rows_seen = _ROWS_SEEN
+                return
+
     def _file(self, row: Row, cell: str, folder: Path) -> str | None:
         if images.is_address(cell):
             if not self._has_warned:
@@ -81,11 +100,32 @@ class ImageCells:
                 log.warning(message + " Download such images, and give their paths.", row.where)
             self._has_warned = True
             return None
-        path = folder / cell.replace("\\", "/").replace("\0", "")
-        is_image = path.suffix.lower() in (*images.SUFFIXES, *_UNREADABLE)
-        if not (is_image or self._is_named or os.path.isfile(path)):  # noqa: PTH113 - any text
+        if found := _spelled(folder, cell):
+            return self.inside(found, row.where)
+        if not (self._is_named or cell.lower().endswith((*images.SUFFIXES, *_UNREADABLE))):
             return None
-        return self.inside(path, row.where)
+        if len(_SUFFIX.findall(cell)) > 1:
+            raise row.error("a row can have one image. Give each of these a row of its own.")
+        if PureWindowsPath(cell).drive:
+            raise row.error(f"the image {cell} is missing. Give its path from the table's folder.")
+        return self.inside(folder / cell.replace("\\", "/").replace("\0", ""), row.where)
+
+
+def _spelled(folder: Path, cell: str) -> Path | None:
+    """The file that a cell names. Windows and macOS ignore case, and how accents are encoded."""
+
+    def plain(name: str) -> str:
+        return unicodedata.normalize("NFC", name).casefold()
+
+    path = folder / (written := cell.replace("\\", "/"))
+    with suppress(OSError, ValueError):
+        if not path.is_file() and images.is_image(cell):
+            path = folder
+            for part in PurePosixPath(written).parts:
+                alike = [path / part] if (path / part).exists() else None
+                [path] = alike or [p for p in path.iterdir() if plain(p.name) == plain(part)]
+        return path if path.is_file() else None
+    return None
 
 
 # A bare folder
@@ -102,7 +142,7 @@ def images_in(folder: Path) -> list[Path]:
         found += (path for path in paths if path.suffix.lower() in images.SUFFIXES)
         unreadable += (path for path in paths if path.suffix.lower() in _UNREADABLE)
     if unreadable:
-        message = "%s is left out, as are all %d images of such kinds. Save them as JPEG or PNG."
+        message = "%s is of a kind that is not read, and is left out (%d in all). Save it as JPEG."
         log.warning(message, min(unreadable), len(unreadable))
     return sorted(found)
 
@@ -141,9 +181,14 @@ def with_whole_paths(examples: Iterable[Example], kb: KnowledgeBase) -> Iterator
         path = PurePosixPath(given.replace("\\", "/")).as_posix()
         return next(iter(short[path])) if len(short.get(path, ())) == 1 else path
 
-    for example in examples:
+    split = {
+        _BETWEEN.sub("", name): name for name in (*short, *kb.nodes.ids) if _BETWEEN.search(name)
+    }
+    for example in examples:  # a name with a comma in it has been taken for a list
+        joined = split.get(_BETWEEN.sub("", "".join(example.answer_ids)))
         grades = {whole(node): grade for node, grade in example.grades.items()}
-        yield replace(example, answer_ids=(*map(whole, example.answer_ids),), grades=grades)
+        ids = map(whole, [joined] if joined else example.answer_ids)
+        yield replace(example, answer_ids=tuple(ids), grades=grades)
 
 
 # Regions

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from avatar_engine.data.text_files import kind_of
 from avatar_engine.data.workbooks import file_of
 from avatar_engine.retrieval.knowledge import saved
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase, from_columns
+from avatar_engine.retrieval.knowledge.graph import Edges
 from avatar_engine.retrieval.knowledge.nodes import DEFAULT_TYPE, Node, build_nodes
 from avatar_engine.retrieval.knowledge.vectors import NodeVectors, VectorSpool
 
@@ -66,7 +67,7 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
     if listed and graph and kind_of(graph) in (".graphml", ".nt"):
         raise InputError(f"{folder} has both {listed.name} and {graph.name}. Keep one.")
     if listed:
-        read = partial(read_tables, listed, edges, graph, config)
+        read = partial(_read_tables, listed, edges, graph, config)
     elif graph:
         read = partial(graph_files.read_graph, graph, config)
     elif kb := read_image_folder(folder):
@@ -84,16 +85,38 @@ def read_knowledge(folder: Path, config: TaskConfig, nodes: str = "nodes") -> Kn
     return read() if kb.nodes.has_images else kb  # they may have changed, though no table has
 
 
-def read_tables(
-    path: Path, table: Path | None, triples: Path | None, config: TaskConfig
-) -> KnowledgeBase:
+class NodeColumns(NamedTuple):
+    """The `roles` that a table of nodes has a column for, and the `names` of all its columns."""
+
+    roles: set[str]
+    names: set[str]
+
+
+def node_columns(path: Path, config: TaskConfig) -> NodeColumns:
+    found = NodeColumns(set(), set())
+    for row in stream_table(path, config.columns.over(_NODE_COLUMNS), ["node_id"]):
+        found.roles.update(row.values)
+        found.names.update(row.extra, row.names.values())
+    return found
+
+
+def read_nodes(path: Path, config: TaskConfig, is_whole: bool = True) -> KnowledgeBase:
+    """With no edges. Unless the table `is_whole`, it may lack columns that task.toml names."""
     spool, cells = VectorSpool(), ImageCells(file_of(path).parent, config)
     try:
-        stream = _with_regions(_nodes(path, config.columns, spool, cells), path.parent)
+        stream = _with_regions(_nodes(path, config.columns, spool, cells, is_whole), path.parent)
         nodes, order = build_nodes(stream, config.candidates)
     except ImageError as error:
         raise cells.located(error) from None
     ready = NodeVectors.precomputed(spool.matrix(order), len(nodes)) if spool.width else None
+    return from_columns(nodes, Edges.of([], [], len(nodes)), ready)
+
+
+def _read_tables(
+    path: Path, table: Path | None, triples: Path | None, config: TaskConfig
+) -> KnowledgeBase:
+    listed = read_nodes(path, config)
+    nodes = listed.nodes
     if table:
         edges = graph_files.read_edges(table, config.columns, nodes)
     else:
@@ -109,7 +132,7 @@ def read_tables(
         log.warning("%s has no rows, so the task has no edges of its own.", file)
     elif file:
         _warn_of_twins(file, "relations", edges.relations)
-    return from_columns(nodes, edges, ready)
+    return from_columns(nodes, edges, listed.ready_vectors)
 
 
 def _with_regions(nodes: Iterable[Node], folder: Path) -> Iterable[Node]:
@@ -121,9 +144,11 @@ def _with_regions(nodes: Iterable[Node], folder: Path) -> Iterable[Node]:
     return (with_regions(node, found[node.id]) if node.id in found else node for node in nodes)
 
 
-def _nodes(path: Path, names: ColumnNames, spool: VectorSpool, cells: ImageCells) -> Iterator[Node]:
-    chosen = (role for role in names.chosen(_NODE_COLUMNS) if role != IMAGE)  # or the examples'
-    required = ["node_id", *chosen]
+def _nodes(
+    path: Path, names: ColumnNames, spool: VectorSpool, cells: ImageCells, is_whole: bool
+) -> Iterator[Node]:
+    chosen = [role for role in names.chosen(_NODE_COLUMNS) if role != IMAGE]  # or the examples'
+    required = ["node_id", *(chosen if is_whole else ())]
     rows, seen, bare = partial(stream_table, path, names.over(_NODE_COLUMNS), required), set(), None
     for row in rows():
         if not (node_id := unrounded(row.where, row.text("node_id"))):
@@ -140,7 +165,7 @@ def _nodes(path: Path, names: ColumnNames, spool: VectorSpool, cells: ImageCells
             spool.add(vector)
         if bare and spool.width:
             raise bare.error(_BAD_VECTOR)
-        yield _node(node_id, row, cells.source(row, path) if IMAGE in row.values else None)
+        yield _node(node_id, row, cells.source(row, path))
     if not seen:
         raise InputError(f"{path} has no rows. Add a row for each node.")
 

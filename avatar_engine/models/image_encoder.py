@@ -229,5 +229,6 @@ def _shards(folder: Path) -> list[str]:
 def _unavailable(name: str, cause: str) -> ModelUnavailableError:
     return ModelUnavailableError(
         f"cannot use the image model {name} ({cause}). --image-model takes a CLIP or SigLIP model "
-        "on Hugging Face, or a folder that holds one."
+        "on Hugging Face, or a folder that holds one. To go without images, put images = false in "
+        "task.toml."
     )

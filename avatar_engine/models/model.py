@@ -22,6 +22,7 @@ from avatar_engine.models.chat import (
     ModelError,
     NoSystemError,
     NoToolsError,
+    RefusedError,
     Reply,
     Request,
     ToolSchemaError,
@@ -216,7 +217,13 @@ class Model:
         request = replace(request, max_tokens=cap, temperature=temperature, adapter=self._adapter)
         usage = Usage(1, most + output, self.endpoint.highest_cost(most, output))
         send = partial(self._once, request, size + image_count * _USUAL_IMAGE)
-        reply = attempt(send, usage, self.role, self.endpoint, self._budget)
+        try:
+            reply = attempt(send, usage, self.role, self.endpoint, self._budget)
+        except (RefusedError, ModelError) as error:
+            if image_count and type(error) in (RefusedError, ModelError):
+                hint = f"If this model cannot see, set vision = false {self._where}"
+                error.args = (f"{str(error).rstrip('.')}. {hint}",)
+            raise
         if image_count:
             each = ((reply.prompt_tokens or 0) - size) // image_count
             self._largest_image = max(self._largest_image, each + _TEMPLATE)

@@ -4,6 +4,7 @@ trajectories."""
 import base64
 import hashlib
 import json
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -33,6 +34,8 @@ from avatar_engine.store import trajectories
 from avatar_engine.store.reader import Store
 from avatar_engine.store.trajectories import StoredTrajectory
 from avatar_engine.supervisor.triggers import SUPERVISOR
+
+log = logging.getLogger(__name__)
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _CASES, _STEPS, _CHARACTERS = 400, 16, 500
@@ -247,6 +250,8 @@ def _browser(store: Store, record: RunRecord, thumbnails: Thumbnails) -> dict[st
     nodes = {each.ids[0]: each.answer for each in ranked if each.ids}  # the only names stored
     shown = {each.id: _trajectory(each, names, nodes) | thumbnails.of(*each.case) for each in found}
     counts = [[*key, size] for key, size in sizes.items()]
+    if thumbnails.problem:
+        log.warning("The report lacks some thumbnails: %s", thumbnails.problem)
     data = {"cases": cases, "trajectories": shown, "counts": counts, "images": thumbnails.urls}
     return data if cases else None
 

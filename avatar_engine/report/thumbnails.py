@@ -13,11 +13,11 @@ _MOST, _MOST_EACH = 1500, 3
 
 
 class Thumbnails:
-    """An image that is gone, or is only an address, is left out."""
+    """An image that is gone, or is only an address, is left out. `problem` names the first."""
 
     def __init__(self, nodes: Nodes | None) -> None:
         self._nodes, self._numbers = nodes, dict[str, int]()
-        self.urls: list[str] = []
+        self.urls, self.problem = list[str](), ""
 
     def of(self, example: Example, trajectory: Trajectory) -> dict[str, list[int]]:
         """By what they show, as places in `urls`."""
@@ -35,8 +35,10 @@ class Thumbnails:
         nodes, sources = self._nodes, []
         for node in ids:
             if nodes and node in nodes and nodes.image_keys[position := nodes.position(node)]:
-                with suppress(InputError):
+                try:
                     sources.append(nodes.unchanged_image(position))
+                except InputError as error:
+                    self.problem = self.problem or str(error)
         return sources
 
     def _numbered(self, sources: list[str]) -> list[int]:

@@ -90,12 +90,16 @@ def table(
 def rows(found: Sequence[Mapping[str, Any]]) -> View:
     if found:
         numbers = (n for n, value in enumerate(found[0].values()) if isinstance(value, int | float))
-        cells = (
-            [round(v, 4) if isinstance(v, float) else v for v in row.values()] for row in found
-        )
+        cells = ([*map(_cell, row.values())] for row in found)
         yield table(list(found[0]), cells, numbers)
     else:
         yield plain("No rows.")
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return f"({len(value):,} bytes)"
+    return round(value, 4) if isinstance(value, float) else value
 
 
 def runs(found: Sequence[Mapping[str, Any]]) -> View:
@@ -264,6 +268,8 @@ def next_steps(record: RunRecord, folder: str, task: str, store: Path | None) ->
     where = f" --store {shlex.quote(str(store))}" if store else ""
     sample = record.task.sample
     asked = [shlex.quote(sample if len(sample) < 200 else "QUERY")] if sample else []
+    if not asked and not record.task.inputs:
+        asked.append("--image FILE")
     asked += [f"--field {shlex.quote(f'{name}=TEXT')}" for name in record.task.inputs]
     yield plain(f"  avatar ask {folder} {' '.join(asked)} --explain")
     yield plain(f"  avatar bench {shlex.quote(task)} {folder}")

@@ -330,7 +330,7 @@ class Setup:
             metric=task.metric_name,
             synthetic=task.synthetic,
             inputs=tuple(dict.fromkeys(name for e in task.train for name in e.inputs)),
-            sample=task.train[0].query,
+            sample=next((example.query for example in task.train if example.query), ""),
             nodes=len(task.kb.nodes) if task.kb else 0,
             edges=task.kb.edge_count if task.kb else 0,
             examples={split: len(task.split(split)) for split in SPLITS},

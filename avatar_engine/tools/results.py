@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
@@ -16,6 +17,7 @@ from avatar_engine.core import images
 from avatar_engine.core.messages import Image
 
 _MOST_VALUES = 2_000_000
+_IMAGE_START, _IMAGE_DEPTH = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|RIFF....WEBP", re.DOTALL), 3
 _CONVERTERS = ("_asdict", "to_dicts", "to_pylist", "as_py", "tolist", "to_dict", "as_dict")
 """Of named tuples and SQLAlchemy's rows, Polars, Arrow, arrays, and many clients' objects."""
 
@@ -28,16 +30,22 @@ def shown(image: Any) -> str:
 
 
 def split_images(value: Any) -> tuple[Any, tuple[str, ...]]:
-    """A value that is an image or a list with some, as the rest of it and their URLs."""
-    urls, rest = [], []
-    for item in value if type(value) in (list, tuple) else [value]:
-        if isinstance(item, Image) or images.is_pillow_image(item):
+    """The value without the images in it, or in its lists and dicts; and their URLs."""
+    urls: list[str] = []
+
+    def without(item: Any, depth: int) -> Any:
+        is_file = isinstance(item, bytes) and _IMAGE_START.match(item)
+        if is_file or isinstance(item, Image) or images.is_pillow_image(item):
             urls.append(shown(item.url if isinstance(item, Image) else item))
-        else:
-            rest.append(item)
-    if not urls:
-        return value, ()
-    return "\n".join(map(as_text, rest)) or "(see the image)", tuple(urls)
+            return f"[image {len(urls)}]"
+        if depth and type(item) is dict:
+            return {key: without(each, depth - 1) for key, each in item.items()}
+        if depth and type(item) in (list, tuple):
+            return [without(each, depth - 1) for each in item]
+        return item
+
+    rest = without(value, _IMAGE_DEPTH)
+    return rest if urls else value, tuple(urls)
 
 
 def as_text(value: Any) -> str:

@@ -20,6 +20,7 @@ from conftest import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
+from pictures import tile
 from scripted import advice, call, error
 
 import avatar_engine as ae
@@ -182,12 +183,14 @@ def test_the_gsm8k_form():
         ({"text": ["Red", "Blue"], "label": ["A", "B"]}, "Blue"),
     ],
 )
-def test_the_arxivqa_form(options, label, caplog):
+def test_the_arxivqa_form(options, label):
+    Path("t").mkdir()
+    tile(1).save("t/a.jpg")
     row = {"image": "a.jpg", "options": options, "label": label, "rationale": "It is blue."}
     task, first = read({"id": n, "question": f"q{n}", **row} for n in range(4))
     assert (task.metric, first.prompt) == ("choice", "q0\n\noptions:\nA) Red\nB) Blue")
     assert [task.answer_metric("choice")(first, letter) for letter in "BA"] == [1, 0]
-    assert "images are not read" in caplog.text
+    assert first.image == str(Path("t/a.jpg").resolve())
 
 
 @pytest.mark.slow

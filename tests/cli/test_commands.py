@@ -90,7 +90,7 @@ def test_show_finds_runs_policies_and_trajectories(learned):
         (["optimize", "starter", "--actor", "robot"], "actor"),
         (["optimize", "starter", "--config", "absent.toml"], "absent.toml"),
         (["ask", "nowhere", "query"], "is not a run folder"),
-        (["ask", "RUN"], "either a query or --input"),
+        (["ask", "RUN"], "either a query, which may be an --image, or --input"),
         (["ask", "RUN", " "], "query is empty"),
         (["ask", "RUN", "--input", "absent.csv"], "absent.csv"),
         (["bench", "starter", "--split", "dev"], "no split 'dev'"),

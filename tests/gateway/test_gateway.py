@@ -140,8 +140,8 @@ def test_it_refuses_a_missing_or_finished_token_and_a_body_past_its_limit(episod
         assert client.base_url.host == "127.0.0.1"
         key, image = client.api_key, [{"type": "image_url", "image_url": {"url": "data:,"}}]
         assert [status(None), status("episode-0"), status(key, "files")] == [401, 401, 404]
-        assert status(key, content=b" " * 8_000_001) == 413
-        assert status(key, content=iter([b" " * 5_000_000] * 2)) == 413
+        assert status(key, content=b" " * 32_000_001) == 413
+        assert status(key, content=iter([b" " * 17_000_000] * 2)) == 413
         assert status(key, content=b"[") == status(key, json={"messages": "Hello"}) == 400
         assert status(key, json={"messages": [{"role": "user", "content": image}]}) == 400
         assert status(key, "responses", json={"input": "", "tools": [{"type": "mcp"}]}) == 400

@@ -144,6 +144,23 @@ def test_images_can_be_turned_off_or_have_another_column():
     assert ae.load_task(".").kb.nodes[0].image == str(Path("pics/a").resolve())
 
 
+def test_a_path_may_be_spelled_as_windows_and_macos_allow(caplog):
+    Path("Pics").mkdir()
+    tile(1).save("Pics/Cafe\u0301.JPG")
+    Path("test.csv").write_text("query,answer_ids\nwhich,a\n")
+    Path("nodes.csv").write_text("id,image\na,pics\\caf\u00e9.jpg\n")
+    assert ae.load_task(".").kb.nodes[0].image == str(Path("Pics/Cafe\u0301.JPG").resolve())
+    Path("nodes.csv").write_text("id,image\na,front.jpg|back.jpg\n")
+    with pytest.raises(ae.InputError, match="line 2: a row can have one image"):
+        ae.load_task(".")
+    Path("nodes.csv").write_text("id,photo\na,pics/caf\u00e9.jpg\n")
+    assert not ae.load_task(".").kb.nodes.has_images
+    assert 'put image = "photo" under [columns]' in caplog.text
+    Path("task.toml").write_text('[columns]\nimage = "Foto"')
+    with pytest.raises(ae.InputError, match="no table has an image in a column 'Foto'"):
+        ae.load_task(".")
+
+
 def test_the_same_words_with_another_image_are_another_query():
     folder = tiles("task")
     rows = [{"query": "Which?", "image": f"asked/{n}.jpg", "answer": "x"} for n in range(20)]
@@ -188,18 +205,19 @@ def test_a_graph_has_images_too():
 
 
 def test_a_bare_folder_is_a_knowledge_base_without_its_queries_images():
-    for n, name in enumerate(["chairs/red_armchair.jpg", "chairs/IMG_0412.png", "lamp.webp"]):
+    for n, name in enumerate(["chairs/red, armchair.jpg", "chairs/IMG_0412.png", "lamp.webp"]):
         (path := Path("task/photos", name)).parent.mkdir(parents=True, exist_ok=True)
         tile(n).save(path)
     tile(8).save("task/asked.png")
     Path("task/photos/._lamp.webp").write_text("macOS leaves these")
     Path("task/test.csv").write_text(
-        "query,image,answer_ids\nred,,red_armchair.jpg\n,asked.png,photos/lamp.webp\nx,,IMG_0412\n"
+        'query,image,answer_ids\nred,,"red, armchair.jpg"\n'
+        ",asked.png,photos/lamp.webp\nx,,IMG_0412\n"
     )
     task = ae.load_task("task")
     assert dict(zip(task.kb.nodes.ids, task.kb.nodes.texts, strict=True)) == {
         "photos/chairs/IMG_0412.png": "chairs",
-        "photos/chairs/red_armchair.jpg": "chairs red armchair",
+        "photos/chairs/red, armchair.jpg": "chairs red armchair",
         "photos/lamp.webp": "lamp",
     }
     assert {e.answer_ids[0] for e in task.test} == set(task.kb.nodes.ids)

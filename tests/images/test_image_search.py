@@ -167,6 +167,30 @@ def test_a_changed_image_is_never_taken_for_the_one_that_was_measured(encoders):
     assert not Path("bundle").exists()
 
 
+def test_a_run_outlives_its_tasks_folder(encoders, monkeypatch):
+    run = quick(tiles("task", text=False), image_model=encoders())
+    shutil.rmtree("task")
+    monkeypatch.setenv("AVATAR_CACHE", "new-cache")
+    tile(3).save("mine.png")
+    reply = avatar_json("ask", run.path, "--image", "mine.png")
+    assert Path(reply["images"][0]).read_bytes() == Path("mine.png").read_bytes()
+    assert ae.load_actor(ae.export(run, "bundle")).ask(image="mine.png").ids[0] == "t3"
+    assert "put --image before it" in avatar("ask", run.path, "mine.png", status=2).stderr
+
+
+def test_updating_from_a_folder_keeps_the_nodes_that_have_its_images(encoders):
+    append(tiles("task") / "nodes.jsonl", json.dumps({"id": "glue", "text": "It has no image"}))
+    run = quick("task", image_model=encoders())
+    tile(70).save("task/images/4.png")
+    tile(71).save("task/images/new.png")
+    update = ae.update(run, "task/images", out="new")
+    assert (update.added, update.changed, update.removed, update.unchanged) == (1, 1, 0, 24)
+    Path("prices.csv").write_text("id,price\nt4,3\n")
+    actor = ae.load_actor(ae.update("new", "prices.csv", out="priced"))
+    assert actor.ask(image=tile(70), where={"price": 3}).ids == ("t4",)
+    assert actor.kb.nodes[actor.kb.nodes.position("t4")].text == "tile number4"
+
+
 def test_a_folder_of_photographs_needs_no_labels(encoders):
     Path("photos").mkdir()
     for n in range(30):
@@ -229,5 +253,8 @@ def test_the_real_encoder_reads_the_ready_example():
     assert run.record.baselines["image"] > run.record.baselines["bm25"] + 0.3
     actor = ae.load_actor(run)
     assert actor.ask("a blue mug with white stripes").ids[0] == "p105"
+    assert actor.ask("a striped mug that is not red").ids[0] in [
+        f"p{n}" for n in range(105, 119, 3)
+    ]
     program = [{"recipe": {"tool": "image", "query": "phrases", "node": "regions"}}]
     assert ae.load_actor(run, program=program).ask("a green mug").ids[0] in ("p107", "p108", "p109")

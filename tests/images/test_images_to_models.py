@@ -11,14 +11,14 @@ from openai.types.chat import ChatCompletionMessageParam
 from openai_wire import message, response, wire_fixture  # noqa: F401
 from pictures import tile, tiles, tiny_encoder
 from pydantic import TypeAdapter
-from scripted import call
+from scripted import call, error
 
 import avatar_engine as ae
 from avatar_engine.config import Settings
 from avatar_engine.core import images
 from avatar_engine.core.messages import to_openai
 from avatar_engine.models.budget import Budget, BudgetError, Limits
-from avatar_engine.models.chat import ModelError, Request, images_of
+from avatar_engine.models.chat import ModelError, RefusedError, Request, images_of
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.store import trajectories
 
@@ -86,7 +86,7 @@ def test_a_query_with_an_image_makes_no_demo(serve):
 def draw(number: int):
     """Draw a tile."""
     tile(number + 1).save("drawn.png")
-    return ["Two tiles.", tile(number), ae.Image("drawn.png")]
+    return {"first": tile(number), "others": [ae.Image("drawn.png")]}
 
 
 @pytest.mark.parametrize("protocol", ["native", "text"])
@@ -106,7 +106,9 @@ def test_a_tools_images_follow_all_the_results_as_a_users_turn(protocol, serve):
         ["assistant", "tool", "tool", "user"] if protocol == "native" else ["assistant", "user"]
     )
     assert [each["role"] for each in asked["messages"][2:]] == expected
-    assert sql("SELECT DISTINCT observation FROM steps") == [("Two tiles.",)]
+    assert sql("SELECT DISTINCT observation FROM steps") == [
+        ('{"first": "[image 1]", "others": ["[image 2]"]}',)
+    ]
 
 
 def model_on(server, budget=None, model="openai:m", **role):
@@ -146,6 +148,8 @@ def test_the_budget_counts_images(serve):
 
 
 def test_a_model_that_cannot_see_is_told_what_it_misses(serve):
+    with pytest.raises(RefusedError, match="set vision = false"):
+        model_on(serve(lambda _: error(400, "no multimodal support")))(Request.of("?", URLS[:1]))
     server = serve(lambda asked: asked.text)
     reply = model_on(server, vision=False)(Request.of("What is it?", URLS[:1]))
     assert reply.text == "[An image is left out here.]\nWhat is it?"

@@ -45,7 +45,9 @@ connection.prepare(Path("store.duckdb"))
 
 
 def rows(db):
-    return {view: db.execute(f"FROM {view} ORDER BY ALL").fetchall() for view in VIEWS}
+    """Of the columns that format 1 has."""
+    old = "COLUMNS(lambda name: name <> 'image')"
+    return {view: db.execute(f"SELECT {old} FROM {view} ORDER BY ALL").fetchall() for view in VIEWS}
 
 
 @pytest.fixture

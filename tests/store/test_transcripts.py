@@ -82,7 +82,8 @@ def test_steps_of_every_kind_are_the_same_after_a_migration():
     with duckdb.connect(STORE) as db:
         db.execute(
             "DROP VIEW messages; DROP TABLE _parts; DROP TABLE _texts; UPDATE _meta SET format = 1;"
-            "ALTER TABLE _trajectories DROP COLUMN example_group"
+            "ALTER TABLE _trajectories DROP COLUMN example_group;"
+            "DROP VIEW images; DROP TABLE _images; ALTER TABLE _trajectories DROP COLUMN image"
         )
     [stored] = trajectories.read(STORE, [1])
     assert stored.trajectory.steps == TRAJECTORY.steps

@@ -108,6 +108,10 @@ class KnowledgeBase:
         return len(self._edges)
 
     @property
+    def ready_vectors(self) -> NodeVectors | None:
+        return self._precomputed
+
+    @property
     def has_ready_vectors(self) -> bool:
         return self._precomputed is not None
 

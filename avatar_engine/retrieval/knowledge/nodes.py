@@ -4,6 +4,7 @@ A node is known by its *position* in the table, which indexes every array of sco
 """
 
 import json
+import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -166,7 +167,7 @@ class Nodes:
     any are named. The paths of images that were saved with it start from its `folder`.
     """
 
-    def __init__(self, table: Any, folder: Path = Path()) -> None:
+    def __init__(self, table: Any, folder: Path | None = None) -> None:
         self.table, about = table, json.loads(table.schema.metadata[b"nodes"])
         keys: dict[str, str] = about["keys"]
         self.keys = keys
@@ -213,19 +214,28 @@ class Nodes:
         )
 
     def image(self, position: int) -> str | None:
-        """Its source."""
-        if not (source := self._images[position]) or images.is_inline(source):
-            return source or None
-        return str(self._folder / source)
+        """Its source. If the user's file is gone, that is the run's link to it."""
+        first, *others = self._sources(position)
+        is_there = not others or Path(first).is_file()
+        return (first if is_there else next(filter(os.path.isfile, others), first)) or None
 
     def unchanged_image(self, position: int) -> str:
-        """The same, for reading it. A run does not copy images, so one may have changed since."""
-        source = self.image(position) or ""
-        with suppress(images.ImageError):
-            if images.key_of(source) == self.image_keys[position]:
-                return source
+        """The same, for reading it: the user may have changed their file since a run."""
+        for source in (sources := self._sources(position)):
+            with suppress(images.ImageError):
+                if images.key_of(source) == self.image_keys[position]:
+                    return source
         problem = "is gone, or has changed since the run. Put it back, or use avatar update."
-        raise images.ImageError(source, problem)
+        raise images.ImageError(sources[0], problem)
+
+    def link_name(self, position: int) -> str:
+        return f"images/{self.image_keys[position]}{Path(self._images[position]).suffix}"
+
+    def _sources(self, position: int) -> list[str]:
+        source = self._images[position]
+        if self._folder is None or not source or images.is_inline(source):
+            return [source]
+        return [str(self._folder / name) for name in (source, self.link_name(position))]
 
     def image_path(self, position: int) -> str | None:
         """None also for an image that is in no file."""

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,8 @@ _WORTH_LINKING = 1 << 24
 def save(kb: KnowledgeBase, folder: Path, with_images: bool = False) -> None:
     """Write it with checksums, for `load`.
 
-    The user's images are copied only `with_images`. Any that are in no file of theirs always are.
+    The user's images are copied only `with_images`. Otherwise each gets a hard link, where the disk
+    allows. Any that are in no file of theirs are always copied.
     """
     if kb.nodes.has_images:
         kb = _with_copied_images(kb, folder, with_images)
@@ -44,6 +46,10 @@ def _with_copied_images(kb: KnowledgeBase, folder: Path, copies_all: bool) -> Kn
             path = nodes.image_path(node)
             if copies_all or path is None or Path(path).is_relative_to(ours):
                 path = images.write_image(nodes.unchanged_image(node), folder.parent)
+            else:
+                with suppress(OSError):
+                    (link := folder.parent / nodes.link_name(node)).parent.mkdir(exist_ok=True)
+                    link.hardlink_to(path)
             sources[node] = path
             advance(1)
     return from_columns(nodes.with_sources(sources), kb._edges, kb._precomputed)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from scipy import optimize
@@ -37,6 +38,8 @@ _MAX_SCORES_COUNTED = 3e9  # queries times nodes times rules
 _MAX_CALIBRATED = 1000
 _BEARABLE_LOSS = 0.01
 _PENALTY = 3.0
+_WORD_LOGITS, _VECTOR_LOGITS = 10.0, 20.0
+_FEW_MISSES, _MAX_UNANSWERED = 10, 100
 
 
 def finished(ranker: Ranker, policy: Policy, task: Task, basics: Basics | None) -> Policy:
@@ -47,7 +50,7 @@ def finished(ranker: Ranker, policy: Policy, task: Task, basics: Basics | None) 
         not any(isinstance(x.recipe, s.Costly) for x in policy[PROGRAM]),
     )
     if basics and is_free and not policy[LEXICON]:
-        equipped = basics.added_to(policy)
+        equipped = basics.added_to(_as_logits(policy))
         before, after = (_values(ranker, each, val, metric).mean() for each in (policy, equipped))
         policy = equipped if after >= before - _BEARABLE_LOSS else policy
     train, probes = train[:_MAX_COUNTED], basics.probes if basics else []
@@ -57,6 +60,15 @@ def finished(ranker: Ranker, policy: Policy, task: Task, basics: Basics | None) 
     seen = [*task.train[:_MAX_CALIBRATED], *probes] if is_free else []
     policy = policy.but(calibration=None)
     return policy.but(calibration=_calibration(ranker, policy, task, seen))
+
+
+def _as_logits(policy: Policy) -> Policy:
+    """A baseline's weights are 1. The built-in rules reckon with scores that are logits."""
+    program = policy[PROGRAM]
+    if any(signal.weight != 1 for signal in program):
+        return policy
+    weight = _VECTOR_LOGITS if all(s.needs_vectors(x.recipe) for x in program) else _WORD_LOGITS
+    return policy.but(program=[signal.weighted(weight) for signal in program])
 
 
 def _recounted(
@@ -155,6 +167,11 @@ def _calibration(
     cases = [(n >= len(examples) - len(seen), e, t) for n, (e, t) in enumerate(ranked) if t.ids]
     if not cases:
         return None
+    if seen and sum(t.ids[0] not in e.answer_ids for _, e, t in cases) < _FEW_MISSES:
+        # What a miss looks like is then learned from queries whose answers are withheld.
+        some = [replace(e, excluded_ids=e.answer_ids) for e in examples[:_MAX_UNANSWERED]]
+        missed = zip(some, ranker(policy, some, confidence.RIVALS), strict=True)
+        cases += [(True, e, t) for e, t in missed if t.ids and e.answer_ids]
     clues = [confidence.clues(np.array(t.scores), t.explanation) for _, _, t in cases]
     names = sorted({name for found in clues for name in found})
     rows = np.array([[found.get(name, 0) for name in names] for found in clues])

@@ -82,7 +82,8 @@ def mark_negations(draft: Draft) -> None:
     things = named + [
         (start, end)
         for start, end in draft.find_runs(["" if w in _NO_THINGS else w for w in draft.in_runs])
-        if draft.kb.index().count(words[start]) and draft.word(end) != "by"
+        if draft.kb.nodes.has_images or draft.kb.index().count(words[start])
+        if draft.word(end) != "by"
         if not any(start <= first < end for first, _ in named)
     ]
     for place in places:

@@ -102,6 +102,7 @@ class Parser:
         return ParsedQuery(
             typed=typed,
             query=draft.without(draft.cuts) + tail,
+            affirmed=_affirmed(draft) if draft.negated else None,
             rest=" ".join((draft.without([*draft.cuts, *names]) + tail).split()),
             mentions=tuple(mentions),
             cues=tuple(context_words(self.kb, draft.free, each, mentions) for each in mentions),
@@ -154,6 +155,15 @@ def _named_alone(draft: Draft) -> tuple[int, ...]:
         if draft.has_only(english.LOOKUP_WORDS, mention.start, end):
             return tuple(node for node in named if nodes.names[node].casefold() == asked) or named
     return ()
+
+
+def _affirmed(draft: Draft) -> str:
+    """Its text without its limits, and without each negation up to the end of what that denies."""
+    cuts = list(draft.cuts)
+    for start, end in draft.negated:
+        before = (n for n in range(start, -1, -1) if draft.words[n] in english.NEGATIONS)
+        cuts.append(draft.characters(next(before, start), end))
+    return draft.without(cuts).strip()
 
 
 def _placed(draft: Draft, mention: Mention) -> Mention:

@@ -51,11 +51,12 @@ class ParsedQuery:
     `closest`. `orders` are the ways to sort that it may ask for, and `negated` the phrases that it
     rules out. From its `wording`, a classifier gives the chances of the `answer_types`. It
     `is_foreign` if neither the nodes nor the training queries have any of its words. `image` is the
-    source of the one that came with it.
+    source of the one that came with it. If it has negations, `affirmed` is the rest of it.
     """
 
     typed: str
     query: str
+    affirmed: str | None
     rest: str
     mentions: tuple[Mention, ...]
     cues: tuple[tuple[ContextWord, ...], ...]
@@ -79,7 +80,14 @@ class ParsedQuery:
 
     def size(self) -> int:
         """About how many bytes it holds."""
-        texts = [self.typed, self.query, self.rest, *self.negated, *self.wording]
+        texts = [
+            self.typed,
+            self.query,
+            self.affirmed or "",
+            self.rest,
+            *self.negated,
+            *self.wording,
+        ]
         texts += [*self.facts.values(), *(stem for _, stem in self.facts)]
         parts = len(self.facts) + 2 * len(self.mentions) + 2 * sum(map(len, self.cues))
         parts += len(self.answer_types) + 2 * len(self.corrections)

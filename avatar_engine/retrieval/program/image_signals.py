@@ -23,6 +23,7 @@ from avatar_engine.retrieval.parsing.query import ParsedQuery
 
 # These bring the lead of a good match to about 1. A text's cosine with an image is always small.
 _ACROSS, _ALIKE = 10.0, 3.0
+_AWAY = 0.5
 _REGIONS_OF = 64  # the best images for a query, whose regions are looked at
 _MAX_BANK, _SHARPNESS, _BLOCK = 1000, 50.0, 4096
 
@@ -99,9 +100,22 @@ class ImageSignals:
         vectors = self._kb.image_vectors
         if part == "image":
             return list(vectors.of_images([parsed.image or "" for parsed in queries])[:, None])
-        texts = [english.phrases(q.query) if part == "phrases" else [q.query] for q in queries]
+        if part == "text":
+            return list(self._of_texts(queries)[:, None])
+        texts = [english.phrases(parsed.affirmed or parsed.query) for parsed in queries]
         flat = vectors.texts.of_texts([text for own in texts for text in own])
         return np.split(flat, np.cumsum([*map(len, texts)])[:-1])
+
+    def _of_texts(self, queries: Sequence[ParsedQuery]) -> Array:
+        """The encoder takes "a mug that is not red" for a red mug. So from the vector of "a mug",
+        this steps the other way."""
+        embed = self._kb.image_vectors.texts.of_texts
+        whole = embed([parsed.query for parsed in queries])
+        for row, parsed in enumerate(queries):
+            if parsed.affirmed:
+                affirmed = embed([parsed.affirmed])[0]
+                whole[row] = unit(affirmed + _AWAY * (affirmed - whole[row]))
+        return whole
 
     def _node_vectors(self, part: str) -> NodeVectors:
         vectors = self._kb.image_vectors

@@ -55,6 +55,7 @@ _DEFAULT_SHORTLIST = 20
 _NO_WORDS = Lexicon()
 _WORTH_THREADS = 3000  # nodes
 _MAX_THREADS = 3  # a third of the work holds the interpreter's lock
+_ANOTHER_THING = 7.0  # so far behind what the limits ruled out, a node is not what was asked for
 _UNRELATED = 0.3  # the cosine below which two texts are taken to have nothing in common
 
 
@@ -258,7 +259,8 @@ def is_match(ranker: Ranker, policy: Policy, scored: BatchScores, row: int, best
         return False
     if parsed.limits and any(isinstance(signal.recipe, s.Limits) for signal in program):
         values = ((limit, kb.measures.values(limit.measure)[best]) for limit in parsed.limits)
-        return all(limit.holds(value) or np.isnan(value) for limit, value in values)
+        holds = all(limit.holds(value) or np.isnan(value) for limit, value in values)
+        return holds and scored.unlimited(row).max() - score < _ANOTHER_THING
     if (parsed.image or kb.nodes.has_images) and uses_images(policy):
         return True
     if parsed.negated or not (score and parsed.is_foreign):

@@ -102,6 +102,13 @@ class BatchScores:
         best = top(scores, k)
         return best[np.isfinite(scores[best])].tolist()
 
+    def unlimited(self, row: int) -> Array:
+        """A query's scores as they would be without its limits."""
+        scores = self.scores[row].copy()
+        if columns := self._recipes.get(limits := s.Limits()):
+            _add(scores, -self._applied[row, columns].sum(), self._values(limits), row)
+        return scores
+
     def why(self, row: int, node: int) -> tuple[ScorePart, ...]:
         """The parts of a node's score, largest first."""
         steps = self._route_steps(row, node)
