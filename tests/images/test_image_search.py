@@ -76,6 +76,8 @@ def test_a_wrong_model_is_a_clear_error(name):
 def test_an_interrupted_run_keeps_its_vectors_and_a_second_embeds_nothing(encoders, embedded):
     ImageEncoder.embed_images.limit = 8
     append(tiles("task") / "train.jsonl", json.dumps({"query": "a red mug", "answer_ids": ["t1"]}))
+    ae.estimate("task", image_model=encoders())
+    assert not embedded
     with pytest.raises(KeyboardInterrupt):
         quick("task", image_model=encoders())
     ImageEncoder.embed_images.limit = float("inf")
