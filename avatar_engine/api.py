@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from avatar_engine.runs.loaded import LoadedActor
     from avatar_engine.runs.own_agents import AgentArgument
     from avatar_engine.runs.saved import Run
+    from avatar_engine.runs.to_ollama import OllamaExport
     from avatar_engine.runs.updating import Update
     from avatar_engine.train.rewards import Reward
 
@@ -344,6 +345,24 @@ def export(
     return exporting.export(
         saved.SavedRun(run, actors.either(actor, agent)), folder, merge, include, progress
     )
+
+
+def export_to_ollama(
+    run: RunPath,
+    folder: str | Path,
+    name: str,
+    *,
+    include: Sequence[str | Path] = (),
+    progress: bool = True,
+) -> OllamaExport:
+    """Export a student with merged weights, and make them the Ollama model `name`.
+
+    The trained student and Ollama's then answer some validation queries, with the task's tools.
+    The result has the number `checked`, and the `differences`.
+    """
+    from avatar_engine.runs import saved, to_ollama
+
+    return to_ollama.export(saved.SavedRun(run), folder, name, include, progress)
 
 
 def update(

@@ -397,6 +397,9 @@ def export(
     run: RunPath,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
     merge: Merge = False,
+    ollama: Annotated[
+        str | None, Option(metavar="NAME", help="Also make the student this Ollama model.")
+    ] = None,
     include: Annotated[
         list[Path] | None, Option(metavar="PATH", help="A file or folder that the tools read.")
     ] = None,

@@ -142,17 +142,23 @@ def doctor(config: Path | None, json: bool, **settings: Any) -> None:
         raise AvatarError(f"these checks failed: {', '.join(failed)}.")
 
 
-def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, json: bool) -> None:
+def export(
+    run: Path, folder: Path, merge: bool, ollama: str | None, include: list[Path] | None, json: bool
+) -> None:
     from avatar_engine.optimizer.run_folder import MANIFEST, Manifest
 
     with output.kept_clean():
-        path = api.export(run, folder, merge=merge, include=include or ())
+        if ollama is None:
+            served, path = None, api.export(run, folder, merge=merge, include=include or ())
+        else:
+            served = api.export_to_ollama(run, folder, ollama, include=include or ())
+            path = Path(served.folder)
     manifest = Manifest.model_validate_json((path / MANIFEST).read_bytes())
     needs, examples = manifest.needs, len(manifest.examples)
     size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
     if json:
         about = {"folder": str(path), "bytes": size, "examples": examples, "needs": needs}
-        return output.show_json(about)
+        return output.show_json(about | ({"ollama": served.model_dump()} if served else {}))
     parts = ", ".join(
         f"{part.name}/" if part.is_dir() else part.name for part in sorted(path.iterdir())
     )
@@ -161,7 +167,16 @@ def export(run: Path, folder: Path, merge: bool, include: list[Path] | None, jso
         lines.append(f"In tools/: {', '.join(tools)}")
     lines.append(f"It holds {examples:,} training {'example' if examples == 1 else 'examples'}.")
     lines += [f"It also needs {need}." for need in needs]
-    output.show(map(plain, [*lines, f"  avatar serve {shlex.quote(str(path))}"]))
+    command = ["avatar", "serve", str(path)]
+    if served:
+        same = served.checked - len(served.differences)
+        lines.append(f"Ollama gives the trained student's answer to {same} of {served.checked}.")
+        lines += [
+            f"  {each.query!r}: {each.served!r}, not {each.trained!r}"
+            for each in served.differences[:3]
+        ]
+        command += ["--model", served.model, "--base-url", served.base_url]
+    output.show(map(plain, [*lines, f"  {shlex.join(command)}"]))
 
 
 def update(run: Path, json: bool, **options: Any) -> None:

@@ -75,11 +75,12 @@ class ModelRegistry:
 
     def _adapted(self, adapter: Adapter) -> Model | None:
         endpoint = self.endpoints["actor"]
-        if Path(endpoint.name) == self.adapters.with_name("merged").absolute():
+        if Path(endpoint.name) == (merged := self.adapters.with_name("merged").absolute()):
             return None
         if endpoint.kind == "dspy" or not (endpoint.name == adapter.base or endpoint.adapter_path):
             warning = "%s is used as it is. The run's adapter is for hf:%s, and is not put on it."
-            log.warning(warning, endpoint.model, adapter.base)
+            if not (endpoint.remote and merged.is_dir()):  # a server was given the merged weights
+                log.warning(warning, endpoint.model, adapter.base)
             return None
         return self.variant("actor", adapter=str(self.adapters / adapter.id))
 

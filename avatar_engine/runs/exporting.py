@@ -15,7 +15,7 @@ from avatar_engine.core.record import RunRecord
 from avatar_engine.data import own_code
 from avatar_engine.data.folder import tools_file
 from avatar_engine.data.own_code import OwnCode, read_tools
-from avatar_engine.models import cache, checksums, keys
+from avatar_engine.models import cache, checksums, keys, ollama
 from avatar_engine.models.embedding import OnnxEmbedder
 from avatar_engine.optimizer.actor import Actor, Context
 from avatar_engine.optimizer.run_folder import MANIFEST, Manifest, RunFolder
@@ -40,6 +40,7 @@ def export(
     include: Sequence[str | Path],
     progress: bool,
     changed: KnowledgeBase | None = None,
+    for_ollama: bool = False,
 ) -> Path:
     """With `changed`, the bundle has that knowledge base, on which its test was not made."""
     source, record, target = saved.folder, saved.record, Path(folder).expanduser()
@@ -78,6 +79,8 @@ def export(
             bundle.copy({"merged": source.merged}, draft.path)
         elif merge and (adapter := policy[ADAPTER]):
             _merge(adapter.base, source.adapters / adapter.id, draft.merged)
+        if for_ollama:
+            ollama.prepare(draft.merged, context.models.endpoints["actor"].template_variables())
         needs += _models(actor, adapted, draft.merged.is_dir())
         if record.actor_source == COMMAND:
             command = portable(record.settings["agent_command"], home)

@@ -222,6 +222,7 @@ def merge(name: str, adapter: Path, folder: Path) -> None:
     """Write a whole model with the adapter folded in."""
     import transformers
 
+    transformers.logging.disable_progress_bar()
     with hf.loading(adapter):
         base = hf.auto_class(name, "CausalLM").from_pretrained(name, dtype="auto")
         merged = hf.with_adapter(base, adapter).merge_and_unload()

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import httpx2
 import pytest
+import tiny
 from conftest import SMOL, avatar, avatar_json, downloaded, missing, sql, write_jsonl
 from scripted import call
 
+import avatar_engine as ae
 from avatar_engine.models.chat import Request
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.registry import ModelRegistry
@@ -51,7 +53,7 @@ def running(command, url, env=None):
 
 @pytest.fixture(scope="module")
 def ollama(tmp_path_factory):
-    """Its address, and the GGUF file that it made."""
+    """Its address, the GGUF file that it made, and the command's environment."""
     binary, home, port = program("ollama"), tmp_path_factory.mktemp("ollama"), free_port()
     folder = shutil.copytree(downloaded(SMOL), home / "smol")
     (folder / "Modelfile").write_text("FROM ./\nPARAMETER num_thread 1\n")
@@ -61,7 +63,7 @@ def ollama(tmp_path_factory):
         run = {"cwd": folder, "env": env, "check": True, "capture_output": True, "text": True}
         subprocess.run([binary, "create", "smol", "-q", "q8_0"], **run)
         shown = subprocess.run([binary, "show", "smol", "--modelfile"], **run).stdout
-        yield url, re.search("^FROM (.*)", shown, re.M)[1]
+        yield url, re.search("^FROM (.*)", shown, re.M)[1], env
 
 
 @pytest.fixture(scope="module", params=["ollama", "llama.cpp"])
@@ -120,3 +122,33 @@ def test_a_conversation_whole_and_streamed(url, api):
     assert ("".join(pieces), len(pieces) > 5) == (streamed.text, True)
     for reply in (whole, streamed):
         assert (reply.cut, reply.output_tokens, reply.prompt_tokens > 30) == (True, 16, True)
+
+
+def test_ollama_gives_a_students_own_answers(ollama, monkeypatch, caplog):
+    for name in ("HOME", "OLLAMA_HOST"):
+        monkeypatch.setenv(name, ollama[2][name])
+    rows = [
+        {"query": f"Who has locker {n * 137}? It is {name}'s.", "answer": f"{name} #{n * 137}"}
+        for n, name in enumerate(tiny.NAMES)
+    ]
+    for split, own in (("train", rows[:18]), ("val", rows[18:22]), ("test", rows[22:])):
+        write_jsonl(Path("lockers", f"{split}.jsonl"), own)
+    lessons = {"passes": 2, "learning_rate": 0.001}
+    roles = {"student": {"max_output_tokens": 12}}
+    run = tiny.evolve("lockers", downloaded(SMOL), distill=lessons, roles=roles, rl={"rounds": 0})
+    policy = run.policy.but(adapter=run.record.stages[0].adapter)
+    (run.path / "policy.json").write_text(policy.to_json())
+
+    for name, problem in (("smol", "already has smol"), ("--help", "cannot be a model's name")):
+        with pytest.raises(ae.InputError, match=problem):
+            ae.export_to_ollama(run, "bundle", name)
+    found = avatar_json("export", run.path, "bundle", "--ollama", "lockers")["ollama"]
+    assert (found["checked"], found["differences"], found["base_url"]) == (4, [], ollama[0])
+
+    served = ae.load_actor("bundle", model=found["model"], base_url=found["base_url"])
+    turns = [{"role": "user", "content": 'Is "A-1" #2?'}, {"role": "assistant", "content": "No."}]
+    turns.append({"role": "user", "content": rows[-1]["query"]})
+    here, there = (actor.chat(turns).trajectory for actor in (ae.load_actor("bundle"), served))
+    assert (there.answer, there.tokens) == (here.answer, here.tokens)
+    assert served.ask(rows[-1]["query"]).answer == rows[-1]["answer"]
+    assert "used as it is" not in caplog.text

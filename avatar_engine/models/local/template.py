@@ -41,8 +41,15 @@ class Template:
 
     def prompt(self, messages: Sequence[ChatMessage]) -> list[int]:
         if not self.tokenizer.chat_template:
-            return self.tokenizer.encode("\n\n".join(m["content"] for m in messages))
+            return self.tokenizer.encode(self.rendered(messages))
         return self._encode(self._text(messages, True))
+
+    def rendered(self, messages: Sequence[ChatMessage]) -> str:
+        """The prompt as text, up to where the model begins to write."""
+        if not self.tokenizer.chat_template:
+            return "\n\n".join(m["content"] for m in messages)
+        lead_in = [] if self.thinks else self.lead_in(self.prompt(messages))
+        return self._text(messages, True) + self._decode(lead_in)
 
     def lead_in(self, prompt: Sequence[int]) -> list[int]:
         """What must follow a prompt for an answer to begin at once. For most, that is nothing."""
