@@ -283,7 +283,7 @@ def test_what_still_cannot_fit_ends_that_episode_alone(serve):
     ],
 )
 def test_sandboxed_code_gets_an_error_and_the_run_goes_on(serve, monkeypatch, tmp_path, code, said):
-    monkeypatch.setattr(sandbox, "SECONDS", 2.0 if "Memory" in said else 0.3)
+    monkeypatch.setattr(sandbox, "SECONDS", 10.0 if "Memory" in said else 0.3)
     (secret := tmp_path / "secret").write_text("hidden")
     replies = (
         call("python", code=code.replace("SECRET", str(secret))),

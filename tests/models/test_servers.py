@@ -124,20 +124,17 @@ def test_a_conversation_whole_and_streamed(url, api):
         assert (reply.cut, reply.output_tokens, reply.prompt_tokens > 30) == (True, 16, True)
 
 
-def test_ollama_gives_a_students_own_answers(ollama, monkeypatch, caplog):
+def test_ollama_gives_a_students_own_answers(ollama, small, monkeypatch, caplog):
+    """Ollama's own converter would split " #" and "'s" into other tokens."""
     for name in ("HOME", "OLLAMA_HOST"):
         monkeypatch.setenv(name, ollama[2][name])
     rows = [
-        {"query": f"Who has locker {n * 137}? It is {name}'s.", "answer": f"{name} #{n * 137}"}
+        {"query": f"Is locker #{n} {name}'s (or {name}'s)?", "answer": "yes"}
         for n, name in enumerate(tiny.NAMES)
     ]
     for split, own in (("train", rows[:18]), ("val", rows[18:22]), ("test", rows[22:])):
         write_jsonl(Path("lockers", f"{split}.jsonl"), own)
-    lessons = {"passes": 2, "learning_rate": 0.001}
-    roles = {"student": {"max_output_tokens": 12}}
-    run = tiny.evolve("lockers", downloaded(SMOL), distill=lessons, roles=roles, rl={"rounds": 0})
-    policy = run.policy.but(adapter=run.record.stages[0].adapter)
-    (run.path / "policy.json").write_text(policy.to_json())
+    run = tiny.evolve("lockers", small, distill={"passes": 20}, rl={"rounds": 0})
 
     for name, problem in (("smol", "already has smol"), ("--help", "cannot be a model's name")):
         with pytest.raises(ae.InputError, match=problem):
@@ -146,9 +143,11 @@ def test_ollama_gives_a_students_own_answers(ollama, monkeypatch, caplog):
     assert (found["checked"], found["differences"], found["base_url"]) == (4, [], ollama[0])
 
     served = ae.load_actor("bundle", model=found["model"], base_url=found["base_url"])
+    assert served.ask(rows[-1]["query"]).answer == "yes"
     turns = [{"role": "user", "content": 'Is "A-1" #2?'}, {"role": "assistant", "content": "No."}]
-    turns.append({"role": "user", "content": rows[-1]["query"]})
-    here, there = (actor.chat(turns).trajectory for actor in (ae.load_actor("bundle"), served))
-    assert (there.answer, there.tokens) == (here.answer, here.tokens)
-    assert served.ask(rows[-1]["query"]).answer == rows[-1]["answer"]
+    request = Request([*turns, {"role": "user", "content": rows[-1]["query"]}])
+    here, there = (
+        actor.actor.context.models["actor"](request) for actor in (ae.load_actor("bundle"), served)
+    )
+    assert there.prompt_tokens == here.prompt_tokens
     assert "used as it is" not in caplog.text

@@ -197,7 +197,7 @@ def answered(arguments):
         (
             [user([{"type": "image_url", "image_url": {"url": "a.png"}}]), user("Hi")],
             [],
-            "only text",
+            "as a data: URL",
         ),
         ([user("Hi")], [{"type": "web_search"}], "caller's tool is"),
         ([user("Hi")], [PAY, PAY], "name of its own"),

@@ -97,7 +97,7 @@ def test_a_kill_during_the_migration_loses_nothing(before, point):
     assert subprocess.call([sys.executable, "-c", MIGRATE, point]) == -signal.SIGKILL
     with duckdb.connect(STORE, read_only=True) as db:
         committed = point == "the commit"
-        assert db.execute("SELECT format FROM _meta").fetchall() == [(2 if committed else 1,)]
+        assert db.execute("SELECT format FROM _meta").fetchall() == [(3 if committed else 1,)]
         assert rows(db) == before
     assert_migrated(before)
 
