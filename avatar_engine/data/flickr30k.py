@@ -14,7 +14,8 @@ from avatar_engine.core.example import Example
 from avatar_engine.core.images import Box, ImageError
 from avatar_engine.core.progress import progress
 from avatar_engine.data.config import TaskConfig
-from avatar_engine.data.image_files import ImageCells, with_regions
+from avatar_engine.data.image_files import ImageCells
+from avatar_engine.data.regions import with_regions
 from avatar_engine.data.table import read_table
 from avatar_engine.data.task import SPLITS
 from avatar_engine.data.text_files import read_text
@@ -61,9 +62,10 @@ def _listed(folder: Path, split: str) -> list[str]:
     places = (folder / "split" / f"{split}.index", _annotations(folder) / f"{split}.txt")
     if (path := next(filter(Path.is_file, places), None)) is None:
         raise InputError(f"{folder} has neither {split}.txt nor split/{split}.index. Add one.")
-    if odd := [each for each in read_text(path).split() if not each.isdecimal()]:
+    photos = read_text(path).split()
+    if odd := [each for each in photos if not each.isdecimal()]:
         raise InputError(f"{path}: {odd[0][:60]!r} is not the number of a photograph.")
-    return read_text(path).split()
+    return photos
 
 
 def _node(folder: Path, photo: str, query: str | None, cells: ImageCells) -> tuple[Node, str]:

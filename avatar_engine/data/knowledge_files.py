@@ -15,13 +15,8 @@ from avatar_engine.core.errors import InputError
 from avatar_engine.core.images import ImageError, write_image
 from avatar_engine.data import graph_files
 from avatar_engine.data.config import ColumnNames, TaskConfig
-from avatar_engine.data.image_files import (
-    IMAGE,
-    ImageCells,
-    read_image_folder,
-    read_regions,
-    with_regions,
-)
+from avatar_engine.data.image_files import IMAGE, ImageCells, read_image_folder
+from avatar_engine.data.regions import read_regions, with_regions
 from avatar_engine.data.rows import Row, as_text, unrounded
 from avatar_engine.data.table import find_table, stream_table
 from avatar_engine.data.text_files import kind_of

@@ -37,7 +37,7 @@ def prepare(folder: Path, template_variables: Mapping[str, Any]) -> None:
             config["rope_scaling"] = rope
         path.write_text(json.dumps(config, indent=2), encoding="utf-8")
     if is_converted := gguf_file.is_needed(folder, config):
-        gguf_file.write(folder, config, template.tokenizer, folder / _GGUF)
+        gguf_file.write(folder, config, template, folder / _GGUF)
     lines = [
         f"FROM ./{_GGUF}" if is_converted else "FROM .",
         f'TEMPLATE """{_go_template(template)}"""',
@@ -57,7 +57,7 @@ def _go_template(template: Template) -> str:
 
     def between(*roles: str) -> list[str]:
         text = template.rendered([{"role": role, "content": _MARK} for role in roles])
-        if template.tokenizer.encode("")[:1] == [template.tokenizer.bos_token_id]:
+        if template.adds_bos:
             text = text.removeprefix(template.tokenizer.bos_token)  # Ollama adds it too
         return ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in text.split(_MARK)]
 

@@ -11,6 +11,8 @@ from typing import Any
 import gguf
 import safetensors.torch
 
+from avatar_engine.models.local.template import Template
+
 _SPLITTERS = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
 _ARCHITECTURE = gguf.MODEL_ARCH.LLAMA
 
@@ -20,12 +22,12 @@ def is_needed(folder: Path, config: dict[str, Any]) -> bool:
     return is_plain and _splitter(folder) is not None
 
 
-def write(folder: Path, config: dict[str, Any], tokenizer: Any, path: Path) -> None:
+def write(folder: Path, config: dict[str, Any], template: Template, path: Path) -> None:
     """In 16 bits, from the checkpoint in `folder`."""
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[_ARCHITECTURE])
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     _describe_layers(writer, config)
-    _describe_tokens(writer, folder, tokenizer, config["vocab_size"])
+    _describe_tokens(writer, folder, template, config["vocab_size"])
     names = gguf.get_tensor_name_map(_ARCHITECTURE, config["num_hidden_layers"])
     for file in sorted(folder.glob("*.safetensors")):
         for name, tensor in safetensors.torch.load_file(file).items():
@@ -61,8 +63,9 @@ def _describe_layers(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
         add(config["head_dim"])
 
 
-def _describe_tokens(writer: gguf.GGUFWriter, folder: Path, tokenizer: Any, count: int) -> None:
+def _describe_tokens(writer: gguf.GGUFWriter, folder: Path, template: Template, count: int) -> None:
     """The model may have rows for more tokens than there are."""
+    tokenizer = template.tokenizer
     types = [gguf.TokenType.NORMAL] * len(tokenizer)
     for number, token in tokenizer.added_tokens_decoder.items():
         types[number] = gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED
@@ -72,5 +75,5 @@ def _describe_tokens(writer: gguf.GGUFWriter, folder: Path, tokenizer: Any, coun
     writer.add_token_list(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))) + spare)
     writer.add_token_types([*map(int, types + [gguf.TokenType.UNUSED] * len(spare))])
     special = gguf.SpecialVocab(folder, load_merges=True)
-    special.add_special_token["bos"] = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]
+    special.add_special_token["bos"] = template.adds_bos
     special.add_to_gguf(writer, quiet=True)

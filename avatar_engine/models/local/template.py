@@ -39,6 +39,11 @@ class Template:
         self._special = {n: token.content for n, token in added.items() if token.special}
         self.reply = memoized(self._reply, 16 * MB, lambda tokens: _TOKEN_BYTES * len(tokens))
 
+    @property
+    def adds_bos(self) -> bool:
+        """Whether the tokenizer itself begins every text with its opening token."""
+        return bool(self.tokenizer.encode("")[:1] == [self.tokenizer.bos_token_id])
+
     def prompt(self, messages: Sequence[ChatMessage]) -> list[int]:
         if not self.tokenizer.chat_template:
             return self.tokenizer.encode(self.rendered(messages))

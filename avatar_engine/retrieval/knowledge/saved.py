@@ -52,7 +52,7 @@ def _with_copied_images(kb: KnowledgeBase, folder: Path, copies_all: bool) -> Kn
                     link.hardlink_to(path)
             sources[node] = path
             advance(1)
-    return from_columns(nodes.with_sources(sources), kb._edges, kb._precomputed)
+    return from_columns(nodes.with_sources(sources), kb.edge_list, kb.ready_vectors)
 
 
 def write(kb: KnowledgeBase, folder: Path) -> None:
