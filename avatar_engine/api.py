@@ -111,6 +111,7 @@ class TrainingOptions(Options, total=False):
 
     student: str | None
     every: int | None
+    teacher_epochs: int | None
     flywheel: Table | None
     lora: Table | None
     distill: Table | None
@@ -191,6 +192,8 @@ def evolve(
     task: Task | str | Path,
     *,
     actor: Literal["agent"] | None = None,
+    agent: AgentArgument | None = None,
+    texts: Texts | None = None,
     comparators: Sequence[Comparator | str] | None = None,
     on_event: Callable[[Event], object] | None = None,
     reward: Reward | str | None = None,
@@ -203,14 +206,15 @@ def evolve(
 ) -> Run:
     """Train the model `student` on a task: epochs, with distillation and RL at intervals.
 
-    The run's actor is the student with its adapter. `model`, if given, is the teacher. `reward`
-    replaces RL's own: a function of an example and a trajectory, or "FILE.py:NAME". The other
-    arguments are as in `optimize`.
+    The run's actor is the student with its adapter. `model`, if given, is the teacher, whose prompt
+    is optimized first. `reward` replaces RL's own: a function of an example and a trajectory, or
+    "FILE.py:NAME". The other arguments are as in `optimize`.
     """
-    from avatar_engine.runs import jobs, start
+    from avatar_engine.runs import actors, jobs, start
 
     options = start.RunOptions(out, store, progress, comparators, on_event, reward)
-    return jobs.train("evolve", task, from_run, config, {**settings, "actor": actor}, options)
+    own = actors.either(actor, agent, texts)
+    return jobs.train("evolve", task, own, from_run, config, settings, options)
 
 
 def distill(
@@ -232,7 +236,7 @@ def distill(
     from avatar_engine.runs import jobs, start
 
     options = start.RunOptions(out, store, progress, on_event=on_event)
-    return jobs.train("distill", task, run, config, settings, options)
+    return jobs.train("distill", task, None, run, config, settings, options)
 
 
 def rl(
@@ -251,7 +255,7 @@ def rl(
     from avatar_engine.runs import jobs, start
 
     options = start.RunOptions(out, store, progress, on_event=on_event, reward=reward)
-    return jobs.train("rl", task, run, config, settings, options)
+    return jobs.train("rl", task, None, run, config, settings, options)
 
 
 def estimate(

@@ -52,12 +52,12 @@ class Flywheel(Data, frozen=True):
 
 class Smart(Data, frozen=True):
     chains: bool = False
-    indicators: bool = False
-    sure: float = Field(default=0.5, ge=0, le=1)
+    indicators: bool | None = None
+    sure: float | None = Field(default=None, ge=0, le=1)
 
     @property
     def on(self) -> bool:
-        return self.chains or self.indicators
+        return bool(self.chains or self.indicators)
 
 
 class LoraShape(Data, frozen=True):
@@ -68,6 +68,7 @@ class LoraShape(Data, frozen=True):
 
 
 class Distill(Data, frozen=True):
+    prompt: Literal["auto", "short", "learned"] = "auto"
     passes: float | None = Field(default=None, gt=0)
     learning_rate: float | None = Field(default=None, gt=0)
     batch_tokens: int | None = Field(default=None, ge=1)
@@ -199,6 +200,7 @@ class TrainingSettings(Data, frozen=True):
     """docs/training.md describes each. Where one is None, the model and the device decide."""
 
     every: int | None = Field(default=None, ge=1)
+    teacher_epochs: int | None = Field(default=None, ge=0)
     flywheel: Flywheel = Flywheel()
     lora: LoraShape = LoraShape()
     distill: Distill = Distill()

@@ -22,7 +22,8 @@ from trl import SFTConfig, SFTTrainer
 import avatar_engine as ae
 from avatar_engine.config import LoraShape, Train
 from avatar_engine.runs.students import export_dataset
-from avatar_engine.train import dataset, losses
+from avatar_engine.train import losses
+from avatar_engine.train.chats import Chat
 from avatar_engine.train.student import Spec, Student
 
 RATE = 3e-4
@@ -47,7 +48,9 @@ def ours(student: Student, batches: list) -> tuple[list[float], list[float]]:
     optimizer = torch.optim.AdamW(student.weights, RATE, weight_decay=0, fused=True)
     found, times = [], []
     for batch in batches:
-        items = [losses.Item(t) for row in batch for t in dataset.turns(student.template, row)]
+        items = [
+            losses.Item(t) for row in batch for t in Chat(row, (), len(row)).turns(student.template)
+        ]
         tokens = sum(len(item.turn.tokens) for item in items)
         found.append(student.backward(items, losses.Objective(tokens)))
         torch.nn.utils.clip_grad_norm_(student.weights, 1.0, foreach=True)
@@ -58,7 +61,7 @@ def ours(student: Student, batches: list) -> tuple[list[float], list[float]]:
 
 def theirs(student: Student, first: Path, batches: list) -> tuple[list[float], list[float]]:
     def masked(row: list) -> dict[str, list[int]]:
-        turns = dataset.turns(student.template, row)
+        turns = Chat(row, (), len(row)).turns(student.template)
         ids = [*turns[-1].prompt, *turns[-1].tokens]
         own = {len(turn.prompt) + n for turn in turns for n in range(len(turn.tokens))}
         return {"input_ids": ids, "labels": [t if n in own else -100 for n, t in enumerate(ids)]}

@@ -2,8 +2,8 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Generator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from avatar_engine.agents.browsing import ConstrainedMoves, RankedIds, ResultLab
 from avatar_engine.agents.components import DEMOS_AS_TURNS, TOOL_NOTES
 from avatar_engine.agents.hook import Hook
 from avatar_engine.agents.loop import Episode
-from avatar_engine.agents.smart import Openers, SimulatedUser, UnmarkedAnswer, indicators
+from avatar_engine.agents.smart import EVEN, Openers, SimulatedUser, UnmarkedAnswer, indicators
 from avatar_engine.agents.supervision import (
     SubAgents,
     Supervision,
@@ -27,9 +27,10 @@ from avatar_engine.core.answers import asks_for_mark, final_answer
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message
-from avatar_engine.core.policy import ADAPTER, Policy
+from avatar_engine.core.policy import ADAPTER, Adapter, Policy
 from avatar_engine.core.trajectory import RANKED, Trajectory
 from avatar_engine.data import environment
+from avatar_engine.data.environment import World
 from avatar_engine.models.chat import OutageError, Request
 from avatar_engine.models.model import Model
 from avatar_engine.models.registry import ModelRegistry
@@ -96,12 +97,29 @@ class Agent:
         return workers.each(partial(self._finished, model, k), episodes, at_once)
 
     def guided(
-        self, policy: Policy, example: Example, guide: Callable[[Episode], None]
+        self,
+        policy: Policy,
+        example: Example,
+        guide: Callable[[Episode], None],
+        model: Model | None = None,
     ) -> Trajectory:
-        """An episode to be scored, which `guide` begins. The model takes it from there."""
+        """An episode to be scored, which `guide` begins. The actor or `model` takes it on."""
         [episode] = self.episodes(policy, [example])
         episode.ends_at_outage = True
-        return self._whole(policy, RANKED, True, episode, guide)
+        return self._whole(policy, RANKED, True, episode, guide, model)
+
+    @contextmanager
+    def in_its_world(self, policy: Policy, episode: Episode) -> Iterator[World | None]:
+        """If there is an environment, the episode has a new instance of it, and its tools."""
+        kind, example = self._environment, episode.example
+        seconds = self.settings.tool_timeout
+        with environment.opened(kind, example, seconds) if kind else nullcontext() as world:
+            if world:
+                worlds.enter(episode, world, _descriptions(policy))
+                if episode.window.demo_turns:
+                    prompter = prompt.prompter(policy)
+                    episode.window.demo_turns = prompter.turns(example.prompt, episode.tools)
+            yield world
 
     def _whole(
         self,
@@ -110,22 +128,16 @@ class Agent:
         scored: bool,
         episode: Episode,
         guide: Callable[[Episode], None] = lambda episode: None,
+        model: Model | None = None,
     ) -> Trajectory:
-        """The episode from start to end, in a world of its own if there is an environment."""
-        kind, example = self._environment, episode.example
-        seconds = self.settings.tool_timeout
-        trajectory = Trajectory(query=example.prompt)
+        """The episode from start to end."""
+        trajectory = Trajectory(query=episode.example.prompt)
         try:
-            with environment.opened(kind, example, seconds) if kind else nullcontext() as world:
-                if world:
-                    worlds.enter(episode, world, _descriptions(policy))
-                    if episode.window.demo_turns:
-                        prompter = prompt.prompter(policy)
-                        episode.window.demo_turns = prompter.turns(example.prompt, episode.tools)
+            with self.in_its_world(policy, episode) as world:
                 if scored:
                     episode.hooks.append(worlds.TalkingUser(world, self._models.get("user")))
                 guide(episode)
-                trajectory = self._finished(None, k, episode)
+                trajectory = self._finished(model, k, episode)
                 return world.score(trajectory) if world and scored else trajectory
         except OutageError as error:
             return replace(trajectory, status="outage", error=str(error))
@@ -144,7 +156,8 @@ class Agent:
 
     def at_once(self, model: Model) -> int:
         """A student in this process gains from large batches, the more so if it writes little."""
-        student = model.endpoint.tool_protocol == "compact" and not model.endpoint.remote
+        endpoint = model.endpoint
+        student = endpoint.tool_protocol in ("compact", "native") and not endpoint.remote
         if self.settings.concurrency or not student:
             return self._models.concurrency
         return _SHORT_BATCH if self.settings.constrained else _BATCH
@@ -189,7 +202,7 @@ class Agent:
         if self.moves and settings.constrained and self.tools:
             hooks.append(self.moves)
         if adapter and adapter.indicators and self.tools:
-            hooks.append(Openers(indicators(self.tools), settings.smart.sure))
+            hooks.append(Openers(indicators(self.tools), _sure(settings, adapter)))
         if "ask_user" in self.built_in:
             hooks.append(SimulatedUser())
         if caller.name or any(tool.delegates for tool in self.tools.values()):
@@ -216,6 +229,11 @@ class Agent:
         verifier = partial(verify, model, read_only, self.settings) if model and read_only else None
         max_chars = self.settings.max_observation
         return StepSupervisor(thresholds, model, verifier, max_chars, frozenset(read_only))
+
+
+def _sure(settings: Settings, adapter: Adapter) -> float:
+    """The user's threshold, or else the one that was chosen for these weights."""
+    return next(x for x in (settings.smart.sure, adapter.sure, EVEN) if x is not None)
 
 
 def _descriptions(policy: Policy) -> dict[str, str]:

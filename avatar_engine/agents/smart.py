@@ -12,6 +12,9 @@ from avatar_engine.data.chains import PERSONA, REASONING, indicator, unmarked
 from avatar_engine.models.chat import Request
 from avatar_engine.tools.builtin import Asker, asker
 
+NEVER_CALLS, EVEN, ALWAYS_CALLS = 0.0, 0.5, 1.0
+"""Thresholds of confidence. New weights always call, until the gate has passed a lower one."""
+
 
 def indicators(tools: Iterable[str]) -> tuple[str, ...]:
     """The one for reasoning, and then those of these tools."""
@@ -20,15 +23,18 @@ def indicators(tools: Iterable[str]) -> tuple[str, ...]:
 
 @dataclass
 class Openers(Hook):
-    """Each reply starts with one of the `openers`. These and `sure` are as in a `Request`."""
+    """Each reply starts with one of the `openers`. These and `sure` are as in a `Request`.
+
+    `sure` holds until a tool has been called. After that it would only hold back the answer.
+    """
 
     openers: tuple[str, ...]
-    sure: float
+    sure: float = EVEN
 
     def before_model(self, episode: Episode, request: Request) -> Request:
         if episode.last_chance:
             return request
-        return replace(request, openers=self.openers, sure=self.sure)
+        return replace(request, openers=self.openers, sure=EVEN if episode.steps else self.sure)
 
     def finish(self, episode: Episode, trajectory: Trajectory) -> Trajectory:
         chances = (each.confidence for each in episode.messages if each.role == "assistant")

@@ -46,6 +46,7 @@ from avatar_engine.cli.options import (
     SupervisorModel,
     TaskName,
     Teacher,
+    TextsFile,
     UserModel,
     dispatch,
 )
@@ -95,9 +96,7 @@ def optimize(
     ] = None,
     agent: Agent = None,
     agent_command: AgentCommand = None,
-    texts: Annotated[
-        Path | None, Option(metavar="FILE", help="Your agent's texts by name, in JSON.")
-    ] = None,
+    texts: TextsFile = None,
     lock: Annotated[
         list[str] | None,
         Option(metavar="TEXT", help="A text's name, or a passage, to keep as it is; repeat it."),
@@ -311,6 +310,10 @@ def evolve(
     ] = None,
     seed: Seed = None,
     actor: Annotated[str | None, Option(metavar="KIND", help="A student is an agent.")] = None,
+    agent: Agent = None,
+    agent_command: AgentCommand = None,
+    texts: TextsFile = None,
+    agent_timeout: AgentTimeout = None,
     metric: Metric = None,
     model: Teacher = None,
     comparator_model: ComparatorModel = None,

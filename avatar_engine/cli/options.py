@@ -114,6 +114,9 @@ AgentCommand = Annotated[
     str | None,
     Option(metavar="COMMAND", help='Your own agent, unchanged, such as "node agent.js".'),
 ]
+TextsFile = Annotated[
+    Path | None, Option(metavar="FILE", help="Your agent's texts by name, in JSON.")
+]
 AgentTimeout = Annotated[
     float | None,
     Option(metavar="SECONDS", help="How long it may go without a model call. [default: 120]"),

@@ -25,6 +25,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _SENT_SIDE, _SENT_BYTES = 1568, 1_500_000  # the larger providers shrink or refuse beyond these
 _THUMBNAIL_SIDE = 160
 _ORIENTATION = 0x0112
+_OF_PIXELS = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi", "aspect", "icc_profile"}
+_OF_PIXELS |= {"progressive", "progression", "interlace", "adobe", "adobe_transform", "gamma"}
+_OF_PIXELS |= {"srgb", "chromaticity", "transparency", "background", "compression", "version"}
+_OF_PIXELS |= {"duration", "loop", "timestamp"}
 _DATA_URL = re.compile(r"data:([\w*.+/-]*);base64,")
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|//", re.IGNORECASE)
 
@@ -164,7 +168,7 @@ def _for_model(source: str, box: Box | None) -> str:
     with _opened(source) as image:
         kind = image.format
         is_plain = kind in ("JPEG", "PNG") and image.mode == "RGB" and max(image.size) <= _SENT_SIDE
-        is_bare = not (image.getexif() or {"xmp", "transparency"} & image.info.keys())
+        is_bare = not (_has_metadata(image) or "transparency" in image.info)
     upright, content = decode(source, _SENT_SIDE, box), content_of(source)
     if is_plain and is_bare and box is None and len(content) <= _SENT_BYTES:
         return inline(f"image/{kind.lower()}", content)
@@ -180,13 +184,32 @@ def thumbnail(source: str) -> str:
     return _encoded(image, "JPEG", quality=60)
 
 
-def write_image(source: str, folder: Path) -> str:
-    """Copy it into the folder's `images`, named by its content. Returns its path from there."""
+def write_image(source: str, folder: Path, key: str = "", is_shared: bool = False) -> str:
+    """Copy it into the folder's `images`, named by its `key`. Returns its path from there.
+
+    If it `is_shared`, it loses its metadata. Its name then also has the hash of what is left.
+    """
     with _opened(source) as image:
-        suffix = "jpg" if image.format in ("JPEG", "MPO") else image.format.lower()
+        kind, content = "JPEG" if image.format == "MPO" else image.format, content_of(source)
+        if is_shared and _has_metadata(image):
+            kind = "JPEG" if kind == "JPEG" else "PNG"
+            content = split_inline(_encoded(_flattened(image), kind, quality=95))[1]
+    key, own = key or key_of(source), hash_of(content)
+    stem = key if own == key else f"{key}-{own}"
     (folder / "images").mkdir(exist_ok=True)
-    (folder / (name := f"images/{key_of(source)}.{suffix}")).write_bytes(content_of(source))
+    (folder / (name := f"images/{stem}.{kind.lower().replace('jpeg', 'jpg')}")).write_bytes(content)
     return name
+
+
+def is_copy_of(source: str, key: str) -> bool:
+    """Whether it is the image with this key, or what `write_image` made of that."""
+    own = key_of(source)
+    return own == key or (not is_inline(source) and Path(source).stem == f"{key}-{own}")
+
+
+def _has_metadata(image: Any) -> bool:
+    """EXIF, XMP, IPTC or a comment, any of which may say where it was made, or by whom."""
+    return bool(image.getexif() or image.info.keys() - _OF_PIXELS)
 
 
 @contextmanager

@@ -32,12 +32,14 @@ class Component(Generic[T]):
 class Adapter(Data, frozen=True):
     """LoRA weights for the model `base`. `id` is their hash, and names their folder in the run.
 
-    With `indicators`, they were trained to open each turn with one of SMART's.
+    With `indicators`, they were trained to open each turn with one of SMART's, and `sure` is the
+    confidence from which the student goes without a tool.
     """
 
     id: str = Field(pattern="^[0-9a-f]+$")
     base: str
     indicators: bool = False
+    sure: float | None = None
 
 
 class Source(Data, frozen=True):

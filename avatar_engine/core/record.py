@@ -92,6 +92,28 @@ class Comparison(Data, frozen=True):
 
 
 StageName = Literal["distill", "rl"]
+TrainingStep = StageName | Literal["prompt", "threshold"]
+"""A stage; or a verdict on its weights with the learned prompt, or with SMART's threshold."""
+
+
+class QueryCost(Data, frozen=True):
+    """Means over validation queries. `seconds` is their whole time, divided by their number."""
+
+    tokens: float
+    dollars: float
+    seconds: float | None = None
+
+
+class Standing(Data, frozen=True):
+    """How a teacher or a student did after one step of the way, on so many validation `queries`."""
+
+    name: str
+    val: float
+    queries: int
+    added: float | None = None
+    test: float | None = None
+    cost: QueryCost | None = None
+    kept: bool = True
 
 
 class Stage(Data, frozen=True):
@@ -213,6 +235,9 @@ class RunRecord(Data, frozen=True):
     rules of scoring goes on under a new id, and `continues` the old one.
     `actor_source` says where a user's own actor is defined, and `comparators` where theirs are.
     `actor_version` is a hash of the code that the actor was measured with.
+
+    `query_costs` are by policy. A student's run has its `teacher`'s standings, before and after the
+    `teacher_run` optimized its prompt.
     """
 
     format: Literal[1, 2, 3] = 3
@@ -249,6 +274,9 @@ class RunRecord(Data, frozen=True):
     failures: Failures = Failures()
     test_uses: int = 0
     continues: str | None = None
+    query_costs: dict[str, QueryCost] = Field(default_factory=dict)
+    teacher: tuple[Standing, ...] = ()
+    teacher_run: str | None = None
 
     @classmethod
     def watching(
@@ -272,6 +300,12 @@ class RunRecord(Data, frozen=True):
     def tested(self) -> int:
         """How many queries the test figure is on."""
         return self.task.examples["test"] - self.test.unscored - self.test.seen if self.test else 0
+
+    @property
+    def val_queries(self) -> int:
+        """How many queries a whole verdict is on."""
+        size = self.task.examples["val"]
+        return min(size, self.settings.get("val_sample") or size)
 
     @property
     def total(self) -> Usage:

@@ -14,6 +14,7 @@ from typing import Any
 from avatar_engine.core import tokens
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError
+from avatar_engine.core.policy import Adapter
 from avatar_engine.core.usage import Usage
 from avatar_engine.gateway.chat_api import Answered, Asked, Json, RequestError
 from avatar_engine.gateway.responses_api import Stored
@@ -40,18 +41,26 @@ class TooManyCallsError(AvatarError):
 class Upstream:
     """The actor's model, at whatever temperature and output cap an agent asks for.
 
-    `cap` is the one that the user set for that model, if any.
+    `cap` is the one that the user set for that model, if any. A student has an `adapter`. In
+    training, `writer` replies in the model's place.
     """
 
-    def __init__(self, models: ModelRegistry, cap: int | None) -> None:
+    def __init__(
+        self,
+        models: ModelRegistry,
+        cap: int | None,
+        adapter: Adapter | None = None,
+        writer: Callable[[Request], Reply] | None = None,
+    ) -> None:
         self._models, self._cap, self._lock = models, cap, threading.Lock()
-        self._endpoint = models.endpoints["actor"]
-        self.name = self._endpoint.name
+        self._endpoint = models.actor(adapter).endpoint if adapter else models.endpoints["actor"]
+        self._server = models.endpoints.get("teacher", self._endpoint)
+        self.name, self._writer = self._endpoint.name, writer
         self._model, self._client = cache(self._new_model), cache(self._new_client)
 
     def chat(self, asked: Asked, sample: int | None) -> Reply:
         with self._lock:
-            model = self._model(asked.temperature)
+            model = self._writer or self._model(asked.temperature)
         cap = asked.max_tokens or self._cap or _USUAL_CAP
         reply = model(Request(asked.messages, asked.tools, cap, sample, options=asked.options))
         stops = asked.options.get("stop", ())
@@ -60,32 +69,34 @@ class Upstream:
         return reply
 
     def embed(self, body: Json) -> tuple[Json, Usage]:
-        """At the same server, with the embedding model that the agent names."""
-        if self._endpoint.kind != "openai":
-            raise RequestError(f"the gateway has no embeddings from {self._endpoint.model}.", 404)
+        """At the model's server, or its teacher's, by the model that the agent names."""
+        if (server := self._server).kind != "openai":
+            raise RequestError(f"the gateway has no embeddings from {server.model}.", 404)
         written = json.dumps(body, sort_keys=True)
-        key = f"embeddings {digest([self._endpoint.base_url or '', written])}"
+        key = f"embeddings {digest([server.base_url or '', written])}"
         size, most = tokens.estimate(written), tokens.at_most(written)
-        used = Usage(1, size, self._endpoint.cost(size, 0))
+        used = Usage(1, size, server.cost(size, 0))
 
         def send(seconds: float) -> tuple[Json, Usage]:
             return self._client().post("/embeddings", body, seconds), used
 
         if (content := self._models.reply_cache.get(key)) is None:
-            reserved = Usage(1, most, self._endpoint.cost(most, 0))
-            content = attempt(send, reserved, "embedding", self._endpoint, self._models.budget)
+            reserved = Usage(1, most, server.cost(most, 0))
+            content = attempt(send, reserved, "embedding", server, self._models.budget)
             self._models.reply_cache.put(key, content)
         return content, used
 
     def _new_model(self, temperature: float | None) -> Model:
         temperature = self._endpoint.temperature if temperature is None else temperature
         cap = self._cap or _HIGHEST_CAP
-        return self._models.variant("actor", temperature=temperature, max_output_tokens=cap)
+        return self._models.variant(
+            "actor", temperature=temperature, max_output_tokens=cap, adapter=self._endpoint.adapter
+        )
 
     def _new_client(self) -> Any:
         from avatar_engine.models.client import Client
 
-        return Client(self._endpoint)
+        return Client(self._server)
 
 
 class Session:

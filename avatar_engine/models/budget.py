@@ -67,7 +67,8 @@ class Budget:
     A call is charged at its most before it is sent, and corrected when it returns. Both entries go
     to the ledger, so a run that is killed with calls in flight still counts them.
 
-    If it is `part_of` a larger budget, each call must fit that too, and is charged to both.
+    If it is `part_of` a larger budget, each call must fit that too, and is charged to both. Its
+    roles may be `known_as` others there.
     """
 
     def __init__(self, limits: Limits | None = None, started: float | None = None) -> None:
@@ -78,6 +79,7 @@ class Budget:
         self._spent: dict[str, Usage] = {}
         self._retried: set[str] = set()
         self.part_of: Budget | None = None
+        self.known_as: dict[str, str] = {}
 
     def keep_in(self, path: Path) -> None:
         """Take over the spending in this ledger, and write to it from now on."""
@@ -111,7 +113,7 @@ class Budget:
 
     @contextmanager
     def _shared(self, whole: "Budget", role: str, most: Usage) -> Iterator[Ticket]:
-        with whole.call(role, most) as outer:
+        with whole.call(self.known_as.get(role, role), most) as outer:
             outer.used = Usage()
             with self._own(role, most) as ticket:
                 try:

@@ -123,8 +123,10 @@ class Endpoint(Data, frozen=True):
 
     @property
     def native(self) -> bool:
-        """Whether tool calls are left to the server, at least at first."""
-        return self.kind == "openai" and self.tool_protocol in ("auto", "native")
+        """Whether tool calls are left to the server, at least at first, or to the chat template."""
+        if self.kind == "openai":
+            return self.tool_protocol in ("auto", "native")
+        return self.tool_protocol == "native" and not self.remote
 
     @property
     def at_openai(self) -> bool:

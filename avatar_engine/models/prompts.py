@@ -26,6 +26,7 @@ from avatar_engine.models.chat import (
     parameters,
     text_of,
 )
+from avatar_engine.models.parsing import first_object
 
 _RESULTS_IMAGES = "The images of those results:"
 _NOT_SHOWN = "[An image is left out here.]"
@@ -139,7 +140,7 @@ def _flattened(request: Request, guide: str, write: Callable[[Call], str], resul
 
 
 def _compacted(known: Parameters, call: Call) -> str:
-    named, values = json.loads(call.arguments), []
+    named, values = first_object(call.arguments) or {}, []
     for name in known.get(call.name, ()):
         if name not in named:
             break

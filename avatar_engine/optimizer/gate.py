@@ -53,7 +53,7 @@ class Gate:
         probe: Probe = lambda policy: {},
     ) -> None:
         self._probe = probe
-        self._run, self._values, self._examples, self._margin = run, values, examples, margin
+        self._run, self._values, self.examples, self._margin = run, values, examples, margin
         self._units, self._price = units(examples), price
         self.start, self._at_start = start, run(start, examples)
         self.incumbent, self.trajectories = start, self._at_start
@@ -77,7 +77,7 @@ class Gate:
         """Go on from where an earlier search stood."""
         self.tries = list(tries)
         if incumbent != self.start:
-            self.incumbent, self.trajectories = incumbent, self._run(incumbent, self._examples)
+            self.incumbent, self.trajectories = incumbent, self._run(incumbent, self.examples)
 
     def refuse(self, reason: str) -> Verdict:
         """The verdict on a candidate that is not even tried."""
@@ -89,10 +89,10 @@ class Gate:
         if candidate.same_as(self.incumbent):
             return self.refuse("nothing to try")
         paid = any(t.usage.calls for t in self.trajectories)
-        looks = [n for n in (_PAID_LOOKS if paid else _FREE_LOOKS) if n < len(self._examples)]
+        looks = [n for n in (_PAID_LOOKS if paid else _FREE_LOOKS) if n < len(self.examples)]
         after: list[Trajectory] = []
-        for look in (*looks, len(self._examples)):
-            after += self._run(candidate, self._examples[len(after) : look])
+        for look in (*looks, len(self.examples)):
+            after += self._run(candidate, self.examples[len(after) : look])
             verdict = self._verdict(after, simpler)
             if verdict is not None:
                 break
@@ -120,7 +120,7 @@ class Gate:
         more = None
         if not shipped and lead > 0:
             needed = max(float(np.quantile(lucky, 1 - _LUCK)), lead) + _POWER
-            more = math.ceil(len(self._examples) * ((needed / lead) ** 2 - 1))
+            more = math.ceil(len(self.examples) * ((needed / lead) ** 2 - 1))
         return Selection(
             shipped=bool(shipped),
             before=float(pairs.before.mean()),
@@ -144,7 +144,7 @@ class Gate:
         """None if it is too early to say."""
         both = list(zip(self.trajectories, after, strict=False))
         unfit = sum(old.score is not None and new.status in _UNFIT for old, new in both)
-        lost = unfit > _BEARABLE_UNFIT * len(self._examples)
+        lost = unfit > _BEARABLE_UNFIT * len(self.examples)
         if lost or not any(None not in (old.score, new.score) for old, new in both):
             reason = "the server cut or refused its prompts" if lost else "nothing was scored"
             return Verdict(accepted=False, reason=reason, before=self.score, after=0, examples=0)
@@ -157,7 +157,7 @@ class Gate:
                 reason += f"; {self._price.change(self.trajectories[: len(after)], after)}"
             return Verdict(accepted=accepted, reason=reason, examples=len(after), **means)
 
-        if len(after) < len(self._examples):
+        if len(after) < len(self.examples):
             clear = gain < -_CLEAR_LOSS * error
             return verdict(False, "clearly worse, so dropped early") if clear else None
         if pairs.is_worse:
@@ -169,7 +169,7 @@ class Gate:
         return verdict(False, "no gain beyond noise")
 
     def _pairs(self, old: Sequence[Trajectory], new: Sequence[Trajectory]) -> "_Pairs":
-        paired = failures.paired(self._examples[: len(new)], old[: len(new)], new)
+        paired = failures.paired(self.examples[: len(new)], old[: len(new)], new)
         return _Pairs(paired, self._values, self._units[paired.positions], self._price)
 
 

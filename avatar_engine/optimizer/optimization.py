@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Protocol
+from typing import Protocol, get_args
 
 import numpy as np
 
 from avatar_engine.config import SearchSettings
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy, Proposal
-from avatar_engine.core.record import Outcome, StageName, Verdict
+from avatar_engine.core.record import Outcome, StageName, TrainingStep, Verdict
 from avatar_engine.core.trajectory import Case, Trajectory
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.endpoint import MANUAL
@@ -29,16 +29,16 @@ _UNTESTED = "Untested suggestion: the actor was never run with it."
 class Trainer(Protocol):
     """What changes the weights, between epochs."""
 
-    def due(self, epoch: int) -> tuple[StageName, ...]:
-        """The stages that follow this epoch. Epoch 0 is the measuring of the baseline."""
+    def due(self, epoch: int) -> tuple[TrainingStep, ...]:
+        """The steps that follow this epoch. Epoch 0 is the measuring of the baseline."""
 
     def is_trained(self, policy: Policy) -> bool:
         """Whether the policy has weights from training."""
 
     def __call__(
-        self, name: StageName, epoch: int, policy: Policy, gate_seconds: float
+        self, name: TrainingStep, epoch: int, gate: Gate, gate_seconds: float
     ) -> Proposal | None:
-        """Run a stage, leaving time for the verdicts on it and on later ones."""
+        """Take a step from the incumbent, leaving time for its verdict and for later ones."""
 
 
 class Optimization(Search):
@@ -102,9 +102,10 @@ class Optimization(Search):
         """The first incumbent is the baseline that does best on validation."""
         gates = {name: self._gate(policy) for name, policy in baselines.items()}
         for gate in gates.values():
-            check_set_up(gate.trajectories)
+            check_set_up(gate.trajectories, self._planner.is_untrained(gate.start))
         best = max(gates, key=lambda name: gates[name].net_score)
         self._recorder.start(best, baselines, {name: gate.score for name, gate in gates.items()})
+        self._note_cost(gates[best])
         changes = {"pending": self._due(0), "pace": dict(self._planner.seconds)}
         state = self._first_checkpoint(gates[best]).model_copy(update=changes)
         self._recorder.save_checkpoint(state)
@@ -171,9 +172,10 @@ class Optimization(Search):
         name, (usage, seconds) = state.pending[0], self._planner.of_verdict(gate)
         changes: dict[str, object] = {"pending": state.pending[1:]}
         with self._budget.keeping(usage):
-            proposal = self._trainer(name, state.epoch, gate.incumbent, seconds)
+            proposal = self._trainer(name, state.epoch, gate, seconds)
         if proposal:
-            self._budget.release()
+            if name in get_args(StageName):
+                self._budget.release()
             epoch = Epoch(state.epoch, (), Memory(state.best), self._rng)
             if self._compare(f"{state.epoch}.{name}", epoch, proposal, gate).accepted:
                 changes |= {"best": (gate.incumbent, *state.best), "val": gate.score, "idle": 0}
@@ -188,8 +190,14 @@ class Optimization(Search):
             if not (verdict.examples or proposal.policy.same_as(epoch.policy)):
                 notes.insert(1, _UNTESTED)
             self._comparisons[-1] = self._comparisons[-1].model_copy(update={"notes": (*notes,)})
+        self._note_cost(gate)
         self._recorder.compared(proposal.policy, self._comparisons[-1], gate)
         return verdict
+
+    def _note_cost(self, gate: Gate) -> None:
+        cost = self._planner.cost_of(gate.incumbent, gate.trajectories)
+        if cost.tokens:
+            self._recorder.costs(gate.incumbent, cost)
 
     def _epoch(self, state: Checkpoint, cases: list[Case]) -> Epoch:
         if state.epoch + 1 == self._first_live:
@@ -242,7 +250,7 @@ class Optimization(Search):
             self._recorder.save()  # comparators read the training trajectories from the store
         return trajectories
 
-    def _due(self, epoch: int) -> tuple[StageName, ...]:
+    def _due(self, epoch: int) -> tuple[TrainingStep, ...]:
         return self._trainer.due(epoch) if self._trainer else ()
 
     def _sample(self, gate: Gate) -> list[Example]:

@@ -13,6 +13,7 @@ from avatar_engine.config import SearchSettings, Settings
 from avatar_engine.core import tokens
 from avatar_engine.core.data import Array
 from avatar_engine.core.policy import Policy
+from avatar_engine.core.record import QueryCost
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.core.usage import Usage
 from avatar_engine.data.task import Task
@@ -60,6 +61,11 @@ class BudgetPlanner:
             self.seconds[policy.id] = float(timed[0] / timed[1])
         return trajectories
 
+    def cost_of(self, policy: Policy, trajectories: Sequence[Trajectory]) -> QueryCost:
+        usage, count = _usage(trajectories), len(trajectories)
+        seconds = self.seconds.get(policy.id)
+        return QueryCost(tokens=usage.tokens / count, dollars=usage.cost / count, seconds=seconds)
+
     def of_verdict(self, gate: Gate) -> tuple[Usage, float]:
         """What the gate will spend on a proposal, and its seconds."""
         val = gate.trajectories
@@ -99,7 +105,7 @@ class BudgetPlanner:
         seconds = self.seconds.get(first.id, 0) * len(self.tested(first))
         seconds += self._per_query(gate) * self._queries
         seconds *= _TEST_HEADROOM / 2
-        if self._is_untrained(first) and not self._recorder.record.stages:
+        if self.is_untrained(first) and not self._recorder.record.stages:
             left = self._budget.limits.seconds - self._budget.seconds - self.of_verdict(gate)[1]
             seconds = min(seconds, _GUESSED_SHARE * max(left, 0))
         most = math.inf if self._recorder.was_tested else 0.5 if gate.incumbent == first else 1
@@ -109,18 +115,18 @@ class BudgetPlanner:
     def tested(self, first: Policy) -> list[int]:
         """An untrained student is slow, so under a time limit its test is only a sample."""
         sample = self._settings.val_sample
-        if not (self._is_untrained(first) and self._budget.limits.seconds < math.inf and sample):
+        if not (self.is_untrained(first) and self._budget.limits.seconds < math.inf and sample):
             return list(range(self._queries))
         order = np.random.default_rng(self._settings.seed).permutation(self._queries)
         return sorted(order[: max(sample // 2, _LEAST_TESTED)].tolist())
 
-    def _is_untrained(self, policy: Policy) -> bool:
+    def is_untrained(self, policy: Policy) -> bool:
         return self._is_trained is not None and not self._is_trained(policy)
 
     def _per_query(self, gate: Gate) -> float:
         """An untrained student's count of turns says little of what a trained one's will take."""
         seconds = self.seconds.get(gate.incumbent.id, 0)
-        if not self._is_untrained(gate.incumbent):
+        if not self.is_untrained(gate.incumbent):
             return seconds
         turns = float(np.mean([1 + each.tool_calls for each in gate.trajectories]))
         return seconds * min(_USUAL_TURNS / turns, 1.5)

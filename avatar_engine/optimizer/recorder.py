@@ -12,7 +12,7 @@ from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import Policy
-from avatar_engine.core.record import Comparison, Outcome, RunRecord, Stage
+from avatar_engine.core.record import Comparison, Outcome, QueryCost, RunRecord, Stage, Standing
 from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.budget import Budget
 from avatar_engine.optimizer.gate import Gate
@@ -124,6 +124,13 @@ class RunRecorder:
         self.policy = policies[name]
         self._update(baselines=dict(scores), baseline=name, val=scores[name])
 
+    def costs(self, policy: Policy, cost: QueryCost) -> None:
+        """A resumed run replays its validation, which takes no time, so the first figure stays."""
+        self._update(query_costs={policy.id: cost} | self.record.query_costs)
+
+    def taught_by(self, run: str, standings: Sequence[Standing]) -> None:
+        self._update(teacher_run=run, teacher=tuple(standings))
+
     def remeasured(self, baseline: float) -> None:
         """A resumed run measures its baseline again, as its tools or its metric may differ."""
         self._update(baselines=self.record.baselines | {self.record.baseline: baseline})
@@ -146,9 +153,7 @@ class RunRecorder:
 
     def compared(self, candidate: Policy, comparison: Comparison, gate: Gate) -> None:
         verdict = comparison.verdict
-        size = self.record.task.examples["val"]
-        whole = verdict.examples == min(size, self.record.settings.get("val_sample") or size)
-        score = verdict.after if whole else None
+        score = verdict.after if verdict.examples == self.record.val_queries else None
         if comparison.candidate != comparison.incumbent:
             self._writer.policy(candidate, self.epoch, "proposal", verdict.accepted, score)
         self._writer.comparison(comparison)

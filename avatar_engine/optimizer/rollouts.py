@@ -214,11 +214,16 @@ class _Attempts:
         return any(lost[s] >= _HOPELESS and lost[s] > most for s, most in self._bearable.items())
 
 
-def check_set_up(trajectories: Sequence[Trajectory]) -> None:
-    """A low first score may come from the set-up, which no rule can mend."""
+def check_set_up(trajectories: Sequence[Trajectory], is_untrained: bool = False) -> None:
+    """A low first score may come from the set-up, which no rule can mend.
+
+    A student that `is_untrained` is expected to fail, and to break the agent around it.
+    """
     unfit = [t.error for t in trajectories if t.score is None or t.status == "context_error"]
     if 2 * len(unfit) > len(trajectories):
         raise AvatarError(f"most queries could not be put to the model: {unfit[0]}")
+    if is_untrained:
+        return
     if trajectories and all(t.status == "exception" for t in trajectories):
         raise InputError(f"the actor failed on every query: {trajectories[0].error}")
     ended = [t for t in trajectories if t.status != "ok" or t.error]

@@ -18,13 +18,14 @@ from avatar_engine.core.errors import InputError, invalid
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import POLICY_FORMAT, Policy
 from avatar_engine.core.queries import as_typed, query_key
-from avatar_engine.core.record import RUN_FORMAT, RunRecord, Selection, StageName
+from avatar_engine.core.record import RUN_FORMAT, RunRecord, Selection, TrainingStep
 from avatar_engine.core.trajectory import Case, SavedTrajectory
 from avatar_engine.models import cache
 from avatar_engine.retrieval.knowledge import saved
 from avatar_engine.retrieval.knowledge.base import KnowledgeBase
 
 Saved = TypeVar("Saved")
+Guide = Literal["guide", "teacher"]
 RUNS = Path("runs")
 _LOCK = ".lock"
 _FIRST = [
@@ -63,7 +64,7 @@ class Checkpoint(Data, frozen=True):
     rng: dict[str, Any]
     idle: int = 0
     ended: str | None = None
-    pending: tuple[StageName, ...] = ()
+    pending: tuple[TrainingStep, ...] = ()
     pace: dict[str, float] = Field(default_factory=dict)
     tries: tuple[tuple[float, ...], ...] = ()
     selection: Selection | None = None
@@ -124,7 +125,7 @@ class RunFolder:
         self.log, self.report = self.training / "log.jsonl", self.path / "report.html"
         self.indexes, self.embedding = self.path / "indexes", self.path / "embedding"
         self.encoders, self.image_model = self.path / "encoders", self.path / "image_model"
-        self.rankings = self.path / "rankings"
+        self.rankings, self.teacher = self.path / "rankings", self.path / "teacher"
         self.unfinished = self.path / ".unfinished"  # until the store and every file are written
         self.is_bundle = (self.path / MANIFEST).is_file()
         if self.is_bundle:
@@ -139,7 +140,7 @@ class RunFolder:
         If filling it fails, it is left empty. If that is killed, the next run can take it.
         """
         numbered = (RUNS / f"{slug(task)}-{number}" for number in count(1))
-        for path in filter(_is_free, numbered if out is None else [Path(out).expanduser()]):
+        for path in filter(is_free, numbered if out is None else [Path(out).expanduser()]):
             if lock := _claimed(path):
                 break
         else:
@@ -183,15 +184,15 @@ class RunFolder:
             return None
         return self._read("checkpoint.json", Checkpoint, CHECKPOINT_FORMAT)
 
-    def save_guide(self, policy: Policy) -> None:
+    def save_guide(self, policy: Policy, name: Guide = "guide") -> None:
         self.training.mkdir(exist_ok=True)
-        self._replace("training/guide.json", policy.to_json())
+        self._replace(f"training/{name}.json", policy.to_json())
 
-    def guide(self) -> Policy | None:
-        """The program whose routes the student learns from."""
-        if not (self.training / "guide.json").exists():
+    def guide(self, name: Guide = "guide") -> Policy | None:
+        """The program whose routes the student learns from, or its teacher's policy."""
+        if not (self.training / f"{name}.json").exists():
             return None
-        return self._read("training/guide.json", Policy, POLICY_FORMAT)
+        return self._read(f"training/{name}.json", Policy, POLICY_FORMAT)
 
     def save_task(
         self, kb: KnowledgeBase | None, examples: Iterable[Example], parent: "RunFolder | None"
@@ -269,7 +270,7 @@ class RunFolder:
 
     def _read(self, name: str, form: type[Saved], version: int) -> Saved:
         path = self.path / name
-        if _never_began(self.path) and _is_free(self.path):
+        if _never_began(self.path) and is_free(self.path):
             raise InputError(f"the run in {self.path} never began. Give its command again.")
         if not path.is_file():
             raise InputError(
@@ -304,11 +305,11 @@ def slug(name: str) -> str:
 
 
 def check_free(folder: Path) -> None:
-    if not _is_free(folder):
+    if not is_free(folder):
         raise _taken(folder)
 
 
-def _is_free(folder: Path) -> bool:
+def is_free(folder: Path) -> bool:
     if not folder.is_dir():
         return not folder.exists()
     names = {path.name.lstrip(".") for path in folder.iterdir() if path.name != _LOCK}
@@ -327,7 +328,7 @@ def _claimed(folder: Path) -> filelock.BaseFileLock | None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
-        if not _is_free(folder):
+        if not is_free(folder):
             lock.release()
             return None
         _clear(folder)

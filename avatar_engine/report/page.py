@@ -24,7 +24,7 @@ from avatar_engine.core.policy import ADAPTER, SOURCES, TEXTS, Component, Policy
 from avatar_engine.core.record import RunRecord
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import success_bar
-from avatar_engine.report import views
+from avatar_engine.report import standings, views
 from avatar_engine.report.suggestions import untested_suggestions
 from avatar_engine.report.terminal import change, percent
 from avatar_engine.report.thumbnails import Thumbnails
@@ -177,7 +177,7 @@ def _template() -> jinja2.Template:
     )
     environment.filters |= {"percent": percent, "shorten": shorten, "change": change}
     environment.filters |= {"number": "{:,.0f}".format, "signed": lambda x: f"{100 * x:+.1f}"}
-    environment.globals |= {"strongest": strongest, "views": views}
+    environment.globals |= {"strongest": strongest, "views": views, "standings": standings}
     return environment.get_template("page.html")
 
 

@@ -19,6 +19,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 _LOG_EVERY_SECONDS = 20
 _CHANGES = {"memory": "demos", "distill": "the distilled adapter", "rl": "the adapter from RL"}
 _CHANGES |= {"supervisor": "a threshold", "encoder": "another encoder"}
+_CHANGES |= {"prompt": "the distilled adapter, with the learned prompt", "threshold": "a threshold"}
 _RULES_SHOWN = 3
 _ADVICE_SHOWN = 5
 _NOTES_SHOWN = 6

@@ -30,6 +30,7 @@ from avatar_engine.core.stats import Difference
 from avatar_engine.core.tokens import shorten
 from avatar_engine.core.trajectory import Step, Trajectory, dialogue_of, exchanges
 from avatar_engine.models.probes import Check
+from avatar_engine.report import standings
 from avatar_engine.report.terminal import counted, epoch_line, percent, plain, stage_lines
 from avatar_engine.retrieval.components import (
     ANSWER_TYPES,
@@ -216,6 +217,13 @@ def _before_and_after(trial: Trial) -> View:
 def outcome(record: RunRecord) -> View:
     task, test = record.task, record.test
     yield ""
+    if steps := standings.rows(record):
+        name, *figures = standings.HEADINGS
+        columns = (Column(heading, justify="right") for heading in figures)
+        table = Table(name, *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for cells in steps:
+            table.add_row(*map(plain, cells))
+        yield from (table, "")
     if record.spent:
         roles = ", ".join(f"{role} {used['calls']:,}" for role, used in record.spent.items())
         by_role = f" (calls: {roles})" if len(record.spent) > 1 else ""

@@ -72,6 +72,10 @@ class ActorSource:
     name: str | None = None
     function: AgentFunction | None = None
 
+    @property
+    def is_own_agent(self) -> bool:
+        return self.function is not None or self.reference == COMMAND
+
     @classmethod
     def of_function(
         cls, function: AgentFunction, reference: str | None, sources: Sequence[Source]
@@ -194,7 +198,8 @@ class ActorSource:
         """The user's actor must not give a built-in component's name another meaning."""
         if self.reference is None:
             return
-        if taken := sorted(_ENGINES_OWN.intersection(policy)):
+        reserved = _ENGINES_OWN - {ADAPTER.name} if self.is_own_agent else _ENGINES_OWN
+        if taken := sorted(reserved.intersection(policy)):
             raise InputError(f"the component {taken[0]!r} is the engine's. Choose another name.")
         for component in _SHARED:
             try:

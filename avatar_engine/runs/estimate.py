@@ -42,11 +42,12 @@ def estimate(
     settings = layered(config, overrides, origin.settings_to_inherit(evolving) if origin else None)
     task = as_task(given, settings.metric)
     if evolving:
-        settings = students.for_student(task := resolve_metric(task, True), settings, "evolve")
-    task, settings = resolve(task, settings if evolving else settings.without_student())
-    source = choose_actor(
-        actor, task, None if evolving else source_of(given), settings, None if evolving else origin
-    )
+        task = resolve_metric(task, True)
+        source = students.choose_agent(actor, task, source_of(given), settings, origin)
+        task, settings = resolve(task, students.for_student(task, settings, "evolve", source))
+    else:
+        task, settings = resolve(task, settings.without_student())
+        source = choose_actor(actor, task, source_of(given), settings, origin)
     models = models_for(settings, Budget(), judged=task.is_judged)
     made = source.for_task(
         task, settings.model_copy(update={"embedding_model": NO_MODEL, "ray": None}), models
@@ -70,11 +71,7 @@ def _workload(task: Task, actor: Actor, high: bool) -> Workload:
     settings, endpoints = actor.context.settings, actor.context.models.endpoints
     epochs = settings.epochs if high else min(settings.epochs, 4)
     sample = min(len(task.train), settings.sample or actor.sample_size)
-    rollouts = len(task.val) + (2 if epochs else 1) * len(task.test)
-    rollouts += round(epochs * (sample + (4 if high else 1.5) * len(task.val)))
-    rollouts += epochs * min(sample, actor.mending_episodes(high))
-    if len(task.val) > trial.ROLLOUTS:
-        rollouts += epochs * (8 if high else 2) * min(sample, trial.ROLLOUTS)
+    rollouts = _optimizing(task, actor, epochs, high) or len(task.val) + len(task.test)
     if settings.student_model:
         rl = settings.rl
         pool = min(len(task.train), rl.pool or 128)
@@ -94,6 +91,15 @@ def _workload(task: Task, actor: Actor, high: bool) -> Workload:
     )
 
 
+def _optimizing(task: Task, actor: Actor, epochs: int, high: bool) -> int:
+    """The episodes of a search with so many epochs, and of its test."""
+    sample = min(len(task.train), actor.context.settings.sample or actor.sample_size)
+    each = sample + (4 if high else 1.5) * len(task.val) + min(sample, actor.mending_episodes(high))
+    if len(task.val) > trial.ROLLOUTS:
+        each += (8 if high else 2) * min(sample, trial.ROLLOUTS)
+    return len(task.val) + 2 * len(task.test) + round(epochs * each) if epochs else 0
+
+
 def _loads(task: Task, actor: Actor, work: Workload) -> dict[str, Load]:
     """The actor's own, and those of the models around it."""
     settings, models, loads = actor.context.settings, actor.context.models, actor.cost(task, work)
@@ -101,6 +107,7 @@ def _loads(task: Task, actor: Actor, work: Workload) -> dict[str, Load]:
         wheel = settings.flywheel
         episodes = min(len(task.train), _cycles(settings) * wheel.rounds * wheel.attempts)
         episodes *= 5 * wheel.rounds if work.high else 2
+        episodes += _optimizing(task, actor, settings.teacher_epochs or 0, work.high)
         calls, read, _ = loads["actor"].times(episodes / work.rollouts)
         loads["teacher"] = work.calls("teacher", calls, read / max(calls, 1), 80)
     if "comparator" in models and models.endpoints["comparator"].model != MANUAL:

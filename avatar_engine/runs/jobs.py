@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from avatar_engine.optimizer.run_folder import Checkpoint, RunFolder, check_free
 from avatar_engine.optimizer.search import why_over
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.retrieval.encoders import NO_MODEL
-from avatar_engine.runs import students
+from avatar_engine.runs import students, teachers
 from avatar_engine.runs.actors import COMMAND, ActorSource, Given
 from avatar_engine.runs.saved import Run, SavedRun, choose_actor
 from avatar_engine.runs.settings import layered, resolve
@@ -63,11 +64,7 @@ def optimize(
     with watcher.bars():
         task, settings = resolve(as_task(given, settings.metric), settings)
         source = choose_actor(actor, task, source_of(given), settings, origin)
-        settings = settings.model_copy(update={"actor": source.name})
-        if source.reference != COMMAND:
-            if overrides.get("agent_command"):
-                raise InputError("give either --agent-command or another agent; not both.")
-            settings = settings.model_copy(update={"agent_command": None, "agent_folder": None})
+        settings = _for(source, settings, overrides)
         url = origin.record.base_url if origin else None
         setup = Setup(job, task, settings, source, options, url)
         return start(setup, source_of(given), origin, watcher)
@@ -76,6 +73,7 @@ def optimize(
 def train(
     job: Job,
     given: TaskArgument | None,
+    actor: Given,
     from_run: RunPath | None,
     config: Config,
     overrides: Mapping[str, Any],
@@ -84,7 +82,7 @@ def train(
     """Evolve a student, or take it through one stage. A stage needs the run that it starts from."""
     origin = SavedRun(from_run) if from_run else None
     inherited = origin.settings_to_inherit(training=True) if origin else None
-    settings = layered(config, overrides, inherited)
+    settings = layered(config, _naming(actor, overrides), inherited)
     if origin:
         _check_student(job, origin, settings)
         if job != "evolve" and not options.store and origin.record.store:
@@ -99,12 +97,16 @@ def train(
             task = as_task(given or "", settings.metric)
         students.begin()
         task = resolve_metric(task, True)
-        settings = students.for_student(task, students.with_reward(settings, options.reward), job)
+        place = source_of(given or (origin and origin.record.task.source) or "")
+        source = students.choose_agent(actor, task, place, settings, origin)
+        settings = students.with_reward(_for(source, settings, overrides), options.reward)
+        settings = students.with_protocol(students.for_student(task, settings, job, source))
         task, settings = resolve(task, settings)
-        url = origin.record.base_url if origin else None
-        setup = Setup(job, task, settings, ActorSource.usual(task, settings), options, url)
-        place = given or (origin.record.task.source if origin else None)
-        return start(setup, source_of(place or ""), origin, watcher)
+        setup = Setup(
+            job, task, settings, source, options, origin.record.base_url if origin else None
+        )
+        setup.before_search = partial(teachers.optimize, setup)
+        return start(setup, place, origin, watcher)
 
 
 def resume(
@@ -146,6 +148,8 @@ def resume(
         setup = Setup(
             record.job, task, settings, saved.source(latest=True), options, record.base_url
         )
+        if record.job == "evolve":
+            setup.before_search = partial(teachers.optimize, setup)
         with closing(setup.models):
             setup.add_feedback(folder.feedback())
             _check_setup(setup, saved, state)
@@ -161,6 +165,16 @@ def _watcher(options: RunOptions) -> Watcher:
     if options.out is not None:
         check_free(Path(options.out).expanduser())
     return Watcher(options.progress)
+
+
+def _for(source: ActorSource, settings: Settings, overrides: Mapping[str, Any]) -> Settings:
+    """With this actor named, and no other."""
+    if source.reference == COMMAND:
+        return settings.model_copy(update={"actor": None})
+    if overrides.get("agent_command"):
+        raise InputError("give either --agent-command or another agent; not both.")
+    own = {"actor": source.name, "agent_command": None, "agent_folder": None}
+    return settings.model_copy(update=own)
 
 
 def _naming(actor: Given, overrides: Mapping[str, Any]) -> Mapping[str, Any]:

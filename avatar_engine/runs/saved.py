@@ -219,7 +219,7 @@ class SavedRun:
     def settings_to_inherit(self, training: bool) -> dict[str, Any]:
         """Without those that were fitted to its kind of actor, or to its time."""
         saved: Mapping[str, Any] = self.record.settings
-        own = {*LIMITS, "epochs", "patience", "sample"}
+        own = {*LIMITS, "epochs", "teacher_epochs", "patience", "sample"}
         if saved.get("max_time"):
             own.add("val_sample")
         if not training:

@@ -23,7 +23,7 @@ from avatar_engine.agents.prompt import first_policy
 from avatar_engine.config import Settings
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import AvatarError, InputError
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.queries import query_key
 from avatar_engine.core.record import Job, RunRecord, TaskInfo
 from avatar_engine.core.trajectory import Case
@@ -42,7 +42,7 @@ from avatar_engine.optimizer.recorder import Event, RunRecorder
 from avatar_engine.optimizer.rollouts import SavedEpisodes, evaluate
 from avatar_engine.optimizer.rubric import report_agreement
 from avatar_engine.optimizer.run_folder import RunFolder, slug
-from avatar_engine.report import rankings
+from avatar_engine.report import rankings, standings
 from avatar_engine.report.terminal import Watcher
 from avatar_engine.runs import seeding, students
 from avatar_engine.runs.actors import ActorSource, comparators_from
@@ -113,6 +113,14 @@ class Setup:
         self._set_initial_policy()
         self.feedback: Sequence[Case] = ()
         self.inherits = False
+        self.teacher_policy: Policy | None = None
+        self.before_search: Callable[[RunFolder, RunRecorder], None] = lambda folder, recorder: None
+        self._is_inside = False
+
+    def join(self, whole: Budget, as_role: str) -> None:
+        """Become a part of another run, in which this actor's model has that role."""
+        self.models.budget.part_of, self.models.budget.known_as = whole, {"actor": as_role}
+        self._is_inside = True
 
     def add_feedback(self, cases: Sequence[Case]) -> dict[str, int]:
         """Join served queries to the task. Returns their counts, by what became of them."""
@@ -169,6 +177,7 @@ class Setup:
             watcher.resumed(recorder.record)
         try:
             recorder.save()
+            self.before_search(folder, recorder)
             self._optimize(folder, recorder)
         except AwaitingReplyError as error:
             recorder.abandon("waiting", str(error))
@@ -214,7 +223,7 @@ class Setup:
         training: AbstractContextManager[Trainer | None] = nullcontext()
         if self.settings.student_model:
             training = students.training(
-                task.answerable(), self.actor.context, self.settings, folder, recorder, self.reward
+                task.answerable(), self.actor, self.settings, folder, recorder, self.reward
             )
         if logs := folder.logs():
             self.guard.cover(seeding.guarded_examples(logs))
@@ -299,6 +308,8 @@ class Setup:
             recorder.abandon("interrupted", "it was interrupted")
         else:
             recorder.abandon("failed", keys.scrub(str(error)).rstrip(".") or type(error).__name__)
+        if self._is_inside:
+            return
         message = ["Stopped."]
         if recorder.record.baseline:
             message.append(f"The best policy so far is in {folder.path}.")
@@ -367,6 +378,9 @@ def start(setup: Setup, source: str | None, origin: SavedRun | None, watcher: Wa
                 about |= {"parent": origin.record.id, "test_uses": origin.test_uses(record.task)}
                 about["base_url"] = record.base_url or origin.record.base_url
                 origin.hand_down(folder, training)
+            if origin and setup.teacher_policy is not None:
+                folder.save_guide(setup.teacher_policy, "teacher")
+                about |= _about_teacher(origin.record)
             record = record.model_copy(update=about)
             seen = [*task.train, *task.val, *(example for example, _ in logs)]
             folder.save_task(task.kb, seen, origin.folder if origin else None)
@@ -390,6 +404,9 @@ def _inherit(setup: Setup, origin: SavedRun) -> None:
     if _trains(setup.job):
         if fits:  # it needs no demos
             setup.start_from(without_demos(policy))
+        taught = policy if fits and not policy[ADAPTER] else None
+        if (taught := origin.folder.guide("teacher") or taught) is not None:
+            setup.teacher_policy = with_current_rows(taught, setup.task)
     elif fits:
         setup.start_from(with_current_rows(policy, setup.task))
     else:
@@ -397,6 +414,12 @@ def _inherit(setup: Setup, origin: SavedRun) -> None:
             f"{origin.folder.path} holds the policy of the actor {origin.record.actor}, which this "
             f"{setup.actor.name} cannot start from. Remove --actor, or --from."
         )
+
+
+def _about_teacher(origin: RunRecord) -> dict[str, object]:
+    if _trains(origin.job):
+        return {"teacher": origin.teacher, "teacher_run": origin.teacher_run}
+    return {"teacher": tuple(standings.of_teacher(origin)), "teacher_run": origin.id}
 
 
 def _copy_code(original: Path | None, copy: Path) -> None:

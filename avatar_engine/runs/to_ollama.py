@@ -61,7 +61,7 @@ def export(
     differences = tuple(
         Difference(query=example.query, trained=trained, served=answer)
         for example, trained, answer in zip(examples, here, there, strict=True)
-        if trained != answer
+        if trained != answer or not trained
     )
     if len(differences) > _BEARABLE_DIFFERENCES * len(examples):
         cause = "Ollama cannot keep it to valid calls, as it was kept in training. "

@@ -267,7 +267,7 @@ WHERE split = 'train' AND score IS NOT NULL AND operation IS DISTINCT FROM 'prob
          AND list_contains($operations::VARCHAR[], operation)
   ))
 QUALIFY row_number() OVER (
-    PARTITION BY run_id = $run, query, score >= $bar, operation
+    PARTITION BY run_id = $run, query, example_id, score >= $bar, operation
     ORDER BY if(score >= $bar, [-score, tool_calls], []), trajectory_id DESC
 ) <= 2
 ORDER BY trajectory_id
@@ -278,7 +278,7 @@ WHERE split = 'train' AND score IS NOT NULL AND operation IS DISTINCT FROM 'prob
   AND list_contains(?::VARCHAR[], run_id) AND query IN (SELECT unnest(?::VARCHAR[]))
 """
 _OPERATIONS = """
-SELECT DISTINCT operation, query, parent_id FROM trajectories
+SELECT DISTINCT operation, query, example_id, parent_id FROM trajectories
 WHERE run_id = ? AND operation IS NOT NULL AND score IS NOT NULL
 """
 
@@ -310,8 +310,8 @@ def training_scores(path: Path, run_ids: Sequence[str], queries: Sequence[str]) 
         return [score for (score,) in db.execute(_SCORES, [[*run_ids], [*queries]]).fetchall()]
 
 
-def operations_tried(path: Path, run_id: str) -> set[tuple[str, str, int | None]]:
-    """Each operation that a run's training has tried: on which query, and on which parent."""
+def operations_tried(path: Path, run_id: str) -> set[tuple[str, str, str, int | None]]:
+    """Each operation that a run's training has tried: on which query, example and parent."""
     with reading(path) as db:
         return set(db.execute(_OPERATIONS, [run_id]).fetchall())
 

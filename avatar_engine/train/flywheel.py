@@ -8,98 +8,49 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, get_args
+from itertools import islice
+from typing import TypeVar
 
-from avatar_engine.agents.hook import Hook
-from avatar_engine.agents.loop import LAST_CHANCE, Episode
-from avatar_engine.agents.smart import Openers
+from avatar_engine.agents.agent import Agent
 from avatar_engine.core import workers
 from avatar_engine.core.example import Example
-from avatar_engine.core.messages import Pattern
 from avatar_engine.core.policy import ADAPTER, Policy
 from avatar_engine.core.progress import progress
 from avatar_engine.core.trajectory import Operation, Trajectory
 from avatar_engine.data.chains import CHAIN
 from avatar_engine.models.budget import BudgetError
-from avatar_engine.models.chat import ContextError, OutageError, Reply, Request
 from avatar_engine.models.model import Model
-from avatar_engine.models.parsing import first_object
-from avatar_engine.models.prompts import render
-from avatar_engine.train import scripts
+from avatar_engine.train import reviews, scripts, second_tries
 from avatar_engine.train.context import TrainingContext
-from avatar_engine.train.dataset import Pool, Stored
+from avatar_engine.train.players import Draft
+from avatar_engine.train.pool import Pool, Stored
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+Drafting = Callable[[Pool], Iterable[Draft]]
 
 _BATCH = 64
-_HINTS = (
+_NUDGES = (
     "I am not sure of this yet, so I will check it with another call.",
     "What I have does not settle the question. I need one more call, and a different one.",
 )
-_WORTH_SHORTENING = 200  # characters
-
-
-class Draft(NamedTuple):
-    """If the script has no final reply, a model goes on from it, thinking `nudge`."""
-
-    example: Example
-    script: scripts.Script
-    parent: Stored | None = None
-    nudge: str = ""
-
-
-@dataclass
-class Nudge(Hook):
-    """A thought that is put to the model once, and then reads as its own.
-
-    A model that picks among choices cannot think, so it is only barred from answering.
-    """
-
-    thought: str
-    _has_choices: bool = False
-
-    def before_model(self, episode: Episode, request: Request) -> Request:
-        if not self.thought:
-            return request
-        if request.choices:
-            self._has_choices = True
-            calls = tuple(each for each in request.choices if not each.startswith("Answer:"))
-            return replace(request, choices=calls or request.choices)
-        *earlier, last = request.messages
-        notice = f"\n\n{LAST_CHANCE}" if episode.last_chance else ""
-        nudge = f"\n\nGo on from this thought: {self.thought}"
-        content = last["content"].removesuffix(notice) + nudge + notice
-        return replace(request, messages=[*earlier, {**last, "content": content}])
-
-    def after_model(self, episode: Episode, reply: Reply) -> Reply:
-        thought, self.thought = self.thought, ""
-        if thought and not self._has_choices and (reply.calls or reply.text):
-            return replace(reply, text=f"{thought}\n{reply.text}".strip())
-        return reply
-
-
-class Flaw(NamedTuple):
-    """`step` counts from 1; the one after the last call is the answer."""
-
-    step: int
-    pattern: Pattern
-    thought: str
+_GO_ON = "Go on from this thought: {}"
 
 
 class Flywheel:
-    """The teacher writes whatever needs a model; with none, the student does, by sampling."""
+    """The teacher writes whatever needs a model, under its own policy. With none, the student
+    does, by sampling. Only the built-in agent's episodes can be edited step by step."""
 
     def __init__(self, context: TrainingContext, policy: Policy) -> None:
         self._context, self._policy, self._settings = context, policy, context.settings.flywheel
         self._guide: Policy | None = None
         self._deadline = math.inf
         self._teacher, agent = context.models.get("teacher"), context.agent
+        self._teachers_policy = context.folder.guide("teacher") or policy.but(adapter=None)
         self._student, self._graph = context.models.endpoints["actor"], None
-        if agent.browser and agent.moves:
+        if agent and agent.browser and agent.moves and not context.task.is_interactive:
             self._graph = scripts.GraphScripts(agent.browser, agent.moves, agent.built_in)
         self._round, self._reviewed = 0, set[tuple[str, int]]()
         self._scores = defaultdict[str, list[float | None]](list)
@@ -107,20 +58,7 @@ class Flywheel:
     def run(self, guide: Policy | None, seconds: float) -> None:
         """After `seconds`, no model is asked anew, and other operations do one batch each."""
         self._guide, self._deadline = guide, time.monotonic() + seconds
-        operations: dict[Operation, Callable[[Pool], Iterable[Draft]]] = {
-            "replay": self._replay,
-            "follow": self._follow,
-            "teach": self._teach,
-            "route": self._route,
-            "explore": self._explore,
-            "label": self._label,
-            "sample": self._sample,
-            "prune": self._prune,
-            "shorten": self._shorten,
-            "correct": self._correct,
-            "hint": self._hint,
-        }
-        pool = self._context.pool()
+        operations, pool = self._operations(), self._context.pool()
         for self._round in range(self._settings.rounds):  # noqa: B020 - the operations read it
             before = self._made
             for name in (name for name in operations if name in self._settings.operations):
@@ -135,6 +73,29 @@ class Flywheel:
                 pool = self._context.pool() if self._made > made else pool
             if self._made == before:
                 break
+
+    def _operations(self) -> dict[Operation, Drafting]:
+        """In their order. What a round mends is pruned in that round."""
+        if (agent := self._context.agent) is None:
+            return {
+                "replay": self._replay,
+                "teach": self._teach,
+                "sample": self._sample,
+                "prune": self._prune,
+            }
+        return {
+            "replay": self._replay,
+            "follow": partial(self._follow, agent),
+            "teach": self._teach,
+            "route": self._route,
+            "explore": self._explore,
+            "label": partial(self._label, agent),
+            "hint": partial(self._hint, agent),
+            "correct": self._correct,
+            "sample": self._sample,
+            "prune": self._prune,
+            "shorten": self._shorten,
+        }
 
     def summary(self, bar: float) -> str:
         """How many of each operation's trajectories reached this score."""
@@ -159,18 +120,11 @@ class Flywheel:
             self._scores[name].append(trajectory.score)
 
         with progress(f"Flywheel: {name}", most) as advance:
-            while batch := [draft for _, draft in zip(range(_BATCH), waiting, strict=False)]:
-                episodes = context.agent.episodes(self._policy, [draft.example for draft in batch])
-                seed = context.rng(name, context.recorder.epoch, self._round).integers(2**31)
-                for episode, draft in zip(episodes, batch, strict=True):
-                    episode.enact(draft.script)
-                    episode.sample = (episode.sample or 0) ^ int(seed)
-                    if draft.nudge:
-                        episode.hooks.append(Nudge(draft.nudge))
-                    if self._teacher:  # only the student was trained on indicators
-                        episode.hooks = [h for h in episode.hooks if not isinstance(h, Openers)]
-                writer = self._writer() if any(e.status is None for e in episodes) else None
-                context.play_and_score(episodes, writer, partial(keep, iter(batch)))
+            while batch := list(islice(waiting, _BATCH)):
+                seed = int(context.rng(name, context.recorder.epoch, self._round).integers(2**31))
+                batch = [draft._replace(seed=seed) for draft in batch]
+                policy = self._teachers_policy if self._teacher else self._policy
+                context.play(policy, batch, self._writer(name), partial(keep, iter(batch)))
                 advance(len(batch))
                 if self._late:
                     break
@@ -180,11 +134,13 @@ class Flywheel:
         self._context.models.budget.check_time()
         return time.monotonic() > self._deadline
 
-    def _writer(self) -> Model:
+    def _writer(self, operation: Operation) -> Model:
+        models = self._context.models
         if self._teacher:
-            return self._teacher
-        adapter = self._context.models.actor(self._policy[ADAPTER]).endpoint.adapter
-        return self._context.models.variant("actor", temperature=1.0, adapter=adapter)
+            is_sampled = operation == "sample"
+            return models.variant("teacher", temperature=1.0) if is_sampled else self._teacher
+        adapter = models.actor(self._policy[ADAPTER]).endpoint.adapter
+        return models.variant("actor", temperature=1.0, adapter=adapter)
 
     def _open(self, pool: Pool, operation: str | None) -> list[Example]:
         """The queries with no success, on which this operation was not yet tried."""
@@ -197,26 +153,26 @@ class Flywheel:
 
     def _replay(self, pool: Pool) -> Iterator[Draft]:
         """Other runs' successes. Their calls need not be among a constrained student's choices."""
-        for example in () if self._context.agent.settings.constrained else self._open(pool, None):
+        context = self._context
+        has_fixed_tools = context.agent and not context.task.environment
+        for example in () if context.settings.constrained else self._open(pool, None):
             row = pool.best(example, own=False)
-            fits = row and row.reply and scripts.uses_only(row, self._context.agent.tools)
-            if row and fits and not pool.tried("replay", example, row):
-                self._context.recorder.drew_on([row.id])
-                yield Draft(
-                    example, scripts.pruned(row) or scripts.replayed(row, self._student), row
-                )
+            if not (row and row.is_whole) or pool.tried("replay", example, row):
+                continue
+            if not has_fixed_tools or scripts.uses_only(row, context.actor.tools):
+                context.recorder.drew_on([row.id])
+                script = scripts.pruned(example, row, self._student)
+                yield Draft(example, script or scripts.replayed(row, self._student), row)
 
-    def _follow(self, pool: Pool) -> Iterator[Draft]:
-        tools = {
-            n: [*tool.parameters["properties"]] for n, tool in self._context.agent.tools.items()
-        }
+    def _follow(self, agent: Agent, pool: Pool) -> Iterator[Draft]:
+        tools = {name: [*tool.parameters["properties"]] for name, tool in agent.tools.items()}
         for example in self._open(pool, "follow"):
             if script := scripts.published(str(example.meta.get(CHAIN) or ""), tools):
                 yield Draft(example, script)
 
     def _teach(self, pool: Pool) -> Iterator[Draft]:
         if self._teacher:
-            yield from (Draft(example, []) for example in self._paid(self._open(pool, "teach")))
+            yield from map(Draft, self._paid(self._open(pool, "teach")))
 
     def _route(self, pool: Pool) -> Iterator[Draft]:
         if self._graph and self._guide and not self._round:
@@ -229,28 +185,43 @@ class Flywheel:
             if self._graph and (script := self._graph.explored(example)):
                 yield Draft(example, script)
 
-    def _label(self, pool: Pool) -> Iterator[Draft]:
-        """Only with no teacher: a bare answer would teach against a teacher's reasoning."""
-        agent, wanted = self._context.agent, self._context.task.on_answers and not self._round
-        for example in self._open(pool, "label") if wanted and not self._teacher else ():
+    def _label(self, agent: Agent, pool: Pool) -> Iterator[Draft]:
+        """The given answer, after calls that showed it.
+
+        Only with no teacher is it also given bare, which would teach against a teacher's reasoning.
+        """
+        task = self._context.task
+        if task.is_interactive or not task.on_answers:
+            return
+        for example, row in self._unsolved(pool, "label"):
+            if script := scripts.read_rightly(example, row):
+                yield Draft(example, script, row)
+        for example in () if self._round or self._teacher else self._open(pool, "label"):
             search = agent.tools["search"] if "search" in agent.built_in else None
             if script := scripts.labelled(example, search, bool(agent.tools)):
                 yield Draft(example, script)
 
     def _sample(self, pool: Pool) -> Iterator[Draft]:
-        if not self._teacher and self._may_guess(pool):
-            left = [example for example in self._open(pool, None) if not pool.best(example)]
-            yield from (Draft(example, []) for example in self._paid(left))
+        """A teacher is sampled only on the misses that cannot be edited."""
+        left = [example for example in self._open(pool, None) if not pool.best(example)]
+        if self._teacher:
+            left = [e for e in left if (row := pool.failure(e)) and not row.is_plain]
+        if self._teacher or self._may_guess(pool):
+            yield from map(Draft, self._paid(left))
 
     def _may_guess(self, pool: Pool) -> bool:
         """What a search of the graph did not reach, a constrained student reaches only by luck."""
-        return not (
-            self._context.agent.settings.constrained and any(map(pool.solved, pool.examples))
-        )
+        return not (self._context.settings.constrained and any(map(pool.solved, pool.examples)))
 
     def _misses(self, pool: Pool, operation: str) -> list[tuple[Example, Stored]]:
         found = ((example, pool.failure(example)) for example in pool.examples)
-        return [(e, row) for e, row in found if row and not pool.tried(operation, e, row)]
+        return [(e, r) for e, r in found if r and r.is_plain and not pool.tried(operation, e, r)]
+
+    def _unsolved(self, pool: Pool, operation: str) -> list[tuple[Example, Stored]]:
+        misses = [(e, row) for e, row in self._misses(pool, operation) if not pool.best(e)]
+        return [
+            misses[n] for n in self._context.rng(operation, self._round).permutation(len(misses))
+        ]
 
     def _correct(self, pool: Pool) -> Iterator[Draft]:
         """A known success shows the first flawed step. Otherwise the teacher looks for it."""
@@ -264,22 +235,28 @@ class Flywheel:
             Draft(e, scripts.replayed(right, self._student), row) for e, row, right in known
         )
         unsolved = [(example, row) for example, row in misses if not pool.solved(example)]
-        flaws = self._reviews(find_flaw, unsolved)
+        flaws = self._reviews(reviews.find_flaw, unsolved)
         self._context.recorder.relabel(
             [(row.id, min(x.step, len(row.steps)) or None, x.pattern) for _, row, x in flaws]
         )
         for example, row, flaw in flaws:
-            yield Draft(example, scripts.of(row.steps[: flaw.step - 1]), row, flaw.thought)
+            script = scripts.of(row.steps[: flaw.step - 1])
+            yield Draft(example, script, row, _GO_ON.format(flaw.thought))
 
-    def _hint(self, pool: Pool) -> Iterator[Draft]:
-        """After the first failed call, or else at the end with the answer reopened."""
-        if not self._context.agent.tools or not (self._teacher or self._may_guess(pool)):
+    def _hint(self, agent: Agent, pool: Pool) -> Iterator[Draft]:
+        """A teacher tries again, with help. A student is nudged after its first failed call, or
+        else at the end with the answer reopened."""
+        if not self._context.actor.tools or not (self._teacher or self._may_guess(pool)):
             return
-        misses = [(e, row) for e, row in self._misses(pool, "hint") if not pool.best(e)]
-        for example, row in self._paid(misses):
+        misses = self._paid(self._unsolved(pool, "hint"))
+        if self._teacher:
+            yield from second_tries.drafts(self._context, self._teachers_policy, pool, misses)
+            return
+        for example, row in misses:
             end = next((n for n, step in enumerate(row.steps) if step.error), len(row.steps))
-            kept = row.steps[: min(end, self._context.agent.settings.max_steps - 1)]
-            yield Draft(example, scripts.of(kept), row, _HINTS[self._round % len(_HINTS)])
+            kept = row.steps[: min(end, agent.settings.max_steps - 1)]
+            nudge = _GO_ON.format(_NUDGES[self._round % len(_NUDGES)])
+            yield Draft(example, scripts.of(kept), row, nudge)
 
     def _successes(self, pool: Pool, operation: str) -> list[tuple[Example, Stored]]:
         found = ((example, pool.best(example)) for example in pool.examples)
@@ -289,15 +266,15 @@ class Flywheel:
         """What the rules find is checked by replay. After what the teacher finds, it goes on."""
         unsure, successes = [], self._successes(pool, "prune")
         # Shortcuts are exceptions, and slow down a student that has yet to learn the rule.
-        ready = self._policy[ADAPTER] and "follow" in self._context.agent.built_in
+        ready = self._policy[ADAPTER] and "follow" in self._context.actor.tools
         if self._graph and ready and not self._round:
             yield from (Draft(e, x, row) for e, row, x in scripts.shortcuts(self._graph, successes))
         for example, row in successes:
-            if script := scripts.pruned(row):
+            if script := scripts.pruned(example, row, self._student):
                 yield Draft(example, script, row)
-            elif row.operation not in ("route", "explore", "chain"):
+            elif row.is_plain and row.operation not in ("route", "explore", "chain"):
                 unsure.append((example, row))
-        for example, row, step in self._reviews(find_redundant, unsure):
+        for example, row, step in self._reviews(reviews.find_redundant, unsure):
             steps, _ = scripts.without(row, {step - 1: None})
             yield Draft(example, scripts.of(steps[:step]), row)
 
@@ -305,9 +282,9 @@ class Flywheel:
         rows = [
             (e, row)
             for e, row in self._successes(pool, "shorten")
-            if row.operation not in ("shorten", "chain")
+            if row.is_plain and row.operation not in ("shorten", "chain")
         ]
-        by_teacher = {row.id: script for _, row, script in self._reviews(shortened, rows)}
+        by_teacher = {row.id: script for _, row, script in self._reviews(reviews.shortened, rows)}
         for example, row in rows:
             if script := by_teacher.get(row.id) or scripts.unrepeated(row):
                 yield Draft(example, script, row)
@@ -323,41 +300,3 @@ class Flywheel:
             lambda case: ask(teacher, case[1]), new, self._context.models.concurrency
         )
         return [(*case, verdict) for case, verdict in zip(new, found, strict=True) if verdict]
-
-
-# The teacher's reviews of a trajectory. One verdict counts; an unreadable one changes nothing.
-
-
-def find_flaw(teacher: Model, row: Stored) -> Flaw | None:
-    found = _ask(teacher, "flaw", row)
-    step, pattern = _step(found, len(row.steps) + 1), found.get("pattern")
-    if step is None or not isinstance(thought := found.get("thought"), str):
-        return None
-    known = pattern in get_args(Pattern)
-    return Flaw(step, found["pattern"] if known else "erroneous_reasoning", thought.strip())
-
-
-def find_redundant(teacher: Model, row: Stored) -> int | None:
-    """The first call that was not needed, from 1."""
-    return _step(_ask(teacher, "redundant", row), len(row.steps)) if len(row.steps) > 1 else None
-
-
-def shortened(teacher: Model, row: Stored) -> scripts.Script | None:
-    size = len(row.reply) + sum(len(step.thought) for step in row.steps)
-    texts = _ask(teacher, "shorten", row).get("texts") if size > _WORTH_SHORTENING else None
-    if not isinstance(texts, list) or [*map(type, texts)] != [str] * (len(row.steps) + 1):
-        return None
-    steps = [replace(step, thought=text) for step, text in zip(row.steps, texts, strict=False)]
-    return scripts.of(steps, texts[-1]) if texts[-1] and sum(map(len, texts)) < size else None
-
-
-def _ask(teacher: Model, template: str, row: Stored) -> dict[str, Any]:
-    try:
-        return first_object(teacher(Request.of(render(__file__, template, row=row))).text) or {}
-    except (ContextError, OutageError):
-        return {}
-
-
-def _step(found: dict[str, Any], last: int) -> int | None:
-    step = found.get("step")
-    return step if isinstance(step, int) and 1 <= step <= last else None

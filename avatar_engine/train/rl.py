@@ -5,23 +5,17 @@ Rollouts go through the agent's own loop, with ARPO's branching.
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from avatar_engine.agents.loop import Episode
-from avatar_engine.core import workers
 from avatar_engine.core.data import Array
-from avatar_engine.core.example import Example
-from avatar_engine.core.policy import Policy
 from avatar_engine.core.progress import Advance, progress
-from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.budget import BudgetError
-from avatar_engine.models.chat import Sampled
 from avatar_engine.models.model import Model
 from avatar_engine.train import rewards
-from avatar_engine.train.context import TrainingContext
+from avatar_engine.train.groups import Group, Sampler
 from avatar_engine.train.losses import Item, chosen
+from avatar_engine.train.pareto import pareto_select
 from avatar_engine.train.rewards import GradedGroup
 from avatar_engine.train.stage import StageTrainer
 
@@ -31,25 +25,6 @@ _KEPT = 0.5  # of the questions probed
 _SIZES = {"cuda": (1024, 64)}
 _SMALL_SIZES = (128, 8)
 """Questions in a round's pool, and in a batch."""
-_FORK, _FORK_PER_ENTROPY = 0.5, 0.2
-
-
-@dataclass
-class Rollout:
-    """A fork has its parent's `turns` so far. It is not forked again at the turn that made it."""
-
-    episode: Episode
-    turns: list[Sampled] = field(default_factory=list)
-    forked_at: int = 0
-
-
-@dataclass
-class Group:
-    """The rollouts of one question."""
-
-    example: Example
-    rollouts: list[Rollout]
-    trajectories: list[Trajectory] = field(default_factory=list)
 
 
 class CurriculumRL:
@@ -129,11 +104,10 @@ class CurriculumRL:
         return round(float(np.std(scores[known])), 9), round(float(np.std(calls)), 9)
 
     def _sample(self, numbers: Sequence[int], *purpose: object) -> list[GradedGroup]:
-        examples = [self._context.task.train[number] for number in numbers]
-        policy, rng = self._trainer.policy, self._rng(*purpose)
-        return [
-            *map(self._graded, sample_groups(self._context, policy, self._model(), examples, rng))
-        ]
+        groups = [Group(self._context.task.train[number]) for number in numbers]
+        sampler = Sampler(self._context, self._trainer.policy, self._model(), self._rng(*purpose))
+        sampler.fill(groups, self._settings.group)
+        return [*map(self._graded, groups)]
 
     def _model(self) -> Model:
         """The back end gets the adapter anew after each update, under a new name."""
@@ -161,7 +135,7 @@ class CurriculumRL:
             given = rewards.shaped(trajectories, *sigmas)
         self._seen.append(given)
         return GradedGroup(
-            turns=[rollout.turns for rollout in group.rollouts],
+            turns=group.turns,
             scores=[np.nan if each.score is None else each.score for each in trajectories],
             calls=[each.tool_calls for each in trajectories],
             rewards=given.tolist(),
@@ -224,77 +198,3 @@ class CurriculumRL:
 
     def _rng(self, *purpose: object) -> np.random.Generator:
         return self._context.rng("rl", self._context.recorder.epoch, self._state.round, *purpose)
-
-
-def sample_groups(
-    context: TrainingContext,
-    policy: Policy,
-    model: Model,
-    examples: Sequence[Example],
-    rng: np.random.Generator,
-) -> list[Group]:
-    """All rollouts take each turn together. Under ARPO, half start from the prompt. The others
-    are forks, which take a turn after a tool's result again, or fresh ones if slots are left."""
-    agent, size = context.agent, context.settings.rl.group
-    starts, groups = agent.episodes(policy, examples), [Group(e, []) for e in examples]
-
-    def seed() -> int:
-        return int(rng.integers(2**31))
-
-    def fill(group: Group, start: Episode, count: int) -> None:
-        group.rollouts += [Rollout(start.fork(seed())) for _ in range(count - len(group.rollouts))]
-
-    for group, start in zip(groups, starts, strict=True):
-        fill(group, start, (size + 1) // 2 if context.settings.rl.algorithm == "arpo" else size)
-    while live := [(g, r) for g in groups for r in g.rollouts if r.episode.status is None]:
-        before = [rollout.episode.fork(seed()) for _, rollout in live]
-        episodes = [rollout.episode for _, rollout in live]
-        replies = workers.each(lambda e: e.step(model), episodes, agent.at_once(model))
-        for (group, rollout), earlier, reply in zip(live, before, list(replies), strict=True):
-            if reply is None or reply.sampled is None:
-                continue
-            shared, rollout.turns = rollout.turns, [*rollout.turns, reply.sampled]
-            may_fork = len(shared) > rollout.forked_at and len(group.rollouts) < size
-            if may_fork and rng.random() < fork_chance(rollout.turns):
-                group.rollouts.append(Rollout(earlier, shared, len(shared)))
-        for group, start in zip(groups, starts, strict=True):
-            if all(rollout.episode.status for rollout in group.rollouts):
-                fill(group, start, size)
-    trajectories = context.play_and_score([r.episode for g in groups for r in g.rollouts])
-    for number, group in enumerate(groups):
-        group.trajectories = trajectories[number * size : (number + 1) * size]
-        for trajectory in group.trajectories:
-            context.recorder.made(policy, group.example, trajectory, "rl", None)
-    return groups
-
-
-def fork_chance(turns: Sequence[Sampled]) -> float:
-    """It rises with how much less sure the model is after the latest result than at the start."""
-    rise = (turns[-1].entropy or 0) - (turns[0].entropy or 0)
-    return float(np.clip(_FORK + _FORK_PER_ENTROPY * rise, 0, 1))
-
-
-def pareto_select(spreads: Array, most: int) -> list[int]:
-    """Up to `most` rows: whole fronts while they fit, then the least crowded of the next.
-
-    A row holds a question's spread of correctness and of calls. One with neither teaches nothing.
-    """
-    left, chosen = np.flatnonzero(spreads.any(axis=1)), list[int]()
-    while len(left) and len(chosen) < most:
-        points = spreads[left]
-        above = points[:, None] - points
-        beaten = ((above >= 0).all(axis=2) & (above > 0).any(axis=2)).any(axis=0)
-        front, left = left[~beaten], left[beaten]
-        order = np.argsort(-crowding(spreads[front]), kind="stable")
-        chosen += front[order[: most - len(chosen)]].tolist()
-    return chosen
-
-
-def crowding(front: Array) -> Array:
-    distance = np.zeros(len(front))
-    for values in front.T:
-        if span := np.ptp(values):
-            order = np.argsort(values, kind="stable")
-            distance[order[1:-1]] += (values[order[2:]] - values[order[:-2]]) / span
-            distance[order[[0, -1]]] = np.inf
-    return distance

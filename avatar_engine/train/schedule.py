@@ -4,18 +4,18 @@ from collections.abc import Sequence
 
 from avatar_engine.core.errors import AvatarError
 from avatar_engine.core.policy import ADAPTER, Policy, Proposal
-from avatar_engine.core.record import Job, Stage, StageName
+from avatar_engine.core.record import Job, Stage, StageName, TrainingStep
 from avatar_engine.data.task import Task
 from avatar_engine.models.budget import BudgetError
+from avatar_engine.optimizer.gate import Gate
 from avatar_engine.retrieval.actor import baselines, optimize_program
 from avatar_engine.retrieval.program.ranker import Ranker
-from avatar_engine.train import rewards
+from avatar_engine.train import rewards, smart
 from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.distill import fine_tune
 from avatar_engine.train.flywheel import Flywheel
 from avatar_engine.train.gradient_workers import GradientWorkers
 from avatar_engine.train.rl import CurriculumRL
-from avatar_engine.train.smart import ChainBuilder
 from avatar_engine.train.stage import StageTrainer, has_checkpoint
 from avatar_engine.train.student import Spec, Student
 
@@ -52,7 +52,15 @@ class TrainingSchedule:
         self._context, self._job, self._workers, self._reward = context, job, workers, reward
         self._epochs = epochs
 
-    def due(self, epoch: int) -> tuple[StageName, ...]:
+    def due(self, epoch: int) -> tuple[TrainingStep, ...]:
+        settings, steps = self._context.settings, list[TrainingStep]()
+        for stage in self._stages(epoch):
+            both_ways = stage == "distill" and settings.distill.prompt == "auto"
+            steps += [stage, "prompt"] if both_ways else [stage]
+        chooses = settings.smart.indicators and settings.smart.sure is None
+        return (*steps, "threshold") if steps and chooses else tuple(steps)
+
+    def _stages(self, epoch: int) -> tuple[StageName, ...]:
         settings = self._context.settings
         if self._job in ("distill", "rl"):
             return () if epoch else (self._job,)
@@ -64,21 +72,38 @@ class TrainingSchedule:
         return policy[ADAPTER] is not None
 
     def __call__(
-        self, name: StageName, epoch: int, policy: Policy, gate_seconds: float
+        self, name: TrainingStep, epoch: int, gate: Gate, gate_seconds: float
     ) -> Proposal | None:
-        stages = self._context.recorder.record.stages
+        context, policy = self._context, gate.incumbent
+        if name == "prompt":
+            return self._with_prompt(policy)
+        if name == "threshold":
+            return smart.threshold(context, gate)
+        stages = context.recorder.record.stages
         stage = next(
             (s for s in stages if (s.name, s.epoch, s.start) == (name, epoch, policy.id)), None
         )
         stage = stage or self._train(name, policy, self._seconds(name, epoch, gate_seconds))
         if stage.adapter is None:
             return None
-        trained = policy.but(adapter=stage.adapter).child_of(policy)
-        return Proposal(trained, f"{stage}.", (), origin=name)
+        prompted = context.for_weights(policy) if name == "distill" else policy
+        notes = () if prompted.same_as(policy) else ("The learned prompt is left out.",)
+        trained = prompted.but(adapter=stage.adapter).child_of(policy)
+        return Proposal(trained, f"{stage}.", origin=name, notes=notes)
+
+    def _with_prompt(self, incumbent: Policy) -> Proposal | None:
+        """The weights that were just distilled, with the learned prompt that they went without."""
+        recorder = self._context.recorder
+        assert recorder.checkpoint is not None
+        stage = next(s for s in reversed(recorder.record.stages) if s.name == "distill")
+        learned = next(policy for policy in recorder.checkpoint.best if policy.id == stage.start)
+        if stage.adapter is None or self._context.for_weights(learned).same_as(learned):
+            return None
+        return Proposal(learned.but(adapter=stage.adapter).child_of(incumbent), origin="prompt")
 
     def _seconds(self, name: StageName, epoch: int, gate_seconds: float) -> float:
-        now = self.due(epoch)
-        later = filter(None, map(self.due, range(epoch + 1, self._epochs + 1)))
+        now = self._stages(epoch)
+        later = filter(None, map(self._stages, range(epoch + 1, self._epochs + 1)))
         cycles = [now[now.index(name) :] if name in now else (name,), *later][:8]
         weights = [_WEIGHTS[each] * _LATER**n for n, cycle in enumerate(cycles) for each in cycle]
         verdict = _VERDICT * gate_seconds
@@ -93,7 +118,7 @@ class TrainingSchedule:
         end, endpoint = budget.seconds + seconds, context.models.endpoints["actor"]
         start = context.models.actor(policy[ADAPTER]).endpoint.adapter
         settings = context.settings
-        spec = Spec.of(endpoint, settings, context.seed, start)
+        spec = Spec.of(endpoint, settings, settings.seed, start)
 
         def new_trainer(limit: float | None) -> StageTrainer:
             student = Student(spec, endpoint.device)
@@ -105,39 +130,38 @@ class TrainingSchedule:
         if name == "rl":
             trainer = new_trainer(settings.rl.seconds)
             return trainer.finish(CurriculumRL(trainer, self._reward).run())
-        flywheel, chains = Flywheel(context, policy), ChainBuilder(context, policy)
+        flywheel, notes = Flywheel(context, policy), list[str]()
         # With a checkpoint, more rows would upset the saved place among them.
         if not has_checkpoint(name, context, policy):
             guide = self._guide(_FLYWHEEL * seconds)
             flywheel.run(guide, _FLYWHEEL * (end - budget.seconds))
-            if context.agent.settings.smart.on:
-                chains.build(_PROBING * (end - budget.seconds))
+            if context.agent and settings.smart.on:
+                chains = smart.ChainBuilder(context, context.agent, policy)
+                notes += chains.build(_PROBING * (end - budget.seconds))
         pool = context.pool()
-        if not (lessons := [(e, row) for e in pool.examples if (row := pool.lesson(e))]):
+        if not (lessons := pool.lessons()):
             raise AvatarError(
                 "no training query has a successful trajectory, so there is nothing to distil. "
                 "Give a teacher that can do the task, with --model."
             )
-        notes = [f"Successes for {len(lessons):,} of {len(pool.examples):,} training queries."]
+        found = f"Successes for {len(lessons):,} of {len(pool.examples):,} training queries."
         if made := flywheel.summary(pool.bar):
-            notes[0] += f" The flywheel's: {made}."
-        if chains.probed:
-            notes.append(f"With no tools, it knew {chains.known:,} of {chains.probed:,} answers.")
+            found += f" The flywheel's: {made}."
+        if pool.lucky:
+            notes.append(f"Successes on {pool.lucky:,} queries look like luck, and are left out.")
         fine_tune(trainer := new_trainer(settings.distill.seconds), lessons)
-        return trainer.finish(notes)
+        return trainer.finish([found, *notes])
 
     def _guide(self, seconds: float) -> Policy | None:
         """A program optimized on the same task, for its routes. Priors have none to give."""
         context, task = self._context, self._context.task
-        wanted = (
-            "follow" in context.agent.built_in and "route" in context.settings.flywheel.operations
-        )
-        if context.agent.browser is None or not wanted:
+        agent, wanted = context.agent, "route" in context.settings.flywheel.operations
+        if not (agent and agent.browser and wanted and "follow" in agent.built_in):
             return None
         if (saved := context.folder.guide()) is not None:
             return saved
-        kb = context.agent.browser.kb
-        plain = context.agent.settings.model_copy(update={"priors": False})
+        kb = agent.browser.kb
+        plain = agent.settings.model_copy(update={"priors": False})
         retrieval = Task(kb=kb, train=task.train, val=task.val, metric=task.rank_metric_name)
         starts, budget = baselines(kb).values(), context.models.budget
         best = optimize_program(Ranker(kb), retrieval, starts, plain, budget, seconds).incumbent

@@ -8,13 +8,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import combinations, islice
+from itertools import combinations, islice, pairwise
 from sys import getsizeof
 from typing import Any, NamedTuple
 
 from avatar_engine.agents.browsing import ConstrainedMoves
+from avatar_engine.agents.comparators import content
 from avatar_engine.core import patterns, text, tokens
-from avatar_engine.core.answers import final_answer
+from avatar_engine.core.answers import asks_for_mark, final_answer
 from avatar_engine.core.example import Example
 from avatar_engine.core.memo import MB, memoized, text_bytes
 from avatar_engine.core.messages import Pattern, ToolCall
@@ -27,7 +28,7 @@ from avatar_engine.retrieval.program.ranker import Ranker
 from avatar_engine.retrieval.signals import Hop
 from avatar_engine.retrieval.tools.kb_tools import Browser, RetrievalTools
 from avatar_engine.tools.tool import Tool
-from avatar_engine.train.dataset import Stored
+from avatar_engine.train.pool import Stored, Turn
 
 Script = list[Reply]
 Route = tuple[str, ...]
@@ -62,13 +63,14 @@ def of(steps: Sequence[Step], reply: str = "") -> Script:
     return [*calls, saying(reply)] if reply else calls
 
 
+def of_turn(turn: Turn) -> Reply:
+    calls = [exchange.call for exchange in turn.exchanges if exchange.call]
+    return _calling_all(calls, turn.text) if turn.exchanges else saying(turn.text)
+
+
 def replayed(row: Stored, endpoint: Endpoint) -> Script:
     """A success as it stands, in the turns that this model would take."""
-    script = [
-        _calling_all((each.call for each in turn if each.call), turn[0].thought)
-        for turn in row.turns(endpoint)
-    ]
-    return [*script, saying(row.reply)]
+    return [*map(of_turn, row.turns(endpoint))]
 
 
 def published(chain: str, tools: Mapping[str, Sequence[str]]) -> Script | None:
@@ -117,11 +119,53 @@ def without(row: Stored, dropped: Mapping[int, int | None]) -> tuple[list[Step],
     return kept, renamed(row.reply)
 
 
-def pruned(row: Stored) -> Script | None:
-    """Without its failed and redundant calls, if it has any."""
+def pruned(example: Example, row: Stored, endpoint: Endpoint) -> Script | None:
+    """Without its failed and redundant calls, if it has any.
+
+    A conversation, or an episode of a user's own agent, loses only those that failed.
+    """
+    if not row.is_plain:
+        return _without_failures(row, endpoint) if any(step.error for step in row.steps) else None
     dropped = patterns.redundant(row.steps, final_answer(row.reply))
     dropped |= {number: None for number, step in enumerate(row.steps) if step.error}
-    return of(*without(row, dropped)) if dropped else None
+    dropped |= dict.fromkeys(_false_starts(example, row.steps))
+    if not dropped:
+        return None
+    # What it said after a false start is about that, so the call that stays gets no thought.
+    steps = [replace(s, thought="") if n - 1 in dropped else s for n, s in enumerate(row.steps)]
+    return of(*without(replace(row, steps=tuple(steps)), dropped))
+
+
+def _false_starts(example: Example, steps: Sequence[Step]) -> Iterator[int]:
+    """Calls that the next one, of the same tool, does over: it finds what they did not, and takes
+    nothing from their results."""
+    for number, (step, then) in enumerate(pairwise(steps)):
+        new = content.tokens(step.given) - content.tokens(f"{example.prompt} {step.arguments}")
+        if step.tool != then.tool or patterns.result_label(step):
+            continue
+        was_empty = content.is_empty(step) and not content.is_fruitless(then)
+        finds = content.answer_share(example, then) > content.answer_share(example, step)
+        if was_empty or (finds and new.isdisjoint(content.tokens(str(then.arguments)))):
+            yield number
+
+
+def read_rightly(example: Example, row: Stored) -> Script | None:
+    """The miss up to the call that showed the answer and little else, and then that answer."""
+    for number, step in enumerate(row.steps):
+        share = content.answer_share(example, step)
+        if share == 1 or (share and "\n" not in step.given):
+            mark = "Answer: " if asks_for_mark(row.messages[0].text) else ""
+            return of(row.steps[: number + 1], f"{mark}{example.answer}")
+    return None
+
+
+def _without_failures(row: Stored, endpoint: Endpoint) -> Script:
+    script = Script()
+    for turn in row.turns(endpoint):
+        kept = [exchange for exchange in turn.exchanges if not exchange.as_step().error]
+        if kept or not turn.exchanges:
+            script.append(of_turn(turn._replace(exchanges=kept)))
+    return script
 
 
 def unrepeated(row: Stored) -> Script | None:

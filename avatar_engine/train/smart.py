@@ -8,16 +8,17 @@ import json
 import time
 from collections.abc import Collection, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from avatar_engine.agents.agent import Agent
 from avatar_engine.agents.prompt import first_policy
-from avatar_engine.agents.smart import Openers
+from avatar_engine.agents.smart import ALWAYS_CALLS, NEVER_CALLS, Openers
 from avatar_engine.core import answers, patterns, workers
 from avatar_engine.core.answers import final_answer
 from avatar_engine.core.example import Example
 from avatar_engine.core.matching import contains
-from avatar_engine.core.policy import Policy
+from avatar_engine.core.policy import ADAPTER, Policy, Proposal
 from avatar_engine.core.progress import progress
 from avatar_engine.core.trajectory import Step, Trajectory
 from avatar_engine.data import chains
@@ -26,11 +27,14 @@ from avatar_engine.models.chat import ContextError, OutageError, Request
 from avatar_engine.models.model import Model
 from avatar_engine.models.parsing import first_object
 from avatar_engine.models.prompts import render
+from avatar_engine.optimizer.gate import Gate
 from avatar_engine.train.context import TrainingContext
-from avatar_engine.train.dataset import Pool, Stored
+from avatar_engine.train.players import Draft
+from avatar_engine.train.pool import Pool, Stored
 from avatar_engine.train.scripts import Script, calling, saying
 
 _BATCH = 64
+_TINY = 1e-9
 _OPENINGS = (("Answer:",), ())
 """How a probe's reply may open. Left to talk, a small model can lose an answer that it knows."""
 _SHORT_RESULT = 80
@@ -50,21 +54,18 @@ class Subgoal(NamedTuple):
 class ChainBuilder:
     """The student is probed without its adapter, which would only have it ask for its tools."""
 
-    def __init__(self, context: TrainingContext, policy: Policy) -> None:
-        self._context, self._policy, self._marked = (
-            context,
-            policy,
-            context.agent.settings.smart.indicators,
-        )
-        self._unaided = Agent(context.models, (), context.agent.settings)
+    def __init__(self, context: TrainingContext, agent: Agent, policy: Policy) -> None:
+        self._context, self._policy = context, policy
+        self._marked = bool(context.settings.smart.indicators)
+        self._unaided = Agent(context.models, (), agent.settings)
         self._plain = first_policy(context.task)
         self._labelled = bool(answers.labels(context.task.train))
-        self.probed = self.known = 0
+        self._probed = self._known = 0
         can_open = context.models.endpoints["actor"].kind == "hf"
         self._openings: Sequence[tuple[str, ...]] = _OPENINGS if can_open else _OPENINGS[1:]
 
-    def build(self, seconds: float) -> None:
-        """A batch at a time, until the time or the budget is spent."""
+    def build(self, seconds: float) -> list[str]:
+        """A batch at a time, until the time or the budget is spent. Returns notes."""
         deadline, pool = time.monotonic() + seconds, self._context.pool()
         left = [e for e in pool.examples if not pool.tried("probe", e) or pool.unchained(e)]
         left = [left[n] for n in self._context.rng("probe").permutation(len(left))]
@@ -77,31 +78,27 @@ class ChainBuilder:
                 advance(len(batch))
                 if time.monotonic() > deadline:
                     break
+        note = f"With no tools, it knew {self._known:,} of {self._probed:,} answers."
+        return [note] if self._probed else []
 
     def _batch(self, examples: Sequence[Example], pool: Pool) -> None:
-        context, drafts = self._context, list[tuple[Example, Script, Stored | None]]()
+        context, drafts = self._context, list[Draft]()
         unknown = []
         for example, trajectory in zip(examples, self._probe(examples), strict=True):
             context.recorder.made(self._policy, example, trajectory, "probe", None)
-            self.probed += trajectory.score is not None
+            self._probed += trajectory.score is not None
             if self._knows(example, trajectory):
-                self.known += 1
+                self._known += 1
                 script = from_knowledge(example, trajectory, self._marked)
-                drafts.append((example, script, None))
+                drafts.append(Draft(example, script))
             elif trajectory.score is not None and (row := pool.with_calls(example)):
                 unknown.append((example, row))
         scripts = self._step_by_step([row for _, row in unknown])
-        drafts += [(e, script, row) for (e, row), script in zip(unknown, scripts, strict=True)]
-        chosen = [example for example, _, _ in drafts]
-        episodes = context.agent.episodes(self._policy, chosen)
-        for episode, (_, script, _) in zip(episodes, drafts, strict=True):
-            episode.enact(script)
-        for (example, _, row), trajectory in zip(
-            drafts, context.play_and_score(episodes), strict=True
-        ):
-            context.recorder.made(
-                self._policy, example, trajectory, "chain", row.id if row else None
-            )
+        drafts += [Draft(e, each, row) for (e, row), each in zip(unknown, scripts, strict=True)]
+        played = context.play(self._policy, drafts, context.models["actor"])
+        for (example, _, row, *_), trajectory in zip(drafts, played, strict=True):
+            parent = row.id if row else None
+            context.recorder.made(self._policy, example, trajectory, "chain", parent)
 
     def _probe(self, examples: Sequence[Example]) -> list[Trajectory]:
         """The first batch is tried with each opening, and the one that knows more is kept."""
@@ -109,8 +106,8 @@ class ChainBuilder:
         for openers in self._openings:
             episodes = self._unaided.episodes(self._plain, examples)
             for episode in episodes:
-                episode.hooks.append(Openers(openers, self._unaided.settings.smart.sure))
-            tried[openers] = self._context.play_and_score(episodes)
+                episode.hooks.append(Openers(openers))
+            tried[openers] = self._context.scored(examples, self._unaided.play(episodes))
         best = max(tried, key=lambda openers: sum(map(self._knows, examples, tried[openers])))
         self._openings = (best,)
         return tried[best]
@@ -134,6 +131,42 @@ class ChainBuilder:
         """A small model that knows an answer often gives it in a sentence, against the form."""
         by_words = self._context.task.metric in ("exact_match", "f1") and not self._labelled
         return trajectory.succeeded() or (by_words and _says(example, trajectory))
+
+
+def threshold(context: TrainingContext, gate: Gate) -> Proposal | None:
+    """The incumbent, going without tools as often as costs nothing on validation."""
+    policy = gate.incumbent
+    if (adapter := policy[ADAPTER]) is None or adapter.sure != ALWAYS_CALLS:
+        return None
+
+    def at(sure: float) -> Policy:
+        return policy.but(adapter=adapter.model_copy(update={"sure": sure})).child_of(policy)
+
+    drafts = [Draft(example) for example in gate.examples]
+    unaided = context.play(at(NEVER_CALLS), drafts, context.models.actor(adapter))
+    losses = [
+        (alone.confidence, aided.score - alone.score)
+        for aided, alone in zip(gate.trajectories, unaided, strict=True)
+        if not (alone.confidence is None or aided.score is None or alone.score is None)
+    ]
+    if (sure := lowest_free_threshold(losses)) is None:
+        return None
+    note = f"It goes without a tool from a confidence of {sure:.3f}."
+    return Proposal(at(sure), origin="threshold", notes=(note,))
+
+
+def lowest_free_threshold(losses: Sequence[tuple[float, float]]) -> float | None:
+    """Each query has its confidence, and the score that it loses without a tool.
+
+    The queries at or above the threshold lose nothing in sum, and the least sure of them nothing
+    at all. It lies halfway to the next confidence, since batches round these differently.
+    """
+    ranked, lost, best = sorted(losses, reverse=True), 0.0, None
+    for (confidence, loss), (lower, _) in pairwise([*ranked, (0.0, 0.0)]):
+        lost += loss
+        if lost <= _TINY and loss <= _TINY and lower < confidence:
+            best = (confidence + lower) / 2
+    return best
 
 
 def _says(example: Example, trajectory: Trajectory) -> bool:

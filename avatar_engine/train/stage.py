@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, with_config
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
+from avatar_engine.agents.smart import ALWAYS_CALLS
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.policy import ADAPTER, Adapter, Policy
 from avatar_engine.core.progress import Advance
@@ -157,12 +158,12 @@ class StageTrainer:
         state, context, adapter = self.state, self.context, None
         if state.steps:
             earlier = (before := self.policy[ADAPTER]) and before.indicators
+            indicators = bool(earlier if self.name == "rl" else context.settings.smart.indicators)
             adapter = Adapter(
                 id=self.student.save(context.folder.adapters).name,
                 base=self.student.spec.name,
-                indicators=bool(
-                    earlier if self.name == "rl" else context.agent.settings.smart.indicators
-                ),
+                indicators=indicators,
+                sure=ALWAYS_CALLS if indicators else None,
             )
         if state.dropped:
             limit = context.settings.train.max_length

@@ -311,8 +311,9 @@ def test_the_example_is_optimized_benchmarked_exported_and_asked(serve):
 
     real = ae.load_actor("bundle", tools=[get_booking]).ask("Please cancel B201.")
     assert [step.observation for step in real.steps] == ["a saver"]
-    refused = avatar("distill", "run", "--task", "gone", "--export", "rows", status=2)
-    assert "no student can be trained" in refused.stderr
+    avatar("distill", "run", "--task", "gone", "--export", "rows")
+    chat = json.loads(Path("rows/chat.jsonl").read_text().splitlines()[0])
+    assert "get_booking" in [tool["function"]["name"] for tool in chat["tools"]]
 
 
 def test_an_environment_that_needs_its_row_says_so_when_it_is_asked(serve):

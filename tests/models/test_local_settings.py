@@ -19,7 +19,7 @@ from avatar_engine.config import Settings
 from avatar_engine.models.chat import Request
 from avatar_engine.models.local.template import Template
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.train import dataset
+from avatar_engine.train.chats import Chat
 
 OFF = {"enable_thinking": False}
 CHAT = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Answer: Ada"}]
@@ -134,7 +134,7 @@ def test_a_reply_is_trained_after_the_block_where_serving_without_thinking_puts_
     vllm, template, ending
 ):
     vllm.words = words(template)
-    [turn] = dataset.turns(Template(vllm.words), CHAT)
+    [turn] = Chat(CHAT, (), 1).turns(Template(vllm.words))
     trained = vllm.words.decode([*turn.prompt, *turn.tokens])
     assert trained.endswith(ending)
     models(model="vllm:base")["actor"](Request(CHAT[:1], choices=("Answer: Ada",)))

@@ -13,7 +13,8 @@ from avatar_engine.models.chat import Request, Sampled
 from avatar_engine.models.local import decoding, tree
 from avatar_engine.models.local.template import Template
 from avatar_engine.models.registry import ModelRegistry
-from avatar_engine.train import dataset, losses
+from avatar_engine.train import losses
+from avatar_engine.train.chats import Chat
 from avatar_engine.train.student import Spec, Student
 
 CHAT = [
@@ -54,7 +55,7 @@ def reloaded(made, tmp_path):
 
 def test_training_tokens_are_the_serving_templates():
     words = transformers.AutoTokenizer.from_pretrained(downloaded(SMOL))
-    first, second = dataset.turns(Template(words), CHAT)
+    first, second = Chat(CHAT, (), 2).turns(Template(words))
     whole = words.apply_chat_template(CHAT, return_dict=False)
     assert [*second.prompt, *second.tokens, *words.encode("\n")] == whole
     assert second.prompt[: len(first.prompt) + len(first.tokens) + 1] == [
@@ -70,7 +71,8 @@ def test_training_tokens_are_the_serving_templates():
 
     words.chat_template = words.chat_template.replace("assistant\n'", "assistant\n<think></think>'")
     assert all(
-        words.decode(t.prompt).endswith("</think>") for t in dataset.turns(Template(words), CHAT)
+        words.decode(t.prompt).endswith("</think>")
+        for t in Chat(CHAT, (), 2).turns(Template(words))
     )
 
 

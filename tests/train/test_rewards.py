@@ -14,8 +14,9 @@ from avatar_engine.core.trajectory import Step, Trajectory, messages_of
 from avatar_engine.models import parsing, prompts
 from avatar_engine.models.chat import Reply, Sampled
 from avatar_engine.tools.tool import Tool
-from avatar_engine.train import rewards, rl
-from avatar_engine.train.rl import fork_chance
+from avatar_engine.train import rewards
+from avatar_engine.train.groups import fork_chance
+from avatar_engine.train.pareto import pareto_select
 
 
 def done(score, calls=1, length=10, status="ok", error=None):
@@ -63,15 +64,15 @@ def test_advantages_are_finite_and_sum_to_nothing(rollouts):
 def test_pareto_takes_whole_fronts_then_the_least_crowded():
     second = [(0, 3), (1, 2.9), (1.1, 2.8), (2.5, 1), (3, 0)]
     spreads = np.array([*second, (4, 4), (0, 0), (0.5, 0.5)])
-    assert rl.pareto_select(spreads, 1) == [5]
-    assert sorted(rl.pareto_select(spreads, 4)) == [0, 3, 4, 5]
-    assert sorted(rl.pareto_select(spreads, 99)) == [0, 1, 2, 3, 4, 5, 7]
+    assert pareto_select(spreads, 1) == [5]
+    assert sorted(pareto_select(spreads, 4)) == [0, 3, 4, 5]
+    assert sorted(pareto_select(spreads, 99)) == [0, 1, 2, 3, 4, 5, 7]
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4)), min_size=1), st.integers(1, 9))
 def test_no_question_left_out_dominates_a_chosen_one(points, most):
     spreads = np.array(points, dtype=float)
-    chosen = rl.pareto_select(spreads, most)
+    chosen = pareto_select(spreads, most)
     assert len(set(chosen)) == min(most, sum(map(any, points)))
     for other in np.delete(spreads, chosen, axis=0):
         assert not any((other >= own).all() and (other > own).any() for own in spreads[chosen])

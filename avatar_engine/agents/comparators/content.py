@@ -47,14 +47,14 @@ def answer_share(example: Example, step: Step) -> float:
 
     It is 0 if a part of the answer is missing, or is among so much else that it may be luck.
     """
-    shown = _tokens(patterns.unlabelled(step.given))
-    for wanted in () if is_fruitless(step) else map(_tokens, example.answers):
+    shown = tokens(patterns.unlabelled(step.given))
+    for wanted in () if is_fruitless(step) else map(tokens, example.answers):
         if wanted and wanted <= shown and len(shown) <= _BESIDE_THE_ANSWER * len(wanted) + _SHORT:
             return len(wanted) / len(shown)
     return 0.0
 
 
-def _tokens(written: str) -> set[str]:
+def tokens(written: str) -> set[str]:
     """Its words and numbers, without the marks and keys of JSON, tables and lists. 5.0 is 5."""
     words = matching.words(_STRUCTURE.sub(" ", written))
     return {word.removesuffix(".0") for word in words if re.search(r"\w", word)}

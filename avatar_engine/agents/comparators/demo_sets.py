@@ -111,7 +111,10 @@ def _kept(row: StoredTrajectory) -> list[Step]:
 
 
 def _demo(row: StoredTrajectory) -> Demo:
-    steps = _kept(row)
+    return demo_of(row.example.query, _kept(row), row.trajectory.answer)
+
+
+def demo_of(query: str, steps: Sequence[Step], answer: str) -> Demo:
     moves = (
         Move(
             tool=step.tool,
@@ -120,8 +123,7 @@ def _demo(row: StoredTrajectory) -> Demo:
         )
         for place, step in enumerate(steps, 1)
     )
-    query = shorten(row.example.query, DEMO_CHARACTERS)
-    return Demo(query=query, steps=tuple(moves), answer=row.trajectory.answer)
+    return Demo(query=shorten(query, DEMO_CHARACTERS), steps=tuple(moves), answer=answer)
 
 
 def _excerpt(result: str, later: Sequence[Step]) -> str:

@@ -2,8 +2,8 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Generator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,12 +18,13 @@ from avatar_engine.core import tokens, workers
 from avatar_engine.core.errors import AvatarError, InputError
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import Message, to_openai
-from avatar_engine.core.policy import SOURCES, TEXTS, Policy, Source
+from avatar_engine.core.policy import ADAPTER, SOURCES, TEXTS, Adapter, Policy, Source
 from avatar_engine.core.trajectory import RANKED, UNSCORED, Trajectory
 from avatar_engine.data import user
 from avatar_engine.data.task import Task
 from avatar_engine.gateway.chat_api import Asked
 from avatar_engine.gateway.session import Session, Upstream
+from avatar_engine.models.chat import Reply, Request
 from avatar_engine.optimizer import own_episode
 from avatar_engine.optimizer.actor import NEEDS_MODEL, Actor, Context, Numbered, in_order
 from avatar_engine.optimizer.comparator import Comparator, Epoch, SearchContext
@@ -48,6 +49,7 @@ class OwnAgent(Actor):
         super().__init__(context)
         self.sources = tuple(sources)
         self._watched: list[tuple[Example, Sequence[Asked]]] | None = None
+        self._upstreams: dict[Adapter | None, Upstream] = {}
 
     @property
     @abstractmethod
@@ -69,23 +71,41 @@ class OwnAgent(Actor):
     def run_many(
         self, policy: Policy, examples: Sequence[Example], k: int = RANKED, scored: bool = False
     ) -> Generator[Numbered, None, None]:
+        play = partial(self._played, policy, k, scored, self._upstream)
+        return workers.as_completed(play, examples, self.context.models.concurrency)
+
+    def written_by(
+        self, policy: Policy, example: Example, writer: Callable[[Request], Reply]
+    ) -> Trajectory:
+        """An episode to be scored, in which `writer` gives every reply that the agent asks for."""
+        upstream = Upstream(self.context.models, self._cap, writer=writer)
+        return self._played(policy, RANKED, True, lambda adapter: upstream, example)
+
+    def _played(
+        self,
+        policy: Policy,
+        k: int,
+        scored: bool,
+        upstream: Callable[[Adapter | None], Upstream],
+        example: Example,
+    ) -> Trajectory:
         context = self.context
         nodes = context.encoders.nodes if self.ranks and context.encoders else None
 
-        def play(example: Example) -> Trajectory:
-            def run(*_: object) -> Trajectory:  # its environment gets the example whole
-                return self._episode(policy, example, scored)
+        def run(*_: object) -> Trajectory:  # its environment gets the example whole
+            own = upstream(policy[ADAPTER]) if self.uses_gateway else None
+            return self._episode(policy, example, scored, own)
 
-            return own_episode.play(run, context.settings.seed, nodes, k, example)
+        return own_episode.play(run, context.settings.seed, nodes, k, example)
 
-        return workers.as_completed(play, examples, context.models.concurrency)
-
-    def _episode(self, policy: Policy, example: Example, scored: bool) -> Trajectory:
+    def _episode(
+        self, policy: Policy, example: Example, scored: bool, upstream: Upstream | None
+    ) -> Trajectory:
         settings, session = self.context.settings, None
-        if self.uses_gateway:
+        if upstream:
             seed = f"{settings.seed} {example.id}" if example.id else None
             swap = partial(self.swap, policy)
-            session = Session(self._upstream, seed, settings.max_agent_calls, swap)
+            session = Session(upstream, seed, settings.max_agent_calls, swap)
         if session and self._watched is not None:
             self._watched.append((example, session.requests))
 
@@ -96,10 +116,15 @@ class OwnAgent(Actor):
 
         return Episode(act, self.context, example, session, scored, self.is_async).run()
 
-    @cached_property
-    def _upstream(self) -> Upstream:
+    def _upstream(self, adapter: Adapter | None) -> Upstream:
         self.require_model()
-        return Upstream(self.context.models, self.context.settings.roles.actor.max_output_tokens)
+        if adapter not in self._upstreams:
+            self._upstreams[adapter] = Upstream(self.context.models, self._cap, adapter)
+        return self._upstreams[adapter]
+
+    @property
+    def _cap(self) -> int | None:
+        return self.context.settings.graduated().roles.actor.max_output_tokens
 
     def require_model(self) -> None:
         if self.uses_gateway and "actor" not in self.context.models:
@@ -113,13 +138,20 @@ class OwnAgent(Actor):
             raise InputError(user.NEEDS_MODEL)
         if self.context.settings.supervised or self.context.settings.comparator == "blind":
             raise InputError("the supervisor and the blind comparator are for the built-in agent.")
+        if self.context.settings.student_model and not self.uses_gateway:
+            raise InputError(
+                "a student takes the place of the model behind the gateway, which this agent does "
+                "not use. Write it as agent(example, texts, llm), and call llm.base_url."
+            )
 
     def prepare(self, task: Task) -> None:
         """Try the agent, to find its texts or to see that it sends them.
 
         The reply cache keeps these calls for the first epoch.
         """
-        if not self.uses_gateway:
+        settings = self.context.settings
+        only_trains = settings.student_model and not settings.epochs
+        if not self.uses_gateway or (only_trains and self.sources):
             return
         order = np.random.default_rng(0).permutation(len(task.train))[:_LONGEST_TRIAL]
         self._watched = watched = list[tuple[Example, Sequence[Asked]]]()
@@ -150,7 +182,13 @@ class OwnAgent(Actor):
         ]
 
     def _try(self, task: Task, examples: Sequence[Example]) -> None:
-        ended = list(in_order(self.run_many(self.initial_policy(task), examples, scored=True)))
+        """With the teacher, if there is one: an untrained student may not get far enough."""
+        first, models = self.initial_policy(task), self.context.models
+        if teacher := models.get("teacher"):
+            play = partial(self.written_by, first, writer=teacher)
+            ended = list(workers.each(play, examples, models.concurrency))
+        else:
+            ended = list(in_order(self.run_many(first, examples, scored=True)))
         if any(requests for _, requests in self._watched or ()):
             return
         if all(each.status in UNSCORED for each in ended):

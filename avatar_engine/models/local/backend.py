@@ -138,7 +138,7 @@ class LocalBackend(ABC):
         results: dict[int, Reply | Exception] = {}
         groups: dict[Lora | None, dict[int, Job]] = defaultdict(dict)
         for number, (request, template) in enumerate(requests):
-            prompt, cap = template.prompt(request.messages), request.max_tokens or 1
+            prompt, cap = template.prompt(request.messages, request.tools), request.max_tokens or 1
             if request.choices or request.openers or not template.thinks:
                 prompt += template.lead_in(prompt)
             options = [*map(self.template.reply, request.choices)]

@@ -81,7 +81,8 @@ class _Reply:
         first = self.allowed.index(self.job.openers[0][len(self.tokens)])
         self.confidence, request = float(scores.float().softmax(-1)[first]), self.job.request
         if not request.temperature:
-            scores[first] = torch.inf if self.confidence >= request.sure else -torch.inf
+            is_sure = self.confidence >= request.sure and request.sure < 1
+            scores[first] = torch.inf if is_sure else -torch.inf
         return scores
 
     def _take_forced(self) -> None:

@@ -191,12 +191,25 @@ def load(
         if (model := _loaded.get(key := (name, kind, device, dtype))) is None:
             model = auto_class(name, kind).from_pretrained(name, dtype=dtype)
             model = _loaded[key] = model.to(device).eval().requires_grad_(False)
-        return transformers.AutoTokenizer.from_pretrained(name), model
     except (OSError, ValueError, RuntimeError, AssertionError, ImportError) as error:
-        raise InputError(
-            f"cannot load the model {name} on {device}: {shorten(str(error), 300)}\n"
-            "Give a Hugging Face model's name, or a folder that holds one."
-        ) from None
+        raise _unloadable(f"{name} on {device}", error) from None
+    return load_tokenizer(name), model
+
+
+def load_tokenizer(name: str) -> Any:
+    import transformers
+
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError, ImportError) as error:
+        raise _unloadable(name, error) from None
+
+
+def _unloadable(what: str, error: Exception) -> InputError:
+    return InputError(
+        f"cannot load the model {what}: {shorten(str(error), 300)}\n"
+        "Give a Hugging Face model's name, or a folder that holds one."
+    )
 
 
 def auto_class(name: str, kind: str) -> Any:

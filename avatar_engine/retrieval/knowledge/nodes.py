@@ -223,7 +223,7 @@ class Nodes:
         """The same, for reading it: the user may have changed their file since a run."""
         for source in (sources := self._sources(position)):
             with suppress(images.ImageError):
-                if images.key_of(source) == self.image_keys[position]:
+                if images.is_copy_of(source, self.image_keys[position]):
                     return source
         problem = "is gone, or has changed since the run. Put it back, or use avatar update."
         raise images.ImageError(sources[0], problem)

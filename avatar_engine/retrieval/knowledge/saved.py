@@ -29,8 +29,8 @@ _WORTH_LINKING = 1 << 24
 def save(kb: KnowledgeBase, folder: Path, with_images: bool = False) -> None:
     """Write it with checksums, for `load`.
 
-    The user's images are copied only `with_images`. Otherwise each gets a hard link, where the disk
-    allows. Any that are in no file of theirs are always copied.
+    The user's images are copied only `with_images`, and then lose their metadata. Otherwise each
+    gets a hard link, where the disk allows. Any that are in no file of theirs are always copied.
     """
     if kb.nodes.has_images:
         kb = _with_copied_images(kb, folder, with_images)
@@ -45,7 +45,8 @@ def _with_copied_images(kb: KnowledgeBase, folder: Path, copies_all: bool) -> Kn
         for node in nodes.with_images.tolist():
             path = nodes.image_path(node)
             if copies_all or path is None or Path(path).is_relative_to(ours):
-                path = images.write_image(nodes.unchanged_image(node), folder.parent)
+                source, key = nodes.unchanged_image(node), nodes.image_keys[node]
+                path = images.write_image(source, folder.parent, key, is_shared=copies_all)
             else:
                 with suppress(OSError):
                     (link := folder.parent / nodes.link_name(node)).parent.mkdir(exist_ok=True)
