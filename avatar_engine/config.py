@@ -76,9 +76,10 @@ class Distill(Data, frozen=True):
 
 
 class Rl(Data, frozen=True):
-    algorithm: Literal["arpo", "grpo"] = "arpo"
+    algorithm: Literal["arpo", "grpo"] = "grpo"
     rounds: int = Field(default=3, ge=0)
-    pareto: bool = True
+    adaptive: bool = True
+    pareto: bool = False
     pool: int | None = Field(default=None, ge=1)
     group: int = Field(default=16, ge=2, le=256)
     batch: int | None = Field(default=None, ge=1)

@@ -175,3 +175,40 @@ def weights(run):
 def same(first, second, tolerance=1e-6):
     a, b = weights(first), weights(second)
     return all((a[name] - b[name]).abs().max() <= tolerance for name in a)
+
+
+WITH_TOOLS = """\
+{%- if tools or messages[0].role == "system" %}<|im_start|>system
+{% if messages[0].role == "system" %}{{ messages[0].content }}{% endif %}
+{%- for tool in tools or [] %}{{ "\\nTool: " }}{{ tool | tojson }}{% endfor %}<|im_end|>
+{% endif %}
+{%- for message in messages if message.role != "system" %}<|im_start|>{{ message.role }}
+{{ message.content }}
+{%- for call in message.tool_calls or [] %}{{ "\\n" if message.content or not loop.first }}\
+<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
+{% endfor %}
+{%- if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+"""A chat template with its own form for tools, calls and results."""
+
+
+def with_template(student, template=WITH_TOOLS, folder="native"):
+    shutil.copytree(student, folder)
+    Path(folder, "chat_template.jinja").write_text(template)
+    return Path(folder).absolute()
+
+
+def watch_training(monkeypatch):
+    """The list of what fine-tuning will read and learn to write, as pairs of texts."""
+    from avatar_engine.train.stage import StageTrainer
+
+    seen, step = [], StageTrainer.step
+
+    def watched(self, items, *given):
+        decode = self.student.template.tokenizer.decode
+        if self.name == "distill":
+            seen.extend((decode(x.turn.prompt), decode(x.turn.tokens[:-1])) for x in items)
+        return step(self, items, *given)
+
+    monkeypatch.setattr(StageTrainer, "step", watched)
+    return seen

@@ -46,6 +46,8 @@ Operation = Literal[
     "shorten",
     "correct",
     "hint",
+    "repair",
+    "simplify",
 ]
 """How the flywheel made a trajectory."""
 

@@ -5,22 +5,21 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from avatar_engine.core.errors import AvatarError, InputError, missing_extra
 from avatar_engine.core.tokens import shorten
+from avatar_engine.models import ollama_template
+from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local.template import Template
 
 _MODELFILE, _GGUF = "Modelfile", "model.gguf"
 _HOST, _PORT = "127.0.0.1", 11434
 _MAX_WINDOW = 16_384  # Ollama reserves memory for the whole window
-_MARK = "Sample text."
 
 
-def prepare(folder: Path, template_variables: Mapping[str, Any]) -> None:
+def prepare(folder: Path, endpoint: Endpoint) -> None:
     """Add to a merged model's folder what `ollama create` needs."""
     try:
         import transformers
@@ -28,7 +27,9 @@ def prepare(folder: Path, template_variables: Mapping[str, Any]) -> None:
         from avatar_engine.models.local import gguf_file
     except ImportError as error:
         raise missing_extra("exporting to Ollama", "train", error) from None
-    template = Template(transformers.AutoTokenizer.from_pretrained(folder), template_variables)
+    template = Template(
+        transformers.AutoTokenizer.from_pretrained(folder), endpoint.template_variables()
+    )
     config = json.loads((path := folder / "config.json").read_bytes())
     rope = config.get("rope_parameters") or {}
     if "rope_theta" in rope:  # Ollama knows only the older names, and guesses without them
@@ -40,38 +41,13 @@ def prepare(folder: Path, template_variables: Mapping[str, Any]) -> None:
         gguf_file.write(folder, config, template, folder / _GGUF)
     lines = [
         f"FROM ./{_GGUF}" if is_converted else "FROM .",
-        f'TEMPLATE """{_go_template(template)}"""',
+        f'TEMPLATE """{ollama_template.of(template, endpoint.native)}"""',
         f'PARAMETER stop """{template.tokenizer.decode([template.end])}"""',
         f"PARAMETER num_ctx {min(config.get('max_position_embeddings', _MAX_WINDOW), _MAX_WINDOW)}",
         "PARAMETER temperature 0",
         "PARAMETER repeat_penalty 1",  # Ollama's 1.1 spoils calls, and copying from results
     ]
     (folder / _MODELFILE).write_text("\n".join(lines) + "\n", encoding="utf-8")
-
-
-def _go_template(template: Template) -> str:
-    """The chat template in Ollama's language, found from what it puts between sample turns.
-
-    Ollama joins neighbouring turns of one role, so the user's and the model's alternate.
-    """
-
-    def between(*roles: str) -> list[str]:
-        text = template.rendered([{"role": role, "content": _MARK} for role in roles])
-        if template.adds_bos:
-            text = text.removeprefix(template.tokenizer.bos_token)  # Ollama adds it too
-        return ["{{ " + json.dumps(part, ensure_ascii=False) + " }}" for part in text.split(_MARK)]
-
-    start, after_system, after_user, after_reply, end = between(
-        "system", "user", "assistant", "user"
-    )
-    return (
-        f"{{{{ if .System }}}}{start}{{{{ .System }}}}{after_system}"
-        f"{{{{ else }}}}{between('user')[0]}{{{{ end }}}}"
-        '{{ range $i, $_ := .Messages }}{{ if eq .Role "assistant" }}{{ .Content }}'
-        f'{after_reply}{{{{ else if ne .Role "system" }}}}{{{{ .Content }}}}'
-        f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{end}{{{{ else }}}}{after_user}"
-        "{{ end }}{{ end }}{{ end }}"
-    )
 
 
 def base_url() -> str:

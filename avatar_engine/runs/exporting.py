@@ -80,7 +80,7 @@ def export(
         elif merge and (adapter := policy[ADAPTER]):
             _merge(adapter.base, source.adapters / adapter.id, draft.merged)
         if for_ollama:
-            ollama.prepare(draft.merged, context.models.endpoints["actor"].template_variables())
+            ollama.prepare(draft.merged, context.models.endpoints["actor"])
         needs += _models(actor, adapted, draft.merged.is_dir())
         if record.actor_source == COMMAND:
             command = portable(record.settings["agent_command"], home)

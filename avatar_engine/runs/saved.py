@@ -11,7 +11,7 @@ from typing import Any
 
 from avatar_engine.agents import texts
 from avatar_engine.agents.own.function import read_texts
-from avatar_engine.config import LIMITS, Settings
+from avatar_engine.config import LIMITS, Settings, TrainingSettings
 from avatar_engine.core.data import digest
 from avatar_engine.core.errors import InputError
 from avatar_engine.core.policy import ADAPTER, SOURCES, Policy
@@ -226,6 +226,8 @@ class SavedRun:
             saved = layered(None, {}, saved).graduated().model_dump()
         else:
             own |= {"actor", "max_steps"} if self.policy[PROGRAM] else {"actor"}
+        if training and self.record.job == "optimize":  # it has only saved their defaults
+            own |= {*TrainingSettings.model_fields, "smart"}
         kept = {key: value for key, value in saved.items() if key not in own}
         if training and self.teaches_routes:  # its model wrote code, and is no teacher
             kept |= {"model": None, "roles": kept["roles"] | {"actor": {}}}

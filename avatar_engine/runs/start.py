@@ -130,9 +130,12 @@ class Setup:
         return counts
 
     def start_from(self, policy: Policy) -> None:
+        self.first, self.inherits = self.completed(policy), True
+
+    def completed(self, policy: Policy) -> Policy:
         """An earlier run's policy. The components that it lacks are the initial policy's."""
         lacking = {name: self.initial[name] for name in self.initial if name not in policy}
-        self.first, self.inherits = self.actor.adapt(policy.but(**lacking)), True
+        return self.actor.adapt(policy.but(**lacking))
 
     def record(self, source: str | None, folder: RunFolder, store: Path) -> RunRecord:
         encoders, references = self.actor.context.encoders, [name for _, name in self.comparators]
@@ -406,7 +409,7 @@ def _inherit(setup: Setup, origin: SavedRun) -> None:
             setup.start_from(without_demos(policy))
         taught = policy if fits and not policy[ADAPTER] else None
         if (taught := origin.folder.guide("teacher") or taught) is not None:
-            setup.teacher_policy = with_current_rows(taught, setup.task)
+            setup.teacher_policy = setup.completed(with_current_rows(taught, setup.task))
     elif fits:
         setup.start_from(with_current_rows(policy, setup.task))
     else:

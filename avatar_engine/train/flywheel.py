@@ -22,6 +22,7 @@ from avatar_engine.data.chains import CHAIN
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.model import Model
 from avatar_engine.train import reviews, scripts, second_tries
+from avatar_engine.train.call_edits import CallEditor
 from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.players import Draft
 from avatar_engine.train.pool import Pool, Stored
@@ -31,7 +32,12 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 Drafting = Callable[[Pool], Iterable[Draft]]
 
+_FREE: tuple[Operation, ...] = ("label", "repair", "prune", "simplify")
+_ORDER: tuple[Operation, ...] = ("replay", "follow", "teach", "route", "explore", *_FREE)
+_ORDER += ("hint", "correct", "sample", *_FREE, "shorten")
+"""Of a round. What needs no model comes before a teacher's second tries, and again after them."""
 _BATCH = 64
+_LEAST_CAP = 192
 _NUDGES = (
     "I am not sure of this yet, so I will check it with another call.",
     "What I have does not settle the question. I need one more call, and a different one.",
@@ -59,12 +65,13 @@ class Flywheel:
         """After `seconds`, no model is asked anew, and other operations do one batch each."""
         self._guide, self._deadline = guide, time.monotonic() + seconds
         operations, pool = self._operations(), self._context.pool()
+        wanted = operations.keys() & self._settings.operations
         for self._round in range(self._settings.rounds):  # noqa: B020 - the operations read it
             before = self._made
-            for name in (name for name in operations if name in self._settings.operations):
+            for name in (name for name in _ORDER if name in wanted):
                 made = self._made
                 try:
-                    self._play(name, operations[name](pool), len(pool.examples))
+                    self._play(name, operations[name](pool), pool)
                 except BudgetError as error:
                     if self._teacher is None:
                         return
@@ -75,7 +82,6 @@ class Flywheel:
                 break
 
     def _operations(self) -> dict[Operation, Drafting]:
-        """In their order. What a round mends is pruned in that round."""
         if (agent := self._context.agent) is None:
             return {
                 "replay": self._replay,
@@ -83,6 +89,8 @@ class Flywheel:
                 "sample": self._sample,
                 "prune": self._prune,
             }
+        tools = {} if self._context.task.is_interactive else agent.tools
+        editor = CallEditor(tools, agent.settings.tool_timeout)
         return {
             "replay": self._replay,
             "follow": partial(self._follow, agent),
@@ -90,10 +98,12 @@ class Flywheel:
             "route": self._route,
             "explore": self._explore,
             "label": partial(self._label, agent),
+            "repair": partial(self._repair, editor),
             "hint": partial(self._hint, agent),
             "correct": self._correct,
             "sample": self._sample,
             "prune": self._prune,
+            "simplify": partial(self._simplify, editor),
             "shorten": self._shorten,
         }
 
@@ -109,7 +119,7 @@ class Flywheel:
     def _made(self) -> int:
         return sum(map(len, self._scores.values()))
 
-    def _play(self, name: Operation, drafts: Iterable[Draft], most: int) -> None:
+    def _play(self, name: Operation, drafts: Iterable[Draft], pool: Pool) -> None:
         context, waiting = self._context, iter(drafts)
 
         def keep(batch: Iterator[Draft], example: Example, trajectory: Trajectory) -> None:
@@ -119,12 +129,12 @@ class Flywheel:
             )
             self._scores[name].append(trajectory.score)
 
-        with progress(f"Flywheel: {name}", most) as advance:
+        with progress(f"Flywheel: {name}", len(pool.examples)) as advance:
             while batch := list(islice(waiting, _BATCH)):
                 seed = int(context.rng(name, context.recorder.epoch, self._round).integers(2**31))
                 batch = [draft._replace(seed=seed) for draft in batch]
                 policy = self._teachers_policy if self._teacher else self._policy
-                context.play(policy, batch, self._writer(name), partial(keep, iter(batch)))
+                context.play(policy, batch, self._writer(name, pool), partial(keep, iter(batch)))
                 advance(len(batch))
                 if self._late:
                     break
@@ -134,11 +144,18 @@ class Flywheel:
         self._context.models.budget.check_time()
         return time.monotonic() > self._deadline
 
-    def _writer(self, operation: Operation) -> Model:
+    def _writer(self, operation: Operation, pool: Pool) -> Model:
+        """A teacher that missed once may ramble, so later it gets twice what its successes took."""
         models = self._context.models
+        if self._teacher and operation not in ("hint", "correct", "sample"):
+            return self._teacher
         if self._teacher:
-            is_sampled = operation == "sample"
-            return models.variant("teacher", temperature=1.0) if is_sampled else self._teacher
+            own, usual = self._teacher.endpoint, pool.usual_length("teach")
+            cap = min(
+                filter(None, [own.max_output_tokens, usual and max(round(2 * usual), _LEAST_CAP)])
+            )
+            temperature = 1.0 if operation == "sample" else own.temperature
+            return models.variant("teacher", temperature=temperature, max_output_tokens=cap)
         adapter = models.actor(self._policy[ADAPTER]).endpoint.adapter
         return models.variant("actor", temperature=1.0, adapter=adapter)
 
@@ -223,6 +240,22 @@ class Flywheel:
             misses[n] for n in self._context.rng(operation, self._round).permutation(len(misses))
         ]
 
+    def _repair(self, editor: CallEditor, pool: Pool) -> Iterator[Draft]:
+        return self._edits(editor.repaired, self._unsolved(pool, "repair"))
+
+    def _simplify(self, editor: CallEditor, pool: Pool) -> Iterator[Draft]:
+        successes = self._successes(pool, "simplify")
+        return self._edits(editor.simplified, [(e, row) for e, row in successes if row.is_plain])
+
+    def _edits(
+        self,
+        edit: Callable[[Example, Stored], scripts.Script | None],
+        cases: Sequence[scripts.Case],
+    ) -> Iterator[Draft]:
+        for example, row in self._unreviewed(edit.__name__, cases):
+            if not self._late and (script := edit(example, row)):
+                yield Draft(example, script, row)
+
     def _correct(self, pool: Pool) -> Iterator[Draft]:
         """A known success shows the first flawed step. Otherwise the teacher looks for it."""
         misses = self._misses(pool, "correct")
@@ -289,13 +322,23 @@ class Flywheel:
             if script := by_teacher.get(row.id) or scripts.unrepeated(row):
                 yield Draft(example, script, row)
 
+    def _unreviewed(
+        self,
+        name: str,
+        cases: Sequence[scripts.Case],
+        some: Callable[[Sequence[scripts.Case]], Sequence[scripts.Case]] = list,
+    ) -> Sequence[scripts.Case]:
+        """A review that found nothing leaves no row in the store, so it is remembered here."""
+        new = some([case for case in cases if (name, case[1].id) not in self._reviewed])
+        self._reviewed.update((name, row.id) for _, row in new)
+        return new
+
     def _reviews(
         self, ask: Callable[[Model, Stored], T | None], cases: Sequence[tuple[Example, Stored]]
     ) -> list[tuple[Example, Stored, T]]:
         if (teacher := self._teacher) is None:
             return []
-        new = self._paid([c for c in cases if (ask.__name__, c[1].id) not in self._reviewed])
-        self._reviewed.update((ask.__name__, row.id) for _, row in new)
+        new = self._unreviewed(ask.__name__, cases, self._paid)
         found = workers.each(
             lambda case: ask(teacher, case[1]), new, self._context.models.concurrency
         )

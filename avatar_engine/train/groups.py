@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from avatar_engine.agents.agent import Agent
+from avatar_engine.agents.hook import Hook
 from avatar_engine.agents.loop import Episode
 from avatar_engine.core import workers
 from avatar_engine.core.example import Example
@@ -43,6 +44,7 @@ class Sampler:
     policy: Policy
     model: Model
     rng: np.random.Generator
+    hooks: Sequence[Hook] = ()
 
     def fill(self, groups: Sequence[Group], size: int) -> None:
         """Add rollouts until each group has so many. A world or a user cannot be forked."""
@@ -70,7 +72,7 @@ class Sampler:
         def heard(number: int, reply: Reply) -> None:
             turns[number] += filter(None, [reply.sampled])
 
-        drafts = [Draft(example, seed=self._seed()) for example in examples]
+        drafts = [Draft(example, seed=self._seed(), hooks=self.hooks) for example in examples]
         return turns, self.context.play(self.policy, drafts, self.model, heard=heard)
 
     def _forked(
@@ -79,6 +81,8 @@ class Sampler:
         """All rollouts take each turn together. Half start from the prompt. The others are forks,
         which take a turn after a tool's result again, or fresh ones if slots are left."""
         starts = agent.episodes(self.policy, [group.example for group in groups])
+        for start in starts:
+            start.hooks += self.hooks
         slots = [size - len(group.turns) for group in groups]
         trees = [
             [_Branch(start.fork(self._seed())) for _ in range((count + 1) // 2)]

@@ -17,9 +17,9 @@ from avatar_engine.core.trajectory import Step
 Sign = Literal["unshown", "buried", "foreknown", "unasked"]
 Success = tuple[Example, Sequence[Step]]
 
-_FEWEST = 10  # successes, to tell what is usual
+_FEWEST = 10  # solved queries, to tell what is usual
 _RARE = 0.25
-_CONSTANT, _LEAST_CONSTANT = 0.05, 5  # the share and number of successes that use a value
+_CONSTANT, _LEAST_CONSTANT = 0.05, 5  # the share and number of queries that use a value
 
 
 class Luck:
@@ -29,16 +29,23 @@ class Luck:
     """
 
     def __init__(self, successes: Sequence[Success]) -> None:
-        uses = Counter(value for success in successes for value in {*_unasked(*success)})
-        least = max(_LEAST_CONSTANT, _CONSTANT * len(successes))
+        queries = len({example.id for example, _ in successes})
+        uses = Counter(
+            x for _, x in {(e.id, x) for e, steps in successes for x in _unasked(e, steps)}
+        )
+        least = max(_LEAST_CONSTANT, _CONSTANT * queries)
         self._constants = {value for value, count in uses.items() if count >= least}
         seen = Counter(sign for success in successes for sign in self._signs(*success))
-        self._is_known = len(successes) >= _FEWEST
+        self._is_known = queries >= _FEWEST
         self._usual = {sign for sign, count in seen.items() if count > _RARE * len(successes)}
 
     def __call__(self, example: Example, steps: Sequence[Step]) -> bool:
         """Whether a success with these steps was lucky."""
         return self._is_known and not self._usual.issuperset(self._signs(example, steps))
+
+    @property
+    def expects_answers_shown(self) -> bool:
+        return self._is_known and "unshown" not in self._usual
 
     def _signs(self, example: Example, steps: Sequence[Step]) -> Iterator[Sign]:
         if is_unshown(example, steps):
@@ -54,7 +61,8 @@ class Luck:
 def is_unshown(example: Example, steps: Sequence[Step]) -> bool:
     """Whether the results lack some part of the answer."""
     shown = content.tokens(" ".join(step.given for step in steps if not step.error))
-    return bool(example.answers) and not any(content.tokens(x) <= shown for x in example.answers)
+    wanted = [*map(content.tokens, example.answers)]
+    return bool(wanted) and not any(each <= content.rounded(shown, each) for each in wanted)
 
 
 def is_buried(example: Example, steps: Sequence[Step]) -> bool:
@@ -63,7 +71,9 @@ def is_buried(example: Example, steps: Sequence[Step]) -> bool:
     rows = [
         content.tokens(row) for step in steps[-1:] for row in unlabelled(step.given).split("\n")
     ]
-    return bool(wanted) and any(row and wanted.isdisjoint(row) for row in rows)
+    return bool(wanted) and any(
+        row and wanted.isdisjoint(content.rounded(row, wanted)) for row in rows
+    )
 
 
 def is_foreknown(example: Example, steps: Sequence[Step]) -> bool:

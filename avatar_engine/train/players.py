@@ -38,6 +38,7 @@ class Draft(NamedTuple):
     seed: int = 0
     policy: Policy | None = None
     """If it is not the one that the others are played with."""
+    hooks: Sequence[Hook] = ()
     coach: Callable[[Episode, Model], None] | None = None
     """It takes the episode on in the model's place, and may ask the model."""
 
@@ -69,7 +70,7 @@ class BuiltInPlayer:
         def guide(episode: Episode) -> None:
             episode.enact(draft.script)
             episode.sample = (episode.sample or 0) ^ draft.seed
-            episode.hooks += [_Hint(draft.hint), _Listening(heard)]
+            episode.hooks += [_Hint(draft.hint), _Listening(heard), *draft.hooks]
             if draft.coach:
                 draft.coach(episode, model)
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import quantiles
 from typing import NamedTuple
 
 from avatar_engine.agents.comparators.demos import is_constrained, made_chains
@@ -57,6 +58,7 @@ class Stored:
     score: float
     reply: str
     answer: str
+    output_tokens: int
     is_whole: bool
     is_plain: bool
     steps: tuple[Step, ...]
@@ -137,6 +139,7 @@ def _stored(row: StoredTrajectory, bar: float, example: Example, run: RunRecord)
         score=trajectory.score or 0,
         reply=trajectory.reply or "",
         answer=trajectory.answer,
+        output_tokens=trajectory.output_tokens,
         is_whole=trajectory.status == "ok" and bool(written),
         is_plain=is_one_query and not (run.actor_source or example.caller_tools),
         steps=trajectory.steps,
@@ -156,7 +159,7 @@ class Pool:
 
     A model that picks among a few choices is often right by luck. So under `constrained`, its own
     successes count only where the graph gave none. Under `smart`, only chains are lessons.
-    `lucky` counts this run's successes that do not count.
+    `lucky` counts the queries whose only successes look like luck.
     """
 
     def __init__(self, store: Path, run: RunRecord, task: Task, settings: AgentSettings) -> None:
@@ -175,15 +178,15 @@ class Pool:
             if (example := known.get(self._key(row.trajectory.query, row.example.id)))
         ]
         # A world's state is no matter of luck, and what a user said later is not in the query.
-        judged = () if task.is_interactive else cases
+        judged = () if task.is_interactive or self._constrained else cases
         chancy = [(e, row) for e, row in judged if row.good and row.operation not in _NOT_A_MODELS]
-        self.luck = Luck([*{e.id: (e, row.steps) for e, row in chancy}.values()])
+        self.luck = Luck([(example, row.steps) for example, row in chancy])
         lucky = {row.id for example, row in chancy if self.luck(example, row.steps)}
-        self.lucky = len({e.id for e, row in chancy if row.own and row.id in lucky})
         self._by_key = defaultdict[tuple[str, str], list[Stored]](list)
         for example, row in cases:
             counted = replace(row, good=False, solves=False) if row.id in lucky else row
             self._rows(example).append(counted)
+        self.lucky = len({e.id for e, row in chancy if row.id in lucky and not self.lesson(e)})
 
     def _key(self, query: str, example_id: str) -> tuple[str, str]:
         """The same query is another problem in another world or conversation."""
@@ -195,6 +198,12 @@ class Pool:
     def tried(self, operation: str, example: Example, parent: Stored | None = None) -> bool:
         key = self._key(example.prompt, example.id)
         return (operation, key, parent.id if parent else None) in self._tried
+
+    def usual_length(self, operation: str) -> float | None:
+        """The tokens within which nine in ten of this operation's successes were written."""
+        rows = (row for example in self.examples for row in self._rows(example) if row.good)
+        lengths = [row.output_tokens for row in rows if row.operation == operation]
+        return quantiles(lengths, n=10)[-1] if len(lengths) >= 10 else None
 
     def lessons(self) -> list[tuple[Example, Stored]]:
         return [(example, row) for example in self.examples if (row := self.lesson(example))]
@@ -242,5 +251,5 @@ class Pool:
         return self._constrained and row.operation in _GUESSED
 
     def _order(self, row: Stored) -> tuple[float, ...]:
-        words = len(row.reply) + sum(len(step.thought) for step in row.steps)
+        words = len(row.reply) + sum(len(f"{s.thought}{s.arguments}") for s in row.steps)
         return self._doubtful(row), -row.score, len(row.steps), words, row.id

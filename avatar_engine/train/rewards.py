@@ -44,12 +44,12 @@ def shaped(group: Sequence[Trajectory], sigma_calls: float, sigma_length: float)
     return scores * lean - np.array(bad)
 
 
-def advantages(rewards: Array) -> Array:
+def advantages(rewards: Array, least_deviation: float = 0) -> Array:
     """A missing reward is left out of the baseline, and has no advantage."""
     known = rewards[~np.isnan(rewards)]
     if len(known) < 2 or np.ptp(known) < _TINY:
         return np.zeros(len(rewards))
-    return np.nan_to_num((rewards - known.mean()) / (known.std(ddof=1) + _TINY))
+    return np.nan_to_num((rewards - known.mean()) / max(known.std(ddof=1) + _TINY, least_deviation))
 
 
 def from_user(

@@ -1,25 +1,29 @@
-"""Curriculum RL: rounds of Pareto sampling and clipped policy updates, with a decaying sigma.
+"""Curriculum RL: rounds of sampling and clipped policy updates, with a decaying sigma."""
 
-Rollouts go through the agent's own loop, with ARPO's branching.
-"""
-
+import math
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
+from avatar_engine.agents.hook import Hook
 from avatar_engine.core.data import Array
 from avatar_engine.core.progress import Advance, progress
+from avatar_engine.core.trajectory import GOOD, Trajectory
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.model import Model
-from avatar_engine.train import rewards
+from avatar_engine.train import adaptive, rewards
 from avatar_engine.train.groups import Group, Sampler
 from avatar_engine.train.losses import Item, chosen
 from avatar_engine.train.pareto import pareto_select
+from avatar_engine.train.pool import Pool
 from avatar_engine.train.rewards import GradedGroup
 from avatar_engine.train.stage import StageTrainer
 
 _RATE = 1e-4
+_LEAST_DEVIATION = 0.25  # so that a small saving weighs less than a right answer
 _PROBING = 0.4  # of a round's time
 _KEPT = 0.5  # of the questions probed
 _SIZES = {"cuda": (1024, 64)}
@@ -28,7 +32,7 @@ _SMALL_SIZES = (128, 8)
 
 
 class CurriculumRL:
-    """Each round picks the questions whose rollouts differ most, and learns from them."""
+    """A round takes its questions adaptively, by Pareto sampling, or else at random."""
 
     def __init__(self, trainer: StageTrainer, reward: rewards.Reward | None) -> None:
         self._trainer, self._context, self._state = trainer, trainer.context, trainer.state
@@ -38,6 +42,9 @@ class CurriculumRL:
         self._live = trainer.context.folder.training / "live"
         self._sampler: tuple[int, Model] | None = None
         self._seen: list[Array] = []
+        self._is_adaptive = self._settings.adaptive and not self._settings.pareto
+        self._is_shrewd = self._is_adaptive and reward is None
+        """What is known of the built-in reward cannot be assumed of the user's own."""
 
     def run(self) -> list[str]:
         """Returns notes on how it went."""
@@ -45,7 +52,7 @@ class CurriculumRL:
         try:
             with progress("RL", 100) as advance:
                 while state.round < rounds and self._trainer.timed < 1:
-                    self._round(advance)
+                    self._adaptive_round(advance) if self._is_adaptive else self._round(advance)
                     state.round += 1
                     state.questions, state.position, state.probed = None, 0, {}
         except BudgetError as error:
@@ -55,6 +62,40 @@ class CurriculumRL:
         finally:
             shutil.rmtree(self._live, ignore_errors=True)
         return [] if state.steps else [f"Nothing was learned: {self._why_not()}."]
+
+    @cached_property
+    def _pool_at_start(self) -> Pool:
+        return self._context.pool()
+
+    def _adaptive_round(self, advance: Advance) -> None:
+        """It ends early once half a pool of questions in a row have had nothing to teach."""
+        state, settings, train = self._state, self._settings, self._context.task.train
+        state.chances = state.chances or adaptive.first_chances(train, self._pool_at_start)
+        size = min(self._pool, len(train))
+        batches, idle = math.ceil(settings.passes * size / self._batch), 0
+        while (
+            state.position < batches
+            and idle < size / 2
+            and (self._passed < 1 or not state.position)
+        ):
+            numbers = adaptive.drawn(state.chances, self._batch, self._rng("draw", state.position))
+            groups = self._sample(numbers, "batch", state.position)
+            for number, group in zip(numbers, groups, strict=True):
+                state.chances[number] = adaptive.next_chance(
+                    state.chances[number], self._teaches(group)
+                )
+                idle = 0 if self._teaches(group) else idle + 1
+            values = self._learn(groups)
+            state.position += 1
+            done = (state.round + state.position / batches) / settings.rounds
+            self._trainer.report(advance, done, values)
+
+    def _teaches(self, group: GradedGroup) -> bool:
+        """Under adaptive sampling, a group with no success does not, nor one that nearly ties."""
+        known = [reward for reward in group.rewards if not math.isnan(reward)]
+        if not self._is_shrewd:
+            return bool(rewards.advantages(np.array(known)).any())
+        return max(known, default=0) > 0 and np.ptp(known) >= adaptive.LEAST_SPREAD
 
     def _round(self, advance: Advance) -> None:
         state, settings = self._state, self._settings
@@ -105,9 +146,37 @@ class CurriculumRL:
 
     def _sample(self, numbers: Sequence[int], *purpose: object) -> list[GradedGroup]:
         groups = [Group(self._context.task.train[number]) for number in numbers]
-        sampler = Sampler(self._context, self._trainer.policy, self._model(), self._rng(*purpose))
-        sampler.fill(groups, self._settings.group)
+        policy, size = self._trainer.policy, self._settings.group
+        sampler = Sampler(self._context, policy, self._model(), self._rng(*purpose), self._hooks)
+        unsettled = groups
+        if self._is_shrewd:
+            sampler.fill(groups, min(size, adaptive.FIRST_LOOK))
+            unsettled = [group for group in groups if not self._is_mastered(group)]
+        sampler.fill(unsettled, size)
         return [*map(self._graded, groups)]
+
+    @cached_property
+    def _hooks(self) -> list[Hook]:
+        calls = adaptive.usual_calls(self._pool_at_start) if self._is_shrewd else None
+        return [adaptive.GivingUp(calls)] if calls else []
+
+    def _is_mastered(self, group: Group) -> bool:
+        found = self._shaped(group)
+        return bool(found.min() >= GOOD and np.ptp(found) < adaptive.LEAST_SPREAD)
+
+    def _shaped(self, group: Group) -> Array:
+        """A rollout that was given up is a plain miss, and so is one that was right by luck."""
+        settings, decay = self._settings, self._settings.sigma_decay**self._state.round
+
+        def counted(rollout: Trajectory) -> Trajectory:
+            if rollout.error == adaptive.GIVEN_UP:
+                return replace(rollout, status="ok")
+            is_judged = self._is_shrewd and rollout.score and not self._context.settings.smart.on
+            is_lucky = is_judged and self._pool_at_start.luck(group.example, rollout.steps)
+            return replace(rollout, score=0) if is_lucky else rollout
+
+        sigmas = settings.sigma_calls * decay, settings.sigma_length * decay
+        return rewards.shaped([*map(counted, group.trajectories)], *sigmas)
 
     def _model(self) -> Model:
         """The back end gets the adapter anew after each update, under a new name."""
@@ -124,18 +193,20 @@ class CurriculumRL:
         return self._sampler[1]
 
     def _graded(self, group: Group) -> GradedGroup:
-        settings, trajectories = self._settings, group.trajectories
+        trajectories = group.trajectories
         if self._reward:
             given = rewards.from_user(
                 self._reward, group.example, trajectories, self._context.task.metric_timeout
             )
         else:
-            decay = settings.sigma_decay**self._state.round
-            sigmas = settings.sigma_calls * decay, settings.sigma_length * decay
-            given = rewards.shaped(trajectories, *sigmas)
+            given = self._shaped(group)
         self._seen.append(given)
+        turns = [
+            adaptive.to_blame(own, rollout) if self._is_shrewd and not rollout.score else own
+            for own, rollout in zip(group.turns, trajectories, strict=True)
+        ]
         return GradedGroup(
-            turns=group.turns,
+            turns=turns,
             scores=[np.nan if each.score is None else each.score for each in trajectories],
             calls=[each.tool_calls for each in trajectories],
             rewards=given.tolist(),
@@ -144,7 +215,7 @@ class CurriculumRL:
     def _learn(self, batch: Sequence[GradedGroup]) -> dict[str, float]:
         settings, trainer = self._settings, self._trainer
         self._fill_logprobs(batch)
-        lessons = [items for group in batch if (items := self._items(group))]
+        lessons = [items for group in filter(self._teaches, batch) if (items := self._items(group))]
         rate, losses = trainer.rate(settings.learning_rate, _RATE), []
         for part in range(min(settings.updates, len(lessons))):
             items = [item for lesson in lessons[part :: settings.updates] for item in lesson]
@@ -161,8 +232,11 @@ class CurriculumRL:
     def _items(self, group: GradedGroup) -> list[Item]:
         """Every chosen token gets its rollout's advantage, so a shared prefix gets their sum."""
         items: list[Item] = []
-        gains = rewards.advantages(np.array(group.rewards))
-        for rollout, gain in zip(group.turns, gains.tolist(), strict=True):
+        gains = rewards.advantages(np.array(group.rewards), _LEAST_DEVIATION * self._is_shrewd)
+        weighted = [*zip(group.turns, gains.tolist(), strict=True)]
+        for rollout, gain in (
+            adaptive.thinned(group.turns, gains) if self._is_adaptive else weighted
+        ):
             turns = [Item(turn, gain) for turn in rollout if chosen(turn)]
             if gain and turns and self._trainer.fits(turns):
                 items += turns
@@ -175,7 +249,7 @@ class CurriculumRL:
         places = [
             (turns, number)
             for group in batch
-            if rewards.advantages(np.array(group.rewards)).any()
+            if self._teaches(group)
             for turns in group.turns
             for number, turn in enumerate(turns)
             if turn.logprobs is None and chosen(turn) and len(turn.prompt) < limit

@@ -148,7 +148,8 @@ class TrainingSchedule:
         if made := flywheel.summary(pool.bar):
             found += f" The flywheel's: {made}."
         if pool.lucky:
-            notes.append(f"Successes on {pool.lucky:,} queries look like luck, and are left out.")
+            queries = "1 query" if pool.lucky == 1 else f"{pool.lucky:,} queries"
+            notes.append(f"Successes on {queries} look like luck, and are left out.")
         fine_tune(trainer := new_trainer(settings.distill.seconds), lessons)
         return trainer.finish([found, *notes])
 

@@ -154,9 +154,14 @@ def read_rightly(example: Example, row: Stored) -> Script | None:
     for number, step in enumerate(row.steps):
         share = content.answer_share(example, step)
         if share == 1 or (share and "\n" not in step.given):
-            mark = "Answer: " if asks_for_mark(row.messages[0].text) else ""
-            return of(row.steps[: number + 1], f"{mark}{example.answer}")
+            return answered(example, row, row.steps[: number + 1])
     return None
+
+
+def answered(example: Example, row: Stored, steps: Sequence[Step]) -> Script:
+    """These steps and the given answer, in the form that the row's prompt asked for."""
+    mark = "Answer: " if asks_for_mark(row.messages[0].text) else ""
+    return of(steps, f"{mark}{example.answer}")
 
 
 def _without_failures(row: Stored, endpoint: Endpoint) -> Script:

@@ -1,14 +1,17 @@
 """A teacher's second try at a query that it missed. No help that it gets holds the answer."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from avatar_engine.agents.comparators.coaching import Coach
 from avatar_engine.agents.comparators.demo_sets import demo_of
 from avatar_engine.agents.comparators.hints import Hints
+from avatar_engine.agents.comparators.mistakes import first_mistake
 from avatar_engine.agents.loop import Episode
 from avatar_engine.agents.prompt import Prompter
 from avatar_engine.core.example import Example
 from avatar_engine.core.policy import Policy
+from avatar_engine.core.trajectory import Trajectory
 from avatar_engine.models.model import Model
 from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.players import Draft
@@ -28,11 +31,16 @@ def drafts(
     own, nearest = Prompter(policy), Prompter(Policy(demos=solved, shots=_NEAREST))
     hints = Hints({name: tool.description for name, tool in context.actor.tools.items()})
 
-    def coach(episode: Episode, model: Model) -> None:
+    def coach(hint: str, episode: Episode, model: Model) -> None:
         is_open = bool(context.task.environment or not episode.example.answer)
-        Coach(episode, model, hints, goes_to_the_end=is_open).go_on()
+        helper = Coach(episode, model, hints, goes_to_the_end=is_open)
+        helper.tell(hint)
+        helper.go_on()
 
     for example, row in misses:
+        tried = Trajectory(answer=row.answer, messages=row.messages)
+        mistake = first_mistake(example, tried, context.actor.tools)
+        hint = hints.first(mistake, None) if mistake.kind == "no call" else ""
         demos = (*own.demos(example.prompt), *nearest.demos(example.prompt))
         shown = policy.but(demos=demos, shots=len(demos), demos_as_turns=True)
-        yield Draft(example, parent=row, policy=shown, coach=coach)
+        yield Draft(example, parent=row, policy=shown, coach=partial(coach, hint))

@@ -34,7 +34,7 @@ _REFERENCE_WIDTH = 576
 @with_config(ser_json_inf_nan="constants")
 @dataclass
 class State:
-    """`done` is the share of the stage that is behind it. The last four are for RL's rounds."""
+    """`done` is the share of the stage that is behind it. The last five are for RL's rounds."""
 
     steps: int = 0
     rows: int = 0
@@ -47,6 +47,7 @@ class State:
     questions: list[int] | None = None
     position: int = 0
     probed: dict[int, GradedGroup] = field(default_factory=dict)
+    chances: list[float] = field(default_factory=list)
 
 
 _STATE = TypeAdapter(State)

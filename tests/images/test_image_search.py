@@ -161,6 +161,19 @@ def test_update_embeds_only_new_images_even_with_no_cache(encoders, embedded, mo
     assert [actor.ask(image=tile(n)).ids[0] for n in (50, 51, 9)] == ["t3", "tnew", "t9"]
 
 
+def test_a_bundle_does_not_tell_where_its_photographs_were_taken(encoders):
+    task, exif = tiles("task", text=False), Image.Exif()
+    exif[0x010E] = "at the SECRET house"
+    tile(3).save("task/images/3.png", exif=exif)
+    tile(4).save("task/images/4.png", "JPEG", comment="SECRET", quality=100)
+    first = ae.export(quick(task, image_model=encoders()), "first")
+    shutil.rmtree("task")
+    bundle = ae.export(first, "second")
+    files = [path for folder in (first, bundle) for path in (folder / "images").iterdir()]
+    assert len(files) == 50 and not any(b"SECRET" in path.read_bytes() for path in files)
+    assert [ae.load_actor(bundle).ask(image=tile(n)).ids[0] for n in (3, 4)] == ["t3", "t4"]
+
+
 def test_a_changed_image_is_never_taken_for_the_one_that_was_measured(encoders):
     run = quick(tiles("task", text=False), image_model=encoders())
     tile(60).save("task/images/3.png")

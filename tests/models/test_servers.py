@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx2
 import pytest
 import tiny
+import transformers
 from conftest import SMOL, avatar, avatar_json, downloaded, missing, sql, write_jsonl
 from scripted import call
 
@@ -151,3 +152,38 @@ def test_ollama_gives_a_students_own_answers(ollama, small, monkeypatch, caplog)
     )
     assert there.prompt_tokens == here.prompt_tokens
     assert "used as it is" not in caplog.text
+
+
+def test_ollama_reads_native_calls_as_the_students_template_writes_them(ollama, small, monkeypatch):
+    """But for the spaces in JSON, which Ollama leaves out."""
+    from avatar_engine.models import ollama as exporting
+    from avatar_engine.models.local.template import Template
+
+    for name in ("HOME", "OLLAMA_HOST"):
+        monkeypatch.setenv(name, ollama[2][name])
+    student = tiny.with_template(small)
+    exporting.prepare(student, Endpoint(model="hf:student", tool_protocol="native"))
+    exporting.create("native", student)
+    template = Template(transformers.AutoTokenizer.from_pretrained(student))
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}}
+    functions = ({"name": name, "description": "Do.", "parameters": schema} for name in "ab")
+    tools = [{"type": "function", "function": function} for function in functions]
+    made = [{"id": n, "function": {"name": n, "arguments": '{"n": 1}'}} for n in "ab"]
+    turns = [
+        {"role": "user", "content": "One?"},
+        {"role": "assistant", "content": "Both.", "tool_calls": made},
+        {"role": "tool", "tool_call_id": "a", "content": "x"},
+        {"role": "tool", "tool_call_id": "b", "content": "y"},
+        {"role": "assistant", "content": "Yes."},
+        {"role": "user", "content": "Two?"},
+        {"role": "assistant", "content": "", "tool_calls": made[:1]},
+        {"role": "tool", "tool_call_id": "a", "content": "z"},
+    ]
+    system = {"role": "system", "content": "Help."}
+    for messages, offered in (([system, *turns], tools), (turns[:6], tools), (turns[:1], [])):
+        body = {"model": "native", "messages": messages, "tools": offered}
+        reply = httpx2.post(
+            f"{ollama[0]}/chat/completions", json=body | {"_debug_render_only": True}, timeout=60
+        )
+        read = reply.json()["_debug_info"]["rendered_template"]
+        assert read.replace(" ", "") == template.rendered(messages, offered).replace(" ", "")

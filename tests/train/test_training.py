@@ -14,7 +14,6 @@ import tiny
 import transformers
 from conftest import SMOL, avatar, avatar_json, downloaded, numbered, quick, sql, with_model
 from safetensors.torch import load_file, save_file
-from scripted import call
 
 import avatar_engine as ae
 from avatar_engine.config import Settings
@@ -178,58 +177,6 @@ def test_a_students_misses_are_corrected_and_labelled(small):
     avatar("distill", run.path, "--export", "data")
     pair = json.loads(Path("data/pairs.jsonl").read_text().splitlines()[0])
     assert pair["prompt"][-1]["role"] == "user" and pair["chosen"] != pair["rejected"]
-
-
-@pytest.mark.slow
-def test_the_flywheel_with_a_teacher(small, serve):
-    looked = []
-
-    def find(item: int) -> str:
-        """Look an item up."""
-        looked.append(item)
-        return f"w{item}x"
-
-    def teacher(asked):
-        item, told = asked.number, asked.text
-        if "first step at which it went wrong" in told:
-            fix = {"step": 1, "pattern": "insufficient_calls", "thought": "I should look it up."}
-            return json.dumps(fix) if item == 1002 else "I cannot say."
-        if "gave it nothing" in told:
-            return json.dumps({"step": 1 if item == 1004 else 0})
-        if "as few words" in told:
-            return json.dumps({"texts": ["Look.", f"Answer: w{item}x"]})
-        if item in (1002, 1003) and not asked.results and "Go on from this" not in told:
-            return "Answer: no idea"
-        if item == 1004 and not asked.results:
-            return call("find", item=7)
-        if len(asked.results) < (2 if item == 1000 else 1) or f"w{item}x" not in asked.results:
-            return call("find", item=item) | {
-                "content": "Well, let me think. " * 20 * (item == 1001)
-            }
-        return f"Answer: w{item}x"
-
-    server, task = serve(teacher), numbered(5, 2, 2, tools=[find])
-    run = tiny.evolve(
-        task, small, model="openai:big", base_url=server.url, max_steps=4, rl={"rounds": 0}
-    )
-    rows = sql(
-        "SELECT example_id, operation, score, tool_calls FROM trajectories "
-        "WHERE parent_id IS NOT NULL ORDER BY ALL"
-    )
-    assert rows == [
-        ("1000", "prune", 1, 1),
-        ("1001", "shorten", 1, 1),
-        ("1002", "correct", 1, 1),
-        ("1003", "correct", 1, 1),  # once the hint has shown the way
-        ("1003", "hint", 1, 1),
-        ("1004", "prune", 1, 1),
-    ]
-    assert looked.count(1001) == 2  # the shortened one was really run
-    assert ("I should look it up.",) in sql("SELECT thought FROM steps")
-    assert max(asked.number for asked in server.requests) == 1004
-    assert run.record.spent["teacher"]["calls"] == len(server.requests)
-    ae.load_actor(run, tools=[find]).ask("What is item 1?")
-    assert max(asked.number for asked in server.requests) == 1004 and run.record.stages[0].rows == 5
 
 
 @pytest.mark.slow

@@ -21,6 +21,7 @@ NAME = re.compile(r"[^\W\d]\w+")
 _QUOTED = re.compile(r"""(?<!\w)(['"])(?P<value>[^'"]+)\1(?!\w)""")
 _PLAIN = re.compile(r"[^\s=()*]+(?: [^\s=()*]+){0,3}")
 _STRUCTURE = re.compile(r"""(['"])\w+\1:|[][{}()<>"|=;]|\B'|'\B|,(?!\d{3}\b)""")
+_DECIMAL = re.compile(r"-?\d+\.\d+")
 _NOTHING = frozenset(["no", "not", "none", "null", "nothing", "empty", "0"])
 _BARE, _SHORT = 2, 8  # words
 _BESIDE_THE_ANSWER = 3  # values of a result for each one of the answer, in a row with others
@@ -47,8 +48,8 @@ def answer_share(example: Example, step: Step) -> float:
 
     It is 0 if a part of the answer is missing, or is among so much else that it may be luck.
     """
-    shown = tokens(patterns.unlabelled(step.given))
     for wanted in () if is_fruitless(step) else map(tokens, example.answers):
+        shown = rounded(tokens(patterns.unlabelled(step.given)), wanted)
         if wanted and wanted <= shown and len(shown) <= _BESIDE_THE_ANSWER * len(wanted) + _SHORT:
             return len(wanted) / len(shown)
     return 0.0
@@ -58,6 +59,18 @@ def tokens(written: str) -> set[str]:
     """Its words and numbers, without the marks and keys of JSON, tables and lists. 5.0 is 5."""
     words = matching.words(_STRUCTURE.sub(" ", written))
     return {word.removesuffix(".0") for word in words if re.search(r"\w", word)}
+
+
+def rounded(shown: set[str], wanted: set[str]) -> set[str]:
+    """With each figure that rounds to a wanted decimal in that decimal's place."""
+    decimals = [each for each in wanted - shown if _DECIMAL.fullmatch(each)]
+
+    def as_wanted(word: str) -> str:
+        places = ((each, len(each.partition(".")[2])) for each in decimals)
+        near = (each for each, count in places if f"{float(word):.{count}f}" == each)
+        return next(near, word) if _DECIMAL.fullmatch(word) else word
+
+    return set(map(as_wanted, shown)) if decimals else shown
 
 
 def values(argument: Any) -> list[str]:

@@ -62,10 +62,16 @@ def changes(arguments: Arguments, description: str) -> Iterator[Arguments]:
     renamed = (
         {**arguments, name: new} for name in texts for new in _renamed(texts[name], description)
     )
-    cut = ({**arguments, name: new} for name in texts for new in _cut(texts[name]))
     fewer = ({k: v for k, v in arguments.items() if k != name} for name in arguments)
-    mixed = chain(*zip_longest(renamed, chain(fewer if len(arguments) > 1 else (), cut)))
+    less = chain(fewer if len(arguments) > 1 else (), shortened(arguments))
+    mixed = chain(*zip_longest(renamed, less))
     yield from filter(None, mixed)
+
+
+def shortened(arguments: Arguments) -> Iterator[Arguments]:
+    """With something left out of one of its texts."""
+    for name, written in content.texts_in(arguments).items():
+        yield from ({**arguments, name: new} for new in _cut(written))
 
 
 def recased(arguments: Arguments) -> Iterator[Arguments]:
