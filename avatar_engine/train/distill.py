@@ -18,7 +18,7 @@ _WARM_UP = 0.03
 _DECAY = 0.5  # the share of the stage over which the rate falls to nothing
 _BATCH_TOKENS = {"cpu": 384, "mps": 1024, "cuda": 4096}
 _WITH_PROMPT = 5  # one batch in so many
-_PASSES, _MOST_PASSES, _FEW_ROWS = 2, 8, 600
+_PASSES, _MOST_PASSES, _FEW_ROWS = 2, 8, 1400
 
 
 def fine_tune(trainer: StageTrainer, lessons: Sequence[tuple[Example, Stored]]) -> None:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice
+from statistics import fmean
 from typing import TypeVar
 
 from avatar_engine.agents.agent import Agent
@@ -36,7 +37,9 @@ _FREE: tuple[Operation, ...] = ("label", "repair", "prune", "simplify")
 _ORDER: tuple[Operation, ...] = ("replay", "follow", "teach", "route", "explore", *_FREE)
 _ORDER += ("hint", "correct", "sample", *_FREE, "shorten")
 """Of a round. What needs no model comes before a teacher's second tries, and again after them."""
-_BATCH = 64
+_SECOND_TRIES = ("hint", "correct", "sample")
+_BATCH, _TEACHERS_BATCH = 64, 32
+_LEAST_YIELD = 0.08
 _LEAST_CAP = 192
 _NUDGES = (
     "I am not sure of this yet, so I will check it with another call.",
@@ -60,6 +63,7 @@ class Flywheel:
             self._graph = scripts.GraphScripts(agent.browser, agent.moves, agent.built_in)
         self._round, self._reviewed = 0, set[tuple[str, int]]()
         self._scores = defaultdict[str, list[float | None]](list)
+        self._mended = defaultdict[str, list[bool]](list)
 
     def run(self, guide: Policy | None, seconds: float) -> None:
         """After `seconds`, no model is asked anew, and other operations do one batch each."""
@@ -123,14 +127,16 @@ class Flywheel:
         context, waiting = self._context, iter(drafts)
 
         def keep(batch: Iterator[Draft], example: Example, trajectory: Trajectory) -> None:
-            parent = next(batch).parent
-            context.recorder.made(
-                self._policy, example, trajectory, name, parent.id if parent else None
-            )
+            draft = next(batch)
+            parent = draft.parent.id if draft.parent else None
+            context.recorder.made(self._policy, example, trajectory, name, parent)
             self._scores[name].append(trajectory.score)
+            if self._teacher and draft.needs_model and name in _SECOND_TRIES:
+                self._mended[name].append(trajectory.succeeded(pool.bar))
 
+        size = _TEACHERS_BATCH if self._teacher and name in _SECOND_TRIES else _BATCH
         with progress(f"Flywheel: {name}", len(pool.examples)) as advance:
-            while batch := list(islice(waiting, _BATCH)):
+            while not self._is_futile(name) and (batch := list(islice(waiting, size))):
                 seed = int(context.rng(name, context.recorder.epoch, self._round).integers(2**31))
                 batch = [draft._replace(seed=seed) for draft in batch]
                 policy = self._teachers_policy if self._teacher else self._policy
@@ -138,6 +144,11 @@ class Flywheel:
                 advance(len(batch))
                 if self._late:
                     break
+
+    def _is_futile(self, operation: Operation) -> bool:
+        """Whether the teacher's latest second tries of this kind have nearly all failed."""
+        latest = self._mended[operation][-_TEACHERS_BATCH:]
+        return len(latest) == _TEACHERS_BATCH and fmean(latest) < _LEAST_YIELD
 
     @property
     def _late(self) -> bool:
@@ -147,7 +158,7 @@ class Flywheel:
     def _writer(self, operation: Operation, pool: Pool) -> Model:
         """A teacher that missed once may ramble, so later it gets twice what its successes took."""
         models = self._context.models
-        if self._teacher and operation not in ("hint", "correct", "sample"):
+        if self._teacher and operation not in _SECOND_TRIES:
             return self._teacher
         if self._teacher:
             own, usual = self._teacher.endpoint, pool.usual_length("teach")
@@ -268,13 +279,16 @@ class Flywheel:
             Draft(e, scripts.replayed(right, self._student), row) for e, row, right in known
         )
         unsolved = [(example, row) for example, row in misses if not pool.solved(example)]
-        flaws = self._reviews(reviews.find_flaw, unsolved)
-        self._context.recorder.relabel(
-            [(row.id, min(x.step, len(row.steps)) or None, x.pattern) for _, row, x in flaws]
-        )
-        for example, row, flaw in flaws:
-            script = scripts.of(row.steps[: flaw.step - 1])
-            yield Draft(example, script, row, _GO_ON.format(flaw.thought))
+        tools = {name: tool.description for name, tool in self._context.actor.tools.items()}
+        find_flaw, waiting = partial(reviews.find_flaw, tools), iter(self._paid(unsolved))
+        while some := list(islice(waiting, _TEACHERS_BATCH)):
+            flaws = self._reviews("flaw", find_flaw, some)
+            self._context.recorder.relabel(
+                [(row.id, min(x.step, len(row.steps)) or None, x.pattern) for _, row, x in flaws]
+            )
+            for example, row, flaw in flaws:
+                script = scripts.of(row.steps[: flaw.step - 1])
+                yield Draft(example, script, row, _GO_ON.format(flaw.thought))
 
     def _hint(self, agent: Agent, pool: Pool) -> Iterator[Draft]:
         """A teacher tries again, with help. A student is nudged after its first failed call, or
@@ -307,7 +321,7 @@ class Flywheel:
                 yield Draft(example, script, row)
             elif row.is_plain and row.operation not in ("route", "explore", "chain"):
                 unsure.append((example, row))
-        for example, row, step in self._reviews(reviews.find_redundant, unsure):
+        for example, row, step in self._reviews("redundant", reviews.find_redundant, unsure):
             steps, _ = scripts.without(row, {step - 1: None})
             yield Draft(example, scripts.of(steps[:step]), row)
 
@@ -317,7 +331,9 @@ class Flywheel:
             for e, row in self._successes(pool, "shorten")
             if row.is_plain and row.operation not in ("shorten", "chain")
         ]
-        by_teacher = {row.id: script for _, row, script in self._reviews(reviews.shortened, rows)}
+        by_teacher = {
+            row.id: script for _, row, script in self._reviews("shorten", reviews.shortened, rows)
+        }
         for example, row in rows:
             if script := by_teacher.get(row.id) or scripts.unrepeated(row):
                 yield Draft(example, script, row)
@@ -334,11 +350,14 @@ class Flywheel:
         return new
 
     def _reviews(
-        self, ask: Callable[[Model, Stored], T | None], cases: Sequence[tuple[Example, Stored]]
+        self,
+        name: str,
+        ask: Callable[[Model, Stored], T | None],
+        cases: Sequence[tuple[Example, Stored]],
     ) -> list[tuple[Example, Stored, T]]:
         if (teacher := self._teacher) is None:
             return []
-        new = self._unreviewed(ask.__name__, cases, self._paid)
+        new = self._unreviewed(name, cases, self._paid)
         found = workers.each(
             lambda case: ask(teacher, case[1]), new, self._context.models.concurrency
         )

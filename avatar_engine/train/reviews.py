@@ -1,5 +1,6 @@
 """The teacher's reviews of a trajectory. One verdict counts; an unreadable one changes nothing."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
@@ -22,8 +23,9 @@ class Flaw(NamedTuple):
     thought: str
 
 
-def find_flaw(teacher: Model, row: Stored) -> Flaw | None:
-    found = _ask(teacher, "flaw", row)
+def find_flaw(tools: Mapping[str, str], teacher: Model, row: Stored) -> Flaw | None:
+    """`tools` has their descriptions, without which it cannot tell what a call should have been."""
+    found = _ask(teacher, "flaw", row, tools=tools)
     step, pattern = _step(found, len(row.steps) + 1), found.get("pattern")
     if step is None or not isinstance(thought := found.get("thought"), str):
         return None
@@ -45,9 +47,12 @@ def shortened(teacher: Model, row: Stored) -> scripts.Script | None:
     return scripts.of(steps, texts[-1]) if texts[-1] and sum(map(len, texts)) < size else None
 
 
-def _ask(teacher: Model, template: str, row: Stored) -> dict[str, Any]:
+def _ask(teacher: Model, template: str, row: Stored, **more: object) -> dict[str, Any]:
     try:
-        return first_object(teacher(Request.of(render(__file__, template, row=row))).text) or {}
+        return (
+            first_object(teacher(Request.of(render(__file__, template, row=row, **more))).text)
+            or {}
+        )
     except (ContextError, OutageError):
         return {}
 

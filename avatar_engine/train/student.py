@@ -23,6 +23,7 @@ from avatar_engine.models import adapters
 from avatar_engine.models.chat import Sampled
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local import hf, tree
+from avatar_engine.models.local.openmp import release_threads
 from avatar_engine.models.local.template import Template
 from avatar_engine.train import losses
 
@@ -70,6 +71,7 @@ class Student:
         wanted, self._checkpointing = spec.train.gradient_checkpointing, False
         if wanted or (wanted is None and self.device.type == "cuda"):
             self._checkpoint()
+        release_threads()
 
     @property
     def width(self) -> int:
@@ -115,6 +117,7 @@ class Student:
         """Write a PEFT adapter in a folder that is named by its content."""
         shutil.rmtree(draft := parent / ".draft", ignore_errors=True)
         self.model.save_pretrained(draft, save_embedding_layers=False)
+        release_threads()  # sampling or validation comes next
         (draft / "README.md").unlink(missing_ok=True)  # an empty model card
         if (folder := parent / adapters.version(draft)).exists():
             shutil.rmtree(folder)

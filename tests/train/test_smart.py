@@ -217,7 +217,7 @@ def knows_small_sums(monkeypatch):
 def test_chains_fit_what_the_student_knows_and_indicators_give_a_confidence(
     small, knows_small_sums
 ):
-    options = {"smart": {"indicators": True}, "rl": {"rounds": 0}, "distill": {"passes": 4}}
+    options = {"smart": True, "rl": {"rounds": 0}, "distill": {"passes": 4}}
     run = tiny.evolve(sums(), small, **options)
     assert "it knew 3 of 6" in run.record.stages[0].notes[1]
     made = "SELECT operation, tool_calls, count(*), min(score) FROM trajectories"
@@ -259,7 +259,9 @@ def test_a_teacher_names_the_subgoals_and_justifies_them(small, serve, knows_sma
         lambda asked: json.dumps({"steps": steps if "stands alone" in asked.text else 0})
     )
     teacher = {"model": "openai:teacher", "base_url": server.url}
-    tiny.evolve(sums(), small, smart={"chains": True}, rl={"rounds": 0}, **teacher)
+    tiny.evolve(
+        sums(), small, smart={"chains": True, "indicators": False}, rl={"rounds": 0}, **teacher
+    )
     joined = "FROM steps JOIN trajectories USING (trajectory_id) WHERE operation = 'chain'"
     assert sql(f"SELECT DISTINCT thought {joined}") == [
         ("Anyone can add these. What is 1 and 1?: 2\nLarge products go wrong.",)
@@ -269,3 +271,29 @@ def test_a_teacher_names_the_subgoals_and_justifies_them(small, serve, knows_sma
 def test_smart_needs_tools_and_answers(small):
     done = avatar("evolve", tiny.people(), "--student", f"hf:{small}", "--smart", status=2)
     assert "needs tools and answers" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_threshold_is_chosen_on_validation_and_passes_the_gate(small, monkeypatch):
+    """The student's replies are scripted: it is surer of small numbers, and knows those below 5."""
+
+    def scripted(self, request, seconds):
+        last = request.messages[-1]["content"]
+        if not (request.adapter and request.openers):
+            return Reply("No idea")
+        if last.isdigit():
+            return Reply(f"[[Reasoning]] Answer: {last}", confidence=0.99)
+        n = int(last.strip(".").split()[-1])
+        if (confidence := 1 - n / 10) < request.sure:
+            return Reply(f'[[Code]] python\npython("2 * {n}")', confidence=confidence)
+        return Reply(f"[[Reasoning]] Answer: {2 * n * (n < 5)}", confidence=confidence)
+
+    monkeypatch.setattr(Transformers, "send", scripted)
+    task = ae.load_task(sums())
+    val = [ae.Example(f"v{n}", f"Double {n}.", answer=str(2 * n)) for n in range(1, 9)]
+    run = tiny.evolve(replace(task, val=val), small, smart=True, rl={"rounds": 0})
+    verdicts = [(c.origin, c.verdict.accepted, c.verdict.after) for c in run.record.comparisons]
+    assert verdicts == [("distill", True, 1), ("threshold", True, 1)]
+    assert run.policy[ADAPTER].sure == pytest.approx(0.55)
+    done = ae.load_actor(run).ask_many(["Twice 4.", "Twice 5."])
+    assert [(each.answer, each.tool_calls) for each in done] == [("8", 0), ("10", 1)]

@@ -236,18 +236,26 @@ def test_rl_says_why_it_learned_nothing(small, value, why):
 
 @pytest.mark.slow
 def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
-    from avatar_engine.train import rl
+    from avatar_engine.train.groups import Sampler
 
-    seen, sample = [], rl.sample_groups
-    monkeypatch.setattr(
-        rl, "sample_groups", lambda *given: seen.extend(sample(*given)) or seen[-4:]
-    )
-    tiny.evolve(tiny.people(), small, reward=noisy, rl={"group": 8, "temperature": 3})
+    seen, fill = [], Sampler.fill
+    monkeypatch.setattr(Sampler, "fill", lambda *given: fill(*given) or seen.extend(given[1]))
+    rl = {"group": 8, "temperature": 3, "algorithm": "arpo", "pareto": True}
+    tiny.evolve(tiny.people(), small, reward=noisy, rl=rl)
     assert {len(group.trajectories) for group in seen} == {8}
-    forks = [(group, r) for group in seen for r in group.rollouts if r.forked_at]
-    assert forks and not any(r.forked_at for group in seen for r in group.rollouts[:4])
-    for group, fork in forks:
-        assert any(r is not fork and r.turns[0] is fork.turns[0] for r in group.rollouts)
+    firsts = [[id(turns[0]) for turns in group.turns] for group in seen]
+    assert all(len(set(own[:4])) == 4 for own in firsts) and any(len(set(x)) < 8 for x in firsts)
+
+
+@pytest.mark.slow
+def test_a_question_that_is_always_right_gets_few_rollouts(small):
+    rl = {"group": 8, "temperature": 0.01, "pool": 8, "passes": 50}
+    run = tiny.evolve(tiny.people(), small, distill={"passes": 12}, rl=rl)
+    counts = sql(
+        "SELECT min(score), count(*) FROM trajectories WHERE operation = 'rl' GROUP BY query"
+    )
+    assert (1, 4) in counts and all(count == (4 if right else 8) for right, count in counts)
+    assert len(counts) == 4 and not run.record.stages[1].steps
 
 
 @pytest.mark.slow

@@ -21,13 +21,43 @@ from avatar_engine.models.local.backend import (
     Job,
     entropy,
 )
+from avatar_engine.models.local.drafts import Drafter, OwnText
 from avatar_engine.models.local.template import following
 
 _CPU_CACHE_BYTES = 1.5e9
 _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
+_DRAFTING_TOKENS, _LONGEST_DRAFT = (
+    48,
+    15,
+)  # in a larger step, wrong guesses cost more than they save
+_NEGLIGIBLE = -15.0
 _ADMITTING = 0.7  # the rest of the cache is left for what the admitted ones write
 _BATCH_TOKENS = {"cpu": 6_000, "mps": 12_000, "cuda": 64_000}
 _PADDING_PER_OUTPUT = 8
+
+
+class _Logits:
+    """Those at one place. Replies that are alike so far share what is worked out from them."""
+
+    def __init__(self, scores: Any, vocabulary: int | None = None) -> None:
+        self.scores, self.vocabulary = scores, vocabulary or len(scores)
+        self._distributions: dict[float, tuple[Any, Any]] = {}
+        self._entropies: dict[float, float] = {}
+
+    def distribution(self, temperature: float) -> tuple[Any, Any]:
+        """The logprobs, and the running sum of the probabilities."""
+        if temperature not in self._distributions:
+            logprobs = (self.scores.float() / temperature).log_softmax(-1)
+            self._distributions[temperature] = logprobs, logprobs.exp().cumsum(-1)
+        return self._distributions[temperature]
+
+    def entropy(self, temperature: float) -> float:
+        if temperature not in self._entropies:
+            logprobs, _ = self.distribution(temperature)
+            some = logprobs[logprobs > _NEGLIGIBLE]  # much quicker to sort
+            likeliest = some.topk(min(ENTROPY_TOKENS, len(some))).values.tolist()
+            self._entropies[temperature] = entropy(likeliest, self.vocabulary)
+        return self._entropies[temperature]
 
 
 class _Reply:
@@ -37,6 +67,7 @@ class _Reply:
         self.job, self.slots, self._ends = job, list[int](), ends
         self.tokens, self.logprobs, self.entropy = list[int](), list[float](), 0.0
         self.confidence: float | None = None
+        self.own_text, self.reach = OwnText(), 2
         seed = job.request.sample
         self.rng = np.random.default_rng(None if seed is None else [seed, *job.prompt[-64:]])
         self._take_forced()
@@ -53,20 +84,18 @@ class _Reply:
     def unread(self) -> list[int]:
         return [*self.job.prompt, *self.tokens][len(self.slots) :]
 
-    def choose(self, logits: Any) -> None:
-        scores, logprob = logits[self.allowed] if self.allowed else logits, 0.0
-        if self.job.openers and self.allowed and self.confidence is None:
-            scores = self._weighed(scores)
+    def choose(self, given: "_Logits") -> None:
+        logprob = 0.0
+        if self.allowed:
+            given = _Logits(self._weighed(given.scores[self.allowed]), given.vocabulary)
         if temperature := self.job.request.temperature:
-            logprobs = (scores.float() / temperature).log_softmax(-1)
-            total = logprobs.exp().cumsum(-1)
+            logprobs, total = given.distribution(temperature)
             pick = int(torch.searchsorted(total, total[-1] * (1 - self.rng.random())))
             logprob = float(logprobs[pick])
             if len(self.tokens) < ENTROPY_PLACES:
-                likeliest = logprobs.topk(min(ENTROPY_TOKENS, len(logprobs))).values.tolist()
-                self.entropy += entropy(likeliest, len(logits))
+                self.entropy += given.entropy(temperature)
         else:
-            pick = int(scores.argmax())
+            pick = int(given.scores.argmax())
         self.tokens.append(self.allowed[pick] if self.allowed else pick)
         self.logprobs.append(logprob)
         self._take_forced()
@@ -77,7 +106,9 @@ class _Reply:
         return Generation(self.tokens, not self.ended, self.logprobs, self.entropy, self.confidence)
 
     def _weighed(self, scores: Any) -> Any:
-        """At the token where the openers part ways."""
+        """The scores of the allowed tokens, changed only where the openers part ways."""
+        if not self.job.openers or self.confidence is not None:
+            return scores
         first = self.allowed.index(self.job.openers[0][len(self.tokens)])
         self.confidence, request = float(scores.float().softmax(-1)[first]), self.job.request
         if not request.temperature:
@@ -103,7 +134,7 @@ class ChoiceProcessor:
         picks = []
         for reply, logits in zip(self._replies, scores.cpu(), strict=True):
             if len(reply.tokens) == self._step and not reply.done:
-                reply.choose(logits)
+                reply.choose(_Logits(logits))
             picks.append(reply.tokens[self._step] if self._step < len(reply.tokens) else self._end)
         self._step += 1
         only = torch.full_like(scores, -torch.inf)
@@ -124,6 +155,7 @@ class TreeDecoder:
         self._ends, self._size = ends, _cache_tokens(model)
         self._step_tokens = _STEP_TOKENS.get(model.device.type, _STEP_TOKENS["cpu"])
         self._tree, self._cache = tree.Tree(), tree.Cache(self._size)
+        self._drafter = Drafter()
 
     def forget(self) -> None:
         self._tree = tree.Tree()
@@ -144,6 +176,8 @@ class TreeDecoder:
                 if not isinstance(error, torch.OutOfMemoryError) or self._step_tokens == 1:
                     raise
                 self._step_tokens, self._size = max(1, self._step_tokens // 4), self._size // 2
+        for reply in replies:
+            self._drafter.remember(reply.job.prompt, reply.tokens)
         return [reply.written() if reply.done else None for reply in replies]
 
     def _restart(self, live: Sequence[_Reply]) -> None:
@@ -152,26 +186,48 @@ class TreeDecoder:
             reply.slots = []
 
     def _step(self, model: Any, live: Sequence[_Reply]) -> None:
-        start, rows, moved, again = len(self._tree), [], [], set[int]()
+        """Each reply's unread tokens, and a draft of its next ones if the step has room for that.
+
+        A slot from an earlier step is computed again if its logits are wanted, as none are kept.
+        """
+        rows, moved, computed = [], [], set[int]()
+        distinct = {(*reply.slots[-1:], -1, *reply.unread) for reply in live}
+        spare = _DRAFTING_TOKENS - sum(len(each) - 2 for each in distinct)
+        length = min(spare // len(distinct), _LONGEST_DRAFT)
         for reply in live:
             free_slots = self._cache.size * (1 if reply.slots else _ADMITTING) - len(self._tree)
             if len(unread := reply.unread) > free_slots:
                 continue
-            row = self._tree.add(unread, reply.slots)
-            if (last := row.slots[-1]) < start and last not in again:  # its logits were not kept
-                row = row._replace(new=1)
-                again.add(last)
-            reply.slots = list(row.slots)
-            rows.append(row)
-            moved.append(reply)
-            if len(self._tree) - start + len(again) >= self._step_tokens:
+            draft = self._draft(reply, min(length, int(free_slots) - len(unread)))
+            row = self._tree.add([*unread, *draft], reply.slots)
+            wanted = row.slots[-1 - len(draft) :]
+            lacking = (len(wanted) - n for n, slot in enumerate(wanted) if slot not in computed)
+            rows.append(row := row._replace(new=max(row.new, next(lacking, 0))))
+            computed.update(row.slots[len(row.slots) - row.new :])
+            reply.slots = list(row.slots[: len(row.slots) - len(draft)])
+            moved.append((reply, draft, wanted))
+            if len(computed) >= self._step_tokens:
                 break
         if not moved:
             return self._restart(live)
-        places = {slot: n for n, slot in enumerate(dict.fromkeys(r.slots[-1] for r in rows))}
-        logits = tree.logits(model, self._tree, rows, [*places], self._cache).cpu()
-        for reply in moved:
-            reply.choose(logits[places[reply.slots[-1]]])
+        places = [*dict.fromkeys(slot for _, _, wanted in moved for slot in wanted)]
+        found = tree.logits(model, self._tree, rows, places, self._cache).cpu()
+        logits = dict(zip(places, map(_Logits, found), strict=True))
+        for reply, draft, wanted in moved:
+            reply.choose(logits[wanted[0]])
+            for guess, slot in zip(draft, wanted[1:], strict=True):
+                if reply.done or reply.tokens[-1] != guess:
+                    break
+                reply.slots.append(slot)
+                reply.choose(logits[slot])
+            if draft:
+                reply.reach = 2 * len(draft) + 1 if reply.slots[-1] == wanted[-1] else 2
+
+    def _draft(self, reply: _Reply, length: int) -> list[int]:
+        if length < 1 or reply.allowed or reply.job.options:
+            return []
+        length = min(length, reply.reach, reply.job.cap - len(reply.tokens) - 1)
+        return self._drafter.guess(reply.own_text, [*reply.job.prompt, *reply.tokens], length)
 
 
 def _cache_tokens(model: Any) -> int:

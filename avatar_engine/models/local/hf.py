@@ -17,6 +17,7 @@ from avatar_engine.models import adapters
 from avatar_engine.models.chat import Lora, ModelError
 from avatar_engine.models.endpoint import Endpoint
 from avatar_engine.models.local.backend import Generation, Job, LocalBackend
+from avatar_engine.models.local.openmp import release_threads
 from avatar_engine.models.local.template import Template
 
 _loaded: WeakValueDictionary[tuple[str, ...], Any] = WeakValueDictionary()
@@ -27,7 +28,7 @@ class Transformers(LocalBackend):
 
     def __init__(self, endpoint: Endpoint) -> None:
         tokenizer, base = load(endpoint.name, "CausalLM", endpoint.device, endpoint.dtype)
-        from avatar_engine.models.local import decoding, tree
+        from avatar_engine.models.local import decoding, linear, tree
 
         if unknown := not_for_generate(endpoint):
             raise InputError(
@@ -46,12 +47,14 @@ class Transformers(LocalBackend):
         self._base, self._plain = base, twin(base)
         self._decoder: decoding.TreeDecoder | decoding.PaddedDecoder
         if not (separate or extra) and tree.enable(self._plain):
+            linear.pack(self._plain)
             self._decoder = decoding.TreeDecoder(self._plain, ends)
         else:
             window = None if separate else self.window
             self._decoder = decoding.PaddedDecoder(tokenizer, ends, window, extra)
         self._used: Lora | None = None
         self._loaded: tuple[Lora, bytes, Any] | None = None
+        release_threads()
 
     def write(
         self, jobs: Sequence[Job], adapter: Lora | None, deadline: float
@@ -71,9 +74,13 @@ class Transformers(LocalBackend):
                 f"{max(len(job.prompt) for job in jobs):,} tokens. Use a smaller model, or lower "
                 "its window."
             ) from None
+        finally:
+            release_threads()
 
     def _adapted(self, adapter: Lora) -> Any:
         """An adapter of the same shape as the last one, as in RL, only swaps the weights."""
+        from avatar_engine.models.local import linear
+
         if self._loaded and self._loaded[0] == adapter:
             return self._loaded[2]
         last, self._loaded = self._loaded, None
@@ -88,6 +95,7 @@ class Transformers(LocalBackend):
                 _fill_by_name(model, adapter.folder)
             else:
                 model = with_adapter(twin(self._plain), adapter.folder)
+        linear.inline_adapter(model.requires_grad_(False))
         if self._probe(model.eval()).equal(self._probe(self._plain)):
             raise adapters.no_effect(adapter, self.name)
         self._loaded = adapter, shape, model
