@@ -40,7 +40,7 @@ ARMS = {
     "RL": (ae.rl, "rl", {}),
     "more fine-tuning": (ae.distill, "distill", {"passes": 100}),
     "plain GRPO": (ae.rl, "rl", PLAIN),
-    "ET-Agent's curriculum": (ae.rl, "rl", {"algorithm": "arpo", "pareto": True}),
+    "ET-Agent's curriculum": (ae.rl, "rl", {"algorithm": "arpo", "pareto": True, "group": 16}),
 }
 STEPS = ["teacher", "checkpoint", "arms", "ollama", "timing"]
 
@@ -127,7 +127,7 @@ class Experiment:
             shutil.rmtree(run, ignore_errors=True)
             store = shutil.copy(self.folder / "store.duckdb", run.with_suffix(".duckdb"))
             own = {table: settings | {"seconds": self.given.seconds} | self.given.set}
-            own |= {"flywheel": {"operations": ["replay"]}, "seed": seed}
+            own |= {"flywheel": {"operations": ["replay"]}, "seed": seed, "concurrency": 128}
             task = replace(self.task, val=self.task.val[:2], test=())
             stage(self.checkpoint_run, task=task, out=run, store=store, **own)
         return self.measure(run.name, lambda: self.student(run))
@@ -222,7 +222,7 @@ if __name__ == "__main__":
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--seconds", type=float, default=300, help="of each arm")
+    parser.add_argument("--seconds", type=float, default=600, help="of each arm")
     parser.add_argument("--set", type=json.loads, default={}, help="settings of the arms, in JSON")
     parser.add_argument("--shipped", default="RL 0", help="checkpoint, or an arm and its seed")
     parser.add_argument("--ollama-name", default="student")

@@ -4,7 +4,7 @@ python benchmarks/smart.py FOLDER [--seconds 400]
 
 The questions are generated, each with a chain that calls Python. The same student is trained on
 them three ways, for one pass: to always call, never to call, and by SMART. The confidence at
-which it does without the tool is the one that saves 30% of the calls on validation queries.
+which it does without the tool is the one that the run chose on validation queries.
 """
 
 import argparse
@@ -16,11 +16,11 @@ from pathlib import Path
 import numpy as np
 
 import avatar_engine as ae
+from avatar_engine.core.policy import ADAPTER
 from avatar_engine.core.stats import paired
 from avatar_engine.optimizer.run_folder import RunFolder
 
 WORDINGS = ["What is {}?", "Calculate {}.", "{} = ?", "How much is {}?"]
-SAVING = 0.3  # of the calls, on validation
 
 
 def questions(rng, count, used):
@@ -56,7 +56,8 @@ def write_task(folder):
 def answered(task, run, examples, **settings):
     """With the trained adapter, whatever the gate said of it on a handful of queries."""
     actor = ae.load_actor(run, **settings)
-    actor.policy = actor.policy.but(adapter=RunFolder(run).record().stages[-1].adapter)
+    trained = actor.policy[ADAPTER] or RunFolder(run).record().stages[-1].adapter
+    actor.policy = actor.policy.but(adapter=trained)
     done = actor.ask_many(examples)
     return [task.judge(*case) for case in zip(examples, done, strict=True)]
 
@@ -88,7 +89,7 @@ if __name__ == "__main__":
     task = ae.load_task(given.folder / "task")
     small = replace(task, val=task.val[:8], test=())
     arms = {
-        "smart": (small, {"smart": {"indicators": True}}),
+        "smart": (replace(task, test=()), {"smart": True}),
         "always": (small, {}),
         "never": (replace(small, tools=()), {}),
     }
@@ -103,10 +104,9 @@ if __name__ == "__main__":
     if given.train:
         raise SystemExit
 
-    unaided = answered(task, runs["smart"], task.val, smart={"sure": 0})
-    sure = float(np.quantile([t.confidence for t in unaided], 1 - SAVING, method="higher"))
+    sure = RunFolder(runs["smart"]).policy()[ADAPTER].sure
     examples = task.split(given.split)
-    done = {name: answered(task, run, examples, smart={"sure": sure}) for name, run in runs.items()}
+    done = {name: answered(task, run, examples) for name, run in runs.items()}
     for name, own in done.items():
         gain = paired([t.score for t in own], [t.score for t in done["always"]])
         print(

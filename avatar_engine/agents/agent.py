@@ -72,7 +72,7 @@ class Agent:
     ) -> Generator[Trajectory, None, None]:
         """For use: the caller is the user, and nothing is scored."""
         whole = partial(self._whole, policy, k, False)
-        at_once = self.at_once(self._models["actor"]) if examples else 1
+        at_once = self.at_once(self._models.actor(policy[ADAPTER])) if examples else 1
         return workers.each(whole, self.episodes(policy, examples), at_once)
 
     def as_completed(
@@ -85,7 +85,7 @@ class Agent:
         episodes = self.episodes(policy, examples)
         for episode in episodes:
             episode.ends_at_outage = True
-        at_once = self.at_once(self._models["actor"])
+        at_once = self.at_once(self._models.actor(policy[ADAPTER]))
         return workers.as_completed(partial(self._whole, policy, k, True), episodes, at_once)
 
     def play(
@@ -155,12 +155,13 @@ class Agent:
         return trajectory
 
     def at_once(self, model: Model) -> int:
-        """A student in this process gains from large batches, the more so if it writes little."""
+        """A student in this process gains from large batches, the more so if it writes little,
+        as one does that is trained or constrained."""
         endpoint = model.endpoint
         student = endpoint.tool_protocol in ("compact", "native") and not endpoint.remote
         if self.settings.concurrency or not student:
             return self._models.concurrency
-        return _SHORT_BATCH if self.settings.constrained else _BATCH
+        return _SHORT_BATCH if self.settings.constrained or endpoint.adapter else _BATCH
 
     def episodes(self, policy: Policy, examples: Sequence[Example]) -> list[Episode]:
         """An example with an id gets a seed of its own; one without is sampled afresh each time."""

@@ -78,7 +78,9 @@ def export(
         if source.is_bundle and source.merged.is_dir():
             bundle.copy({"merged": source.merged}, draft.path)
         elif merge and (adapter := policy[ADAPTER]):
-            _merge(adapter.base, source.adapters / adapter.id, draft.merged)
+            # Ollama takes float16, whose rounding loses far less of an adapter than bfloat16's.
+            dtype = "float16" if for_ollama else "auto"
+            _merge(adapter.base, source.adapters / adapter.id, draft.merged, dtype)
         if for_ollama:
             ollama.prepare(draft.merged, context.models.endpoints["actor"])
         needs += _models(actor, adapted, draft.merged.is_dir())
@@ -231,12 +233,12 @@ def _parts(saved: SavedRun, context: Context, indexes: set[Path]) -> Iterator[tu
         yield from ((f"image_model/{file.name}", file) for file in encoder.files)
 
 
-def _merge(base: str, adapter: Path, folder: Path) -> None:
+def _merge(base: str, adapter: Path, folder: Path, dtype: str) -> None:
     try:
         from avatar_engine.train.student import merge
     except ImportError as error:
         raise missing_extra("--merge", "train", error) from None
-    merge(base, adapter, folder)
+    merge(base, adapter, folder, dtype)
 
 
 def _models(actor: Actor, policy: Policy, merged: bool) -> Iterator[str]:

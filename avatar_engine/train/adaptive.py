@@ -16,13 +16,14 @@ from avatar_engine.agents.loop import Episode
 from avatar_engine.core.data import Array
 from avatar_engine.core.example import Example
 from avatar_engine.core.messages import ToolCall, ToolResult
+from avatar_engine.core.queries import query_key
 from avatar_engine.core.trajectory import Step, Trajectory
 from avatar_engine.models.chat import Sampled
 from avatar_engine.tools.tool import Result
 from avatar_engine.train.luck import is_unshown
 from avatar_engine.train.pool import Pool
 
-FIRST_LOOK = 4
+FIRST_LOOK = 8
 """The rollouts after which a question that is always right gets no more."""
 GIVEN_UP = "it was given up, as no result held the answer"
 LEAST_SPREAD = 0.04
@@ -32,12 +33,14 @@ _UNSOLVED, _SOLVED = 1.0, 0.3
 _AFTER_DIFFERING, _AFTER_EQUAL = 1.0, 0.1
 _MOST_DISTINCT = 3  # on each side of a group's mean
 _MOST_FAILED = 2
-_ENOUGH_LESSONS = 20
+_ENOUGH = 20  # successes, to tell what is usual
+_LEAST_CAP = 64
 
 
 def first_chances(examples: Sequence[Example], pool: Pool) -> list[float]:
-    """How much each question is worth drawing. Fine-tuning has taught those with a lesson."""
-    return [_SOLVED if pool.lesson(example) else _UNSOLVED for example in examples]
+    """How much each question is worth drawing. Fine-tuning has taught those with a success."""
+    solved = {query_key(example) for example, _ in pool.successes()}
+    return [_SOLVED if query_key(example) in solved else _UNSOLVED for example in examples]
 
 
 def next_chance(chance: float, rewards_differed: bool) -> float:
@@ -50,11 +53,19 @@ def drawn(chances: Sequence[float], count: int, rng: np.random.Generator) -> lis
 
 
 def usual_calls(pool: Pool) -> int | None:
-    """The most calls that nearly any lesson makes, if the lessons' results hold their answers."""
-    lessons = [(example, row) for example, row in pool.lessons() if example.answer]
-    if len(lessons) < _ENOUGH_LESSONS or not pool.luck.expects_answers_shown:
-        return None
-    return max(1, round(quantiles([len(row.steps) for _, row in lessons], n=20)[-1]))
+    """The most calls that nearly any success makes, if their results hold their answers."""
+    counts = [len(row.steps) for example, row in pool.successes() if example.answer]
+    return _usual(counts) if pool.luck.expects_answers_shown else None
+
+
+def longest_turn(pool: Pool) -> int | None:
+    """Twice the tokens of nearly any success. One rambling rollout would hold up its whole batch."""
+    usual = _usual([row.output_tokens for _, row in pool.successes()])
+    return usual and max(2 * usual, _LEAST_CAP)
+
+
+def _usual(amounts: Sequence[int]) -> int | None:
+    return max(1, round(quantiles(amounts, n=20)[-1])) if len(amounts) >= _ENOUGH else None
 
 
 @dataclass

@@ -205,6 +205,11 @@ class Pool:
         lengths = [row.output_tokens for row in rows if row.operation == operation]
         return quantiles(lengths, n=10)[-1] if len(lengths) >= 10 else None
 
+    def successes(self) -> list[tuple[Example, Stored]]:
+        """Each query's best, whether this run made it or an earlier one."""
+        found = ((e, self.best(e) or self.best(e, own=False)) for e in self.examples)
+        return [(example, row) for example, row in found if row]
+
     def lessons(self) -> list[tuple[Example, Stored]]:
         return [(example, row) for example in self.examples if (row := self.lesson(example))]
 

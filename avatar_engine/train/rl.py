@@ -13,6 +13,7 @@ from avatar_engine.core.data import Array
 from avatar_engine.core.progress import Advance, progress
 from avatar_engine.core.trajectory import GOOD, Trajectory
 from avatar_engine.models.budget import BudgetError
+from avatar_engine.models.local.template import thinks
 from avatar_engine.models.model import Model
 from avatar_engine.train import adaptive, rewards
 from avatar_engine.train.groups import Group, Sampler
@@ -27,7 +28,7 @@ _LEAST_DEVIATION = 0.25  # so that a small saving weighs less than a right answe
 _PROBING = 0.4  # of a round's time
 _KEPT = 0.5  # of the questions probed
 _SIZES = {"cuda": (1024, 64)}
-_SMALL_SIZES = (128, 8)
+_SMALL_SIZES = (128, 16)
 """Questions in a round's pool, and in a batch."""
 
 
@@ -149,8 +150,8 @@ class CurriculumRL:
         policy, size = self._trainer.policy, self._settings.group
         sampler = Sampler(self._context, policy, self._model(), self._rng(*purpose), self._hooks)
         unsettled = groups
-        if self._is_shrewd:
-            sampler.fill(groups, min(size, adaptive.FIRST_LOOK))
+        if self._is_shrewd and size > adaptive.FIRST_LOOK:
+            sampler.fill(groups, adaptive.FIRST_LOOK)
             unsettled = [group for group in groups if not self._is_mastered(group)]
         sampler.fill(unsettled, size)
         return [*map(self._graded, groups)]
@@ -160,17 +161,31 @@ class CurriculumRL:
         calls = adaptive.usual_calls(self._pool_at_start) if self._is_shrewd else None
         return [adaptive.GivingUp(calls)] if calls else []
 
+    @cached_property
+    def _cap(self) -> int | None:
+        """Successes say nothing of how long a student will think, or of what a reward asks for."""
+        own = self._context.models.endpoints["actor"]
+        if not self._is_shrewd or thinks(own.template_variables()):
+            return own.max_output_tokens
+        caps = own.max_output_tokens, adaptive.longest_turn(self._pool_at_start)
+        return min(filter(None, caps))
+
     def _is_mastered(self, group: Group) -> bool:
         found = self._shaped(group)
         return bool(found.min() >= GOOD and np.ptp(found) < adaptive.LEAST_SPREAD)
 
     def _shaped(self, group: Group) -> Array:
-        """A rollout that was given up is a plain miss, and so is one that was right by luck."""
+        """A rollout that was given up is a plain miss, and so is one that was right by luck.
+
+        One whose answer the cap cut short gets no reward, since it might have been right.
+        """
         settings, decay = self._settings, self._settings.sigma_decay**self._state.round
 
         def counted(rollout: Trajectory) -> Trajectory:
             if rollout.error == adaptive.GIVEN_UP:
-                return replace(rollout, status="ok")
+                return replace(rollout, status="ok", error=None)
+            if self._is_shrewd and rollout.status == "ok" and rollout.error:
+                return replace(rollout, score=None)
             is_judged = self._is_shrewd and rollout.score and not self._context.settings.smart.on
             is_lucky = is_judged and self._pool_at_start.luck(group.example, rollout.steps)
             return replace(rollout, score=0) if is_lucky else rollout
@@ -186,9 +201,8 @@ class CurriculumRL:
             folder = (
                 str(trainer.student.save(self._live)) if steps else trainer.student.spec.adapter
             )
-            model = self._context.models.variant(
-                "actor", cached=False, adapter=folder, temperature=self._settings.temperature
-            )
+            sampling = {"temperature": self._settings.temperature, "max_output_tokens": self._cap}
+            model = self._context.models.variant("actor", cached=False, adapter=folder, **sampling)
             self._sampler = steps, model
         return self._sampler[1]
 

@@ -221,13 +221,13 @@ def _linear_layers(model: Any) -> list[str]:
     return [name for module, name in names.items() if like(module) in used]
 
 
-def merge(name: str, adapter: Path, folder: Path) -> None:
-    """Write a whole model with the adapter folded in."""
+def merge(name: str, adapter: Path, folder: Path, dtype: str) -> None:
+    """Write a whole model with the adapter folded in. The `dtype` "auto" is the model's own."""
     import transformers
 
     transformers.logging.disable_progress_bar()
     with hf.loading(adapter):
-        base = hf.auto_class(name, "CausalLM").from_pretrained(name, dtype="auto")
+        base = hf.auto_class(name, "CausalLM").from_pretrained(name, dtype=dtype)
         merged = hf.with_adapter(base, adapter).merge_and_unload()
     merged.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)

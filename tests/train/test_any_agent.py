@@ -62,7 +62,7 @@ def bells():
 
 
 def test_a_student_learns_a_conversation_in_an_environment(small, serve, monkeypatch):
-    seen, settings = tiny.watch_training(monkeypatch), LEARNS | {"rl": {"temperature": 2}}
+    seen, settings = tiny.watch_training(monkeypatch), LEARNS | {"rl": {"temperature": 9}}
     noisy = {"reward": lambda example, done: done.output_tokens}
     run = taught(bells(), small, serve(rings), max_steps=3, **settings, **noisy)
     distilled, reinforced = run.record.stages
@@ -131,7 +131,9 @@ def test_the_student_becomes_the_model_of_a_users_own_agent(small, serve, protoc
     bundled = ae.load_actor(ae.export(run, "bundle"), agent=porter).ask("Door 77")
     assert (bundled.answer, [step.tool for step in bundled.steps]) == ("open", ["ring"])
     varied = {"reward": lambda example, done: done.output_tokens, "progress": False}
-    more = ae.rl(run, rl={"rounds": 1, "temperature": 2, "group": 3, "pool": 2}, **varied)
+    more = ae.rl(
+        run, task=task, rl={"rounds": 1, "temperature": 9, "group": 3, "pool": 2}, **varied
+    )
     assert more.record.stages[0].steps and len(server.requests) == asked
 
 

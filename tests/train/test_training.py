@@ -249,12 +249,12 @@ def test_arpo_forks_after_a_result_and_fills_each_group(small, monkeypatch):
 
 @pytest.mark.slow
 def test_a_question_that_is_always_right_gets_few_rollouts(small):
-    rl = {"group": 8, "temperature": 0.01, "pool": 8, "passes": 50}
+    rl = {"group": 12, "temperature": 0.01, "pool": 8, "passes": 50}
     run = tiny.evolve(tiny.people(), small, distill={"passes": 12}, rl=rl)
     counts = sql(
         "SELECT min(score), count(*) FROM trajectories WHERE operation = 'rl' GROUP BY query"
     )
-    assert (1, 4) in counts and all(count == (4 if right else 8) for right, count in counts)
+    assert (1, 8) in counts and all(count == (8 if right else 12) for right, count in counts)
     assert len(counts) == 4 and not run.record.stages[1].steps
 
 
