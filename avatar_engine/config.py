@@ -81,7 +81,7 @@ class Rl(Data, frozen=True):
     adaptive: bool = True
     pareto: bool = False
     pool: int | None = Field(default=None, ge=1)
-    group: int = Field(default=8, ge=2, le=256)
+    group: int = Field(default=16, ge=2, le=256)
     batch: int | None = Field(default=None, ge=1)
     updates: int = Field(default=2, ge=1)
     passes: int = Field(default=3, ge=1)

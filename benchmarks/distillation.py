@@ -40,7 +40,7 @@ ARMS = {
     "RL": (ae.rl, "rl", {}),
     "more fine-tuning": (ae.distill, "distill", {"passes": 100}),
     "plain GRPO": (ae.rl, "rl", PLAIN),
-    "ET-Agent's curriculum": (ae.rl, "rl", {"algorithm": "arpo", "pareto": True, "group": 16}),
+    "ET-Agent's curriculum": (ae.rl, "rl", {"algorithm": "arpo", "pareto": True}),
 }
 STEPS = ["teacher", "checkpoint", "arms", "ollama", "timing"]
 

@@ -383,7 +383,7 @@ def start(setup: Setup, source: str | None, origin: SavedRun | None, watcher: Wa
                 origin.hand_down(folder, training)
             if origin and setup.teacher_policy is not None:
                 folder.save_guide(setup.teacher_policy, "teacher")
-                about |= _about_teacher(origin.record)
+                about |= _about_teacher(origin.record, setup.settings)
             record = record.model_copy(update=about)
             seen = [*task.train, *task.val, *(example for example, _ in logs)]
             folder.save_task(task.kb, seen, origin.folder if origin else None)
@@ -419,7 +419,10 @@ def _inherit(setup: Setup, origin: SavedRun) -> None:
         )
 
 
-def _about_teacher(origin: RunRecord) -> dict[str, object]:
+def _about_teacher(origin: RunRecord, settings: Settings) -> dict[str, object]:
+    """Nothing is known of a teacher that is not the earlier run's model."""
+    if origin.settings.get("model") != settings.model:
+        return {}
     if _trains(origin.job):
         return {"teacher": origin.teacher, "teacher_run": origin.teacher_run}
     return {"teacher": tuple(standings.of_teacher(origin)), "teacher_run": origin.id}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from time import monotonic
 
 from avatar_engine.config import LIMITS, Settings, Smart
+from avatar_engine.optimizer.advisor import AwaitingReplyError
 from avatar_engine.optimizer.recorder import RunRecorder
 from avatar_engine.optimizer.run_folder import RunFolder, is_free
 from avatar_engine.report import standings
@@ -21,6 +22,8 @@ def optimize(student: Setup, folder: RunFolder, recorder: RunRecorder) -> None:
     if not student.settings.teacher_epochs or folder.guide("teacher") is not None:
         return
     run = _run(student, folder, recorder)
+    if run.status == "waiting":
+        raise AwaitingReplyError(run.record.stopped_because)
     recorder.taught_by(run.record.id, standings.of_teacher(run.record))
     recorder.save()
     folder.save_guide(run.policy, "teacher")

@@ -59,7 +59,7 @@ def usual_calls(pool: Pool) -> int | None:
 
 
 def longest_turn(pool: Pool) -> int | None:
-    """Twice the tokens of nearly any success. One rambling rollout would hold up its whole batch."""
+    """Twice the tokens of nearly any success. One rambling rollout holds up its whole batch."""
     usual = _usual([row.output_tokens for _, row in pool.successes()])
     return usual and max(2 * usual, _LEAST_CAP)
 

@@ -14,7 +14,7 @@ _PROMPT_TOKENS = 1024
 
 
 class Drafter:
-    """It remembers what followed the last few tokens of replies, whichever request they were for."""
+    """It remembers what followed each few tokens of earlier replies, to any request."""
 
     def __init__(self) -> None:
         self._earlier: Following = {}
