@@ -148,7 +148,11 @@ class Experiment:
     def served(self):
         bundle, name = self.folder / "bundle", self.given.ollama_name
         if not bundle.exists():
-            print(ae.export_to_ollama(self.with_its_weights(), bundle, name))
+            print(
+                ae.export_to_ollama(
+                    self.with_its_weights(), bundle, name, include=self.given.include
+                )
+            )
         return self.actor(bundle, model=f"openai:{name}", base_url=ollama.base_url(), concurrency=4)
 
     def with_its_weights(self):
@@ -218,6 +222,7 @@ if __name__ == "__main__":
     parser.add_argument("--replies", type=Path, help="[default: FOLDER/replies]")
     parser.add_argument("--student", default="hf:HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--read-only", nargs="+", default=[], metavar="TOOL")
+    parser.add_argument("--include", nargs="+", default=[], help="files that the tools read")
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--split", choices=["val", "test"], default="test")
     parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS))

@@ -16,7 +16,7 @@ _USUAL_ROWS = 64
 _packed = WeakIdKeyDictionary()
 
 
-class PackedLinear(torch.nn.Linear):
+class PackedLinear(torch.nn.Linear):  # type: ignore[misc]
     """It has no gradients."""
 
     def forward(self, inputs: Any) -> Any:
