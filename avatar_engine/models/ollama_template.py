@@ -42,7 +42,7 @@ def of(template: Template, with_tools: bool) -> str:
 
 def _listing_tools(template: Template) -> str:
     def listed(before: str, between: str, after: str) -> str:
-        each = _when("$n", _quoted(between)) + "{{ $tool }}"
+        each = _when("$n", _quoted(between)) + "{{ json $tool }}"
         every = "{{ range $n, $tool := .Tools }}" + each + "{{ end }}"
         return _quoted(before) + every + _quoted(after)
 

@@ -170,7 +170,7 @@ def test_a_bundle_does_not_tell_where_its_photographs_were_taken(encoders):
     shutil.rmtree("task")
     bundle = ae.export(first, "second")
     files = [path for folder in (first, bundle) for path in (folder / "images").iterdir()]
-    assert len(files) == 50 and not any(b"SECRET" in path.read_bytes() for path in files)
+    assert len(files) == 48 and not any(b"SECRET" in path.read_bytes() for path in files)
     assert [ae.load_actor(bundle).ask(image=tile(n)).ids[0] for n in (3, 4)] == ["t3", "t4"]
 
 

@@ -19,6 +19,7 @@ from avatar_engine.config import Settings
 from avatar_engine.models.chat import Request
 from avatar_engine.models.local.template import Template
 from avatar_engine.models.registry import ModelRegistry
+from avatar_engine.runs.actors import ActorSource
 from avatar_engine.train.chats import Chat
 
 OFF = {"enable_thinking": False}
@@ -158,7 +159,12 @@ def test_a_student_with_a_thinking_template_learns_under_default_settings():
 def student_role(**role):
     from avatar_engine.runs.students import for_student
 
-    settings = for_student(numbered(), Settings(student="hf:base", roles={"student": role}), "rl")
+    settings = for_student(
+        numbered(),
+        Settings(student="hf:base", roles={"student": role}),
+        "rl",
+        ActorSource.of("agent"),
+    )
     return ModelRegistry(settings.endpoints(None))
 
 

@@ -26,6 +26,11 @@ LEARNS = {"distill": {"passes": 40, "batch_tokens": 20}, "rl": {"rounds": 0}}
 ROOMY = {"student": {"dtype": "float32", "max_output_tokens": 40}}
 
 
+def noisy(example, trajectory):
+    """A reward that differs between any rollouts that do."""
+    return len(str(trajectory.messages))
+
+
 def taught(task, student, server, **settings):
     return tiny.evolve(task, student, model="openai:big", base_url=server.url, **settings)
 
@@ -63,8 +68,7 @@ def bells():
 
 def test_a_student_learns_a_conversation_in_an_environment(small, serve, monkeypatch):
     seen, settings = tiny.watch_training(monkeypatch), LEARNS | {"rl": {"temperature": 9}}
-    noisy = {"reward": lambda example, done: done.output_tokens}
-    run = taught(bells(), small, serve(rings), max_steps=3, **settings, **noisy)
+    run = taught(bells(), small, serve(rings), max_steps=3, **settings, reward=noisy)
     distilled, reinforced = run.record.stages
     assert distilled.notes[0].startswith("Successes for 3 of 3") and reinforced.steps
     assert [written for _, written in seen[:4]] == ["ring()", "Done.", "ring()", "Done."]
@@ -130,7 +134,7 @@ def test_the_student_becomes_the_model_of_a_users_own_agent(small, serve, protoc
     asked = len(server.requests)
     bundled = ae.load_actor(ae.export(run, "bundle"), agent=porter).ask("Door 77")
     assert (bundled.answer, [step.tool for step in bundled.steps]) == ("open", ["ring"])
-    varied = {"reward": lambda example, done: done.output_tokens, "progress": False}
+    varied = {"reward": noisy, "progress": False}
     more = ae.rl(
         run, task=task, rl={"rounds": 1, "temperature": 9, "group": 3, "pool": 2}, **varied
     )
