@@ -3,8 +3,9 @@
 python benchmarks/sampling.py TASK RUN [--prompts 4] [--group 8]
 
 RUN is a student's. Each side writes the first turn of so many rollouts for each training query, at
-temperature 1, after one smaller batch to warm up. TRL runs with `generate` and with continuous
-batching, and the faster counts. Only its generation is timed.
+temperature 1, after one smaller batch to warm up. TRL runs with `generate`. With
+--continuous-batching, which is slow on a CPU, it runs that way too and the faster counts. Only its
+generation is timed.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from avatar_engine.models.local import hf
 from avatar_engine.models.model import as_text
 
 CAP = 96
+PEERS = [("TRL, generate", False), ("TRL, continuous batching", True)]
 
 
 def timed(write, warm_up, requests):
@@ -77,6 +79,7 @@ if __name__ == "__main__":
     parser.add_argument("run")
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--group", type=int, default=8)
+    parser.add_argument("--continuous-batching", action="store_true")
     given = parser.parse_args()
     task = ae.load_task(given.task)
     loaded = ae.load_actor(given.run, tools=task.tools)
@@ -90,9 +93,8 @@ if __name__ == "__main__":
     model = models.variant("actor", adapter=adapter, temperature=1.0, max_output_tokens=CAP)
     results = {"avatar-engine": timed(ours(model), *batches)}
     with tempfile.TemporaryDirectory() as folder:
-        for name, batching in (("TRL, generate", False), ("TRL, continuous batching", True)):
+        for name, batching in PEERS[: 1 + given.continuous_batching]:
             results[name] = timed(theirs(model.endpoint, given.group, batching, folder), *batches)
-            print(name, results[name], flush=True)
     for name, (seconds, tokens) in results.items():
         print(f"{name}: {seconds:.1f} s, {tokens:,} tokens, {tokens / seconds:.0f} a second")
     own, *peers = (seconds for seconds, _ in results.values())
