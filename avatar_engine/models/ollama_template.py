@@ -27,7 +27,7 @@ def of(template: Template, with_tools: bool) -> str:
     between = {("user", "assistant"): to_reply, ("assistant", "user"): to_user}
     ends, calls = {"user": end}, ""
     if with_tools:
-        head = f"{{{{ if .Tools }}}}{_listing_tools(template)}{{{{ else }}}}{head}{{{{ end }}}}"
+        head = _when(".Tools", _listing_tools(template) + "{{ else }}" + head)
         calls, around_results, ends["tool"] = _calls(template)
         between |= around_results
     turn = "".join(
@@ -94,8 +94,7 @@ def _message(role: str) -> ChatMessage:
 
 
 def _with_system(start: str, after: str, otherwise: str) -> str:
-    system = f"{_quoted(start)}{{{{ .System }}}}{after}"
-    return f"{{{{ if .System }}}}{system}{{{{ else }}}}{otherwise}{{{{ end }}}}"
+    return _when(".System", _quoted(start) + "{{ .System }}" + after + "{{ else }}" + otherwise)
 
 
 def _when(condition: str, then: str) -> str:

@@ -226,7 +226,7 @@ class SavedRun:
             saved = layered(None, {}, saved).graduated().model_dump()
         else:
             own |= {"actor", "max_steps"} if self.policy[PROGRAM] else {"actor"}
-        if training and self.record.job == "optimize":  # it has only saved their defaults
+        if training and self.record.job == "optimize":  # it saved the defaults of its own version
             own |= {*TrainingSettings.model_fields, "smart"}
         kept = {key: value for key, value in saved.items() if key not in own}
         if training and self.teaches_routes:  # its model wrote code, and is no teacher

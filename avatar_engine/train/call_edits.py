@@ -64,8 +64,10 @@ class CallEditor:
             values = {value for each in arguments.values() for value in content.values(each)}
             return sum(not asked.isdisjoint(content.tokens(value)) for value in values)
 
+        at_first = named(step.arguments)
+
         def checked(arguments: Arguments) -> Step:
-            if named(arguments) < named(step.arguments):
+            if named(arguments) < at_first:
                 return replace(step, arguments=arguments, observation="", error="malformed")
             return call(arguments)
 

@@ -140,9 +140,9 @@ def _false_starts(example: Example, steps: Sequence[Step]) -> Iterator[int]:
     """Calls that the next one, of the same tool, does over: it finds what they did not, and takes
     nothing from their results."""
     for number, (step, then) in enumerate(pairwise(steps)):
-        new = content.tokens(step.given) - content.tokens(f"{example.prompt} {step.arguments}")
         if step.tool != then.tool or patterns.result_label(step):
             continue
+        new = content.tokens(step.given) - content.tokens(f"{example.prompt} {step.arguments}")
         was_empty = content.is_empty(step) and not content.is_fruitless(then)
         finds = content.answer_share(example, then) > content.answer_share(example, step)
         if was_empty or (finds and new.isdisjoint(content.tokens(str(then.arguments)))):

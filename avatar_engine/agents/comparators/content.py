@@ -48,8 +48,9 @@ def answer_share(example: Example, step: Step) -> float:
 
     It is 0 if a part of the answer is missing, or is among so much else that it may be luck.
     """
+    given = tokens(patterns.unlabelled(step.given))
     for wanted in () if is_fruitless(step) else map(tokens, example.answers):
-        shown = rounded(tokens(patterns.unlabelled(step.given)), wanted)
+        shown = rounded(given, wanted)
         if wanted and wanted <= shown and len(shown) <= _BESIDE_THE_ANSWER * len(wanted) + _SHORT:
             return len(wanted) / len(shown)
     return 0.0

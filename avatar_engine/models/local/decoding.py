@@ -26,10 +26,8 @@ from avatar_engine.models.local.template import following
 
 _CPU_CACHE_BYTES = 1.5e9
 _STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
-_DRAFTING_TOKENS, _LONGEST_DRAFT = (
-    48,
-    15,
-)  # in a larger step, wrong guesses cost more than they save
+_DRAFTING_TOKENS = 48  # in a larger step, wrong guesses cost more than they save
+_LONGEST_DRAFT = 15
 _NEGLIGIBLE = -15.0
 _ADMITTING = 0.7  # the rest of the cache is left for what the admitted ones write
 _BATCH_TOKENS = {"cpu": 6_000, "mps": 12_000, "cuda": 64_000}
