@@ -35,12 +35,18 @@ class CallEditor:
         return None
 
     def simplified(self, example: Example, success: Stored) -> scripts.Script | None:
-        """With as much left out of its last call as leaves the answer in the result."""
+        """With as much left out of its last call as leaves the answer in the result.
+
+        Its reply may rest on all of that result, so it is kept only if the result is the same.
+        """
         if not (success.steps and self._may_try(last := success.steps[-1])):
             return None
         if (simplest := self._simplest(example, last)) is last:
             return None
-        return scripts.answered(example, success, [*success.steps[:-1], simplest])
+        steps = [*success.steps[:-1], simplest]
+        if simplest.given == last.given:
+            return scripts.of(steps, success.reply)
+        return scripts.answered(example, success, steps)
 
     def _simplest(self, example: Example, step: Step) -> Step:
         share, call = content.answer_share(example, step), self._calling(example, step)

@@ -24,7 +24,7 @@ from avatar_engine.train.luck import Luck
 
 _GUESSED = (None, "rl", "sample", "hint")
 _NOT_A_STUDENTS = ("replay", "follow", "teach", "label")
-_NOT_A_MODELS = ("follow", "route", "explore", "label", "chain")
+_NOT_A_MODELS = ("follow", "route", "explore", "chain")
 
 
 class Turn(NamedTuple):
@@ -46,7 +46,8 @@ class Stored:
     It is `good` if it is a success among the pool's scores, and `solves` its query if it would be
     one in any pool. One that was right by luck is neither. With no `operation`, an actor made it
     in an epoch. `written` has the places of the model's own `messages`. It `is_plain` if its steps
-    and its reply are all that it holds, so that it can be edited step by step.
+    and its reply are all that it holds, so that it can be edited step by step. It `is_a_models` if
+    a model chose its calls, even if they were edited later.
     """
 
     id: int
@@ -61,6 +62,7 @@ class Stored:
     output_tokens: int
     is_whole: bool
     is_plain: bool
+    is_a_models: bool
     steps: tuple[Step, ...]
     messages: Sequence[Message]
     written: Sequence[int]
@@ -129,6 +131,7 @@ def _stored(row: StoredTrajectory, bar: float, example: Example, run: RunRecord)
     else:
         written = replies[sum(message.role == "assistant" for message in example.messages) :]
     is_one_query = written == replies and sum(map(is_user_turn, messages)) == 1
+    is_bare_label = row.operation == "label" and row.parent_id is None
     return Stored(
         id=row.id,
         own=row.run_id == run.id,
@@ -142,6 +145,7 @@ def _stored(row: StoredTrajectory, bar: float, example: Example, run: RunRecord)
         output_tokens=trajectory.output_tokens,
         is_whole=trajectory.status == "ok" and bool(written),
         is_plain=is_one_query and not (run.actor_source or example.caller_tools),
+        is_a_models=row.operation not in _NOT_A_MODELS and not is_bare_label,
         steps=trajectory.steps,
         messages=messages,
         written=written,
@@ -179,7 +183,7 @@ class Pool:
         ]
         # A world's state is no matter of luck, and what a user said later is not in the query.
         judged = () if task.is_interactive or self._constrained else cases
-        chancy = [(e, row) for e, row in judged if row.good and row.operation not in _NOT_A_MODELS]
+        chancy = [(e, row) for e, row in judged if row.good and row.is_a_models]
         self.luck = Luck([(example, row.steps) for example, row in chancy])
         lucky = {row.id for example, row in chancy if self.luck(example, row.steps)}
         self._by_key = defaultdict[tuple[str, str], list[Stored]](list)

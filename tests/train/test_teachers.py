@@ -153,6 +153,23 @@ def test_the_flywheel_mends_a_teachers_misses_and_no_help_reaches_the_student(
     assert run.record.spent["teacher"]["calls"] == len(server.requests)
 
 
+@pytest.mark.slow
+def test_giving_the_answer_after_a_lucky_call_does_not_make_it_a_lesson(small, serve, monkeypatch):
+    def teacher(asked):
+        if asked.results:
+            return f"Answer: {asked.results[0]}"
+        return call("find", item=asked.number) | {
+            "content": "It is w1001x." * (asked.number == 1001)
+        }
+
+    seen, server = tiny.watch_training(monkeypatch), serve(teacher)
+    settings = {"rl": {"rounds": 0}, "flywheel": {"operations": ["teach", "label"]}}
+    task = numbered(14, 2, tools=[find])
+    run = tiny.evolve(task, small, model="openai:big", base_url=server.url, **settings)
+    assert run.record.stages[0].notes[0].startswith("Successes for 13 of 14")
+    assert seen and "w1001x" not in str(seen)
+
+
 def asking(condition, result, thought=""):
     return [Step(thought, "sql", {"query": f"SELECT x WHERE {condition}"}, result)]
 
@@ -183,3 +200,28 @@ def test_what_is_usual_in_a_task_is_no_sign_of_luck():
     worked_out = [(ae.Example(e.id, e.query, answer="yes"), steps) for e, steps in USUAL]
     assert not Luck(worked_out)(*worked_out[0]) and Luck(USUAL)(*worked_out[0])
     assert not Luck(USUAL[:3])(*worked_out[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("read_only", "size", "is_simplified", "keeps_reply"),
+    [(True, "", True, True), (True, " | 9", True, False), (False, " | 9", False, True)],
+)
+def test_a_call_with_no_effects_is_simplified_and_keeps_a_reply_that_still_fits(
+    small, serve, monkeypatch, read_only, size, is_simplified, keeps_reply
+):
+    def select(query: str) -> str:
+        """Run a query."""
+        found = re.fullmatch(r"SELECT word(, size)? WHERE item = (\d+)", query)
+        return f"w{found[2]}x{size if found[1] else ''}" if found else "(no rows)"
+
+    def teacher(asked):
+        if asked.results:
+            return f"One row came back.\nAnswer: w{asked.number}x"
+        return call("select", query=f"SELECT word, size WHERE item = {asked.number}")
+
+    select.read_only, seen = read_only, tiny.watch_training(monkeypatch)
+    settings = {"rl": {"rounds": 0}, "flywheel": {"operations": ["teach", "simplify"]}}
+    teaching = {"model": "openai:big", "base_url": serve(teacher).url}
+    tiny.evolve(numbered(2, 2, tools=[select]), small, **teaching, **settings)
+    assert ("size" not in str(seen), "One row" in str(seen)) == (is_simplified, keeps_reply)
