@@ -13,6 +13,7 @@ from avatar_engine.core.tokens import shorten
 SECONDS = 5.0
 MEGABYTES = 256
 _WORKERS = 8
+_STUCK_SECONDS = 15.0  # after which a worker that has not stopped its code is killed
 _MAX_PRINTED_CHARS = 20_000
 
 _pool: monty.Monty | None = None
@@ -103,7 +104,7 @@ def _workers() -> monty.Monty:
     with _lock:
         if _pool is None:
             try:
-                pool = monty.Monty(max_processes=_WORKERS, request_timeout=3 * SECONDS)
+                pool = monty.Monty(max_processes=_WORKERS, request_timeout=_STUCK_SECONDS)
                 _pool = pool.__enter__()
             except (OSError, monty.MontyError) as error:
                 raise AvatarError(f"the sandbox cannot start: {error}") from None
