@@ -97,11 +97,10 @@ class Experiment:
         }
 
     def students(self):
-        """Untrained, it often repeats itself until it is cut off, so that comes sooner."""
-        run, capped = self.checkpoint_run, {"roles": {"actor": {"max_output_tokens": 200}}}
+        run = self.checkpoint_run
         untrained = SavedRun(run).policy.but(adapter=None)
         return {
-            "student untrained": lambda: self.actor(run, untrained, **capped),
+            "student untrained": lambda: self.actor(run, untrained),
             "student fine-tuned": lambda: self.student(run),
         }
 
@@ -110,6 +109,7 @@ class Experiment:
         show({name: self.measure(name, load) for name, load in systems.items()})
 
     def checkpoint(self):
+        """Untrained, a student often repeats itself until it is cut off, so that comes sooner."""
         run, store = self.checkpoint_run, self.folder / "store.duckdb"
         usual = {"task": replace(self.task, test=()), "base_url": self.proxy.url}
         if run.exists():
@@ -117,6 +117,7 @@ class Experiment:
         else:
             shutil.copy(SavedRun(self.given.teacher).record.store, store)
             student = {"student": self.given.student, "flywheel": FLYWHEEL, "concurrency": 32}
+            student["roles"] = {"student": {"max_output_tokens": 200}}
             ae.distill(self.given.teacher, out=run, store=store, **usual, **student)
         show({name: self.measure(name, load) for name, load in self.students().items()})
 

@@ -1,10 +1,13 @@
-"""The supervisor, live and with its default settings, on small models that read real passages.
+"""The supervisor, live and with its default settings, on models that read real passages.
 
-python benchmarks/supervised.py TASK FOLDER [--queries 100]
+python benchmarks/supervised.py TASK FOLDER [--queries 100] [--model NAME --base-url URL]
 
-TASK is QA over a knowledge base, and the one tool gives the ten best passages whole. Two actors
-answer with and without the supervisor: a student that writes its own calls, in the engine's agent
-loop; and a reader whose one search is made for it, through `Supervisor.watch`.
+TASK is QA over a knowledge base, and the one tool gives the ten best passages whole. These actors
+answer with and without the supervisor:
+
+  agent    a server's model in the engine's agent loop, with the prompt that it starts with
+  student  a small model in that loop, trained here to search and answer
+  reader   a model whose one search is made for it, through `Supervisor.watch`
 """
 
 import argparse
@@ -13,11 +16,16 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
+from counting_proxy import Proxy
+
 import avatar_engine as ae
 from avatar_engine.core.stats import paired
 from avatar_engine.optimizer.run_folder import RunFolder
 
 READ, TAUGHT = 10, 2  # passages; training on ten would leave time for only a few dozen queries
+INSTRUCTIONS = (
+    "Always call `search` first. Then answer from its passages, in as few words as you can."
+)
 WHOLE = {"max_observation": 20_000}
 
 
@@ -54,6 +62,27 @@ def trained(task, given):
     return run
 
 
+def by_agent(task, examples, given, supervise):
+    """Its replies are kept, so a stopped measurement goes on at no cost."""
+    tools, run = [searching(task.kb, READ)], given.folder / "agent"
+    server = {"base_url": Proxy(given.base_url, given.folder / "replies").url, "concurrency": 16}
+    if not run.exists():
+        rows = [ae.Example(e.id, e.query, answer=e.answer) for e in task.train[:2]]
+        ae.optimize(
+            ae.Task(train=rows, tools=tools, instructions=INSTRUCTIONS, metric="f1"),
+            model=f"openai:{given.model}",
+            out=run,
+            store=given.folder / "store.duckdb",
+            epochs=0,
+            max_steps=4,
+            roles={"actor": {"max_output_tokens": 256, "timeout": 3600}},
+            **server,
+        )
+    return ae.load_actor(run, tools=tools, supervise=supervise, **server, **WHOLE).ask_many(
+        examples
+    )
+
+
 def by_student(task, examples, given, supervise):
     tools = [searching(task.kb, READ)]
     run = trained(task, given)
@@ -83,30 +112,34 @@ def by_reader(task, examples, given, supervise):
 
 
 if __name__ == "__main__":
-    actors = {"student": by_student, "reader": by_reader}
+    actors = {"agent": by_agent, "student": by_student, "reader": by_reader}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task")
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", help="the agent's, by its name on the server")
+    parser.add_argument("--base-url")
     parser.add_argument("--student", default="hf:HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--reader", default="hf:google/flan-t5-base")
-    parser.add_argument("--actors", nargs="+", default=list(actors), choices=list(actors))
+    parser.add_argument("--actors", nargs="+", choices=list(actors))
     parser.add_argument("--seconds", type=float, default=150, help="of fine-tuning")
     parser.add_argument("--split", default="test")
     parser.add_argument("--queries", type=int, default=100)
     given = parser.parse_args()
     task = replace(ae.load_task(given.task), metric="f1")
     examples = random.Random(0).sample(task.split(given.split), given.queries)
-    for name in given.actors:
-        f1, tokens = {}, {}
+    for name in given.actors or (["agent"] if given.model else ["student", "reader"]):
+        f1, tokens, calls = {}, {}, {}
         for supervise in (False, True):
             done = [*actors[name](task, examples, given, supervise)]
             f1[supervise] = [task.judge(*case).score for case in zip(examples, done, strict=True)]
             tokens[supervise] = fmean(t.usage.tokens for t in done)
+            calls[supervise] = fmean(t.tool_calls for t in done)
         gain = paired(f1[True], f1[False])
         print(
             f"{name}: tokens {tokens[False]:,.0f} → {tokens[True]:,.0f} "
             f"({tokens[True] / tokens[False] - 1:+.1%}), F1 {100 * fmean(f1[False]):.1f} → "
             f"{100 * fmean(f1[True]):.1f} ({100 * gain.mean:+.1f} [{100 * gain.low:+.1f}, "
-            f"{100 * gain.high:+.1f}], p {gain.p_value:.2f})",
+            f"{100 * gain.high:+.1f}], p {gain.p_value:.2f}), "
+            f"calls {calls[False]:.2f} → {calls[True]:.2f}",
             flush=True,
         )
