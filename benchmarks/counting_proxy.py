@@ -13,6 +13,8 @@ import httpx2
 class Proxy(ThreadingHTTPServer):
     """`spent` counts calls and tokens, whether or not their replies were kept."""
 
+    request_queue_size = 256
+
     def __init__(self, url, kept):
         super().__init__(("127.0.0.1", 0), Forwarder)
         key = {"Authorization": f"Bearer {os.environ.get('OPENAI_API_KEY', 'none')}"}

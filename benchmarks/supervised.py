@@ -2,7 +2,7 @@
 
 python benchmarks/supervised.py TASK FOLDER [--queries 100] [--model NAME --base-url URL]
 
-TASK is QA over a knowledge base, and the one tool gives the ten best passages whole. These actors
+TASK is QA over a knowledge base, and the one tool gives the best --passages whole. These actors
 answer with and without the supervisor:
 
   agent    a server's model in the engine's agent loop, with the prompt that it starts with
@@ -22,11 +22,11 @@ import avatar_engine as ae
 from avatar_engine.core.stats import paired
 from avatar_engine.optimizer.run_folder import RunFolder
 
-READ, TAUGHT = 10, 2  # passages; training on ten would leave time for only a few dozen queries
+TAUGHT = 2  # passages; training on more would leave time for only a few dozen queries
 INSTRUCTIONS = (
     "Always call `search` first. Then answer from its passages, in as few words as you can."
 )
-WHOLE = {"max_observation": 20_000}
+WHOLE = {"max_observation": 100_000}
 
 
 def searching(kb, count):
@@ -64,7 +64,7 @@ def trained(task, given):
 
 def by_agent(task, examples, given, supervise):
     """Its replies are kept, so a stopped measurement goes on at no cost."""
-    tools, run = [searching(task.kb, READ)], given.folder / "agent"
+    tools, run = [searching(task.kb, given.passages)], given.folder / "agent"
     server = {"base_url": Proxy(given.base_url, given.folder / "replies").url, "concurrency": 16}
     if not run.exists():
         rows = [ae.Example(e.id, e.query, answer=e.answer) for e in task.train[:2]]
@@ -84,7 +84,7 @@ def by_agent(task, examples, given, supervise):
 
 
 def by_student(task, examples, given, supervise):
-    tools = [searching(task.kb, READ)]
+    tools = [searching(task.kb, given.passages)]
     run = trained(task, given)
     actor = ae.load_actor(run, tools=tools, supervise=supervise, **WHOLE)
     actor.policy = actor.policy.but(adapter=RunFolder(run).record().stages[-1].adapter)
@@ -92,7 +92,7 @@ def by_student(task, examples, given, supervise):
 
 
 def by_reader(task, examples, given, supervise):
-    search, supervisor = searching(task.kb, READ), ae.Supervisor(store=False)
+    search, supervisor = searching(task.kb, given.passages), ae.Supervisor(store=False)
 
     def prompt(query):
         found = search(query)
@@ -122,6 +122,7 @@ if __name__ == "__main__":
     parser.add_argument("--reader", default="hf:google/flan-t5-base")
     parser.add_argument("--actors", nargs="+", choices=list(actors))
     parser.add_argument("--seconds", type=float, default=150, help="of fine-tuning")
+    parser.add_argument("--passages", type=int, default=10)
     parser.add_argument("--split", default="test")
     parser.add_argument("--queries", type=int, default=100)
     given = parser.parse_args()
