@@ -88,12 +88,15 @@ class StepSupervisor:
     read_only: frozenset[str] = frozenset()
 
     def __call__(self, context: StepContext, step: Step) -> Step:
-        """The first trigger decides. Only if it lets the step pass does the next get its turn."""
+        """The first trigger decides. Only if it lets the step pass does the next get its turn.
+
+        A long result is shortened whether or not a hint then follows it.
+        """
         for trigger in triggers(self.thresholds, context, step):
             if trigger == "report" and purify.asked_again(context, step):
                 continue
             step = self._intervene(trigger, context, step)
-            if any(each.action != "approve" for each in step.interventions):
+            if any(x.action != "approve" and x.trigger != "long" for x in step.interventions):
                 break
         return step
 
@@ -123,7 +126,7 @@ class StepSupervisor:
         if decision.action in (None, "approve"):
             return step
         label = step.observation.removesuffix(observation)
-        return replace(step, observation=label + text, original=step.observation)
+        return replace(step, observation=label + text, original=step.given)
 
     def _decided(self, incident: Incident, observation: str) -> tuple[Decision | None, str]:
         """The decision, and the text that it leads to."""
@@ -205,7 +208,7 @@ def by_rules(incident: Incident) -> Decision | None:
         return None
     if "provide_guidance" not in allowed:
         return None
-    facts = {"step": step, "again": observation in results[:-1], "times": run_length(context, step)}
+    facts = {"step": step, "again": results[-1] in results[:-1], "times": run_length(context, step)}
     hint = render(__file__, "guidance", trigger=trigger, read_only=read_only, **facts)
     return Decision("provide_guidance", hint)
 

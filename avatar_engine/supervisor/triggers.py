@@ -69,13 +69,13 @@ def triggers(thresholds: Thresholds, context: StepContext, step: Step) -> Iterat
         yield "report"
     if step.error:
         yield "error"
+    if any(0 < limit < len(step.observation) for limit in (thresholds.long, thresholds.keep)):
+        yield "long"
     if thresholds.window > 1 and run_length(context, step) >= thresholds.window:
         if not context.interventions(trigger="loop"):
             yield "loop"
     elif thresholds.interval and (len(context.steps) + 1) % thresholds.interval == 0:
         yield "interval"
-    if any(0 < limit < len(step.observation) for limit in (thresholds.long, thresholds.keep)):
-        yield "long"
 
 
 def run_length(context: StepContext, step: Step) -> int:

@@ -137,8 +137,8 @@ def test_each_action_of_a_model(serve):
         verdict("provide_guidance", guidance="Use the id."),
         verdict("correct_observation", new_observation="No such shelf."),
         verdict("run_verification", task="Is there a shelf 9?"),
-        verdict("approve"),
         FACT,
+        verdict("approve"),
     ]
     server = serve(lambda asked: replies.pop(0))
     watched = watch(server, interval=4, verifier=lambda question: (f"{question} No.", 700))
@@ -149,14 +149,14 @@ def test_each_action_of_a_model(serve):
         "Error: 404\n\n[Verification] Is there a shelf 9? No.",
     ]
     assert watched("read", {}, ARTICLE).startswith(f"{FACT}\n[Supervisor: shortened")
-    assert acts(watched)[-1] == [("interval", "approve"), ("long", "correct_observation")]
-    review, compression = server.requests[-2:]
+    assert acts(watched)[-1] == [("long", "correct_observation"), ("interval", "approve")]
+    compression, review = server.requests[-2:]
     assert "lighthouse at Orm?" in review.text and '3. get {"shelf": 2}' in review.text
     assert "lighthouse at Orm?" not in compression.text and ARTICLE in compression.text
     done = watched.finish()
     assert done.usage.tokens == sum(server.billed) + 700
-    last = done.interventions[-1]
-    assert last.saving == last.removed - server.billed[-1] < last.removed
+    long = done.interventions[-2]
+    assert long.saving == long.removed - server.billed[-2] < long.removed
 
 
 @pytest.mark.parametrize(
@@ -181,6 +181,14 @@ def test_a_failed_intervention_changes_nothing(serve, no_waits, reply, why):
 @pytest.mark.parametrize("reply", ["", ARTICLE * 2, {"content": "Para", "finish": "length"}])
 def test_a_failed_compression_changes_nothing(serve, reply):
     assert watch(serve(lambda asked: reply))("read", {}, ARTICLE) == ARTICLE
+
+
+def test_a_result_that_gets_a_hint_is_still_shortened():
+    watched = ae.Supervisor(store=False, window=4).watch("Who built the lighthouse at Orm?")
+    *_, last = [watched("read", {}, ARTICLE) for _ in range(4)]
+    assert last.startswith("[Supervisor: the same result as call 2.]") and "Do not repeat" in last
+    assert acts(watched)[-1] == [("long", "correct_observation"), ("loop", "provide_guidance")]
+    assert watched.finish("Ilse").steps[-1].given == ARTICLE
 
 
 def test_a_loop_cannot_be_rewritten_and_a_spent_budget_leaves_the_rules(serve, caplog):
