@@ -109,15 +109,15 @@ class Experiment:
         show({name: self.measure(name, load) for name, load in systems.items()})
 
     def checkpoint(self):
-        """Untrained, a student often repeats itself until it is cut off, so that comes sooner."""
+        """Both models often repeat themselves until they are cut off, so that comes sooner."""
         run, store = self.checkpoint_run, self.folder / "store.duckdb"
         usual = {"task": replace(self.task, test=()), "base_url": self.proxy.url}
         if run.exists():
             ae.resume(run, **usual)
         else:
             shutil.copy(SavedRun(self.given.teacher).record.store, store)
-            student = {"student": self.given.student, "flywheel": FLYWHEEL, "concurrency": 32}
-            student["roles"] = {"student": {"max_output_tokens": 200}}
+            student = {"student": self.given.student, "flywheel": FLYWHEEL, "concurrency": 64}
+            student |= {"roles": {"student": {"max_output_tokens": 200}}, "max_steps": 4}
             ae.distill(self.given.teacher, out=run, store=store, **usual, **student)
         show({name: self.measure(name, load) for name, load in self.students().items()})
 

@@ -134,7 +134,7 @@ class Flywheel:
             if self._teacher and draft.needs_model and name in _SECOND_TRIES:
                 self._mended[name].append(trajectory.succeeded(pool.bar))
 
-        size = _TEACHERS_BATCH if self._teacher and name in _SECOND_TRIES else _BATCH
+        size = self._batch_size(name)
         with progress(f"Flywheel: {name}", len(pool.examples)) as advance:
             while not self._is_futile(name) and (batch := list(islice(waiting, size))):
                 seed = int(context.rng(name, context.recorder.epoch, self._round).integers(2**31))
@@ -144,6 +144,13 @@ class Flywheel:
                 advance(len(batch))
                 if self._late:
                     break
+
+    def _batch_size(self, operation: Operation) -> int:
+        """A server idles while a batch waits for its slowest rollout, so it gets several waves."""
+        at_once = self._context.models.concurrency
+        if self._teacher and operation in _SECOND_TRIES:
+            return max(_TEACHERS_BATCH, 2 * at_once)
+        return max(_BATCH, 4 * at_once) if operation == "teach" else _BATCH
 
     def _is_futile(self, operation: Operation) -> bool:
         """Whether the teacher's latest second tries of this kind have nearly all failed."""
