@@ -7,7 +7,6 @@ from functools import partial
 
 from avatar_engine.agents.comparators import content, repairs
 from avatar_engine.agents.comparators.content import Arguments
-from avatar_engine.agents.supervision import is_read_only
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step
 from avatar_engine.tools.tool import Tool
@@ -59,8 +58,7 @@ class CallEditor:
         return step
 
     def _may_try(self, step: Step) -> bool:
-        tool = self.tools.get(step.tool)
-        return bool(tool and tool.own and is_read_only(tool) and not tool.delegates)
+        return step.tool in self.tools and repairs.may_try(self.tools[step.tool])
 
     def _calling(self, example: Example, step: Step) -> Callable[[Arguments], Step]:
         call = partial(repairs.called, self.tools[step.tool], step, self.seconds)

@@ -22,7 +22,7 @@ from avatar_engine.core.trajectory import Operation, Trajectory
 from avatar_engine.data.chains import CHAIN
 from avatar_engine.models.budget import BudgetError
 from avatar_engine.models.model import Model
-from avatar_engine.train import reviews, scripts, second_tries
+from avatar_engine.train import reviews, scripts, second_tries, walks
 from avatar_engine.train.call_edits import CallEditor
 from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.players import Draft
@@ -60,7 +60,7 @@ class Flywheel:
         self._teachers_policy = context.folder.guide("teacher") or policy.but(adapter=None)
         self._student, self._graph = context.models.endpoints["actor"], None
         if agent and agent.browser and agent.moves and not context.task.is_interactive:
-            self._graph = scripts.GraphScripts(agent.browser, agent.moves, agent.built_in)
+            self._graph = walks.GraphScripts(agent.browser, agent.moves, agent.built_in)
         self._round, self._reviewed = 0, set[tuple[str, int]]()
         self._scores = defaultdict[str, list[float | None]](list)
         self._mended = defaultdict[str, list[bool]](list)
@@ -322,7 +322,7 @@ class Flywheel:
         # Shortcuts are exceptions, and slow down a student that has yet to learn the rule.
         ready = self._policy[ADAPTER] and "follow" in self._context.actor.tools
         if self._graph and ready and not self._round:
-            yield from (Draft(e, x, row) for e, row, x in scripts.shortcuts(self._graph, successes))
+            yield from (Draft(e, x, row) for e, row, x in walks.shortcuts(self._graph, successes))
         for example, row in successes:
             if script := scripts.pruned(example, row, self._student):
                 yield Draft(example, script, row)

@@ -32,8 +32,7 @@ def drafts(
     hints = Hints({name: tool.description for name, tool in context.actor.tools.items()})
 
     def coach(hint: str, episode: Episode, model: Model) -> None:
-        is_open = bool(context.task.environment or not episode.example.answer)
-        helper = Coach(episode, model, hints, goes_to_the_end=is_open)
+        helper = Coach(context.task, episode, model, hints)
         helper.tell(hint)
         helper.go_on()
 

@@ -11,6 +11,7 @@ from avatar_engine.agents.comparators.lookups import Lookup
 from avatar_engine.agents.loop import Episode, parsed_call
 from avatar_engine.core.answers import asks_for_mark
 from avatar_engine.core.trajectory import Step
+from avatar_engine.data.task import Task
 from avatar_engine.models.chat import Call, Reply
 from avatar_engine.models.model import Model
 
@@ -20,11 +21,11 @@ _MOST_LOOKUPS = _MOST_HINTS = 3
 
 
 class Coach:
-    """For one episode. Unless it `goes_to_the_end`, that ends once a result holds the answer."""
+    """For one episode. Outside an environment, that ends once a result holds the given answer."""
 
-    def __init__(self, episode: Episode, model: Model, hints: Hints, goes_to_the_end: bool) -> None:
+    def __init__(self, task: Task, episode: Episode, model: Model, hints: Hints) -> None:
         self._episode, self._model, self._hints = episode, model, hints
-        self._most_turns = None if goes_to_the_end else _TURNS
+        self._most_turns = None if task.environment or not episode.example.answer else _TURNS
         self._given, self._lookups_left = set[str](), _MOST_LOOKUPS
         self._has_looked = False
 

@@ -21,7 +21,6 @@ from avatar_engine.agents.supervision import is_read_only
 from avatar_engine.core import matching, text, workers
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Operation, Step, Trajectory
-from avatar_engine.models.model import Model
 from avatar_engine.models.registry import ModelRegistry
 from avatar_engine.optimizer.actor import Numbered
 from avatar_engine.optimizer.comparator import Epoch, SearchContext
@@ -105,7 +104,7 @@ class Mender:
                     yield _Attempt(mistake, partial(go_on_if_found, [*good, step]))
             elif not is_read_only(tool):
                 self._advise(tool, mistake)
-            elif tool.own and not tool.delegates and mistake.example.answer:
+            elif repairs.may_try(tool) and mistake.example.answer:
                 self._models.budget.check_time()
                 call = partial(repairs.called, tool, wrong, self._agent.settings.tool_timeout)
                 if found := repairs.repaired(mistake.example, wrong, tool.description, call):
@@ -122,10 +121,6 @@ class Mender:
 
     # With the model
 
-    def _coach(self, episode: Episode, model: Model, hints: Hints) -> Coach:
-        is_open = bool(self._task.environment or not episode.example.answer)
-        return Coach(episode, model, hints, goes_to_the_end=is_open)
-
     def _hinted(self, mistake: Mistake, lesson: str | None, hints: Hints) -> _Attempt:
         """A call that found nothing stays in view. One that ran may have changed the world, and
         one with a made-up value would be copied."""
@@ -134,7 +129,7 @@ class Mender:
         wrong = steps[mistake.step] if mistake.kind in ("empty", "error", "wrong call") else None
 
         def guide(episode: Episode) -> None:
-            coach, lookup = self._coach(episode, self._models["actor"], hints), None
+            coach, lookup = Coach(self._task, episode, self._models["actor"], hints), None
             retrace(steps[: mistake.step], episode)
             if wrong:
                 error = wrong.given if wrong.error else ""
@@ -152,7 +147,8 @@ class Mender:
     def _sampled(self, mistake: Mistake, hints: Hints) -> _Attempt:
         def guide(episode: Episode) -> None:
             retrace(mistake.trajectory.steps[: mistake.step], episode)
-            self._coach(episode, self._models.variant("actor", temperature=1.0), hints).go_on()
+            model = self._models.variant("actor", temperature=1.0)
+            Coach(self._task, episode, model, hints).go_on()
 
         return _Attempt(mistake, guide)
 

@@ -8,6 +8,7 @@ from itertools import chain, count, zip_longest
 
 from avatar_engine.agents.comparators import content
 from avatar_engine.agents.comparators.content import Arguments
+from avatar_engine.agents.supervision import is_read_only
 from avatar_engine.core.example import Example
 from avatar_engine.core.trajectory import Step
 from avatar_engine.tools.tool import Tool
@@ -16,6 +17,11 @@ MOST_CALLS = 80
 """Of a tool, for one failure."""
 _MOST_CHANGES = 3
 _LONGEST_CUT = 4  # words
+
+
+def may_try(tool: Tool) -> bool:
+    """Whether calls that no model wrote can do no harm, and cost no model's tokens."""
+    return tool.own and is_read_only(tool) and not tool.delegates
 
 
 def called(tool: Tool, step: Step, seconds: float, arguments: Arguments) -> Step:
