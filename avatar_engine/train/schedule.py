@@ -65,8 +65,15 @@ class TrainingSchedule:
         if self._job in ("distill", "rl"):
             return () if epoch else (self._job,)
         if epoch == self._epochs or epoch % (settings.every or 1) == 0:
-            return ("distill", "rl") if settings.rl.rounds else ("distill",)
+            return ("distill", "rl") if self._has_rl(epoch) else ("distill",)
         return ()
+
+    def _has_rl(self, epoch: int) -> bool:
+        """Once RL has shown no gain on validation, its time goes to fine-tuning."""
+        recorder = self._context.recorder
+        tried = {s.epoch for s in recorder.record.stages if s.name == "rl" and s.epoch < epoch}
+        gained = {c.epoch for c in recorder.comparisons if c.origin == "rl" and c.verdict.accepted}
+        return bool(self._context.settings.rl.rounds) and tried <= gained
 
     def is_trained(self, policy: Policy) -> bool:
         return policy[ADAPTER] is not None

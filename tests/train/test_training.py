@@ -71,7 +71,6 @@ def test_the_whole_cycle_from_the_command_line(small):
         (0, "distill"),
         (0, "rl"),
         (1, "distill"),
-        (1, "rl"),
     ]
     assert record["comparisons"][0]["verdict"]["accepted"]
     assert list(Path("moved/training/avatar").glob("events.*"))
@@ -93,6 +92,24 @@ def test_the_whole_cycle_from_the_command_line(small):
     chat = json.loads(Path("data/chat.jsonl").read_text().splitlines()[0])["messages"]
     assert sizes["chat"] == 32
     assert [m["content"] for m in chat[2:]] == ['follow("Badan", "likes")', "#1\nred", "Answer: #1"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gained", "later"), [(True, ["distill", "rl"]), (False, ["distill"])])
+def test_rl_stays_in_the_cycle_only_while_it_gains(small, monkeypatch, gained, later):
+    from avatar_engine.optimizer.recorder import RunRecorder
+
+    compared = RunRecorder.compared
+
+    def decided(self, policy, comparison, gate):
+        if comparison.origin == "rl":
+            verdict = comparison.verdict.model_copy(update={"accepted": gained})
+            comparison = comparison.model_copy(update={"verdict": verdict})
+        compared(self, policy, comparison, gate)
+
+    monkeypatch.setattr(RunRecorder, "compared", decided)
+    run = tiny.evolve(tiny.people(), small, epochs=1, reward=noisy, rl={"temperature": 3})
+    assert [stage.name for stage in run.record.stages] == ["distill", "rl", *later]
 
 
 @pytest.mark.slow
