@@ -76,7 +76,8 @@ def test_every_node_is_found_by_its_name_and_most_by_their_text(learned):
 )
 def test_a_small_task_answers_wordings_that_it_never_saw(learned, query, kind):
     actor = ae.load_actor(learned)
-    [name], first = ae.retrieval_tools(actor.kb).link_entities(query), actor.ask(query).ids[0]
+    [name] = ae.retrieval_tools(actor.kb, "none").link_entities(query)
+    first = actor.ask(query).ids[0]
     assert actor.kb.nodes[actor.kb.nodes.position(first)].type == kind
     assert any({name, first} == {source, target} for source, _, target in actor.kb.edges())
 
