@@ -23,7 +23,7 @@ class CallEditor:
     tools: Mapping[str, Tool]
     seconds: float
 
-    def repaired(self, example: Example, miss: Stored) -> scripts.Script | None:
+    def repaired(self, example: Example, miss: Stored) -> list[scripts.Script]:
         """One changed call whose result is the answer, and that answer."""
         different = {json.dumps(step.arguments): step for step in miss.steps if self._may_try(step)}
         for step in list(different.values())[:_STEPS_TRIED] if example.answer else ():
@@ -31,20 +31,20 @@ class CallEditor:
             if found := repairs.repaired(example, step, description, call):
                 before = miss.steps[: miss.steps.index(step)]
                 return scripts.answered(example, miss, [*before, self._simplest(example, found)])
-        return None
+        return []
 
-    def simplified(self, example: Example, success: Stored) -> scripts.Script | None:
+    def simplified(self, example: Example, success: Stored) -> list[scripts.Script]:
         """With as much left out of its last call as leaves the answer in the result.
 
         Its reply may rest on all of that result, so it is kept only if the result is the same.
         """
         if not (success.steps and self._may_try(last := success.steps[-1])):
-            return None
+            return []
         if (simplest := self._simplest(example, last)) is last:
-            return None
+            return []
         steps = [*success.steps[:-1], simplest]
         if simplest.given == last.given:
-            return scripts.of(steps, success.reply)
+            return [scripts.of(steps, success.reply)]
         return scripts.answered(example, success, steps)
 
     def _simplest(self, example: Example, step: Step) -> Step:

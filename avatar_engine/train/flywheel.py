@@ -229,8 +229,7 @@ class Flywheel:
         if task.is_interactive or not task.on_answers:
             return
         for example, row in self._unsolved(pool, "label"):
-            if script := scripts.read_rightly(example, row):
-                yield Draft(example, script, row)
+            yield from (Draft(example, each, row) for each in scripts.read_rightly(example, row))
         for example in () if self._round or self._teacher else self._open(pool, "label"):
             search = agent.tools["search"] if "search" in agent.built_in else None
             if script := scripts.labelled(example, search, bool(agent.tools)):
@@ -267,12 +266,12 @@ class Flywheel:
 
     def _edits(
         self,
-        edit: Callable[[Example, Stored], scripts.Script | None],
+        edit: Callable[[Example, Stored], list[scripts.Script]],
         cases: Sequence[scripts.Case],
     ) -> Iterator[Draft]:
         for example, row in self._unreviewed(edit.__name__, cases):
-            if not self._late and (script := edit(example, row)):
-                yield Draft(example, script, row)
+            if not self._late:
+                yield from (Draft(example, script, row) for script in edit(example, row))
 
     def _correct(self, pool: Pool) -> Iterator[Draft]:
         """A known success shows the first flawed step. Otherwise the teacher looks for it."""

@@ -26,6 +26,8 @@ Script = list[Reply]
 Case = tuple[Example, Stored]
 
 _SENTENCE = re.compile(r"(?<=[.!?])\s+|\n+")
+_SEPARATORS = ("\n", "; ", " | ", ", ")
+_CELL_END = re.compile(r"[\n;|]|,\s")
 
 
 def calling(tool: str, arguments: Mapping[str, Any], thought: str = "") -> Reply:
@@ -134,19 +136,39 @@ def _false_starts(example: Example, steps: Sequence[Step]) -> Iterator[int]:
             yield number
 
 
-def read_rightly(example: Example, row: Stored) -> Script | None:
+def read_rightly(example: Example, row: Stored) -> list[Script]:
     """The miss up to the call that showed the answer and little else, and then that answer."""
     for number, step in enumerate(row.steps):
         share = content.answer_share(example, step)
         if share == 1 or (share and "\n" not in step.given):
             return answered(example, row, row.steps[: number + 1])
-    return None
+    return []
 
 
-def answered(example: Example, row: Stored, steps: Sequence[Step]) -> Script:
-    """These steps and the given answer, in the form that the row's prompt asked for."""
+def answered(example: Example, row: Stored, steps: Sequence[Step]) -> list[Script]:
+    """These steps and the given answer, in the form that the row's prompt asked for.
+
+    A student can copy a list, but slips when it sorts one. So the result's order comes first, and
+    the given order is there for a metric that refuses it.
+    """
     mark = "Answer: " if asks_for_mark(row.messages[0].text) else ""
-    return of(steps, f"{mark}{example.answer}")
+    answers = dict.fromkeys([_in_order_shown(example.answer, steps[-1]), example.answer])
+    return [of(steps, f"{mark}{answer}") for answer in answers]
+
+
+def _in_order_shown(answer: str, step: Step) -> str:
+    separator = next((each for each in _SEPARATORS if each in answer), None)
+    if separator is None:
+        return answer
+    cells = [content.tokens(cell) for cell in _CELL_END.split(step.given)]
+
+    def place(item: str) -> int:
+        """Of the shortest cell that holds it, since one name can be a part of another."""
+        wanted = content.tokens(item)
+        holding = (number for number, cell in enumerate(cells) if wanted <= cell)
+        return min(holding, key=lambda number: len(cells[number]), default=len(cells))
+
+    return separator.join(sorted(answer.split(separator), key=place))
 
 
 def _without_failures(row: Stored, endpoint: Endpoint) -> Script:

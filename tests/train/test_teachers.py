@@ -170,6 +170,28 @@ def test_giving_the_answer_after_a_lucky_call_does_not_make_it_a_lesson(small, s
     assert seen and "w1001x" not in str(seen)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("metric", "taught"), [("token_f1", "b c; c; a1"), ("exact_match", "a1; b c; c")]
+)
+def test_a_list_is_taught_in_the_results_order_if_the_metric_allows(
+    small, serve, monkeypatch, metric, taught
+):
+    def members(item: int) -> str:
+        """List an item's members."""
+        return "b c\nc\na1"
+
+    def teacher(asked):
+        return "Answer: none" if asked.results else call("members", item=asked.number)
+
+    seen, server = tiny.watch_training(monkeypatch), serve(teacher)
+    rows = [ae.Example(str(n), f"Item {1000 + n}?", answer="a1; b c; c") for n in range(4)]
+    task = ae.Task(train=rows[:3], val=rows[3:], tools=[members], metric=metric)
+    settings = {"rl": {"rounds": 0}, "flywheel": {"operations": ["teach", "label"]}}
+    tiny.evolve(task, small, model="openai:big", base_url=server.url, **settings)
+    assert set(re.findall(r"Answer: ([\w; ]+)", str([reply for _, reply in seen]))) == {taught}
+
+
 def asking(condition, result, thought=""):
     return [Step(thought, "sql", {"query": f"SELECT x WHERE {condition}"}, result)]
 
