@@ -7,10 +7,12 @@ replies are kept in --replies, so that nothing is asked twice. Every result is k
 a step whose result is there is not run again.
 
   teacher     the teacher as it starts, and optimized
-  checkpoint  the flywheel and fine-tuning, and the student before and after
-  arms        each way of going on from that one checkpoint, for --seconds, with each seed
-  ollama      the --shipped student, exported to the Ollama that OLLAMA_HOST names
+  cycle       one `evolve` of --max-time, and its student before and after the first stages
+  ollama      the student that it ships, exported to the Ollama that OLLAMA_HOST names
   timing      a query at a time, with no kept replies; --timing-url serves the teacher
+  checkpoint  the flywheel and fine-tuning alone
+  arms        each way of going on from that one checkpoint, for --seconds, with each seed
+  smart       a student that learns the checkpoint's successes as SMART's chains
 
 Each arm's weights are measured whatever the gate says of them.
 """
@@ -42,7 +44,7 @@ ARMS = {
     "plain GRPO": (ae.rl, "rl", PLAIN),
     "ET-Agent's curriculum": (ae.rl, "rl", {"algorithm": "arpo", "pareto": True}),
 }
-STEPS = ["teacher", "checkpoint", "arms", "ollama", "timing"]
+STEPS = ["teacher", "cycle", "ollama", "timing", "checkpoint", "arms", "smart"]
 
 
 class Experiment:
@@ -52,8 +54,9 @@ class Experiment:
         for tool in self.task.tools:
             tool.read_only = tool.__name__ in given.read_only
         self.proxy = Proxy(given.base_url, given.replies or self.folder / "replies")
-        self.checkpoint_run = self.folder / "checkpoint"
-        self.first = SavedRun(given.teacher).folder.checkpoint().best[-1]
+        self.cycle_run, self.checkpoint_run = self.folder / "cycle", self.folder / "checkpoint"
+        teacher = SavedRun(given.teacher)
+        self.first, self.teachers_store = teacher.folder.checkpoint().best[-1], teacher.record.store
 
     def actor(self, run, policy=None, **settings):
         actor = ae.load_actor(run, tools=self.task.tools, **settings)
@@ -97,36 +100,72 @@ class Experiment:
         }
 
     def students(self):
-        run = self.checkpoint_run
-        untrained = SavedRun(run).policy.but(adapter=None)
+        run, saved = self.cycle_run, SavedRun(self.cycle_run)
+        store, tried = ae.open_store(saved.record.store), saved.record.comparisons
+        tuned, after_rl = (
+            store.policy(next(c.candidate for c in tried if c.origin == stage))
+            for stage in ("distill", "rl")
+        )
         return {
-            "student untrained": lambda: self.actor(run, untrained),
-            "student fine-tuned": lambda: self.student(run),
+            "student untrained": lambda: self.actor(run, tuned.but(adapter=None)),
+            "student fine-tuned": lambda: self.actor(run, tuned),
+            "student after RL": lambda: self.actor(run, after_rl),
+            "student shipped": lambda: self.actor(run),
         }
 
     def teacher(self):
         systems = self.teachers(base_url=self.proxy.url)
         show({name: self.measure(name, load) for name, load in systems.items()})
 
-    def checkpoint(self):
-        """Both models often repeat themselves until they are cut off, so that comes sooner."""
-        run, store = self.checkpoint_run, self.folder / "store.duckdb"
-        usual = {"task": replace(self.task, test=()), "base_url": self.proxy.url}
+    def train(self, job, run, store, task, **settings):
+        """From the teacher, with a copy of a store. A run that was stopped goes on.
+
+        Both models often repeat themselves until they are cut off, so that comes sooner.
+        """
+        usual = {"task": task, "base_url": self.proxy.url}
         if run.exists():
-            ae.resume(run, **usual)
-        else:
-            shutil.copy(SavedRun(self.given.teacher).record.store, store)
-            student = {"student": self.given.student, "flywheel": FLYWHEEL, "concurrency": 64}
-            student |= {"roles": {"student": {"max_output_tokens": 200}}, "max_steps": 4}
-            ae.distill(self.given.teacher, out=run, store=store, **usual, **student)
-        show({name: self.measure(name, load) for name, load in self.students().items()})
+            if SavedRun(run).record.status != "finished":
+                ae.resume(run, **usual)
+            return
+        own = {"student": self.given.student, "flywheel": FLYWHEEL, "concurrency": 64}
+        own |= {"roles": {"student": {"max_output_tokens": 200}}, "max_steps": 4}
+        own |= {"out": run, "store": shutil.copy(store, run.with_suffix(".duckdb"))}
+        job(self.given.teacher, **usual, **own | settings)
+
+    def cycle(self):
+        def evolve(teacher, task, **settings):
+            ae.evolve(task, from_run=teacher, epochs=2, max_time=self.given.max_time, **settings)
+
+        self.train(evolve, self.cycle_run, self.teachers_store, self.task)
+        systems = self.teachers(base_url=self.proxy.url) | self.students()
+        results = {name: self.measure(name, load) for name, load in systems.items()}
+        show(results)
+        show({name: results[name] for name in ("teacher optimized", "student shipped")})
+
+    def checkpoint(self):
+        run = self.checkpoint_run
+        self.train(ae.distill, run, self.teachers_store, replace(self.task, test=()))
+        return self.measure(run.name, lambda: self.student(run))
+
+    def smart(self):
+        start, run = self.checkpoint(), self.folder / "smart"
+        store, task = self.checkpoint_run.with_suffix(".duckdb"), replace(self.task, test=())
+        self.train(ae.distill, run, store, task, smart=True, flywheel={"operations": ["replay"]})
+        own = {
+            "SMART's weights, always calling": lambda: self.actor(run, smart={"sure": 1}),
+            "SMART": lambda: self.actor(run),
+        }
+        results = {name: self.measure(name, load) for name, load in own.items()}
+        show(results)
+        show({"checkpoint": start} | results)
 
     def arm(self, name, seed):
         """It has its own copy of the store, and so learns nothing from the other arms."""
         (stage, table, settings), run = ARMS[name], self.folder / f"{name} {seed}"
         if not (run.exists() and SavedRun(run).record.stages):
             shutil.rmtree(run, ignore_errors=True)
-            store = shutil.copy(self.folder / "store.duckdb", run.with_suffix(".duckdb"))
+            store = self.checkpoint_run.with_suffix(".duckdb")
+            store = shutil.copy(store, run.with_suffix(".duckdb"))
             own = {table: settings | {"seconds": self.given.seconds} | self.given.set}
             own |= {"flywheel": {"operations": ["replay"]}, "seed": seed, "concurrency": 128}
             task = replace(self.task, val=self.task.val[:2], test=())
@@ -134,7 +173,7 @@ class Experiment:
         return self.measure(run.name, lambda: self.student(run))
 
     def arms(self):
-        start = self.measure("student fine-tuned", self.students()["student fine-tuned"])
+        start = self.checkpoint()
         seeds = {name: [] for name in self.given.arms}
         for seed in self.given.seeds:
             for name, found in seeds.items():
@@ -149,29 +188,12 @@ class Experiment:
     def served(self):
         bundle, name = self.folder / "bundle", self.given.ollama_name
         if not bundle.exists():
-            print(
-                ae.export_to_ollama(
-                    self.with_its_weights(), bundle, name, include=self.given.include
-                )
-            )
+            print(ae.export_to_ollama(self.cycle_run, bundle, name, include=self.given.include))
         return self.actor(bundle, model=f"openai:{name}", base_url=ollama.base_url(), concurrency=4)
 
-    def with_its_weights(self):
-        """A copy of the shipped run, whose policy has its last weights."""
-        saved = SavedRun(shutil.copytree(self.shipped, self.folder / "shipped", dirs_exist_ok=True))
-        task = saved.record.task.model_copy(update={"source": str(self.given.task.resolve())})
-        policy = saved.policy.but(adapter=saved.record.stages[-1].adapter)
-        saved.folder.save(saved.record.model_copy(update={"task": task}), policy)
-        return saved.folder.path
-
-    @property
-    def shipped(self):
-        return self.folder / self.given.shipped
-
     def ollama(self):
-        name = "student fine-tuned" if self.shipped == self.checkpoint_run else self.shipped.name
-        here = self.measure(name, lambda: self.student(self.shipped))
-        show({name: here, "in Ollama": self.measure("in Ollama", self.served)})
+        systems = {"student shipped": self.students()["student shipped"], "in Ollama": self.served}
+        show({name: self.measure(name, load) for name, load in systems.items()})
 
     def timing(self):
         """The first query loads the model and reads the shared prompt, and is not timed."""
@@ -186,8 +208,7 @@ class Experiment:
                 return (time.perf_counter() - started) / len(examples)
 
         systems = self.teachers(base_url=self.given.timing_url or self.given.base_url)
-        systems |= self.students() | {"student shipped": lambda: self.student(self.shipped)}
-        for name, load in (systems | {"in Ollama": self.served}).items():
+        for name, load in (systems | self.students() | {"in Ollama": self.served}).items():
             found = self.kept(f"{name}-seconds", lambda load=load: seconds(load))
             print(f"{name}: {found:.2f} s a query", flush=True)
 
@@ -230,10 +251,10 @@ if __name__ == "__main__":
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--seconds", type=float, default=600, help="of each arm")
     parser.add_argument("--set", type=json.loads, default={}, help="settings of the arms, in JSON")
-    parser.add_argument("--shipped", default="RL 0", help="checkpoint, or an arm and its seed")
+    parser.add_argument("--max-time", type=float, default=3000, help="of the cycle")
     parser.add_argument("--ollama-name", default="student")
     parser.add_argument("--timing-url")
-    parser.add_argument("--timed", type=int, default=10, help="queries")
+    parser.add_argument("--timed", type=int, default=30, help="queries")
     given = parser.parse_args()
     given.folder.mkdir(exist_ok=True)
     experiment = Experiment(given)

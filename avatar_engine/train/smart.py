@@ -179,7 +179,9 @@ def _says(example: Example, trajectory: Trajectory) -> bool:
 
 def subgoals(teacher: Model | None, row: Stored) -> list[Subgoal]:
     """One for each step. It has no question if the call cannot be done without."""
-    plain = [_own_words(step) if len(row.steps) > 1 else Subgoal() for step in row.steps]
+    if len(row.steps) == 1:
+        return [Subgoal()]
+    plain = [*map(_own_words, row.steps)]
     try:
         reply = teacher and teacher(Request.of(render(__file__, "subgoals", row=row))).text
     except (ContextError, OutageError):
