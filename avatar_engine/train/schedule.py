@@ -137,11 +137,12 @@ class TrainingSchedule:
         if name == "rl":
             trainer = new_trainer(settings.rl.seconds)
             return trainer.finish(CurriculumRL(trainer, self._reward).run())
-        flywheel, notes = Flywheel(context, policy), list[str]()
+        flywheel, notes = None, list[str]()
         # With a checkpoint, more rows would upset the saved place among them.
         if not has_checkpoint(name, context, policy):
             guide = self._guide(_FLYWHEEL * seconds)
-            flywheel.run(guide, _FLYWHEEL * (end - budget.seconds))
+            flywheel = Flywheel(context, policy, guide, _FLYWHEEL * (end - budget.seconds))
+            flywheel.run()
             if context.agent and settings.smart.on:
                 chains = smart.ChainBuilder(context, context.agent, policy)
                 notes += chains.build(_PROBING * (end - budget.seconds))
@@ -152,7 +153,7 @@ class TrainingSchedule:
                 "Give a teacher that can do the task, with --model."
             )
         found = f"Successes for {len(lessons):,} of {len(pool.examples):,} training queries."
-        if made := flywheel.summary(pool.bar):
+        if flywheel and (made := flywheel.summary(pool.bar)):
             found += f" The flywheel's: {made}."
         if pool.lucky:
             queries = "1 query" if pool.lucky == 1 else f"{pool.lucky:,} queries"

@@ -152,7 +152,8 @@ def answered(example: Example, row: Stored, steps: Sequence[Step]) -> list[Scrip
     the given order is there for a metric that refuses it.
     """
     mark = "Answer: " if asks_for_mark(row.messages[0].text) else ""
-    answers = dict.fromkeys([_in_order_shown(example.answer, steps[-1]), example.answer])
+    given = example.answer or ""
+    answers = dict.fromkeys([_in_order_shown(given, steps[-1]), given])
     return [of(steps, f"{mark}{answer}") for answer in answers]
 
 

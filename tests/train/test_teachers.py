@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -11,6 +12,7 @@ from scripted import advice, call
 
 import avatar_engine as ae
 from avatar_engine.core.trajectory import Step
+from avatar_engine.train import operations
 from avatar_engine.train.luck import Luck
 
 RULE = "Always look the item up."
@@ -243,7 +245,10 @@ def test_a_call_with_no_effects_is_simplified_and_keeps_a_reply_that_still_fits(
         return call("select", query=f"SELECT word, size WHERE item = {asked.number}")
 
     select.read_only, seen = read_only, tiny.watch_training(monkeypatch)
+    server = serve(teacher)
+    clock = SimpleNamespace(monotonic=lambda: 1e6 * len(server.requests))
+    monkeypatch.setattr(operations, "time", clock)  # the teacher uses up the flywheel's time
     settings = {"rl": {"rounds": 0}, "flywheel": {"operations": ["teach", "simplify"]}}
-    teaching = {"model": "openai:big", "base_url": serve(teacher).url}
+    teaching = {"model": "openai:big", "base_url": server.url, "max_time": 600}
     tiny.evolve(numbered(2, 2, tools=[select]), small, **teaching, **settings)
     assert ("size" not in str(seen), "One row" in str(seen)) == (is_simplified, keeps_reply)
