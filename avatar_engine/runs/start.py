@@ -365,7 +365,9 @@ def start(setup: Setup, source: str | None, origin: SavedRun | None, watcher: Wa
     """Make the run's folder, and carry it out. `source` is where its task is found again."""
     store, training = Path(setup.options.store or DEFAULT_STORE).expanduser(), _trains(setup.job)
     with closing(setup.models):
-        served = origin.feedback(store, setup.task, setup.job not in _STAGES) if origin else []
+        is_first_student = training and not (origin and _trains(origin.record.job))
+        is_for_feedback = not (is_first_student or setup.job in _STAGES)
+        served = origin.feedback(store, setup.task, is_for_feedback) if origin else []
         about: dict[str, object] = {"feedback": setup.add_feedback(served)}
         if origin:
             _inherit(setup, origin)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -56,6 +57,16 @@ def test_the_teacher_is_optimized_first_and_its_prompt_stays_with_it(small, serv
     assert re.search(r"teacher, optimized +100.0 +\+100.0 +100.0 +\d+ +\d\.\d\d", shown)
     assert "untrained student" in shown and "epoch 0: fine-tuning" in shown
     assert "<td>teacher, optimized</td>" in (run.path / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_starting_from_a_teacher_asks_for_no_feedback(small, serve, caplog):
+    task, server = numbered(2, 2, tools=[find]), serve(obedient)
+    teacher = ae.optimize(
+        replace(task, instructions=RULE), model="openai:big", base_url=server.url, epochs=0
+    )
+    run = tiny.evolve(task, small, from_run=teacher, base_url=server.url, rl={"rounds": 0})
+    assert run.record.teacher_run == teacher.record.id and "no feedback" not in caplog.text
 
 
 @pytest.mark.slow
