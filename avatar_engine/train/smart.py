@@ -5,6 +5,7 @@ known or as needing a tool, and says why.
 """
 
 import json
+import logging
 import time
 from collections.abc import Collection, Sequence
 from functools import partial
@@ -32,6 +33,8 @@ from avatar_engine.train.context import TrainingContext
 from avatar_engine.train.players import Draft
 from avatar_engine.train.pool import Pool, Stored
 from avatar_engine.train.scripts import Script, calling, saying
+
+log = logging.getLogger(__name__)
 
 _BATCH = 64
 _TINY = 1e-9
@@ -150,6 +153,10 @@ def threshold(context: TrainingContext, gate: Gate) -> Proposal | None:
         if not (alone.confidence is None or aided.score is None or alone.score is None)
     ]
     if (sure := lowest_free_threshold(losses)) is None:
+        log.warning(
+            "SMART found no threshold that loses nothing on validation, so the student always "
+            "calls a tool. To trade accuracy for calls, set sure under [smart]."
+        )
         return None
     note = f"It goes without a tool from a confidence of {sure:.3f}."
     return Proposal(at(sure), origin="threshold", notes=(note,))

@@ -274,7 +274,7 @@ def test_smart_needs_tools_and_answers(small):
 
 
 @pytest.mark.slow
-def test_the_threshold_is_chosen_on_validation_and_passes_the_gate(small, monkeypatch):
+def test_the_threshold_is_chosen_on_validation_and_passes_the_gate(small, monkeypatch, caplog):
     """The student's replies are scripted: it is surer of small numbers, and knows those below 5."""
 
     def scripted(self, request, seconds):
@@ -297,3 +297,7 @@ def test_the_threshold_is_chosen_on_validation_and_passes_the_gate(small, monkey
     assert run.policy[ADAPTER].sure == pytest.approx(0.55)
     done = ae.load_actor(run).ask_many(["Twice 4.", "Twice 5."])
     assert [(each.answer, each.tool_calls) for each in done] == [("8", 0), ("10", 1)]
+
+    assert "no threshold" not in caplog.text
+    run = tiny.evolve(replace(task, val=val[4:]), small, smart=True, rl={"rounds": 0})
+    assert run.policy[ADAPTER].sure == 1 and "no threshold" in caplog.text
