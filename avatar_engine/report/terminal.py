@@ -84,6 +84,10 @@ class Watcher:
                 say(plain(f"    so far: {record.total}", "dim"))
         self._epochs, self._comparisons = record.epochs, len(record.comparisons)
 
+    def heading(self, text: str) -> None:
+        if self._shown:
+            self._console.print(plain(text, "bold"))
+
     def resumed(self, record: RunRecord) -> None:
         self._stages = len(record.stages)
         if record.baseline and self._shown:

@@ -138,9 +138,7 @@ def playbook(policy: Policy, most: int | None = None) -> View:
         title += f": {counted(len(rules), 'rule')}"
     if most is not None and len(rules) > most:
         rules, title = strongest(rules, most), f"{title}, of which these {most} fixed the most"
-    if adapter := policy[ADAPTER]:
-        title += f", and the adapter {adapter.id} on {adapter.base}"
-    yield plain(title, "bold")
+    yield _title(title, policy)
     if signals := [rule for rule in rules if rule.id in weights]:
         yield table(
             ["rule", "weight", "evidence on train"],
@@ -167,8 +165,14 @@ def playbook(policy: Policy, most: int | None = None) -> View:
             yield plain(f"\n{signal.recipe.source}")
 
 
+def _title(title: str, policy: Policy) -> RenderableType:
+    if adapter := policy[ADAPTER]:
+        title += f", and the adapter {adapter.id} on {adapter.base}"
+    return plain(title, "bold")
+
+
 def _texts(policy: Policy, whole: bool) -> View:
-    yield plain(f"Policy {policy.id}: {counted(len(policy[TEXTS]), 'text')}", "bold")
+    yield _title(f"Policy {policy.id}: {counted(len(policy[TEXTS]), 'text')}", policy)
     if not whole:
         yield from diff(texts.originals_of(policy), policy[TEXTS])
     for name, text in policy[TEXTS].items() if whole else ():

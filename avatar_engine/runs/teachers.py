@@ -21,15 +21,18 @@ def optimize(student: Setup, folder: RunFolder, recorder: RunRecorder) -> None:
     """Unless the student's run has its teacher's policy already. One that was stopped goes on."""
     if not student.settings.teacher_epochs or folder.guide("teacher") is not None:
         return
-    run = _run(student, folder, recorder)
+    watcher = Watcher(student.options.progress)
+    watcher.heading(f"First the teacher, {student.settings.teacher_model}: optimizing its prompt.")
+    run = _run(student, folder, recorder, watcher)
     if run.status == "waiting":
         raise AwaitingReplyError(run.record.stopped_because)
     recorder.taught_by(run.record.id, standings.of_teacher(run.record))
     recorder.save()
     folder.save_guide(run.policy, "teacher")
+    watcher.heading(f"Now the student, {student.settings.student_model}.")
 
 
-def _run(student: Setup, folder: RunFolder, recorder: RunRecorder) -> Run:
+def _run(student: Setup, folder: RunFolder, recorder: RunRecorder, watcher: Watcher) -> Run:
     record, place = recorder.record, folder.teacher
     saved = None if is_free(place) else SavedRun(place)
     if saved and saved.record.status == "finished":
@@ -40,7 +43,6 @@ def _run(student: Setup, folder: RunFolder, recorder: RunRecorder) -> Run:
     task, settings = resolve(student.task, _settings(student.settings))
     setup = Setup("optimize", task, settings, student.source, options, record.base_url)
     setup.join(student.models.budget, as_role="teacher")
-    watcher = Watcher(options.progress)
     if saved is None:
         return start(setup, record.task.source, None, watcher)
     with closing(setup.models), saved.folder.exclusive():

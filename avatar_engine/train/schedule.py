@@ -90,7 +90,8 @@ class TrainingSchedule:
         stage = next(
             (s for s in stages if (s.name, s.epoch, s.start) == (name, epoch, policy.id)), None
         )
-        stage = stage or self._train(name, policy, self._seconds(name, epoch, gate_seconds))
+        verdict = _VERDICT * gate_seconds
+        stage = stage or self._train(name, policy, self._seconds(name, epoch, verdict), verdict)
         if stage.adapter is None:
             return None
         prompted = context.for_weights(policy) if name == "distill" else policy
@@ -108,18 +109,17 @@ class TrainingSchedule:
             return None
         return Proposal(learned.but(adapter=stage.adapter).child_of(incumbent), origin="prompt")
 
-    def _seconds(self, name: StageName, epoch: int, gate_seconds: float) -> float:
+    def _seconds(self, name: StageName, epoch: int, verdict: float) -> float:
         now = self._stages(epoch)
         later = filter(None, map(self._stages, range(epoch + 1, self._epochs + 1)))
         cycles = [now[now.index(name) :] if name in now else (name,), *later][:8]
         weights = [_WEIGHTS[each] * _LATER**n for n, cycle in enumerate(cycles) for each in cycle]
-        verdict = _VERDICT * gate_seconds
         seconds = allowance(weights, self._context.models.budget.seconds_left, verdict)
         if seconds < (verdict / 2 if self._context.recorder.record.stages else 1):
             raise BudgetError("the time limit was reached")
         return seconds
 
-    def _train(self, name: StageName, policy: Policy, seconds: float) -> Stage:
+    def _train(self, name: StageName, policy: Policy, seconds: float, verdict: float) -> Stage:
         context, budget = self._context, self._context.models.budget
         context.folder.training.mkdir(exist_ok=True)
         end, endpoint = budget.seconds + seconds, context.models.endpoints["actor"]
@@ -146,6 +146,8 @@ class TrainingSchedule:
             if context.agent and settings.smart.on:
                 chains = smart.ChainBuilder(context, context.agent, policy)
                 notes += chains.build(_PROBING * (end - budget.seconds))
+            if context.recorder.record.stages:  # the test of those weights comes before more
+                budget.check_time(verdict)
         pool = context.pool()
         if not (lessons := pool.lessons()):
             raise AvatarError(

@@ -42,10 +42,15 @@ def evolved(student, server, task=None, **settings):
 
 
 @pytest.mark.slow
-def test_the_teacher_is_optimized_first_and_its_prompt_stays_with_it(small, serve, monkeypatch):
+def test_the_teacher_is_optimized_first_and_its_prompt_stays_with_it(
+    small, serve, monkeypatch, capsys
+):
     seen, server = tiny.watch_training(monkeypatch), serve(obedient)
     prices = {"actor": {"input_price": 2, "output_price": 8}}
-    run = evolved(small, server, roles=prices)
+    run = evolved(small, server, roles=prices, progress=True)
+    assert re.search(
+        r"First the teacher, openai:big.*Now the student", capsys.readouterr().err, re.S
+    )
     assert run.record.stages[0].notes[0].startswith("Successes for 6 of 6")
     assert seen and not any(RULE in prompt for prompt, _ in seen)
     start, optimized = run.record.teacher
@@ -61,10 +66,8 @@ def test_the_teacher_is_optimized_first_and_its_prompt_stays_with_it(small, serv
 
 @pytest.mark.slow
 def test_starting_from_a_teacher_asks_for_no_feedback(small, serve, caplog):
-    task, server = numbered(2, 2, tools=[find]), serve(obedient)
-    teacher = ae.optimize(
-        replace(task, instructions=RULE), model="openai:big", base_url=server.url, epochs=0
-    )
+    task, server = replace(numbered(2, 2, tools=[find]), instructions=RULE), serve(obedient)
+    teacher = ae.optimize(task, model="openai:big", base_url=server.url, epochs=0)
     run = tiny.evolve(task, small, from_run=teacher, base_url=server.url, rl={"rounds": 0})
     assert run.record.teacher_run == teacher.record.id and "no feedback" not in caplog.text
 

@@ -325,9 +325,30 @@ def test_time_is_kept_for_the_test_though_the_untrained_student_is_slow(small, m
 
     given, train = [], TrainingSchedule._train
     monkeypatch.setattr(BudgetPlanner, "timed", timed)
-    monkeypatch.setattr(TrainingSchedule, "_train", lambda *a: given.append(a[-1]) or train(*a))
+    monkeypatch.setattr(TrainingSchedule, "_train", lambda *a: given.append(a[3]) or train(*a))
     run = tiny.evolve(tiny.people(), small, max_time=2800, rl={"rounds": 0})
     assert run.test and 0 < given[0] < 2800 / 2
+
+
+@pytest.mark.slow
+def test_a_later_flywheel_that_uses_up_the_time_leaves_the_test_its_share(small, monkeypatch):
+    from avatar_engine.optimizer.planner import BudgetPlanner
+    from avatar_engine.train.flywheel import Flywheel
+
+    def timed(self, policy, run):
+        self.seconds[policy.id] = 10
+        return run()
+
+    def slow(self, run=Flywheel.run):
+        run(self)
+        if self._context.recorder.record.stages:
+            budget = self._context.models.budget
+            budget._started -= budget.seconds_left
+
+    monkeypatch.setattr(BudgetPlanner, "timed", timed)
+    monkeypatch.setattr(Flywheel, "run", slow)
+    run = tiny.evolve(tiny.people(), small, max_time=10_000, epochs=1, rl={"rounds": 0})
+    assert len(run.record.stages) == 1 and "time limit" in run.record.stopped_because and run.test
 
 
 @pytest.mark.slow
